@@ -1,0 +1,41 @@
+"""How far an object detector's accuracy falls under adversarial attack."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from robust_det.version import __version__
+
+if TYPE_CHECKING:
+    from robust_det.api import evaluate
+    from robust_det.conformance import check_adapter
+    from robust_det.detectors import Adapter, Candidates, list_models
+    from robust_det.estimator import RobustDetector
+    from robust_det.report.results import Results
+
+__all__ = [
+    "Adapter",
+    "Candidates",
+    "Results",
+    "RobustDetector",
+    "__version__",
+    "check_adapter",
+    "evaluate",
+    "list_models",
+]
+
+# Loaded on first use, so that `robust-det --help` does not wait for torch.
+_HOMES = {
+    "Adapter": "detectors",
+    "Candidates": "detectors",
+    "Results": "report.results",
+    "RobustDetector": "estimator",
+    "check_adapter": "conformance",
+    "evaluate": "api",
+    "list_models": "detectors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'robust_det' has no attribute {name!r}")
+    return getattr(import_module(f"robust_det.{_HOMES[name]}"), name)

@@ -1,0 +1,105 @@
+"""Between the caller's images, in whatever container, layout and units, and (3, H, W) tensors in [0, 1]."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Pixels:
+    channels_first: bool
+    low: float
+    high: float
+    device: torch.device
+    dtype: torch.dtype
+
+    def read(self, x: Any) -> list[Tensor]:
+        """Copies of the images. Those of a tensor stay attached to its graph."""
+        if not hasattr(x, "__len__") or (getattr(x, "ndim", 4) != 4 and getattr(x, "dtype", None) != np.dtype("O")):
+            raise ValueError(
+                f"x must be a batch ({self._layout('N, ')}) or a list of images, "
+                f"not {getattr(x, 'shape', type(x).__name__)}; wrap a single image as [image]"
+            )
+        return [self._read_image(image, index) for index, image in enumerate(x)]
+
+    def read_masks(self, mask: Any, images: list[Tensor]) -> list[Tensor]:
+        """A mask for each image, or one for all; each is (H, W) or is laid out like an image."""
+        dimensions = getattr(mask, "ndim", 0)
+        one = dimensions == 2 or (dimensions == 3 and mask.shape[1:] != tuple(images[0].shape[1:]))
+        one = one or (dimensions == 3 and self.channels_first and len(mask) in (1, 3) and len(mask) != len(images))
+        masks = [mask] * len(images) if one else list(mask)
+        if len(masks) != len(images):
+            raise ValueError(f"{len(images)} images but {len(masks)} masks; give one for each, or one for all")
+        read = []
+        for index, (each, image) in enumerate(zip(masks, images, strict=True)):
+            each = _as_tensor(each).to(self.device) != 0
+            each = each[None] if each.ndim == 2 else each if self.channels_first else each.movedim(-1, 0)
+            if each.shape[1:] != image.shape[1:] or len(each) not in (1, 3):
+                raise ValueError(f"image {index}: its mask must be {tuple(image.shape[1:])} or shaped like it")
+            read.append(each)
+        return read
+
+    def write_images(self, images: list[Tensor], like: Any) -> Any:
+        return self._write([image * (self.high - self.low) + self.low for image in images], like)
+
+    def write_gradients(self, gradients: list[Tensor], like: Any) -> Any:
+        return self._write([gradient / (self.high - self.low) for gradient in gradients], like)
+
+    def _layout(self, batch: str = "") -> str:
+        return f"{batch}{'3, H, W' if self.channels_first else 'H, W, 3'}"
+
+    def _read_image(self, image: Any, index: int) -> Tensor:
+        tensor = _as_tensor(image)
+        if tensor.ndim != 3 or tensor.shape[0 if self.channels_first else 2] != 3 or not tensor.numel():
+            raise ValueError(
+                f"image {index}: shape {tuple(tensor.shape)} is not ({self._layout()}); "
+                f"give RGB images, and check channels_first={self.channels_first}"
+            )
+        tensor = (tensor if self.channels_first else tensor.permute(2, 0, 1)).to(self.device, self.dtype)
+        unit = ((tensor - self.low) / (self.high - self.low)).contiguous()
+        peak = float(unit.detach().abs().amax())
+        if not np.isfinite(peak):
+            raise ValueError(f"image {index}: its pixels hold NaN or infinity")
+        if peak > 4:  # patch attacks stray a little; this much is another unit
+            raise ValueError(
+                f"image {index}: pixels reach {float(tensor.detach().abs().amax()):g}, far outside "
+                f"clip_values ({self.low:g}, {self.high:g}); for 8-bit pixels pass clip_values=(0, 255)"
+            )
+        return unit
+
+    def _write(self, tensors: list[Tensor], like: Any) -> Any:
+        images = [
+            _like(tensor.detach() if self.channels_first else tensor.detach().permute(1, 2, 0), original)
+            for tensor, original in zip(tensors, like, strict=True)
+        ]
+        if isinstance(like, Tensor):
+            return torch.stack(images) if images else torch.zeros_like(like)
+        if not isinstance(like, np.ndarray):
+            return tuple(images) if isinstance(like, tuple) else images
+        if like.dtype != object or like.ndim == 4:
+            return np.stack(images) if images else np.zeros_like(like)
+        mixed = np.empty(len(images), dtype=object)
+        for index, image in enumerate(images):
+            mixed[index] = image
+        return mixed
+
+
+def _as_tensor(image: Any) -> Tensor:
+    if isinstance(image, Tensor):
+        plain = image.as_subclass(Tensor)
+        return plain.clone() if plain.is_inference() else plain
+    array = np.asarray(image)
+    # The copy also mends negative strides, foreign byte order and read-only memory.
+    return torch.from_numpy(np.array(array, dtype=np.float64 if array.dtype == np.float64 else np.float32))
+
+
+def _like(tensor: Tensor, original: Any) -> Any:
+    """In the original's type, unless that is an integer, which could not hold the values."""
+    if isinstance(original, Tensor):
+        return tensor.to(original.device, original.dtype if original.is_floating_point() else torch.float32)
+    dtype = np.asarray(original).dtype
+    exact = tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
+    return np.ascontiguousarray(exact, dtype=dtype if dtype.kind == "f" else np.float32)
