@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from robust_det.version import __version__
 
 if TYPE_CHECKING:
-    from robust_det.api import evaluate
+    from robust_det.api import evaluate, train_patch
     from robust_det.conformance import check_adapter
     from robust_det.detectors import Adapter, Candidates, list_models
     from robust_det.estimator import RobustDetector
@@ -21,6 +21,7 @@ __all__ = [
     "check_adapter",
     "evaluate",
     "list_models",
+    "train_patch",
 ]
 
 # Loaded on first use, so that `robust-det --help` does not wait for torch.
@@ -32,6 +33,7 @@ _HOMES = {
     "check_adapter": "conformance",
     "evaluate": "api",
     "list_models": "detectors",
+    "train_patch": "api",
 }
 
 

@@ -90,7 +90,9 @@ class LowerAP:
     margin: float = 3.0
     fmargin: float = 3.0
     soft: float = 0.05
-    box: float = 1.0
+    box: float = 0.0
+    loc: float = 0.0
+    excl: float = 0.0
     at: float = 0.45
     limit: float = 0.4
     temp: float = 1.0
@@ -100,9 +102,20 @@ class LowerAP:
             return Fabricate()(candidates, target)
         rows, iou = _around(candidates, target, self.at)
         hit = F.logsigmoid((iou - self.at) / self.soft)
-        logits = candidates.logits[rows, target.labels[:, None]] + hit.detach() + self.box * (hit - hit.detach())
-        hits = _balanced(F.softplus((logits / self.temp).logsumexp(1) * self.temp + self.margin), target)
-        false = _false_deficit(candidates, target, target.labels.unique(), self.count, self.fmargin, self.limit)
+        logits = (
+            candidates.logits[rows, target.labels[:, None]] + hit.detach() + self.box * (hit - hit.detach())
+        )
+        if self.excl:
+            every = candidates.logits[rows]
+            own = F.one_hot(target.labels, every.shape[2]).bool()[:, None].expand_as(every)
+            lead = every[own].view_as(logits) - every.masked_fill(own, NEVER).amax(2)
+            logits = logits + self.excl * lead.clamp(max=15)
+        level = (logits / self.temp).logsumexp(1) * self.temp + self.margin
+        overlap = (logits.detach().softmax(1) * iou).sum(1)
+        hits = _balanced(F.softplus(level) + self.loc * level.detach().sigmoid() * overlap, target)
+        false = _false_deficit(
+            candidates, target, target.labels.unique(), self.count, self.fmargin, self.limit
+        )
         return -hits - self.weight * false
 
 
@@ -130,7 +143,9 @@ def read_objective(objective: Any, classes: list[str | None] | None = None) -> O
     options = parse_options(objective)[1]
     if isinstance(label := options.get("label"), str):
         if label not in (classes or ()):
-            raise ValueError(f"the model has no class named {label!r}; give one of its names, or a label number")
+            raise ValueError(
+                f"the model has no class named {label!r}; give one of its names, or a label number"
+            )
         options["label"] = (classes or []).index(label)
     try:
         return OBJECTIVES[name](**options)
@@ -198,6 +213,8 @@ def _false_deficit(
         rows, labels, boxes = rows[false], labels[false], boxes[false]
         groups = torch.zeros_like(labels) if classes is None else labels
         kept = batched_nms(boxes, candidates.logits[rows, labels].to(boxes.dtype), groups, _MATCH)
-        rank = F.one_hot(groups[kept], candidates.logits.shape[1]).cumsum(0).gather(1, groups[kept, None])[:, 0]
+        rank = (
+            F.one_hot(groups[kept], candidates.logits.shape[1]).cumsum(0).gather(1, groups[kept, None])[:, 0]
+        )
         kept = kept[rank <= max(count // (1 if classes is None else len(classes)), 2)]
     return F.softplus(margin - candidates.logits[rows[kept], labels[kept]]).sum() / max(len(kept), 1)

@@ -78,11 +78,19 @@ class Pipeline:
         check_loss_names(chosen, tuple(terms))
         return torch.stack([terms[name] for name in chosen]).sum()
 
-    def step(self, images: list[Tensor], targets: list[Target], detections: bool = False) -> list[Step]:
-        """The objective's value and gradient, averaged over draws where a defense is random."""
+    def step(
+        self, images: list[Tensor], targets: list[Target], detections: bool = False, gradient: bool = True
+    ) -> list[Step]:
+        """The objective's value and gradient, averaged over draws where a defense is random.
+
+        Without `gradient` there is no backward pass, and the gradients are zeros.
+        """
 
         def run(batch: list[int]) -> list[Step]:
             mine = [images[i] for i in batch], [targets[i] for i in batch]
+            if not gradient:
+                with torch.no_grad():
+                    return self._step(*mine, 0, detections, 1.0)
             count = self.draws if self.is_random else 1
             draws = [self._guarded_step(*mine, draw, detections and draw == 0) for draw in range(count)]
             return [_mean(steps) for steps in zip(*draws, strict=True)]
@@ -103,7 +111,9 @@ class Pipeline:
         first = self.defend(probe, 0) if self.defenses else None
         return first is not None and any(not torch.equal(first, self.defend(probe, n)) for n in range(1, 8))
 
-    def _guarded_step(self, images: list[Tensor], targets: list[Target], draw: int, detect: bool) -> list[Step]:
+    def _guarded_step(
+        self, images: list[Tensor], targets: list[Target], draw: int, detect: bool
+    ) -> list[Step]:
         """Where half precision underflows or overflows, try other loss scales and then full precision."""
         scales = _FP16_SCALES if self.precision == "fp16" else (1.0,)
         steps = self._step(images, targets, draw, detect, scales[0])
@@ -129,7 +139,9 @@ class Pipeline:
             gradients = torch.autograd.grad(values.sum() * scale, leaves, materialize_grads=True)
         else:
             gradients = tuple(map(torch.zeros_like, leaves))
-        return [Step(*step) for step in zip(values.detach(), (g / scale for g in gradients), found, strict=True)]
+        return [
+            Step(*step) for step in zip(values.detach(), (g / scale for g in gradients), found, strict=True)
+        ]
 
     def _forward(
         self, images: list[Tensor], targets: list[Target], draw: int, detect: bool

@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+CONFIDENT = 0.5
+"""The score from which a detection stands in for a label, or counts in a rate or a picture."""
+
 _REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
-CONFIDENT = 0.5
-"""Predictions passed back as targets count from this score on."""
+from robust_det.specs import CONFIDENT
 
 
 class Detections(NamedTuple):

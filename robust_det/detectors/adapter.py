@@ -45,7 +45,9 @@ class Candidates:
         odds = torch.where(best, logits - others, log_p - torch.log1p(-log_p.exp()))
         if background in (-1, logits.shape[1] - 1):
             return cls(boxes, odds[:, :-1], postprocess)
-        return cls(boxes, odds.index_fill(1, torch.tensor([background], device=odds.device), NEVER), postprocess)
+        return cls(
+            boxes, odds.index_fill(1, torch.tensor([background], device=odds.device), NEVER), postprocess
+        )
 
     def boxes_of(self, rows: Tensor | slice, labels: Tensor | int) -> Tensor:
         return self.boxes[rows] if self.boxes.ndim == 2 else self.boxes[rows, labels]

@@ -84,7 +84,12 @@ class TwoStageAdapter(TorchvisionAdapter):
         return list(zip(logits, deltas, strict=True))
 
     def _postprocess(
-        self, logits: Tensor, deltas: Tensor, regions: Tensor, size: tuple[int, ...], original: tuple[int, ...]
+        self,
+        logits: Tensor,
+        deltas: Tensor,
+        regions: Tensor,
+        size: tuple[int, ...],
+        original: tuple[int, ...],
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads = self.model.roi_heads
         (boxes,), (scores,), (labels,) = heads.postprocess_detections(logits, deltas, [regions], [size])

@@ -1,0 +1,64 @@
+"""What an attack returns for an image, and the measure by which one result is worse than another."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_iou
+
+from robust_det.objectives import in_crowd
+from robust_det.targets import Detections, Target
+
+_FALSE_ALARM_WEIGHT = 0.05
+
+
+@dataclass
+class Outcome:
+    image: Tensor
+    target: Target | None = None  # where the objects now are, if the attack can move them
+    trace: list[Detections] = field(default_factory=list)  # of the result so far, after 0, 1, ... steps
+    values: list[float] = field(default_factory=list)  # the objective at each gradient
+    gradients: int = 0
+    nan_gradients: int = 0
+    zero_gradients: int = 0
+    queries: int = 0  # forward passes beyond those of the gradients
+    parameters: dict[str, float] = field(default_factory=dict)
+
+    def count(self, values: list[Tensor], faults: list[Tensor]) -> None:
+        """Take in what `gradient_faults` and the objective gave at each step."""
+        self.gradients += len(faults)
+        if faults:
+            self.values += torch.stack(values).tolist()
+            nan, zero = torch.stack(faults).sum(0).tolist()
+            self.nan_gradients += nan
+            self.zero_gradients += zero
+
+
+def gradient_faults(gradient: Tensor, target: Target) -> Tensor:
+    """Whether it is NaN and whether it is zero. An image without objects may leave nothing to attack."""
+    return torch.stack([~gradient.isfinite().all(), ~gradient.any() & (len(target) > 0)])
+
+
+def image_score(found: Detections, target: Target) -> Tensor:
+    """How well the model does on one image, for an attack to minimise.
+
+    It is the image's own AP with each hit weighted by its score, since a faint hit ranks low among other
+    images' detections. Confident false detections outrank other images' hits, so they take off a little.
+    """
+    boxes, labels, scores = found
+    same_class = labels == target.labels[:, None]
+    iou = box_iou(target.boxes, boxes.to(target.boxes.dtype)) * same_class
+    counted = ~in_crowd(boxes, labels, target) | (iou >= 0.5).any(0)
+    false = counted & ~(iou >= 0.5).any(0) & (same_class.any(0) if len(target) else True)
+    alarms = _FALSE_ALARM_WEIGHT * (scores.square() * false).sum() / 100
+    if not len(target) or not len(scores):
+        return -alarms
+    thresholds = torch.linspace(0.5, 0.95, 10, device=scores.device)[:, None, None]
+    nearest = (iou == iou.amax(0)) & (iou >= thresholds)  # a detection finds one object at most
+    best = (nearest * scores).amax(2)  # (thresholds, objects)
+    siblings = target.labels == target.labels[:, None]
+    rank = ((scores >= best[..., None]) & same_class & counted).sum(2)
+    hits = ((best[:, None, :] >= best[..., None]) & siblings).sum(2)
+    credit = (best * hits / rank.maximum(hits)).mean(0)
+    weights = 1 / siblings.sum(1)
+    return (credit * weights).sum() / weights.sum() - alarms

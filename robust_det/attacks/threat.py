@@ -1,0 +1,126 @@
+"""Threat models on pixels: a norm ball, optionally masked, optionally on the 8-bit grid."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_det.targets import Target
+
+LEVELS = 255
+
+
+def read_norm(norm: Any) -> str:
+    name = str(norm).lower().removeprefix("l").removesuffix(".0")
+    if name not in ("inf", "2"):
+        raise ValueError(f"unknown norm {norm!r}; use 'inf' or 2")
+    return name
+
+
+@dataclass(frozen=True)
+class Ball:
+    """The perturbations allowed, for pixels in [0, 1]. With `quantize`, only whole 8-bit levels are."""
+
+    eps: float
+    norm: str = "inf"
+    quantize: bool = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.eps < math.inf:
+            raise ValueError(f"eps must be above 0, not {self.eps}")
+        if self.quantize and self.eps * LEVELS < 1 - 1e-3:
+            raise ValueError(
+                f"eps {self.eps:.3g} is under one 8-bit level, so a stored image could not change. "
+                "Use 1/255 or more, or --threat resized (in Python, quantize=False)."
+            )
+
+    @property
+    def radius(self) -> float:
+        """The part of eps that the grid can use. The slack lets 0.00784 stand for 2/255."""
+        whole = self.quantize and self.norm == "inf"
+        return math.floor(self.eps * LEVELS + 1e-3) / LEVELS if whole else self.eps
+
+    def size(self, delta: Tensor) -> Tensor:
+        return delta.abs().amax() if self.norm == "inf" else delta.norm()
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The steepest step of size `radius`."""
+        if self.norm == "inf":
+            return gradient.sign() * self.radius
+        gradient = gradient / gradient.abs().amax().clamp(min=1e-30)
+        return gradient * (self.radius / gradient.norm().clamp(min=1e-30))
+
+    def project(self, delta: Tensor, image: Tensor) -> Tensor:
+        if self.norm == "inf":
+            delta = delta.clamp(-self.radius, self.radius)
+        else:
+            delta = delta * (self.radius / delta.norm().clamp(min=self.radius))
+        return delta.clamp(-image, 1 - image)
+
+    def apply(self, delta: Tensor, image: Tensor) -> Tensor:
+        """The attacked image, for a projected `delta`."""
+        if self.quantize:
+            delta = (delta * LEVELS).round() / LEVELS if self.norm == "inf" else _round_l2(delta, self.radius)
+        return (image + delta).clamp(0, 1)
+
+    def enforce(self, attacked: Tensor, image: Tensor) -> Tensor:
+        """The nearest allowed image to one that an attack returned."""
+        return self.apply(self.project((attacked - image).nan_to_num(0), image), image)
+
+
+def _round_l2(delta: Tensor, radius: float) -> Tensor:
+    """Round down, then round up the pixels nearest to their next level, for as long as the norm allows.
+
+    Plain rounding would overshoot the budget, or erase a perturbation that is spread thinly.
+    """
+    levels = delta.abs().flatten() * LEVELS
+    floor = (levels + 1e-3).floor()
+    order = (levels - floor).argsort(descending=True, stable=True)
+    # The half keeps a perturbation that is on the grid already from losing a level to rounding error.
+    energy = (levels.double().square().sum() + 0.5).clamp(max=(radius * LEVELS) ** 2)
+    budget = energy - floor.double().square().sum()
+    affordable = (2 * floor[order].double() + 1).cumsum(0) <= budget
+    return floor.index_add(0, order, affordable.to(floor.dtype)).view_as(delta) * delta.sign() / LEVELS
+
+
+@dataclass(frozen=True)
+class PixelSpace:
+    """One image's ball, as the shared loop sees it."""
+
+    image: Tensor
+    target: Target
+    ball: Ball
+    mask: Tensor | None = None
+
+    def start(self, generator: torch.Generator | None) -> Tensor:
+        if generator is None:
+            return torch.zeros_like(self.image)
+        if self.ball.norm == "inf":
+            noise = torch.empty_like(self.image).uniform_(-1, 1, generator=generator) * self.ball.radius
+            return self.ball.project(self._masked(noise), self.image)
+        return self.random_extreme(generator) / 2
+
+    def random_extreme(self, generator: torch.Generator) -> Tensor:
+        """Noise that spends the whole budget."""
+        noise = torch.empty_like(self.image).normal_(generator=generator)
+        return self.advance(torch.zeros_like(noise), noise, 1.0)
+
+    def advance(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
+        return self.ball.project(point + size * self.ball.direction(self._masked(gradient)), self.image)
+
+    def render(self, point: Tensor) -> tuple[Tensor, Target]:
+        """The model sees the rounded image; the gradient passes the rounding as if it were not there."""
+        return self.ball.apply(point.detach(), self.image) + (point - point.detach()), self.target
+
+    def _masked(self, tensor: Tensor) -> Tensor:
+        return tensor if self.mask is None else tensor * self.mask
+
+
+def object_mask(image: Tensor, target: Target) -> Tensor:
+    """(1, H, W): the pixels whose centres lie inside an object's box."""
+    y, x = (torch.arange(size, device=image.device) + 0.5 for size in image.shape[1:])
+    left, top, right, bottom = target.boxes.T[..., None]
+    rows, columns = ((y >= top) & (y <= bottom)).float(), ((x >= left) & (x <= right)).float()
+    return (rows.T @ columns > 0)[None]

@@ -1,0 +1,112 @@
+"""Label files as people save them: any usual encoding, numbers as text, and within stated limits."""
+
+import codecs
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MAX_FILE_BYTES = 2 << 30  # COCO's train2017 annotations are 450 MB
+MAX_YAML_BYTES = 4 << 20
+MAX_NESTING = 100
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path}; check the path")
+    if (size := path.stat().st_size) > limit:
+        raise ValueError(
+            f"{path} is {size >> 20} MiB, over the limit of {limit >> 20} MiB; split or shrink it"
+        )
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    check_file(path, limit)
+    raw = path.read_bytes()
+    encodings = [name for mark, name in _MARKS if raw.startswith(mark)][:1]
+    if not encodings and b"\0" in raw[:2]:
+        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    declared = re.match(rb"\s*<\?xml[^>]*encoding=[\"']((?!utf)[\w-]+)", raw, re.IGNORECASE)
+    for encoding in encodings or ["utf-8", declared[1].decode() if declared else "cp1252"]:
+        try:
+            return raw.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
+        except (UnicodeDecodeError, LookupError):
+            continue
+    raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8")
+
+
+@contextmanager
+def reading(place: object) -> Iterator[None]:
+    """Put the place before the message of whatever is wrong there."""
+    try:
+        yield
+    except RecursionError:
+        raise ValueError(f"{place}: nested more than {MAX_NESTING} deep, which no label file is") from None
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path)
+    with reading(path):
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
+                "mend it there, or export it again"
+            ) from None
+
+
+def read_yaml(path: Path) -> Any:
+    text = read_text(path, MAX_YAML_BYTES)
+    with reading(path):
+        try:
+            depth = 0
+            for event in yaml.parse(text, yaml.BaseLoader):
+                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
+                    event, yaml.CollectionEndEvent
+                )
+                if depth > MAX_NESTING:
+                    raise RecursionError
+            # BaseLoader builds only strings, lists and dicts, so a class named "no" or "007" keeps its name.
+            return yaml.load(text, yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            raise ValueError(f"not valid YAML ({' '.join(str(error).split())}); mend it there") from None
+
+
+def number(value: Any, what: str) -> float:
+    try:
+        result = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if not math.isfinite(result):
+        raise ValueError(f"{what} is {str(value)[:40]!r}, not a number; write it like 1234.5")
+    return result
+
+
+def flag(value: Any, what: str) -> bool:
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "false", "no", "none", "", "unspecified"):
+        return word in ("true", "yes")
+    return number(value, what) != 0
+
+
+def identity(value: Any) -> int | str:
+    """An id in which 7, 7.0, "7" and "007" are the same."""
+    if type(value) is int:
+        return value
+    text = str(value).strip()
+    return int(text.partition(".")[0]) if re.fullmatch(r"[+-]?[0-9]{1,30}(\.0*)?", text) else text

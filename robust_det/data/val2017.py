@@ -1,0 +1,63 @@
+"""Downloads COCO's val2017 annotations, and only the images that are asked for."""
+
+import os
+import shutil
+import zipfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from robust_det.data.assemble import assemble
+from robust_det.data.coco import parse_coco
+from robust_det.data.dataset import Dataset, first
+from robust_det.data.images import Locator, portable
+from robust_det.download import download
+from robust_det.files import replacing
+
+# The bucket behind images.cocodataset.org, by the address at which its certificate is valid.
+_SERVER = "https://s3.amazonaws.com/images.cocodataset.org"
+_ARCHIVE, _MEMBER = "annotations/annotations_trainval2017.zip", "annotations/instances_val2017.json"
+_MEND = "Run the command again to resume, or fetch COCO yourself and give --data instances_val2017.json."
+
+
+def read_val2017(
+    images: str | Path | None = None, limit: int | None = None, with_images: bool = True
+) -> Dataset:
+    server = os.environ.get("ROBUST_DET_COCO_URL", _SERVER).rstrip("/")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "robust_det")
+    folder = Path(os.environ.get("ROBUST_DET_CACHE") or cache, "coco")
+    if not (folder / _MEMBER).exists():
+        _extract(download(f"{server}/{_ARCHIVE}", folder / _ARCHIVE, mend=_MEND), folder / _MEMBER)
+    notes = Counter[str]()
+    entries, classes, category_ids = parse_coco(folder / _MEMBER, notes)
+    entries = first(entries, limit)
+    home = Path(images) if images else folder / "val2017"
+    if with_images and not images:
+        _fetch_images([portable(entry.name).name for entry in entries], f"{server}/val2017", home)
+    locator = Locator([home], only_inside=True) if with_images else None
+    return assemble(Path("coco-val2017"), entries, classes, category_ids, notes, locator)
+
+
+def _extract(archive: Path, target: Path) -> None:
+    try:
+        with zipfile.ZipFile(archive) as files, replacing(target) as scratch, scratch.open("wb") as out:
+            shutil.copyfileobj(files.open(_MEMBER), out)
+    except (zipfile.BadZipFile, KeyError) as error:
+        archive.unlink(missing_ok=True)
+        raise OSError(
+            f"the downloaded {archive.name} was damaged ({error}) and is removed. {_MEND}"
+        ) from error
+
+
+def _fetch_images(names: list[str], server: str, folder: Path) -> None:
+    missing = [name for name in names if not (folder / name).exists()]
+    pool = ThreadPoolExecutor(8)
+    try:
+        jobs = pool.map(
+            lambda name: download(f"{server}/{name}", folder / name, mend=_MEND, progress=False), missing
+        )
+        list(tqdm(jobs, "downloading images", len(missing), unit="image", disable=not missing))
+    finally:
+        pool.shutdown(cancel_futures=True)

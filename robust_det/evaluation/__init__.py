@@ -1,0 +1,1 @@
+"""Runs attacks over a data set, stores each result, and turns the results into figures."""

@@ -1,0 +1,155 @@
+"""Affine maps of images, and of their boxes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2.functional import clamp_bounding_boxes, convert_bounding_box_format
+
+from robust_det.ops.arguments import Parameter, as_batch, as_tensor, pair_per_image, per_image
+
+
+def rotate(
+    img: Tensor,
+    angle: Parameter,
+    interpolation: InterpolationMode = InterpolationMode.BILINEAR,
+    expand: bool = False,
+    center: Parameter | None = None,
+    fill: Parameter | None = None,
+) -> Tensor:
+    """Turn an image or `BoundingBoxes` counter-clockwise by `angle` degrees."""
+    if not torch.jit.is_scripting() and _are_boxes(img):
+        if expand:
+            raise ValueError("expand is for images only")
+        return _move_tv_boxes(img, -as_tensor(angle, img.double()), 0.0, 1.0, 0.0, center)
+    batch = as_batch(img)
+    size = [batch.shape[2], batch.shape[3]]
+    matrix, shift = _forward_map(batch, size, -as_tensor(angle, batch), 0.0, 1.0, 0.0, center)
+    if expand:
+        size, shift = _expanded(matrix.detach(), size), torch.zeros_like(shift)
+    warped = _warp(batch, matrix, shift, size, interpolation, fill)
+    return warped[0] if img.dim() == 3 else warped
+
+
+def affine(
+    img: Tensor,
+    angle: Parameter,
+    translate: Parameter,
+    scale: Parameter,
+    shear: Parameter,
+    interpolation: InterpolationMode = InterpolationMode.BILINEAR,
+    fill: Parameter | None = None,
+    center: Parameter | None = None,
+) -> Tensor:
+    """Shear, turn clockwise and scale an image or `BoundingBoxes` about `center`, then translate."""
+    if not torch.jit.is_scripting() and _are_boxes(img):
+        return _move_tv_boxes(img, angle, translate, scale, shear, center)
+    batch = as_batch(img)
+    size = [batch.shape[2], batch.shape[3]]
+    matrix, shift = _forward_map(batch, size, angle, translate, scale, shear, center)
+    return _warp(batch, matrix, shift, size, interpolation, fill).view_as(img)
+
+
+def rotate_boxes(
+    boxes: Tensor, size: list[int], angle: Parameter, center: Parameter | None = None, ellipse: bool = False
+) -> Tensor:
+    """Where `rotate` moves the xyxy boxes of an image of `size` (height, width). See `affine_boxes`."""
+    return affine_boxes(boxes, size, -as_tensor(angle, boxes), 0.0, 1.0, 0.0, center, ellipse)
+
+
+def affine_boxes(
+    boxes: Tensor,
+    size: list[int],
+    angle: Parameter,
+    translate: Parameter,
+    scale: Parameter,
+    shear: Parameter,
+    center: Parameter | None = None,
+    ellipse: bool = False,
+) -> Tensor:
+    """Where `affine` moves (B, 4) or (N, B, 4) xyxy boxes; they are not clipped to the frame.
+
+    A new box encloses the old one's corners, as in torchvision, or with `ellipse` its inscribed ellipse,
+    which is nearer to how a real object's box grows under rotation.
+    """
+    if not boxes.is_floating_point():
+        raise ValueError("integer boxes have no gradient; convert them with boxes.float()")
+    batch = boxes[None] if boxes.dim() == 2 else boxes
+    matrix, shift = _forward_map(batch, size, angle, translate, scale, shear, center)
+    middle = as_tensor([size[1] / 2, size[0] / 2], batch)
+    centres = ((batch[..., :2] + batch[..., 2:]) / 2 - middle) @ matrix.mT + shift[:, None] + middle
+    axes = matrix[:, None] * ((batch[..., 2:] - batch[..., :2]) / 2)[:, :, None]
+    reach = torch.linalg.vector_norm(axes, 2 if ellipse else 1, dim=[3])
+    return torch.cat([centres - reach, centres + reach], 2).view_as(boxes)
+
+
+def _forward_map(
+    batch: Tensor,
+    size: list[int],
+    angle: Parameter,
+    translate: Parameter,
+    scale: Parameter,
+    shear: Parameter,
+    center: Parameter | None,
+) -> tuple[Tensor, Tensor]:
+    """The (N, 2, 2) matrix and (N, 2) shift that move a point, measured from the middle of the image."""
+    turn = per_image(angle, batch, "angle").flatten().deg2rad()
+    zoom = per_image(scale, batch, "scale", 1e-6)[:, 0]
+    slant_x, slant_y = pair_per_image(shear, batch, "shear", False).deg2rad().tan().unbind(1)
+    rotation = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1).view(-1, 2, 2)
+    slant = torch.stack([torch.ones_like(turn), -slant_x, -slant_y, 1 + slant_x * slant_y], 1).view(-1, 2, 2)
+    matrix = zoom * rotation @ slant
+    shift = pair_per_image(translate, batch, "translate", True)
+    if center is not None:
+        pivot = pair_per_image(center, batch, "center", True) - as_tensor([size[1] / 2, size[0] / 2], batch)
+        shift = shift + pivot - (matrix @ pivot[:, :, None])[:, :, 0]
+    return matrix, shift
+
+
+def _warp(
+    batch: Tensor,
+    matrix: Tensor,
+    shift: Tensor,
+    size: list[int],
+    interpolation: InterpolationMode,
+    fill: Parameter | None,
+) -> Tensor:
+    y = torch.arange(size[0], dtype=batch.dtype, device=batch.device) - (size[0] - 1) / 2
+    x = torch.arange(size[1], dtype=batch.dtype, device=batch.device) - (size[1] - 1) / 2
+    points = torch.stack(torch.meshgrid([x, y], indexing="xy"), 2).view(1, -1, 2)
+    sources = (points - shift[:, None]) @ torch.linalg.inv(matrix).mT
+    grid = (sources / as_tensor([batch.shape[3] / 2, batch.shape[2] / 2], batch)).view(
+        -1, size[0], size[1], 2
+    )
+    warped = F.grid_sample(batch, grid, mode=interpolation.value, align_corners=False)
+    if fill is None:
+        return warped
+    inside = F.grid_sample(torch.ones_like(batch[:, :1]), grid, mode=interpolation.value, align_corners=False)
+    return warped * inside + (1 - inside) * as_tensor(fill, batch).reshape(-1, 1, 1)
+
+
+def _expanded(matrix: Tensor, size: list[int]) -> list[int]:
+    """The frame that holds every turned image, with the middle kept on the same point of the pixel grid."""
+    reach = (matrix.abs().double() @ as_tensor([size[1] / 2, size[0] / 2], matrix.double())).amax(0)
+    width = 2 * math.ceil(float(reach[0]) + size[1] / 2 - 1e-4) - size[1]
+    height = 2 * math.ceil(float(reach[1]) + size[0] / 2 - 1e-4) - size[0]
+    return [height, width]
+
+
+@torch.jit.unused
+def _are_boxes(value: Tensor) -> bool:
+    return isinstance(value, tv_tensors.BoundingBoxes)
+
+
+@torch.jit.unused
+def _move_tv_boxes(boxes: Any, angle: Any, translate: Any, scale: Any, shear: Any, center: Any) -> Tensor:
+    corners, size = tv_tensors.BoundingBoxFormat.XYXY, boxes.canvas_size
+    plain = boxes.as_subclass(Tensor).to(torch.promote_types(boxes.dtype, torch.float32))
+    plain = convert_bounding_box_format(plain, boxes.format, corners)
+    moved = affine_boxes(plain, list(size), angle, translate, scale, shear, center)
+    moved = convert_bounding_box_format(moved, corners, boxes.format)
+    return clamp_bounding_boxes(tv_tensors.wrap(moved, like=boxes))

@@ -1,0 +1,174 @@
+"""An attack on one image, and the gradient behind it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import patheffects
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
+from scipy.ndimage import gaussian_filter
+
+from robust_det.data.dataset import from_corners
+from robust_det.evaluation.matching import Found, Truth, fates
+from robust_det.report.canvas import ORANGE, PINK, SKY, VERMILLION, YELLOW, Canvas, literal
+from robust_det.specs import CONFIDENT
+
+# Each fate has its own line too, so that colour is never the only sign.
+_STYLES: dict[str, tuple[str, Any]] = {
+    "kept": (SKY, "-"),
+    "vanished": (YELLOW, (0, (4, 2))),
+    "mislabelled": (PINK, (0, (5, 1, 1, 1))),
+    "mislocalised": (ORANGE, (0, (1, 1))),
+    "fabricated": (VERMILLION, "-"),
+}
+_MOST_BOXES, _MOST_LABELS = 15, 10  # of one fate; in one panel
+_Mark = tuple[np.ndarray, str, str]  # box, fate, label
+
+
+def plot_attack(
+    clean: Any,
+    attacked: Any,
+    before: Mapping[str, Any],
+    after: Mapping[str, Any],
+    *,
+    truth: Mapping[str, Any] | None = None,
+    classes: Sequence[str | None] | None = None,
+    threshold: float = CONFIDENT,
+    vertical: bool = False,
+) -> Figure:
+    """The clean image, the attacked one and the magnified change, with the detections from `threshold` up.
+
+    `before` and `after` are `predict`'s answers. The attacked image's boxes are marked by what became of
+    the objects: those in `truth`, or else those found before.
+    """
+    clean, attacked = _as_rgb(clean, clean), _as_rgb(attacked, clean)
+    was, now = _confident(before, threshold), _confident(after, threshold)
+    if truth is None:
+        objects = Truth.from_json({"boxes": was.boxes, "labels": was.labels})
+    else:
+        crowd = _array(truth.get("iscrowd", np.zeros(len(truth["labels"]))))
+        boxes = from_corners(_array(truth["boxes"]))
+        objects = Truth.from_json({"boxes": boxes, "labels": _array(truth["labels"]), "crowd": crowd})
+
+    def name(label: int) -> str:
+        return literal(classes[label] or label if classes and label < len(classes) else label, 18)
+
+    def marks(found: Found, kinds: Any) -> list[_Mark]:
+        rows = zip(found.boxes, kinds, found.labels, found.scores, strict=True)
+        return [
+            (box, kind, f"{name(label)} {score:.2f}") for box, kind, label, score in rows if kind in _STYLES
+        ]
+
+    lost, kinds = fates(now, objects)
+    rows = zip(objects.boxes, lost, objects.labels, strict=True)
+    changed = marks(now, kinds) + [
+        (box, fate, name(label)) for box, fate, label in rows if fate == "vanished"
+    ]
+    change = attacked - clean
+    peak = max(float(np.abs(change).max()), 1e-9)
+
+    aspect = float(np.clip(clean.shape[0] / clean.shape[1], 0.3, 1.3))
+    figure = (
+        Canvas(4.2, 12.6 * aspect + 1.4, photo=True)
+        if vertical
+        else Canvas(11, 3.6 * aspect + 0.75, photo=True)
+    )
+    titles = ("Clean", "Attacked", f"Change, magnified (at most {peak * 255:.3g}/255)")
+    panels = figure.subplots(3, 1) if vertical else figure.subplots(1, 3)
+    for panel, pixels, title in zip(
+        panels, (clean, attacked, 0.5 + change / (2 * peak)), titles, strict=True
+    ):
+        _show(panel, pixels, title)
+    _legend(figure, Counter(fate for _, fate, _ in changed), columns=2 if vertical else 5)
+    figure.draw_without_rendering()  # fixes the layout, so that labels can be measured
+    _draw(panels[0], marks(was, ["kept"] * len(was.labels)))
+    _draw(panels[1], changed)
+    return figure
+
+
+def plot_gradient(image: Any, gradient: Any) -> Figure:
+    """The image beside a heat map of how much each pixel moves the objective."""
+    image = _as_rgb(image, image)
+    heat = gaussian_filter(np.abs(_channels_last(gradient)).sum(2), max(image.shape) / 300)
+    figure = Canvas(8.4, 3.7 * min(image.shape[0] / image.shape[1], 1.3) + 0.4, photo=True)
+    left, right = figure.subplots(1, 2)
+    _show(left, image, "Image")
+    _show(right, image.mean(2, keepdims=True).repeat(3, 2), "Size of the gradient")
+    shown = right.imshow(heat, cmap="inferno", alpha=0.8, vmin=0, vmax=np.percentile(heat, 99.5) or 1)
+    shown.set_extent((0, image.shape[1], image.shape[0], 0))
+    figure.colorbar(shown, ax=right, shrink=0.8)
+    return figure
+
+
+def _array(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def _channels_last(image: Any) -> np.ndarray:
+    array = _array(image).astype(np.float32)
+    array = array[0] if array.ndim == 4 and len(array) == 1 else array
+    if array.ndim != 3 or 3 not in (array.shape[0], array.shape[2]):
+        raise ValueError(f"expected one image as (3, H, W) or (H, W, 3), not {array.shape}")
+    return array if array.shape[2] == 3 else array.transpose(1, 2, 0)
+
+
+def _as_rgb(image: Any, scale_like: Any) -> np.ndarray:
+    return (_channels_last(image) / (255 if _array(scale_like).max() > 2 else 1)).clip(0, 1)
+
+
+def _confident(prediction: Mapping[str, Any], threshold: float) -> Found:
+    found = Found(
+        from_corners(_array(prediction["boxes"])), *(_array(prediction[k]) for k in ("labels", "scores"))
+    )
+    return found.where(np.argsort(-found.scores)[: int((found.scores >= threshold).sum())])
+
+
+def _show(panel: Any, pixels: np.ndarray, title: str) -> None:
+    panel.imshow(pixels.clip(0, 1), extent=(0, pixels.shape[1], pixels.shape[0], 0))
+    panel.set_title(title, fontsize=11)
+    panel.set_axis_off()
+    panel.autoscale(False)
+
+
+def _legend(figure: Figure, counts: Counter[str], columns: int) -> None:
+    outline = [patheffects.withStroke(linewidth=3.5, foreground="#333333")]
+    handles = [
+        Line2D(
+            [],
+            [],
+            color=color,
+            linestyle=line,
+            linewidth=2,
+            path_effects=outline,
+            label=f"{fate} ({counts[fate]})",
+        )
+        for fate, (color, line) in _STYLES.items()
+    ]
+    figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False, handlelength=2.6)
+
+
+def _draw(panel: Any, marks: list[_Mark]) -> None:
+    """Real objects are labelled first, and a label that would cover another is moved or left out."""
+    drawn, taken = Counter[str](), []
+    outline = [patheffects.withStroke(linewidth=2.6, foreground="black", alpha=0.6)]
+    for box, fate, label in sorted(marks, key=lambda mark: mark[1] == "fabricated"):
+        drawn[fate] += 1
+        if drawn[fate] > _MOST_BOXES:
+            continue
+        (color, line), (x, y, width, height) = _STYLES[fate], box
+        style = {"linewidth": 1.0, "zorder": 1} if fate == "fabricated" else {"linewidth": 1.8, "zorder": 2}
+        panel.add_patch(
+            Rectangle((x, y), width, height, fill=False, ec=color, ls=line, path_effects=outline, **style)
+        )
+        spots = ((x, y, "left", "bottom"), (x, y, "left", "top"), (x + width, y + height, "right", "bottom"))
+        for at_x, at_y, side, edge in spots if len(taken) < _MOST_LABELS else ():
+            backing = {"facecolor": color, "pad": 1, "linewidth": 0}
+            text = panel.text(at_x, at_y, label, fontsize=8, ha=side, va=edge, bbox=backing, in_layout=False)
+            extent, frame = text.get_window_extent().padded(2), panel.get_window_extent().padded(3)
+            if frame.contains(*extent.p0) and frame.contains(*extent.p1) and not extent.count_overlaps(taken):
+                taken.append(extent)
+                break
+            text.remove()
