@@ -64,9 +64,7 @@ def evaluate(
     if out is None and team_size() > 1:
         raise ValueError("several workers need one folder that all of them can reach; give it as --out")
     plan, crafted_on = Plan(steps, objective, read_norm(norm), threat, mask, every_step), source or detector
-    specs, budgets = (
-        [each] if isinstance(each, str | float | int) else list(each) for each in (attacks, eps)
-    )
+    specs, budgets = ([each] if isinstance(each, str | float | int) else list(each) for each in (attacks, eps))
     wanted = plan.rows(specs, budgets, patch, defended=bool(crafted_on.preprocessing_defences))
     _check_combination(plan, [row.name for row in wanted], source, save_images)
     if objective is not None:
@@ -76,11 +74,7 @@ def evaluate(
     dataset = _read(data, limit, data_classes)
     classes = provenance.match_model(dataset, detector, label_map)
     truths = provenance.truths_of(dataset, classes)
-    aims = (
-        provenance.truths_of(dataset, provenance.match_model(dataset, source, label_map))
-        if source
-        else truths
-    )
+    aims = provenance.truths_of(dataset, provenance.match_model(dataset, source, label_map)) if source else truths
     truth = provenance.truth_document(dataset, classes, truths)
     pngs = [image["png"] for image in truth["images"]]
     notes = [dataset.summary(), *classes.notes]
@@ -103,9 +97,7 @@ def evaluate(
             print(*notes, f"Writing to {folder.path}", sep="\n", file=sys.stderr)
         rows, work = team.from_leader(begin)
         by_key = {row.key: attack for row in rows for each, attack in built if row.same_work(each)}
-        worker = Worker(
-            detector, truths if dataset.labelled else None, Crafter(crafted_on, aims, by_key), plan
-        )
+        worker = Worker(detector, truths if dataset.labelled else None, Crafter(crafted_on, aims, by_key), plan)
         loaders = loaders if loaders is not None else _GPU_LOADERS * (detector.device.type == "cuda")
         runner = Runner(worker, folder, rows, pngs if save_images else None)
         runner.run(dataset, work.share(team.rank, team.size), loaders, progress and team.leads)
@@ -162,17 +154,13 @@ def _settings(detector: RobustDetector, objective: Any) -> dict[str, Any]:
     return provenance.model_settings(detector) | own | {"objective": objective and describe(objective)}
 
 
-def _check_combination(
-    plan: Plan, names: list[str], source: RobustDetector | None, save_images: bool
-) -> None:
+def _check_combination(plan: Plan, names: list[str], source: RobustDetector | None, save_images: bool) -> None:
     if plan.threat == "resized" and save_images:
         raise ValueError("a PNG cannot hold the resized float image; drop --save-images or --threat resized")
     if source is not None and plan.threat == "resized":
         raise ValueError("two models resize differently, so transfer needs --threat stored")
     if source is not None and "spatial" in names:
-        raise ValueError(
-            "spatial moves the source model's boxes, so it cannot be transferred; drop --source-model"
-        )
+        raise ValueError("spatial moves the source model's boxes, so it cannot be transferred; drop --source-model")
 
 
 def _new_folder() -> Path:

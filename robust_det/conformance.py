@@ -29,9 +29,7 @@ def check_adapter(adapter: Adapter | RobustDetector, images: Any = None) -> list
         return ["The adapter has no model: call super().__init__(model, classes) with a torch module."]
     if images is None:
         sample = load_dataset(limit=2)
-        images = [
-            resize(sample.image(n), *size, antialias=True) for n, size in enumerate([(192, 256), (256, 224)])
-        ]
+        images = [resize(sample.image(n), *size, antialias=True) for n, size in enumerate([(192, 256), (256, 224)])]
     weight = next(adapter.model.parameters(), torch.empty(0, device="cpu"))
     twin = copy.copy(adapter)
     twin.model = Twins(adapter.model, weight.device).get(tuned=False)

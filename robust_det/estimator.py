@@ -154,9 +154,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         for _ in range(nb_epochs):
             self._epochs_trained += 1
             epoch = self._epochs_trained
-            history.append(
-                train_epoch(pipeline, self.optimizer, images, targets, batch_size, drop_last, epoch)
-            )
+            history.append(train_epoch(pipeline, self.optimizer, images, targets, batch_size, drop_last, epoch))
             if scheduler is not None:
                 scheduler.step()
         return history
@@ -195,9 +193,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         defenses = _read_defenses(self.preprocessing_defences) or []
         preprocessing: Any = self.preprocessing and stage(self.preprocessing)
         if isinstance(self.preprocessing, StandardisationMeanStd | StandardisationMeanStdPyTorch):
-            mean, std = (
-                np.ravel(part).tolist() for part in (self.preprocessing.mean, self.preprocessing.std)
-            )
+            mean, std = (np.ravel(part).tolist() for part in (self.preprocessing.mean, self.preprocessing.std))
             preprocessing = partial(normalize, mean=mean, std=std)
         return Pipeline(
             self._adapter,
@@ -207,9 +203,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             self._batching,
             objective=read_objective(self.objective, self.classes),
             attack_losses=_loss_names(self.attack_losses),
-            defenses=[
-                stage(each) for each in defenses if (each.apply_fit if fitting else each.apply_predict)
-            ],
+            defenses=[stage(each) for each in defenses if (each.apply_fit if fitting else each.apply_predict)],
             preprocessing=preprocessing,
             seed=self.seed,
             tuned=self.tuned,
@@ -222,9 +216,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         if self.model is not self._adapter.model:
             raise ValueError("a RobustDetector keeps its model; make a new one for another model")
         if self.postprocessing_defences:
-            raise ValueError(
-                "ART's postprocessing defences are for classifiers; drop postprocessing_defences"
-            )
+            raise ValueError("ART's postprocessing defences are for classifiers; drop postprocessing_defences")
         if np.ndim(self.clip_values) != 1:
             raise ValueError("clip_values must be two numbers, such as (0, 1) or (0, 255)")
         if self.precision not in PRECISIONS:
@@ -264,7 +256,5 @@ def _choose_device(name: str | torch.device) -> torch.device:
     if device.type == "cpu":
         return torch.device("cpu")
     if (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs. Use the device cpu."
-        )
+        raise ValueError(f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs. Use the device cpu.")
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

@@ -18,9 +18,7 @@ class Pixels:
 
     def read(self, x: Any) -> list[Tensor]:
         """Copies of the images. Those of a tensor stay attached to its graph."""
-        if not hasattr(x, "__len__") or (
-            getattr(x, "ndim", 4) != 4 and getattr(x, "dtype", None) != np.dtype("O")
-        ):
+        if not hasattr(x, "__len__") or (getattr(x, "ndim", 4) != 4 and getattr(x, "dtype", None) != np.dtype("O")):
             raise ValueError(
                 f"x must be a batch ({self._layout('N, ')}) or a list of images, "
                 f"not {getattr(x, 'shape', type(x).__name__)}; wrap a single image as [image]"
@@ -31,22 +29,16 @@ class Pixels:
         """A mask for each image, or one for all; each is (H, W) or is laid out like an image."""
         dimensions = getattr(mask, "ndim", 0)
         one = dimensions == 2 or (dimensions == 3 and mask.shape[1:] != tuple(images[0].shape[1:]))
-        one = one or (
-            dimensions == 3 and self.channels_first and len(mask) in (1, 3) and len(mask) != len(images)
-        )
+        one = one or (dimensions == 3 and self.channels_first and len(mask) in (1, 3) and len(mask) != len(images))
         masks = [mask] * len(images) if one else list(mask)
         if len(masks) != len(images):
-            raise ValueError(
-                f"{len(images)} images but {len(masks)} masks; give one for each, or one for all"
-            )
+            raise ValueError(f"{len(images)} images but {len(masks)} masks; give one for each, or one for all")
         read = []
         for index, (each, image) in enumerate(zip(masks, images, strict=True)):
             each = _as_tensor(each).to(self.device) != 0
             each = each[None] if each.ndim == 2 else each if self.channels_first else each.movedim(-1, 0)
             if each.shape[1:] != image.shape[1:] or len(each) not in (1, 3):
-                raise ValueError(
-                    f"image {index}: its mask must be {tuple(image.shape[1:])} or shaped like it"
-                )
+                raise ValueError(f"image {index}: its mask must be {tuple(image.shape[1:])} or shaped like it")
             read.append(each)
         return read
 

@@ -102,9 +102,7 @@ class LowerAP:
             return Fabricate()(candidates, target)
         rows, iou = _around(candidates, target, self.at)
         hit = F.logsigmoid((iou - self.at) / self.soft)
-        logits = (
-            candidates.logits[rows, target.labels[:, None]] + hit.detach() + self.box * (hit - hit.detach())
-        )
+        logits = candidates.logits[rows, target.labels[:, None]] + hit.detach() + self.box * (hit - hit.detach())
         if self.excl:
             every = candidates.logits[rows]
             own = F.one_hot(target.labels, every.shape[2]).bool()[:, None].expand_as(every)
@@ -113,9 +111,7 @@ class LowerAP:
         level = (logits / self.temp).logsumexp(1) * self.temp + self.margin
         overlap = (logits.detach().softmax(1) * iou).sum(1)
         hits = _balanced(F.softplus(level) + self.loc * level.detach().sigmoid() * overlap, target)
-        false = _false_deficit(
-            candidates, target, target.labels.unique(), self.count, self.fmargin, self.limit
-        )
+        false = _false_deficit(candidates, target, target.labels.unique(), self.count, self.fmargin, self.limit)
         return -hits - self.weight * false
 
 
@@ -143,9 +139,7 @@ def read_objective(objective: Any, classes: list[str | None] | None = None) -> O
     options = parse_options(objective)[1]
     if isinstance(label := options.get("label"), str):
         if label not in (classes or ()):
-            raise ValueError(
-                f"the model has no class named {label!r}; give one of its names, or a label number"
-            )
+            raise ValueError(f"the model has no class named {label!r}; give one of its names, or a label number")
         options["label"] = (classes or []).index(label)
     try:
         return OBJECTIVES[name](**options)
@@ -213,8 +207,6 @@ def _false_deficit(
         rows, labels, boxes = rows[false], labels[false], boxes[false]
         groups = torch.zeros_like(labels) if classes is None else labels
         kept = batched_nms(boxes, candidates.logits[rows, labels].to(boxes.dtype), groups, _MATCH)
-        rank = (
-            F.one_hot(groups[kept], candidates.logits.shape[1]).cumsum(0).gather(1, groups[kept, None])[:, 0]
-        )
+        rank = F.one_hot(groups[kept], candidates.logits.shape[1]).cumsum(0).gather(1, groups[kept, None])[:, 0]
         kept = kept[rank <= max(count // (1 if classes is None else len(classes)), 2)]
     return F.softplus(margin - candidates.logits[rows[kept], labels[kept]]).sum() / max(len(kept), 1)

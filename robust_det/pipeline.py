@@ -111,9 +111,7 @@ class Pipeline:
         first = self.defend(probe, 0) if self.defenses else None
         return first is not None and any(not torch.equal(first, self.defend(probe, n)) for n in range(1, 8))
 
-    def _guarded_step(
-        self, images: list[Tensor], targets: list[Target], draw: int, detect: bool
-    ) -> list[Step]:
+    def _guarded_step(self, images: list[Tensor], targets: list[Target], draw: int, detect: bool) -> list[Step]:
         """Where half precision underflows or overflows, try other loss scales and then full precision."""
         scales = _FP16_SCALES if self.precision == "fp16" else (1.0,)
         steps = self._step(images, targets, draw, detect, scales[0])
@@ -128,9 +126,7 @@ class Pipeline:
                 (steps[i],) = pipeline._step([images[i]], [targets[i]], draw, detect, scale)
         return steps
 
-    def _step(
-        self, images: list[Tensor], targets: list[Target], draw: int, detect: bool, scale: float
-    ) -> list[Step]:
+    def _step(self, images: list[Tensor], targets: list[Target], draw: int, detect: bool, scale: float) -> list[Step]:
         leaves = [image.detach().clone().requires_grad_() for image in images]
         with self._autocast():
             terms, found = self._forward(leaves, targets, draw, detect)
@@ -139,9 +135,7 @@ class Pipeline:
             gradients = torch.autograd.grad(values.sum() * scale, leaves, materialize_grads=True)
         else:
             gradients = tuple(map(torch.zeros_like, leaves))
-        return [
-            Step(*step) for step in zip(values.detach(), (g / scale for g in gradients), found, strict=True)
-        ]
+        return [Step(*step) for step in zip(values.detach(), (g / scale for g in gradients), found, strict=True)]
 
     def _forward(
         self, images: list[Tensor], targets: list[Target], draw: int, detect: bool

@@ -43,9 +43,7 @@ class DetectorAttack(EvasionAttack):
         self._finish(outcomes)
         return estimator._pixels.write_images([each.image for each in outcomes], x)
 
-    def _run(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], mask: Any
-    ) -> list[Outcome]:
+    def _run(self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], mask: Any) -> list[Outcome]:
         if isinstance(mask, str):
             if mask != "objects":
                 raise ValueError(f"unknown mask {mask!r}; use 'objects' or arrays")
@@ -89,6 +87,4 @@ class PixelAttack(DetectorAttack):
 
     def _spaces(self, images: list[Tensor], targets: list[Target], masks: list[Any]) -> list[PixelSpace]:
         ball = self._ball()
-        return [
-            PixelSpace(x, target, ball, mask) for x, target, mask in zip(images, targets, masks, strict=True)
-        ]
+        return [PixelSpace(x, target, ball, mask) for x, target, mask in zip(images, targets, masks, strict=True)]

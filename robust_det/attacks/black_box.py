@@ -28,9 +28,7 @@ class Noise(PixelAttack):
         self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
     ) -> list[Outcome]:
         return [
-            Outcome(
-                space.render(space.random_extreme(image_generator(space.image, pipeline.seed, "noise")))[0]
-            )
+            Outcome(space.render(space.random_extreme(image_generator(space.image, pipeline.seed, "noise")))[0])
             for space in self._spaces(images, targets, masks)
         ]
 
@@ -93,9 +91,7 @@ class _Search:
             for channel in self.trial_signs:
                 channel[rows, columns] = self.random.choice((-1, 1))
         self.started = True
-        return self.space.render(
-            self.space.ball.project(self.trial_signs * self.magnitude, self.space.image)
-        )[0]
+        return self.space.render(self.space.ball.project(self.trial_signs * self.magnitude, self.space.image))[0]
 
     def judge(self, trial: Tensor, score: Tensor) -> None:
         better = score <= self.best_score

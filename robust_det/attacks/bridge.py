@@ -20,12 +20,7 @@ from robust_det.randomness import image_generator, image_seed, seeded
 from robust_det.targets import Target
 
 _PGD, _FGM = evasion.ProjectedGradientDescent, evasion.FastGradientMethod
-SHORT_NAMES = {
-    "pgd": _PGD,
-    "fgsm": _FGM,
-    "bim": evasion.BasicIterativeMethod,
-    "mim": evasion.MomentumIterativeMethod,
-}
+SHORT_NAMES = {"pgd": _PGD, "fgsm": _FGM, "bim": evasion.BasicIterativeMethod, "mim": evasion.MomentumIterativeMethod}
 
 
 def art_class(name: str) -> Any:
@@ -163,9 +158,7 @@ class ArtAttack(DetectorAttack):
         """ART refuses a random start for a detector, so it takes one step at a time from ours."""
         assert self.ball is not None
         ball, seed = replace(self.ball, quantize=False), watched._pipeline().seed
-        spaces = [
-            PixelSpace(x, t, ball, mask) for x, t, mask in zip(images, targets, watched.masks, strict=True)
-        ]
+        spaces = [PixelSpace(x, t, ball, mask) for x, t, mask in zip(images, targets, watched.masks, strict=True)]
         batch = torch.stack([s.image + s.start(image_generator(s.image, seed, "start")) for s in spaces])
         attack = self._build(watched, len(images), **({"max_iter": 1} if self.kind is _PGD else {}))
         for _ in range(self.options.get("max_iter", 1)):
@@ -176,9 +169,7 @@ class ArtAttack(DetectorAttack):
 
 def _scores(watched: _Watched, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     found = watched._pipeline().detect(watched._pixels.read(x), draw=0, tuned=True)
-    return np.array(
-        [float(image_score(*pair)) for pair in zip(found, watched._targets(y, len(y)), strict=True)]
-    )
+    return np.array([float(image_score(*pair)) for pair in zip(found, watched._targets(y, len(y)), strict=True)])
 
 
 def _as_prediction(target: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

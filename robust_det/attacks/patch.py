@@ -38,9 +38,7 @@ class Placement:
     at: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        if not 0 < self.scale <= 1 or (
-            self.at and (len(self.at) != 2 or not all(0 <= v <= 1 for v in self.at))
-        ):
+        if not 0 < self.scale <= 1 or (self.at and (len(self.at) != 2 or not all(0 <= v <= 1 for v in self.at))):
             raise ValueError("a patch's scale, and the x and y of its spot, are fractions from 0 to 1")
 
     def paste(self, patch: Tensor, image: Tensor, target: Target, generator: torch.Generator) -> Tensor:
@@ -55,9 +53,7 @@ class Placement:
             sticker = _distorted(patch, max(round(self.scale * extent), 1), generator)
             left, top = round(x - sticker.shape[2] / 2), round(y - sticker.shape[1] / 2)
             if -sticker.shape[2] < left < width and -sticker.shape[1] < top < height:
-                layer = F.pad(
-                    sticker, (left, width - left - sticker.shape[2], top, height - top - sticker.shape[1])
-                )
+                layer = F.pad(sticker, (left, width - left - sticker.shape[2], top, height - top - sticker.shape[1]))
                 image = image * (1 - layer[3:]) + layer[:3]
         return image
 
@@ -112,10 +108,6 @@ class Patch(DetectorAttack):
         if any(mask is not None for mask in masks):
             raise ValueError("a patch has its own placement; drop the mask")
         return [
-            Outcome(
-                self.placement.paste(self.patch.to(x), x, target, image_generator(x, pipeline.seed)).clamp(
-                    0, 1
-                )
-            )
+            Outcome(self.placement.paste(self.patch.to(x), x, target, image_generator(x, pipeline.seed)).clamp(0, 1))
             for x, target in zip(images, targets, strict=True)
         ]

@@ -35,9 +35,7 @@ class TransformAttack(DetectorAttack):
         if not all(bound >= 0 and (bound < 1 or name == "degrees") for name, bound in bounds.items()):
             raise ValueError(f"bounds must be 0 or more and, but for degrees, under 1; got {bounds}")
         self.bounds, self.objective = bounds, objective
-        self.schedule = Schedule(
-            steps, restarts, random_start=True, momentum=0.5, first_size=0.8, last_size=0.2
-        )
+        self.schedule = Schedule(steps, restarts, random_start=True, momentum=0.5, first_size=0.8, last_size=0.2)
         self.parameters: list[dict[str, float]] = []
         self.targets: list[dict[str, Any]] = []
 
@@ -105,9 +103,7 @@ class Spatial(TransformAttack):
         size = list(image.shape[1:])
         angle, shift, scale = values[0], values[1:3] * values.new_tensor(size[::-1]), 1 + values[3]
         with torch.no_grad():
-            moved = target.with_boxes(
-                lambda b: ops.affine_boxes(b, size, angle, shift, scale, 0.0, ellipse=True)
-            )
+            moved = target.with_boxes(lambda b: ops.affine_boxes(b, size, angle, shift, scale, 0.0, ellipse=True))
         return ops.affine(image, angle, shift, scale, 0.0, fill=_FILL), in_frame(moved, size)
 
 

@@ -73,9 +73,7 @@ def assemble(
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems[:_SHOWN])
         more = f"\n  and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
-        raise ValueError(
-            f"{len(problems)} of the {len(entries)} images in {source} cannot be used:{listed}{more}"
-        )
+        raise ValueError(f"{len(problems)} of the {len(entries)} images in {source} cannot be used:{listed}{more}")
     return Dataset(str(source), samples, classes, category_ids, +notes)
 
 

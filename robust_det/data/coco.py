@@ -17,9 +17,7 @@ def read_coco(
     path, notes = Path(path), Counter[str]()
     entries, classes, category_ids = parse_coco(path, notes)
     locator = Locator([Path(images)], only_inside=True) if images else Locator(_homes(path))
-    return assemble(
-        path, first(entries, limit), classes, category_ids, notes, locator if with_images else None
-    )
+    return assemble(path, first(entries, limit), classes, category_ids, notes, locator if with_images else None)
 
 
 def _homes(path: Path) -> list[Path]:
@@ -79,9 +77,7 @@ def _images(items: list[dict[str, Any]], notes: Counter[str]) -> tuple[list[Entr
     by_id: dict[Any, list[Entry]] = {}
     for position, item in enumerate(items):
         with reading(f"images[{position}]"):
-            name = next(
-                (item[key] for key in ("file_name", "filename", "path", "coco_url") if item.get(key)), None
-            )
+            name = next((item[key] for key in ("file_name", "filename", "path", "coco_url") if item.get(key)), None)
             if name is None:
                 raise ValueError("it has no 'file_name'")
             size = tuple(round(number(item.get(side) or 0, side)) for side in ("width", "height"))

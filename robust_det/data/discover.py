@@ -49,9 +49,7 @@ def load_dataset(
         return read_coco(labels, images, limit, with_images=with_images)
     if suffix in (None, ".xml", ".txt"):
         return read_voc(labels, images, limit, with_images=with_images)
-    raise ValueError(
-        f"cannot read {path}; give a COCO .json, a YOLO data.yaml or a folder, unpacked if it is a zip"
-    )
+    raise ValueError(f"cannot read {path}; give a COCO .json, a YOLO data.yaml or a folder, unpacked if it is a zip")
 
 
 def read_folder(path: str | Path, limit: int | None = None) -> Dataset:

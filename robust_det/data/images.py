@@ -17,20 +17,7 @@ from robust_det.data.text import check_file
 
 MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 1 << 30
-SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".ppm",
-    ".pgm",
-}
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 
 
@@ -140,11 +127,7 @@ class Locator:
         def likeness(path: Path) -> tuple[int, bool, bool]:
             pairs = zip(reversed(path.parent.parts), reversed(written.parent.parts), strict=False)
             shared = [_fold(a) == _fold(b) for a, b in pairs]
-            return (
-                [*shared, False].index(False),
-                _fold(path.name) == _fold(written.name),
-                path.name == written.name,
-            )
+            return ([*shared, False].index(False), _fold(path.name) == _fold(written.name), path.name == written.name)
 
         best, second = sorted(matches, key=likeness, reverse=True)[:2]
         if likeness(best) == likeness(second):

@@ -49,7 +49,7 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
     ids: dict[int | str, int] = {label: index for index, label in enumerate(used)}
     for entry in entries:
         entry.boxes = [box._replace(category=ids[box.category]) for box in entry.boxes]
-    names = [str(classes and classes[label] or label) for label in used]
+    names = [str((classes and classes[label]) or label) for label in used]
     read = assemble(Path(type(pairs).__name__), entries, names, ids, Counter(), None)
     return PairDataset(**vars(read), pairs=pairs, named=classes is not None, digests=digests)
 
@@ -77,15 +77,12 @@ def _boxes(target: Any) -> list[Box]:
         not isinstance(target, Mapping)
         or ("boxes" in target) != ("labels" in target)
         or (
-            "boxes" not in target
-            and set(target) != {"image_id"}  # torchvision's v2 wrapper, for an empty image
+            "boxes" not in target and set(target) != {"image_id"}  # torchvision's v2 wrapper, for an empty image
         )
     ):
         raise ValueError("its target must be a dict with 'boxes' (xyxy) and 'labels'")
     boxes, labels = corner_boxes(target.get("boxes", [])), to_numpy(target.get("labels", [])).reshape(-1)
-    crowd, areas = (
-        to_numpy(target.get(key, np.zeros(len(boxes)))).reshape(-1) for key in ("iscrowd", "area")
-    )
+    crowd, areas = (to_numpy(target.get(key, np.zeros(len(boxes)))).reshape(-1) for key in ("iscrowd", "area"))
     if not len(boxes) == len(labels) == len(crowd) == len(areas):
         raise ValueError(f"it has {len(boxes)} boxes, but another number of labels, crowd flags or areas")
     if not np.isfinite(boxes).all() or (boxes[:, 2:] < boxes[:, :2]).any():

@@ -34,9 +34,7 @@ def match_classes(
     label_map: Mapping[str, str | None] | None = None,
 ) -> ClassMatch:
     """`names` are the model's, where it has any. `label_map` renames the data's classes, or drops them."""
-    counts = np.bincount(
-        np.concatenate([s.categories for s in dataset.samples]), minlength=len(dataset.classes)
-    )
+    counts = np.bincount(np.concatenate([s.categories for s in dataset.samples]), minlength=len(dataset.classes))
     notes = []
     if names is None:
         names = _assumed_names(dataset, labels, counts, notes)
@@ -53,11 +51,7 @@ def match_classes(
             raise ValueError(f"--label-map gives {new!r}, but the model has {_listed(names)}")
     wanted = [renamed.get(_key(name), name) for name in dataset.classes]
     matched = [exact.get(name, known.get(_key(name))) if name else None for name in wanted]
-    left = {
-        name: n
-        for name, label, n in zip(dataset.classes, matched, counts, strict=True)
-        if label is None and n
-    }
+    left = {name: n for name, label, n in zip(dataset.classes, matched, counts, strict=True) if label is None and n}
     if left and sum(left.values()) == counts.sum():
         raise ValueError(
             f"none of the data's classes ({_listed(list(left))}) is one of the model's ({_listed(names)}). "
@@ -65,9 +59,7 @@ def match_classes(
         )
     if left:
         listed = ", ".join(f"{name} ({count})" for name, count in left.items())
-        notes.append(
-            f"Left out {sum(left.values())} boxes of classes that the model lacks (see --label-map): {listed}"
-        )
+        notes.append(f"Left out {sum(left.values())} boxes of classes that the model lacks (see --label-map): {listed}")
     return ClassMatch(matched, list(names), notes)
 
 
@@ -79,9 +71,7 @@ def _assumed_names(dataset: Dataset, labels: range, counts: np.ndarray, notes: l
     real: list[str | None] = [name for i, name in enumerate(dataset.classes) if i not in placeholder]
     if len(real) == labels.stop - 1 and dataset.labelled:
         pairs = [f"{label} = {name}" for label, name in enumerate(real, 1)]
-        notes.append(
-            f"The weights name no classes, so they are taken to be the data's, in order: {', '.join(pairs)}"
-        )
+        notes.append(f"The weights name no classes, so they are taken to be the data's, in order: {', '.join(pairs)}")
         return [None, *real]
     if labels.stop == len(coco_names()):
         notes.append("The weights name no classes. They have COCO's 91 outputs, so COCO's names are used.")
@@ -107,9 +97,7 @@ def read_classes(text: str) -> list[str | None]:
         return coco_names()
     is_file = text.endswith((".txt", ".names")) or (len(text) < 250 and Path(text).is_file())
     return [
-        name.strip()
-        for name in (read_text(Path(text)).splitlines() if is_file else text.split(","))
-        if name.strip()
+        name.strip() for name in (read_text(Path(text)).splitlines() if is_file else text.split(",")) if name.strip()
     ]
 
 

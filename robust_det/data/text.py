@@ -27,9 +27,7 @@ def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}; check the path")
     if (size := path.stat().st_size) > limit:
-        raise ValueError(
-            f"{path} is {size >> 20} MiB, over the limit of {limit >> 20} MiB; split or shrink it"
-        )
+        raise ValueError(f"{path} is {size >> 20} MiB, over the limit of {limit >> 20} MiB; split or shrink it")
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
@@ -76,9 +74,7 @@ def read_yaml(path: Path) -> Any:
         try:
             depth = 0
             for event in yaml.parse(text, yaml.BaseLoader):
-                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
-                    event, yaml.CollectionEndEvent
-                )
+                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
                 if depth > MAX_NESTING:
                     raise RecursionError
             # BaseLoader builds only strings, lists and dicts, so a class named "no" or "007" keeps its name.

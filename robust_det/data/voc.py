@@ -25,9 +25,7 @@ def read_voc(
     locator = Locator([Path(images)], only_inside=True) if images else Locator(homes)
     parsed = [(file, *_parse(file)) for file in files]
     classes = Classes()
-    for name in sorted(
-        {name for *_, objects in parsed for name, _ in objects}, key=lambda n: (n.casefold(), n)
-    ):
+    for name in sorted({name for *_, objects in parsed for name, _ in objects}, key=lambda n: (n.casefold(), n)):
         classes.index(name)
     unique = len({identity(file.stem) for file in files}) == len(files)
     entries = []
@@ -41,9 +39,7 @@ def read_voc(
     if with_images and limit is None and path.is_dir():
         used = {entry.path for entry in entries}
         beside = {
-            each
-            for home in {e.path.parent for e in entries if e.path}
-            for each in files_under(home, SUFFIXES, 0)
+            each for home in {e.path.parent for e in entries if e.path} for each in files_under(home, SUFFIXES, 0)
         }
         notes["images without an XML file, left out"] = len(beside - used)
     ids: dict[int | str, int] = {index + 1: index for index in range(len(classes.names))}
@@ -105,9 +101,7 @@ def _text(element: Any, tag: str) -> str:
 def _object(element: Any) -> tuple[str, Box]:
     if not _text(element, "name"):
         raise ValueError("it has no <name>")
-    x1, y1, x2, y2 = (
-        number(_text(element, f"bndbox/{t}"), f"<{t}>") for t in ("xmin", "ymin", "xmax", "ymax")
-    )
+    x1, y1, x2, y2 = (number(_text(element, f"bndbox/{t}"), f"<{t}>") for t in ("xmin", "ymin", "xmax", "ymax"))
     # VOC counts pixels from 1 and includes both ends. Tools that count from 0 still start at the edge.
     x, y = (low - 1 if low >= 1 else min(low, 0) for low in (min(x1, x2), min(y1, y2)))
     difficult = flag(_text(element, "difficult"), "<difficult>")

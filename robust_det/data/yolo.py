@@ -46,9 +46,7 @@ def _names(config: dict[str, Any], path: Path) -> dict[int | str, str]:
         file = _resolve(names, config, path)
         names = [line for line in read_text(file).splitlines() if line.strip()] if file else [None]
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names))
-    if not all(
-        isinstance(name, str) and name.strip() and isinstance(identity(key), int) for key, name in pairs
-    ):
+    if not all(isinstance(name, str) and name.strip() and isinstance(identity(key), int) for key, name in pairs):
         raise ValueError("'names' must be a list of class names, or a mapping from numbers to names")
     if config.get("nc") and identity(config["nc"]) != len(pairs):
         raise ValueError(f"'nc' is {config['nc']} but 'names' lists {len(pairs)}; make them agree")
@@ -68,9 +66,7 @@ def _split_files(config: dict[str, Any], path: Path, split: str | None, notes: C
             notes[f"split ({name}) that is not on disk, left out"] += 1
             continue
         if not all(found):
-            raise ValueError(
-                f"cannot find the images of its split {name!r}; mend that path, or choose with --split"
-            )
+            raise ValueError(f"cannot find the images of its split {name!r}; mend that path, or choose with --split")
         files += [file for place in found if place for file in _images_in(place, config, path)]
     if len(chosen) > 1 and not split:
         notes[f"splits ({', '.join(chosen)}) read together; --split chooses"] = len(chosen)
@@ -96,12 +92,7 @@ def _resolve(written: str, config: dict[str, Any], path: Path) -> Path | None:
     tails.sort(key=lambda tail: ".." in tail.parts)
     shortest = min(2, len([part for part in portable(written).parts if part != ".."]))
     return next(
-        (
-            t
-            for t in tails
-            if t.exists() and (here not in t.parents or len(t.parts) - len(here.parts) >= shortest)
-        ),
-        None,
+        (t for t in tails if t.exists() and (here not in t.parents or len(t.parts) - len(here.parts) >= shortest)), None
     )
 
 
@@ -109,9 +100,7 @@ def _label_file(image: Path) -> Path | None:
     parts = list(image.with_suffix(".txt").parts)
     options = [Path(*parts)]
     if folders := [i for i, part in enumerate(parts[:-1]) if part.lower() in ("images", "jpegimages")]:
-        options[:0] = [
-            Path(*parts[: folders[-1]], name, *parts[folders[-1] + 1 :]) for name in ("labels", "Labels")
-        ]
+        options[:0] = [Path(*parts[: folders[-1]], name, *parts[folders[-1] + 1 :]) for name in ("labels", "Labels")]
     return next((option for option in options if option.is_file()), None)
 
 
@@ -134,8 +123,6 @@ def _boxes(file: Path, ids: dict[int | str, int], keypoints: bool, notes: Counte
             else:
                 raise ValueError("expected `class x y width height`, or a class and a polygon")
             if max(values) > 2:
-                raise ValueError(
-                    "the values look like pixels; YOLO's are fractions of the image, from 0 to 1"
-                )
+                raise ValueError("the values look like pixels; YOLO's are fractions of the image, from 0 to 1")
             boxes.append(Box(*box, ids[int(label)]))
     return boxes

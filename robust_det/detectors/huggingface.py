@@ -35,9 +35,7 @@ class HuggingFaceAdapter(Adapter):
         super().__init__(model, len(names) if unnamed else [None if n == "N/A" else n for n in names])
         self.processor = _with_sizes(processor or _processor_of(model), min_size, max_size)
         if self.processor.resample not in _RESAMPLING:
-            raise ValueError(
-                f"the processor's resample={self.processor.resample} has no gradient; use 2 or 3"
-            )
+            raise ValueError(f"the processor's resample={self.processor.resample} has no gradient; use 2 or 3")
         self._sizes: dict[tuple[int, int], tuple[int, int]] = {}
 
     def resize(self, image: Tensor) -> Tensor:
@@ -66,9 +64,7 @@ class HuggingFaceAdapter(Adapter):
 
     def _loss(self, image: Tensor, target: Target) -> dict[str, Tensor]:
         boxes = box_convert(scale_boxes(target.boxes, image.shape[1:], (1, 1)), "xyxy", "cxcywh")
-        outputs = self.model(
-            **self._inputs([image]), labels=[{"class_labels": target.labels, "boxes": boxes}]
-        )
+        outputs = self.model(**self._inputs([image]), labels=[{"class_labels": target.labels, "boxes": boxes}])
         terms = {name: value for name, value in outputs.loss_dict.items() if name.startswith("loss")}
         weighted = {name: value * self._weight(name) for name, value in terms.items()}
         # Some models report their terms before weighting, some after. Ours must add up to their loss.

@@ -43,9 +43,7 @@ class RetinaNetAdapter(TorchvisionAdapter):
 
     def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
         batch, heads = self._heads(images)
-        return [
-            self._loss(*pair) for pair in zip(heads, resized_targets(targets, images, batch), strict=True)
-        ]
+        return [self._loss(*pair) for pair in zip(heads, resized_targets(targets, images, batch), strict=True)]
 
     def _heads(self, images: list[Tensor]) -> tuple[Any, list[_Heads]]:
         batch, features = self._features(images)
@@ -87,9 +85,7 @@ class FCOSAdapter(RetinaNetAdapter):
 
     def _candidates(self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any) -> Candidates:
         # The score is the geometric mean of the class's probability and the centredness.
-        log_score = (F.logsigmoid(outputs["cls_logits"]) + F.logsigmoid(outputs["bbox_ctrness"])).squeeze(
-            0
-        ) / 2
+        log_score = (F.logsigmoid(outputs["cls_logits"]) + F.logsigmoid(outputs["bbox_ctrness"])).squeeze(0) / 2
         log_score = log_score.clamp(max=-1e-12)
         return Candidates(boxes, log_score - torch.log(-torch.expm1(log_score)), postprocess)
 

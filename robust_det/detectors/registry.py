@@ -44,9 +44,7 @@ def list_models() -> list[ModelInfo]:
     """The detectors that can be named. Nothing is downloaded."""
     return [
         *(
-            ModelInfo(
-                n, "torchvision", get_model_weights(n).DEFAULT.meta["_metrics"]["COCO-val2017"]["box_map"]
-            )
+            ModelInfo(n, "torchvision", get_model_weights(n).DEFAULT.meta["_metrics"]["COCO-val2017"]["box_map"])
             for n in torchvision.models.list_models(detection)
         ),
         *(ModelInfo(name, "transformers", None) for name in _HUGGING_FACE),

@@ -33,9 +33,7 @@ class TwoStageAdapter(TorchvisionAdapter):
         proposals, *_ = self._propose(batch, features, training=False)
         outputs = self._classify(batch, features, proposals)
         found = []
-        for image, size, regions, (logits, deltas) in zip(
-            images, batch.image_sizes, proposals, outputs, strict=True
-        ):
+        for image, size, regions, (logits, deltas) in zip(images, batch.image_sizes, proposals, outputs, strict=True):
             boxes = self.model.roi_heads.box_coder.decode_single(deltas, regions)
             boxes = clip_boxes_to_image(boxes.reshape(*logits.shape, 4), size)
             postprocess = partial(self._postprocess, logits, deltas, regions, size, image.shape[1:])
@@ -84,12 +82,7 @@ class TwoStageAdapter(TorchvisionAdapter):
         return list(zip(logits, deltas, strict=True))
 
     def _postprocess(
-        self,
-        logits: Tensor,
-        deltas: Tensor,
-        regions: Tensor,
-        size: tuple[int, ...],
-        original: tuple[int, ...],
+        self, logits: Tensor, deltas: Tensor, regions: Tensor, size: tuple[int, ...], original: tuple[int, ...]
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads = self.model.roi_heads
         (boxes,), (scores,), (labels,) = heads.postprocess_detections(logits, deltas, [regions], [size])

@@ -16,8 +16,7 @@ from robust_det.files import sha256
 
 # These published weights predate the eps of FrozenBatchNorm2d, and torchvision runs them without one.
 _WITHOUT_EPS = {
-    (f"{family}_resnet50_fpn", "COCO_V1")
-    for family in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
+    (f"{family}_resnet50_fpn", "COCO_V1") for family in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
 }
 _WRAPPER_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
 

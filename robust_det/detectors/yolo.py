@@ -32,9 +32,7 @@ class YoloAdapter(Adapter):
         model = model.model if isinstance(model, YOLO) else model
         head = model.model[-1]
         if not isinstance(head, Detect) or type(head).__name__ not in ("Detect", "v10Detect"):
-            raise ValueError(
-                f"this Ultralytics model has a {type(head).__name__} head; use a detection model"
-            )
+            raise ValueError(f"this Ultralytics model has a {type(head).__name__} head; use a detection model")
         names = [str(model.names[label]) for label in range(head.nc)]
         super().__init__(model, head.nc if all(name.isdigit() for name in names) else names)
         self._stride = max(int(model.stride.max()), 32)
@@ -67,9 +65,7 @@ class YoloAdapter(Adapter):
         from ultralytics.cfg import get_cfg
 
         model = copy.copy(self.model)
-        gains = {
-            k: v for k, v in dict(getattr(model, "args", None) or {}).items() if k in ("box", "cls", "dfl")
-        }
+        gains = {k: v for k, v in dict(getattr(model, "args", None) or {}).items() if k in ("box", "cls", "dfl")}
         model.args = get_cfg(overrides=gains)
         criterion = model.init_criterion()
         losses = []
@@ -81,9 +77,7 @@ class YoloAdapter(Adapter):
                 "cls": target.labels.to(boxes.dtype),
                 "bboxes": box_convert(scale_boxes(boxes, boxed.shape[1:], (1, 1)), "xyxy", "cxcywh"),
             }
-            losses.append(
-                dict(zip(self.loss_names, criterion(self.model(boxed[None]), batch)[0], strict=True))
-            )
+            losses.append(dict(zip(self.loss_names, criterion(self.model(boxed[None]), batch)[0], strict=True)))
         return losses
 
     def _letterbox(self, image: Tensor) -> tuple[Tensor, tuple[int, ...], Tensor]:
@@ -99,9 +93,7 @@ class YoloAdapter(Adapter):
 
         head = self.model.model[-1]
         decoded = head.postprocess(decoded.transpose(1, 2)) if head.end2end else decoded.clone()
-        (found,) = non_max_suppression(
-            decoded, SCORE_THRESHOLD, NMS_IOU, max_det=MAX_DETECTIONS, end2end=head.end2end
-        )
+        (found,) = non_max_suppression(decoded, SCORE_THRESHOLD, NMS_IOU, max_det=MAX_DETECTIONS, end2end=head.end2end)
         return restore(found[:, :4]), found[:, 5].long(), found[:, 4]
 
 

@@ -73,9 +73,7 @@ def _ap(images: np.ndarray, bits: np.ndarray, weights: np.ndarray, objects: np.n
         hit, ignored = (np.flatnonzero(bits >> shift & 1) for shift in (level, level + IGNORED_SHIFT))
         if not len(hit):
             continue
-        skipped = np.concatenate([np.zeros_like(own[:1]), own[ignored].cumsum(0)])[
-            np.searchsorted(ignored, hit)
-        ]
+        skipped = np.concatenate([np.zeros_like(own[:1]), own[ignored].cumsum(0)])[np.searchsorted(ignored, hit)]
         true = np.cumsum(own[hit], axis=0).T.copy()
         precision = true / np.maximum(ranks[hit] - skipped, 1).T
         envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]

@@ -53,19 +53,9 @@ def self_checks(results: dict[str, Any], resampled: dict[str, np.ndarray]) -> li
     ]
     checks = (
         ("failures", True, _failures(results, attacks), "Every image was scored."),
-        (
-            "gradients",
-            any(each["gradients"] for each in attacks),
-            _gradients(attacks),
-            "No gradient was NaN or zero.",
-        ),
+        ("gradients", any(each["gradients"] for each in attacks), _gradients(attacks), "No gradient was NaN or zero."),
         ("budget", attacks, _strays(attacks), "Every attack stayed within its budget and the pixel range."),
-        (
-            "convergence",
-            iterative,
-            _unconverged(list(strongest.values())),
-            "The strongest attack had levelled off.",
-        ),
+        ("convergence", iterative, _unconverged(list(strongest.values())), "The strongest attack had levelled off."),
         ("weaker attacks", rivals, _upsets(rivals, beats), "No simpler attack beat the iterative one."),
         ("rising eps", sweeps, _rises(sweeps, beats), "AP did not rise with eps."),
         ("repeatability", True, _unrepeatable(results), "The model gave the same answer twice."),

@@ -31,25 +31,17 @@ def coco_metrics(truths: Sequence[Truth], found: Sequence[Found]) -> dict[str, f
     objects, detections = [], []
     for image, (truth, each) in enumerate(zip(truths, found, strict=True), 1):
         for box, label, crowd, area in zip(*truth.to_json().values(), strict=True):
-            objects.append(
-                {"image_id": image, "category_id": label, "bbox": box, "iscrowd": crowd, "area": area}
-            )
-        for box, label, score in zip(
-            each.boxes.tolist(), each.labels.tolist(), each.scores.tolist(), strict=True
-        ):
+            objects.append({"image_id": image, "category_id": label, "bbox": box, "iscrowd": crowd, "area": area})
+        for box, label, score in zip(each.boxes.tolist(), each.labels.tolist(), each.scores.tolist(), strict=True):
             area = box[2] * box[3]
-            detections.append(
-                {"image_id": image, "category_id": label, "bbox": box, "score": score, "area": area}
-            )
+            detections.append({"image_id": image, "category_id": label, "bbox": box, "score": score, "area": area})
     with contextlib.redirect_stdout(io.StringIO()):
         # Built by hand, because loadRes raises on the empty list that a complete attack leaves.
         evaluation = COCOeval(*(_coco(items, len(truths), labels) for items in (objects, detections)), "bbox")
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
-    return {
-        name: None if value < 0 else float(value) for name, value in zip(NAMES, evaluation.stats, strict=True)
-    }
+    return {name: None if value < 0 else float(value) for name, value in zip(NAMES, evaluation.stats, strict=True)}
 
 
 def _coco(annotations: list[dict[str, Any]], images: int, labels: list[int]) -> Any:
@@ -79,14 +71,9 @@ def score_file(dataset: Dataset, path: Path, limited: bool = False) -> dict[str,
         with reading(f"{path}, detection {position}"):
             if not isinstance(item, dict) or not {"image_id", "category_id", "bbox", "score"} <= set(item):
                 raise ValueError("it needs 'image_id', 'category_id', 'bbox' and 'score'")
-            image, category = (
-                identity(item["image_id"]),
-                dataset.category_ids.get(identity(item["category_id"])),
-            )
+            image, category = (identity(item["image_id"]), dataset.category_ids.get(identity(item["category_id"])))
             if image not in rows and not limited:
-                raise ValueError(
-                    f"its image_id {image!r} is not in {dataset.source}; score it against its own data"
-                )
+                raise ValueError(f"its image_id {image!r} is not in {dataset.source}; score it against its own data")
             strangers += category is None
             if image in rows and category is not None:
                 rows[image].append([*read_bbox(item["bbox"]), category, number(item["score"], "score")])

@@ -20,16 +20,7 @@ FORMAT = 1
 CLEAN = "clean"
 Record = dict[str, Any]
 # These shape attacks alone, so they may change for as long as the folder holds none.
-_ATTACK_SETTINGS = (
-    "steps",
-    "objective",
-    "attack_losses",
-    "norm",
-    "mask",
-    "every_step",
-    "precision",
-    "source",
-)
+_ATTACK_SETTINGS = ("steps", "objective", "attack_losses", "norm", "mask", "every_step", "precision", "source")
 
 
 @dataclass(frozen=True)
@@ -60,9 +51,7 @@ class RunFolder:
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")
         manifest = read_json(self.path / "run.json")
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise ValueError(
-                f"{self.path} is not in run format {FORMAT}; open it with the release that wrote it"
-            )
+            raise ValueError(f"{self.path} is not in run format {FORMAT}; open it with the release that wrote it")
         return manifest
 
     def rows(self) -> list[Row]:
@@ -81,26 +70,20 @@ class RunFolder:
         try:
             lock.acquire()
         except Timeout:
-            raise ValueError(
-                f"another run is writing to {self.path}; wait for it, or give another --out"
-            ) from None
+            raise ValueError(f"another run is writing to {self.path}; wait for it, or give another --out") from None
         try:
             yield
         finally:
             lock.release()
 
-    def begin(
-        self, header: dict[str, Any], launch: dict[str, Any], truth: dict[str, Any], rows: list[Row]
-    ) -> None:
+    def begin(self, header: dict[str, Any], launch: dict[str, Any], truth: dict[str, Any], rows: list[Row]) -> None:
         """Start a run, or check that this launch continues the one here. Adds the rows that are new."""
         known: list[Row] = []
         launches = []
         if (self.path / "run.json").exists():
             known, stored = self.rows(), self.manifest()
             launches = stored["launches"]
-            check_settings(
-                self.path, stored["settings"], header["settings"], () if known else _ATTACK_SETTINGS
-            )
+            check_settings(self.path, stored["settings"], header["settings"], () if known else _ATTACK_SETTINGS)
         elif any(
             not entry.name.startswith(".")
             for entry in self.path.iterdir()
@@ -172,9 +155,7 @@ class Records:
             return json.loads(file.readline())
 
 
-def check_settings(
-    path: Path, stored: dict[str, Any], wanted: dict[str, Any], free: tuple[str, ...] = ()
-) -> None:
+def check_settings(path: Path, stored: dict[str, Any], wanted: dict[str, Any], free: tuple[str, ...] = ()) -> None:
     stored, wanted = json.loads(json.dumps([stored, wanted]))
     changed = [name for name in stored | wanted if stored.get(name) != wanted.get(name) and name not in free]
     if changed:
@@ -190,6 +171,4 @@ def _new_key(row: Row, known: list[Row], several_eps: bool) -> str:
     key = "auto-" * row.member + row.name + "-unaware" * row.unaware
     if row.eps is not None and (several_eps or any(k.key == key and k.eps != row.eps for k in known)):
         key += "-eps" + format_eps(row.eps).replace("/", "_")
-    return next(
-        each for each in (key, *(f"{key}-{n}" for n in range(2, len(taken) + 3))) if each not in taken
-    )
+    return next(each for each in (key, *(f"{key}-{n}" for n in range(2, len(taken) + 3))) if each not in taken)

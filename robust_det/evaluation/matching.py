@@ -60,9 +60,7 @@ def _overlaps(found: Found, truth: Truth) -> np.ndarray:
     """IoU, or for a crowd the share of the detection that lies inside it."""
     if not len(found.boxes) or not len(truth.boxes):
         return np.zeros((len(found.boxes), len(truth.boxes)))
-    return mask.iou(
-        np.ascontiguousarray(found.boxes), np.ascontiguousarray(truth.boxes), truth.crowd.astype(np.uint8)
-    )
+    return mask.iou(np.ascontiguousarray(found.boxes), np.ascontiguousarray(truth.boxes), truth.crowd.astype(np.uint8))
 
 
 def match(found: Found, truth: Truth) -> np.ndarray:

@@ -31,9 +31,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.size < 2 or self.learning_rate <= 0 or self.smoothness < 0:
-            raise ValueError(
-                "a patch needs a size of 2 or more, a learning rate above 0 and a smoothness of 0 or more"
-            )
+            raise ValueError("a patch needs a size of 2 or more, a learning rate above 0 and a smoothness of 0 or more")
 
 
 def train(
@@ -48,11 +46,7 @@ def train(
 ) -> Path:
     """Adam, one image a step. The state is saved after each, so that a later call goes on from there."""
     pipeline = detector._pipeline()
-    aim = (
-        read_objective(recipe.objective, detector.classes)
-        if recipe.objective
-        else pipeline.objective or LowerAP()
-    )
+    aim = read_objective(recipe.objective, detector.classes) if recipe.objective else pipeline.objective or LowerAP()
     pipeline = replace(pipeline, objective=aim)
     usable = [i for i, truth in enumerate(truths) if recipe.placement.at or not truth.crowd.all()]
     if not usable or epochs < 1:
@@ -70,9 +64,7 @@ def train(
         elif (out / "patch.png").exists():
             raise ValueError(f"{out} holds a patch.png but no training state; give another --out")
         start, total = state["step"], epochs * len(usable)
-        for step in tqdm(
-            range(start, total), "training", total, initial=start, unit="step", disable=not progress
-        ):  # type: ignore
+        for step in tqdm(range(start, total), "training", total, initial=start, unit="step", disable=not progress):  # type: ignore
             epoch, position = divmod(step, len(usable))
             order = torch.Generator().manual_seed(derive_seed(pipeline.seed, epoch))
             index = usable[torch.randperm(len(usable), generator=order, device="cpu")[position]]
@@ -86,9 +78,7 @@ def train(
             save_patch(patch, recipe.placement, out / "patch.png")
         save_patch(patch, recipe.placement, out / "patch.png")
     if state["failed"]:
-        warnings.warn(
-            f"{state['failed']} of {state['step']} gradients were NaN or zero", RuntimeWarning, stacklevel=2
-        )
+        warnings.warn(f"{state['failed']} of {state['step']} gradients were NaN or zero", RuntimeWarning, stacklevel=2)
     return out / "patch.png"
 
 

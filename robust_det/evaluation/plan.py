@@ -41,9 +41,7 @@ class Plan:
         if self.mask not in (None, "objects"):
             raise ValueError(f"unknown mask {self.mask!r}; use objects")
 
-    def rows(
-        self, attacks: Sequence[str], eps: Sequence[Any], patch: str | Path | None, defended: bool
-    ) -> list[Row]:
+    def rows(self, attacks: Sequence[str], eps: Sequence[Any], patch: str | Path | None, defended: bool) -> list[Row]:
         budgets = [parse_eps(each, self.norm) for each in eps]
         rows: list[Row] = []
         if patch is not None and not any(spec.startswith("patch") for spec in attacks):
@@ -59,9 +57,7 @@ class Plan:
                 own = [parse_eps(options["eps"], self.norm)] if "eps" in options else budgets
                 for budget in own if name in _BUDGETED or _art_takes_eps(name) else [None]:
                     if name == "auto":
-                        rows += [
-                            Row(member, budget, member=True, digest=f"v{SUITE_VERSION}") for member in SUITE
-                        ]
+                        rows += [Row(member, budget, member=True, digest=f"v{SUITE_VERSION}") for member in SUITE]
                     rows.append(Row(spec, budget, digest=f"v{SUITE_VERSION}" if name == "auto" else None))
                     if defended and name not in ("noise", "square"):
                         rows.append(Row(SUITE[0] if name == "auto" else spec, budget, unaware=True))
@@ -100,9 +96,7 @@ def _check_name(name: str) -> None:
     if name not in _NAMES and art_class(name) is None:
         close = difflib.get_close_matches(name.lower(), _NAMES, 1)
         hint = f" Did you mean {close[0]}?" if close else ""
-        raise ValueError(
-            f"unknown attack {name!r}.{hint} Use {', '.join(_NAMES)}, or the name of an ART class."
-        )
+        raise ValueError(f"unknown attack {name!r}.{hint} Use {', '.join(_NAMES)}, or the name of an ART class.")
 
 
 def _patch_rows(spec: str, patch: str | Path | None) -> list[Row]:

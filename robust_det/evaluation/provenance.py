@@ -34,16 +34,12 @@ _MODEL_OPTIONS = (
 )
 
 
-def match_model(
-    dataset: Dataset, detector: RobustDetector, label_map: Mapping[str, Any] | None
-) -> ClassMatch:
+def match_model(dataset: Dataset, detector: RobustDetector, label_map: Mapping[str, Any] | None) -> ClassMatch:
     labels = detector._adapter.labels
     if isinstance(dataset, PairDataset) and not dataset.named:
         numbers = [int(name) for name in dataset.classes]
         if strangers := [number for number in numbers if number not in labels]:
-            raise ValueError(
-                f"the data has label {strangers[0]}, which the model lacks; pass data_classes=[...]"
-            )
+            raise ValueError(f"the data has label {strangers[0]}, which the model lacks; pass data_classes=[...]")
         names = detector.classes or [f"class {label}" for label in range(labels.stop)]
         note = "The data names no classes, so its labels are taken to be the model's own (see data_classes)."
         return ClassMatch([*numbers], names, [note])
@@ -55,9 +51,7 @@ def truths_of(dataset: Dataset, classes: ClassMatch) -> list[Truth]:
     truths = []
     for sample in dataset.samples:
         labels = table[sample.categories]
-        truths.append(
-            Truth(*(each[labels >= 0] for each in (sample.boxes, labels, sample.crowd, sample.areas)))
-        )
+        truths.append(Truth(*(each[labels >= 0] for each in (sample.boxes, labels, sample.crowd, sample.areas))))
     return truths
 
 
@@ -65,18 +59,12 @@ def truth_document(dataset: Dataset, classes: ClassMatch, truths: list[Truth]) -
     categories: dict[int, Any] = {}
     for key, index in dataset.category_ids.items():
         if (label := classes.labels[index]) is not None:
-            categories.setdefault(
-                label, {"label": label, "id": key, "name": classes.names[label] or str(label)}
-            )
+            categories.setdefault(label, {"label": label, "id": key, "name": classes.names[label] or str(label)})
     if not dataset.labelled:
-        categories = {
-            n: {"label": n, "id": n, "name": name or str(n)} for n, name in enumerate(classes.names)
-        }
+        categories = {n: {"label": n, "id": n, "name": name or str(n)} for n, name in enumerate(classes.names)}
     images = [
         {"id": s.id, "name": s.name, "png": png, "width": s.width, "height": s.height, **truth.to_json()}
-        for s, png, truth in zip(
-            dataset.samples, png_names(s.name for s in dataset.samples), truths, strict=True
-        )
+        for s, png, truth in zip(dataset.samples, png_names(s.name for s in dataset.samples), truths, strict=True)
     ]
     return {"model_classes": classes.names, "categories": list(categories.values()), "images": images}
 
@@ -102,9 +90,7 @@ def data_settings(dataset: Dataset, truth: dict[str, Any]) -> dict[str, Any]:
         digests = [sha256(sample.path) for sample in dataset.samples if sample.path]
     # The objects apart from any model's numbering of them, which is what makes two runs comparable.
     ids = {category["label"]: category["id"] for category in truth["categories"]}
-    objects = [
-        (each["boxes"], each["crowd"], [ids[label] for label in each["labels"]]) for each in truth["images"]
-    ]
+    objects = [(each["boxes"], each["crowd"], [ids[label] for label in each["labels"]]) for each in truth["images"]]
     return {
         "images": len(dataset),
         "data_objects_sha256": hashlib.sha256(json.dumps(objects).encode()).hexdigest(),
@@ -129,9 +115,7 @@ def model_settings(detector: RobustDetector) -> dict[str, Any]:
         "weights_sha256": digest.hexdigest(),
         "model_options": options,
         "preprocessing": detector.preprocessing and describe(detector.preprocessing),
-        "defenses": [
-            describe(getattr(each, "function", each)) for each in detector.preprocessing_defences or ()
-        ],
+        "defenses": [describe(getattr(each, "function", each)) for each in detector.preprocessing_defences or ()],
     }
 
 

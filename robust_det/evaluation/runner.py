@@ -75,9 +75,7 @@ class Runner:
     def run(self, dataset: Dataset, work: Work, loaders: int, progress: bool) -> None:
         passes: dict[str, Any] = {CLEAN: self.worker.clean}
         passes |= {row.key: partial(self.worker.attack, row) for row in self.rows}
-        bar = tqdm(
-            desc="evaluating", total=len(work.keys), unit="image", disable=not (progress and work.keys)
-        )
+        bar = tqdm(desc="evaluating", total=len(work.keys), unit="image", disable=not (progress and work.keys))
         with self.folder.appending() as append, bar:
             for batch in load_batches(dataset, self._batches(dataset, list(work.keys)), loaders):
                 cases = []
@@ -88,15 +86,11 @@ class Runner:
                         for key in work.keys[index]:
                             append(failure(key, index, case))
                 for key, run in passes.items():
-                    for case, record, image in _isolated(
-                        key, run, [c for c in cases if key in work.keys[c.index]]
-                    ):
+                    for case, record, image in _isolated(key, run, [c for c in cases if key in work.keys[c.index]]):
                         if key == CLEAN:
                             work.clean_scores[case.index] = record["score"]
                         elif image is not None:
-                            self._save_pictures(
-                                key, case, image, work.clean_scores[case.index] - record["score"]
-                            )
+                            self._save_pictures(key, case, image, work.clean_scores[case.index] - record["score"])
                         append(record)  # last, so that a record vouches for its pictures
                 bar.update(len(batch))
 
@@ -112,11 +106,7 @@ class Runner:
         for index in indices:
             sample = dataset.samples[index]
             buckets[size > 1 and pipeline.batch_key(sample.height, sample.width)].append(index)
-        return [
-            bucket[start : start + size]
-            for bucket in buckets.values()
-            for start in range(0, len(bucket), size)
-        ]
+        return [bucket[start : start + size] for bucket in buckets.values() for start in range(0, len(bucket), size)]
 
     def _save_pictures(self, key: str, case: Case, image: Tensor, drop: float) -> None:
         if self.pngs is not None:
@@ -127,9 +117,7 @@ class Runner:
             _save_png(_preview(case.image, image), self.folder.preview_path(key, case.index))
 
 
-def _isolated(
-    key: str, run: Callable[..., Any], cases: list[Case]
-) -> list[tuple[Case, Record, Tensor | None]]:
+def _isolated(key: str, run: Callable[..., Any], cases: list[Case]) -> list[tuple[Case, Record, Tensor | None]]:
     """A failure costs only the image that caused it."""
     try:
         return [(case, *result) for case, result in zip(cases, run(cases), strict=True)] if cases else []

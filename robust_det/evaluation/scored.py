@@ -36,9 +36,7 @@ class Scored:
             for step in record.pop("steps", ()):
                 steps.append(steps[-1] if step is None else _matches(step))
             scored.steps.append(steps)
-            scored.facts.append(
-                {k: v for k, v in record.items() if k not in ("boxes", "labels", "scores", "matches")}
-            )
+            scored.facts.append({k: v for k, v in record.items() if k not in ("boxes", "labels", "scores", "matches")})
         return scored
 
     def ap(self, matches: list[Matches] | None = None) -> float:
@@ -48,9 +46,7 @@ class Scored:
         """After 0, 1, ... steps. A failed image has no steps and counts as it does at the end."""
         count = max(map(len, self.steps))
         pairs = list(zip(self.steps, self.matches, strict=True))
-        curve = [
-            self.ap([steps[n] if n < len(steps) else last for steps, last in pairs]) for n in range(count)
-        ]
+        curve = [self.ap([steps[n] if n < len(steps) else last for steps, last in pairs]) for n in range(count)]
         return [*curve, self.ap()] if count else None
 
     def objective_by_step(self) -> list[float] | None:
@@ -60,9 +56,7 @@ class Scored:
 
     def effort(self) -> dict[str, Any]:
         totals = {name: sum(facts.get(name, 0) for facts in self.facts) for name in COUNTS}
-        norms = {
-            name: [facts[name] for facts in self.facts if name in facts] or [0.0] for name in ("linf", "l2")
-        }
+        norms = {name: [facts[name] for facts in self.facts if name in facts] or [0.0] for name in ("linf", "l2")}
         return totals | {"norms": {n: {"max": max(v), "mean": float(np.mean(v))} for n, v in norms.items()}}
 
     def rates(self, clean: "Scored", labels: list[int]) -> dict[str, float | None] | None:

@@ -64,9 +64,7 @@ def joined(device: torch.device) -> Iterator[Team]:
             torch.cuda.set_device(device)
         store, rank, size = next(distributed.rendezvous("env://", timeout=_PATIENCE))
         # torchrun keeps its store across restarts, with the addresses of the dead workers still in it.
-        store = distributed.PrefixStore(
-            f"robust_det/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store
-        )
+        store = distributed.PrefixStore(f"robust_det/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         try:

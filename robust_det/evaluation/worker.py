@@ -47,9 +47,7 @@ class Crafter:
 
 
 class Worker:
-    def __init__(
-        self, detector: RobustDetector, truths: list[Truth] | None, crafter: Crafter, plan: Plan
-    ) -> None:
+    def __init__(self, detector: RobustDetector, truths: list[Truth] | None, crafter: Crafter, plan: Plan) -> None:
         """Without `truths`, each model's own confident detections stand in for labels."""
         self.detector, self.truths, self.crafter, self.plan = detector, truths, crafter, plan
         self.transfer = crafter.detector is not detector
@@ -73,11 +71,7 @@ class Worker:
             return truth, target.with_boxes(lambda boxes: scale_boxes(boxes, size, image.shape[1:]))
 
         truth, target = labelled(self.detector, self.scoring, self.truths)
-        aim = (
-            labelled(self.crafter.detector, self.crafting, self.crafter.truths)[1]
-            if self.transfer
-            else target
-        )
+        aim = labelled(self.crafter.detector, self.crafting, self.crafter.truths)[1] if self.transfer else target
         return Case(index, image, size, truth, target, aim)
 
     def clean(self, cases: list[Case]) -> list[tuple[Record, Tensor]]:
@@ -97,13 +91,9 @@ class Worker:
         images, aims = [case.image.clone() for case in cases], [case.aim for case in cases]
         outcomes = self.crafter.attacks[row.key]._run(pipeline, images, aims, ball and self.plan.mask)
         seconds = (time.perf_counter() - started) / len(cases)
-        images = [
-            self._allowed(each.image, case.image, ball) for each, case in zip(outcomes, cases, strict=True)
-        ]
+        images = [self._allowed(each.image, case.image, ball) for each, case in zip(outcomes, cases, strict=True)]
         results = []
-        for case, outcome, image, found in zip(
-            cases, outcomes, images, self.scoring.detect(images), strict=True
-        ):
+        for case, outcome, image, found in zip(cases, outcomes, images, self.scoring.detect(images), strict=True):
             moved = outcome.target if outcome.target is not case.aim else None
             record = self._record(row.key, case, found, moved) | _facts(outcome, image, case.image, ball)
             if outcome.trace and not self.transfer and not row.unaware:
@@ -125,16 +115,10 @@ class Worker:
             raise ValueError("the model's detections hold NaN or infinity")
         found, truth = _as_found(detections, case.image, case.size), case.truth
         if moved is not None:
-            target = moved.with_boxes(
-                lambda boxes: scale_boxes(boxes, case.image.shape[1:], case.size)
-            ).numpy()
+            target = moved.with_boxes(lambda boxes: scale_boxes(boxes, case.image.shape[1:], case.size)).numpy()
             boxes = from_corners(target["boxes"]).round(3)
             truth = Truth.from_json({"boxes": boxes, "labels": target["labels"], "crowd": target["iscrowd"]})
-        record = {
-            "attack": key,
-            "image": case.index,
-            **{name: part.tolist() for name, part in vars(found).items()},
-        }
+        record = {"attack": key, "image": case.index, **{name: part.tolist() for name, part in vars(found).items()}}
         record["matches"] = match(found, truth).tolist()
         record["score"] = float(image_score(detections, case.target if moved is None else moved))
         if moved is not None or self.truths is None:
@@ -153,9 +137,7 @@ def _as_found(detections: Detections, image: Tensor, size: tuple[int, ...]) -> F
     """Rounded as the records are, so that every figure comes from the numbers that are stored."""
     boxes = scale_boxes(detections.boxes.double().cpu(), image.shape[1:], size)
     scores = detections.scores.double().cpu().numpy().round(9)
-    return Found(
-        from_corners(boxes.numpy()).round(3), detections.labels.cpu().numpy().astype(np.int64), scores
-    )
+    return Found(from_corners(boxes.numpy()).round(3), detections.labels.cpu().numpy().astype(np.int64), scores)
 
 
 def _facts(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Ball | None) -> Record:
@@ -168,10 +150,7 @@ def _facts(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Ball | None)
         "l2": float(delta.norm()),
         "strayed": bool(strayed),
         "values": [value if math.isfinite(value) else None for value in outcome.values],
-        **{
-            name: getattr(outcome, name)
-            for name in ("gradients", "nan_gradients", "zero_gradients", "queries")
-        },
+        **{name: getattr(outcome, name) for name in ("gradients", "nan_gradients", "zero_gradients", "queries")},
         **({"parameters": outcome.parameters} if outcome.parameters else {}),
     }
 

@@ -42,9 +42,7 @@ def per_image(value: Parameter, batch: Tensor, name: str, least: float = -float(
     """(N, 1, 1, 1), from one value or one for each image."""
     values = as_tensor(value, batch).reshape(-1, 1, 1, 1)
     if len(values) != 1 and len(values) != len(batch):
-        raise ValueError(
-            f"{name} has {len(values)} values for {len(batch)} images; give one, or one for each"
-        )
+        raise ValueError(f"{name} has {len(values)} values for {len(batch)} images; give one, or one for each")
     if least > -float("inf") and bool((values < least).any()):
         raise ValueError(f"{name} must be {least} or more")
     return values.expand(len(batch), 1, 1, 1)

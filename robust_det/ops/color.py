@@ -19,9 +19,7 @@ def adjust_contrast(img: Tensor, contrast_factor: Parameter) -> Tensor:
 
 def adjust_saturation(img: Tensor, saturation_factor: Parameter) -> Tensor:
     batch = as_batch(img)
-    return blend(batch, _grey(batch), per_image(saturation_factor, batch, "saturation_factor", 0.0)).view_as(
-        img
-    )
+    return blend(batch, _grey(batch), per_image(saturation_factor, batch, "saturation_factor", 0.0)).view_as(img)
 
 
 def adjust_hue(img: Tensor, hue_factor: Parameter) -> Tensor:

@@ -23,7 +23,7 @@ def gaussian_blur(img: Tensor, kernel_size: Parameter, sigma: Parameter | None =
     sizes = as_tensor(kernel_size, batch).reshape(-1).expand(2)
     if bool((sizes % 2 != 1).any()) or bool((sizes < 1).any()):
         raise ValueError("kernel_size must be odd and positive")
-    if sigma is None:  # noqa: SIM108 - TorchScript narrows an optional in a statement only
+    if sigma is None:
         spread = pair_per_image(sizes * 0.15 + 0.35, batch, "sigma", True)
     else:
         spread = pair_per_image(as_tensor(sigma, batch), batch, "sigma", True)

@@ -122,9 +122,7 @@ def _warp(
     x = torch.arange(size[1], dtype=batch.dtype, device=batch.device) - (size[1] - 1) / 2
     points = torch.stack(torch.meshgrid([x, y], indexing="xy"), 2).view(1, -1, 2)
     sources = (points - shift[:, None]) @ torch.linalg.inv(matrix).mT
-    grid = (sources / as_tensor([batch.shape[3] / 2, batch.shape[2] / 2], batch)).view(
-        -1, size[0], size[1], 2
-    )
+    grid = (sources / as_tensor([batch.shape[3] / 2, batch.shape[2] / 2], batch)).view(-1, size[0], size[1], 2)
     warped = F.grid_sample(batch, grid, mode=interpolation.value, align_corners=False)
     if fill is None:
         return warped

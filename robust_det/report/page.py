@@ -101,9 +101,7 @@ def _classes(results: Mapping[str, Any]) -> str:
     columns = [results["clean_details"], *results["attacks"]]
     table = [["class", "clean", *map(full_title, results["attacks"])]]
     for name in names[:_MOST_CLASSES]:
-        table.append(
-            [name, *(f"{100 * c['per_class'][name]:.1f}" if name in c["per_class"] else "-" for c in columns)]
-        )
+        table.append([name, *(f"{100 * c['per_class'][name]:.1f}" if name in c["per_class"] else "-" for c in columns)])
     shown = f"{len(table) - 1} of {len(names)} classes"
     return f"<details><summary>{shown}</summary>{tables.as_html(table)}</details>" if names else ""
 
@@ -114,8 +112,6 @@ def _provenance(results: Mapping[str, Any]) -> str:
         return "<dl>" + "".join(f"<dt>{escape(n)}</dt><dd>{escape(str(v))}</dd>" for n, v in pairs) + "</dl>"
 
     commands = "".join(f"<pre>{escape(command)}</pre>" for command in results["commands"][-20:])
-    launch = {
-        name: results[name] for name in ("started", "device", "hardware", "workers", "weights_file_sha256")
-    }
+    launch = {name: results[name] for name in ("started", "device", "hardware", "workers", "weights_file_sha256")}
     settings = f"<details><summary>Every setting</summary>{listed(results['settings'])}</details>"
     return commands + listed(launch | results["versions"]) + settings

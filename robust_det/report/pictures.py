@@ -58,29 +58,19 @@ def plot_attack(
 
     def marks(found: Found, kinds: Any) -> list[_Mark]:
         rows = zip(found.boxes, kinds, found.labels, found.scores, strict=True)
-        return [
-            (box, kind, f"{name(label)} {score:.2f}") for box, kind, label, score in rows if kind in _STYLES
-        ]
+        return [(box, kind, f"{name(label)} {score:.2f}") for box, kind, label, score in rows if kind in _STYLES]
 
     lost, kinds = fates(now, objects)
     rows = zip(objects.boxes, lost, objects.labels, strict=True)
-    changed = marks(now, kinds) + [
-        (box, fate, name(label)) for box, fate, label in rows if fate == "vanished"
-    ]
+    changed = marks(now, kinds) + [(box, fate, name(label)) for box, fate, label in rows if fate == "vanished"]
     change = attacked - clean
     peak = max(float(np.abs(change).max()), 1e-9)
 
     aspect = float(np.clip(clean.shape[0] / clean.shape[1], 0.3, 1.3))
-    figure = (
-        Canvas(4.2, 12.6 * aspect + 1.4, photo=True)
-        if vertical
-        else Canvas(11, 3.6 * aspect + 0.75, photo=True)
-    )
+    figure = Canvas(4.2, 12.6 * aspect + 1.4, photo=True) if vertical else Canvas(11, 3.6 * aspect + 0.75, photo=True)
     titles = ("Clean", "Attacked", f"Change, magnified (at most {peak * 255:.3g}/255)")
     panels = figure.subplots(3, 1) if vertical else figure.subplots(1, 3)
-    for panel, pixels, title in zip(
-        panels, (clean, attacked, 0.5 + change / (2 * peak)), titles, strict=True
-    ):
+    for panel, pixels, title in zip(panels, (clean, attacked, 0.5 + change / (2 * peak)), titles, strict=True):
         _show(panel, pixels, title)
     _legend(figure, Counter(fate for _, fate, _ in changed), columns=2 if vertical else 5)
     figure.draw_without_rendering()  # fixes the layout, so that labels can be measured
@@ -120,9 +110,7 @@ def _as_rgb(image: Any, scale_like: Any) -> np.ndarray:
 
 
 def _confident(prediction: Mapping[str, Any], threshold: float) -> Found:
-    found = Found(
-        from_corners(_array(prediction["boxes"])), *(_array(prediction[k]) for k in ("labels", "scores"))
-    )
+    found = Found(from_corners(_array(prediction["boxes"])), *(_array(prediction[k]) for k in ("labels", "scores")))
     return found.where(np.argsort(-found.scores)[: int((found.scores >= threshold).sum())])
 
 
@@ -136,15 +124,7 @@ def _show(panel: Any, pixels: np.ndarray, title: str) -> None:
 def _legend(figure: Figure, counts: Counter[str], columns: int) -> None:
     outline = [patheffects.withStroke(linewidth=3.5, foreground="#333333")]
     handles = [
-        Line2D(
-            [],
-            [],
-            color=color,
-            linestyle=line,
-            linewidth=2,
-            path_effects=outline,
-            label=f"{fate} ({counts[fate]})",
-        )
+        Line2D([], [], color=color, linestyle=line, linewidth=2, path_effects=outline, label=f"{fate} ({counts[fate]})")
         for fate, (color, line) in _STYLES.items()
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False, handlelength=2.6)
@@ -160,9 +140,7 @@ def _draw(panel: Any, marks: list[_Mark]) -> None:
             continue
         (color, line), (x, y, width, height) = _STYLES[fate], box
         style = {"linewidth": 1.0, "zorder": 1} if fate == "fabricated" else {"linewidth": 1.8, "zorder": 2}
-        panel.add_patch(
-            Rectangle((x, y), width, height, fill=False, ec=color, ls=line, path_effects=outline, **style)
-        )
+        panel.add_patch(Rectangle((x, y), width, height, fill=False, ec=color, ls=line, path_effects=outline, **style))
         spots = ((x, y, "left", "bottom"), (x, y, "left", "top"), (x + width, y + height, "right", "bottom"))
         for at_x, at_y, side, edge in spots if len(taken) < _MOST_LABELS else ():
             backing = {"facecolor": color, "pad": 1, "linewidth": 0}

@@ -27,8 +27,7 @@ def threat_model(results: Mapping[str, Any]) -> str:
     if not attacks:
         return f"{sentence}, not attacked."
     powers = list(
-        {_BOUNDED_OTHERWISE.get(a["name"], f"run {a['name']}") for a in attacks if not a["eps"]}
-        - {"run random-patch"}
+        {_BOUNDED_OTHERWISE.get(a["name"], f"run {a['name']}") for a in attacks if not a["eps"]} - {"run random-patch"}
     )
     if budgets := sorted({attack["eps"] for attack in attacks if attack["eps"]}):
         image = "stored 8-bit image" if settings["threat"] == "stored" else "resized floating-point image"

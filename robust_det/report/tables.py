@@ -14,22 +14,13 @@ from robust_det.specs import format_eps
 Cells = list[list[str]]
 _HEADER = ["attack", "eps", "AP", "95% interval", "AP50", "AP75", "retained", *FATES[:0:-1], "fabricated"]
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
 _LATEX |= {char: f"\\{char}" for char in "&%$#_{}"}
 
 
 def entries(results: Mapping[str, Any]) -> list[tuple[str, Entry]]:
     """The clean pass, each attack and each member of the suite, with the names that tables give them."""
-    clean = {"metrics": results["clean"], "eps": None, "norm": None, "retained": None} | results[
-        "clean_details"
-    ]
+    clean = {"metrics": results["clean"], "eps": None, "norm": None, "retained": None} | results["clean_details"]
     rows = [("clean", clean)]
     for entry in results["attacks"]:
         suite = f" (suite {entry['suite_version']})" if "members" in entry else ""
@@ -81,8 +72,7 @@ def as_text(table: Cells) -> str:
     widths, left = [max(map(len, column)) for column in zip(*table, strict=True)], _name_columns(table)
     return "\n".join(
         "  ".join(
-            cell.ljust(w) if n < left else cell.rjust(w)
-            for n, (cell, w) in enumerate(zip(row, widths, strict=True))
+            cell.ljust(w) if n < left else cell.rjust(w) for n, (cell, w) in enumerate(zip(row, widths, strict=True))
         )
         for row in table
     )
@@ -113,16 +103,10 @@ def as_html(table: Cells) -> str:
     def row(tag: str, items: list[str]) -> str:
         sides = ("left" if n < _name_columns(table) else "right" for n in range(len(items)))
         pairs = zip(sides, map(html.escape, items), strict=True)
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="text-align:{side}">{item}</{tag}>' for side, item in pairs)
-            + "</tr>"
-        )
+        return "<tr>" + "".join(f'<{tag} style="text-align:{side}">{item}</{tag}>' for side, item in pairs) + "</tr>"
 
     body = "".join(row("td", items) for items in table[1:])
-    return (
-        f'<div class="scroll"><table><thead>{row("th", table[0])}</thead><tbody>{body}</tbody></table></div>'
-    )
+    return f'<div class="scroll"><table><thead>{row("th", table[0])}</thead><tbody>{body}</tbody></table></div>'
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:

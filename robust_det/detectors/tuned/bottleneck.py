@@ -29,9 +29,7 @@ class _Bottleneck(torch.autograd.Function):
         x = x.detach()
         reduced = block.reduce.convolve(x)
         mixed = block.spatial.convolve(reduced)
-        out = block.expand.convolve(
-            mixed, x if block.shortcut is None else block.shortcut.convolve(x)
-        ).relu_()
+        out = block.expand.convolve(mixed, x if block.shortcut is None else block.shortcut.convolve(x)).relu_()
         if ctx.needs_input_grad[0]:
             ctx.block, ctx.shape = block, x.shape
             ctx.save_for_backward(positive(reduced), positive(mixed), positive(out))

@@ -127,9 +127,7 @@ class FrozenConv(nn.Module):
 
 def _winograd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # One image at a time: for a batch NNPACK picks another algorithm, which rounds differently.
-    parts = [
-        torch._nnpack_spatial_convolution(image.contiguous(), weight, bias, [1, 1]) for image in x.split(1)
-    ]
+    parts = [torch._nnpack_spatial_convolution(image.contiguous(), weight, bias, [1, 1]) for image in x.split(1)]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 

@@ -21,9 +21,7 @@ class StripwiseFocalHead(RetinaNetClassificationHead):
         (matched,) = matches
         rows = (matched >= 0).nonzero()[:, 0]
         ignored = (matched == self.BETWEEN_THRESHOLDS).nonzero()[:, 0]
-        total = _Focal.apply(
-            outputs["cls_logits"].squeeze(0), rows, targets[0]["labels"][matched[rows]], ignored
-        )
+        total = _Focal.apply(outputs["cls_logits"].squeeze(0), rows, targets[0]["labels"][matched[rows]], ignored)
         return total / max(1, len(rows))
 
 

@@ -44,18 +44,14 @@ class GatheringRoIAlign(nn.Module):
         super().__init__()
         self.stock = stock
 
-    def forward(
-        self, features: dict[str, Tensor], boxes: list[Tensor], sizes: list[tuple[int, int]]
-    ) -> Tensor:
+    def forward(self, features: dict[str, Tensor], boxes: list[Tensor], sizes: list[tuple[int, int]]) -> Tensor:
         stock = self.stock
         maps = poolers._filter_input(features, stock.featmap_names)
         scales, mapper = stock.scales, stock.map_levels
         if scales is None or mapper is None:
             scales, mapper = poolers._setup_scales(maps, sizes, stock.canonical_scale, stock.canonical_level)
         if not runs_tuned(maps[0]) or len(boxes) > 1 or not len(boxes[0]):
-            return poolers._multiscale_roi_align(
-                maps, boxes, stock.output_size, stock.sampling_ratio, scales, mapper
-            )
+            return poolers._multiscale_roi_align(maps, boxes, stock.output_size, stock.sampling_ratio, scales, mapper)
         (regions,) = boxes
         level = mapper(boxes).clamp(max=len(maps) - 1)
         shapes = torch.tensor([each.shape[2:] for each in maps], device="cpu")
@@ -91,9 +87,7 @@ class _Gather(torch.autograd.Function):
         table = empty(sum(ctx.cells), maps[0].shape[1])
         for part, each in zip(table.split(ctx.cells), maps, strict=True):
             _transpose_into(part, each[0].flatten(1))
-        pooled = F.embedding_bag(
-            places.flatten(0, 1), table, per_sample_weights=weights.flatten(0, 1), mode="sum"
-        )
+        pooled = F.embedding_bag(places.flatten(0, 1), table, per_sample_weights=weights.flatten(0, 1), mode="sum")
         return pooled.view(*places.shape[:2], -1).transpose(1, 2).contiguous()
 
     @staticmethod

@@ -29,9 +29,7 @@ def _rewrite(parent: nn.Module, path: str) -> None:
     sparse = "head" in path or "layer_blocks" in path
     if _runs_in_order(parent):
         _fuse_chain(parent, sparse)
-    known = type(parent).__module__.split(".")[0] in _KNOWN_LIBRARIES and not isinstance(
-        parent, nn.ModuleList
-    )
+    known = type(parent).__module__.split(".")[0] in _KNOWN_LIBRARIES and not isinstance(parent, nn.ModuleList)
     for name, child in list(parent._modules.items()):
         if child is None:
             continue
@@ -113,8 +111,5 @@ def _is_bottleneck(block: Any) -> bool:
         _unhooked(block)
         and all(_is(activation, nn.ReLU) for activation in activations)
         and all(_is_conv(conv) and _is_norm(norm) for conv, norm in [*pointwise, (block.conv2, block.bn2)])
-        and all(
-            conv.kernel_size == (1, 1) and conv.padding == (0, 0) and conv.groups == 1
-            for conv, _ in pointwise
-        )
+        and all(conv.kernel_size == (1, 1) and conv.padding == (0, 0) and conv.groups == 1 for conv, _ in pointwise)
     )

@@ -1,0 +1,122 @@
+#!/usr/bin/env python3
+"""Times robust_det beside ART's own estimator: in turns, in one process, on the same model and images.
+
+ART's estimator cannot run a Hugging Face detector, so there the baseline is plain autograd.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from art.attacks.evasion import ProjectedGradientDescent
+from rivals import add_model_arguments, art_estimator, describe_machine, our_estimator, read_cases
+from torch.utils.flop_counter import FlopCounterMode
+
+from robust_det import RobustDetector
+from robust_det.cli.allocator import keep_freed_memory
+
+TASKS = ("gradient", "predict", "pgd", "memory")
+
+
+class PlainAutograd:
+    """What one would write without an estimator: the library's own forward pass, and `backward()`."""
+
+    def __init__(self, detector: RobustDetector) -> None:
+        self.adapter, self.detector = detector._adapter, detector
+
+    def loss_gradient(self, x: np.ndarray, y: Any) -> np.ndarray:
+        pixels = torch.tensor(x, device=self.detector.device, requires_grad=True)
+        self.adapter.model.zero_grad()
+        losses = self.adapter.losses(list(pixels), self.detector._targets(y, len(y)))
+        torch.stack([term for terms in losses for term in terms.values()]).sum().backward()
+        assert pixels.grad is not None
+        return pixels.grad.cpu().numpy()
+
+
+def contestant(args: argparse.Namespace, ours: bool) -> tuple[Any, np.ndarray, list[Any]]:
+    if args.keep_freed_memory:
+        keep_freed_memory()
+    detector = our_estimator(args, batch_size=args.batch_size, precision=args.precision)
+    ((image, target),) = read_cases(args, detector, 1)
+    x, y = np.stack([image] * args.batch_size), [target] * args.batch_size
+    return detector if ours else art_estimator(detector) or PlainAutograd(detector), x, y
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    run()  # each task ends in NumPy, and so has waited for the GPU
+    return time.perf_counter() - start
+
+
+def peak_megabytes(args: argparse.Namespace, ours: bool) -> float:
+    """Over two gradients, in a process of its own. On the CPU that includes Python, torch and the weights."""
+    estimator, x, y = contestant(args, ours)
+    for _ in range(2):
+        estimator.loss_gradient(x, y)
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def report_memory(args: argparse.Namespace) -> None:
+    peaks = []
+    for ours in (False, True):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            peaks.append(fresh.submit(peak_megabytes, args, ours).result())
+    print(f"{'peak memory':<14}{peaks[0]:>8.0f} MB{peaks[1]:>8.0f} MB   {peaks[1] / peaks[0]:.2f} of the baseline's")
+
+
+def report_floor(detector: RobustDetector, x: np.ndarray, y: list[Any], tuned: np.ndarray) -> None:
+    with FlopCounterMode(display=False) as counter:
+        plain = RobustDetector(detector._adapter, device=detector.device, tuned=False).loss_gradient(x[:1], y[:1])
+    matrix = torch.rand(2048, 2048, device=detector.device)
+    rate = 2 * 2048**3 / min(seconds(lambda: float((matrix @ matrix).sum())) for _ in range(8))
+    work = counter.get_total_flops()
+    print(f"matrix products run at {rate / 1e9:.0f} GFLOP/s. An image's gradient is {work / 1e9:.0f} GFLOP,")
+    print(f"so direct convolutions need at least {work / rate:.2f} s; Winograd and sparsity can go below that")
+    print(f"the tuned and plain paths agree on {np.mean(np.sign(plain[0]) == np.sign(tuned[0])):.2%} of gradient signs")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_arguments(parser)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each; the whole PGD-10 has one")
+    parser.add_argument("--batch-size", type=int, default=1, help="copies of the data's first image")
+    parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
+    parser.add_argument("--keep-freed-memory", action="store_true", help="the CLI's allocator setting, for both")
+    args = parser.parse_args()
+
+    print(f"{'':<14}{'baseline':>11}{'ours':>11}")
+    if "memory" in args.tasks:
+        report_memory(args)  # first, because a child's peak starts from its parent's
+    (baseline, x, y), (detector, _, _) = contestant(args, False), contestant(args, True)
+
+    def pgd(estimator: Any) -> Any:
+        attack = ProjectedGradientDescent(estimator, eps=2 / 255, eps_step=0.5 / 255, max_iter=10, verbose=False)
+        return attack.generate(x=x, y=y)
+
+    tasks: dict[str, Callable[[Any], Any]] = {"gradient": lambda estimator: estimator.loss_gradient(x, y)}
+    if not isinstance(baseline, PlainAutograd):
+        tasks |= {"predict": lambda estimator: estimator.predict(x), "pgd": pgd}
+    _, tuned = (estimator.loss_gradient(x, y) for estimator in (baseline, detector))  # and warms both up
+    for name in (name for name in tasks if name in args.tasks):
+        rounds = range(1 if name == "pgd" else args.rounds)
+        turns = [[seconds(partial(tasks[name], each)) for each in (baseline, detector)] for _ in rounds]
+        theirs, ours = map(statistics.median, zip(*turns, strict=True))
+        each_turn = ", ".join(f"{slow / fast:.2f}" for slow, fast in turns)
+        print(f"{name:<14}{theirs:>9.2f} s{ours:>9.2f} s   {theirs / ours:.2f} times as fast ({each_turn})", flush=True)
+    report_floor(detector, x, y, tuned)
+    print(f"{args.model} against {type(baseline).__name__}, images {x.shape}, {describe_machine(detector)}")
+
+
+if __name__ == "__main__":
+    main()
