@@ -23,6 +23,7 @@ Objective = Callable[[Candidates, Target], Tensor]
 _MATCH = 0.5  # the IoU from which COCO counts a hit
 _PER_OBJECT = 32  # looking at few candidates keeps the backward pass sparse
 _MARGIN = 3.0  # in logits: a score is won below 0.05 or above 0.95
+_OVERLAP_WEIGHT, _FALSE_WEIGHT = 10.0, 0.3  # docs/attacks.md says how these were chosen
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Fabricate:
     count: int = 20
 
     def __call__(self, candidates: Candidates, target: Target) -> Tensor:
-        return -_false_deficit(candidates, target, None, self.count, _MARGIN, limit=0.3)
+        return -_false_deficit(candidates, target, None, self.count, limit=0.3)
 
 
 @dataclass(frozen=True)
@@ -85,34 +86,16 @@ class Mislocalise:
 class LowerAP:
     """Aimed at AP itself: hits lose score and overlap, and false boxes of the same classes outrank them."""
 
-    count: int = 20
-    weight: float = 1.0
-    margin: float = 3.0
-    fmargin: float = 3.0
-    soft: float = 0.05
-    box: float = 0.0
-    loc: float = 0.0
-    excl: float = 0.0
-    at: float = 0.45
-    limit: float = 0.4
-    temp: float = 1.0
-
     def __call__(self, candidates: Candidates, target: Target) -> Tensor:
         if not len(target):
             return Fabricate()(candidates, target)
-        rows, iou = _around(candidates, target, self.at)
-        hit = F.logsigmoid((iou - self.at) / self.soft)
-        logits = candidates.logits[rows, target.labels[:, None]] + hit.detach() + self.box * (hit - hit.detach())
-        if self.excl:
-            every = candidates.logits[rows]
-            own = F.one_hot(target.labels, every.shape[2]).bool()[:, None].expand_as(every)
-            lead = every[own].view_as(logits) - every.masked_fill(own, NEVER).amax(2)
-            logits = logits + self.excl * lead.clamp(max=15)
-        level = (logits / self.temp).logsumexp(1) * self.temp + self.margin
-        overlap = (logits.detach().softmax(1) * iou).sum(1)
-        hits = _balanced(F.softplus(level) + self.loc * level.detach().sigmoid() * overlap, target)
-        false = _false_deficit(candidates, target, target.labels.unique(), self.count, self.fmargin, self.limit)
-        return -hits - self.weight * false
+        rows, iou = _around(candidates, target, _MATCH - 0.05)
+        logits = candidates.logits[rows, target.labels[:, None]] + _log_hit(iou.detach(), _MATCH - 0.05)
+        # Twice the usual margin, because AP still counts a hit that scores 0.01.
+        level = logits.logsumexp(1) + 2 * _MARGIN
+        overlap = (logits.detach().softmax(1) * iou).sum(1) * level.detach().sigmoid()
+        hits = _balanced(F.softplus(level) + _OVERLAP_WEIGHT * overlap, target)
+        return -hits - _FALSE_WEIGHT * _false_deficit(candidates, target, target.labels.unique(), count=60, limit=0.4)
 
 
 OBJECTIVES: dict[str, Callable[..., Objective]] = {
@@ -187,10 +170,11 @@ def in_crowd(boxes: Tensor, labels: Tensor, target: Target) -> Tensor:
     return (covered & (labels[:, None] == target.crowd_labels)).any(1)
 
 
-def _false_deficit(
-    candidates: Candidates, target: Target, classes: Tensor | None, count: int, margin: float, limit: float
-) -> Tensor:
-    """How far the best false detections are from confident: `count` of them, shared among `classes`."""
+def _false_deficit(candidates: Candidates, target: Target, classes: Tensor | None, count: int, limit: float) -> Tensor:
+    """How far the best false detections are from confident: `count` of them, shared among `classes`.
+
+    A box is false when its IoU with every object is under `limit`.
+    """
     with torch.no_grad():
         if classes is None:
             best, labels = candidates.logits.max(1)
@@ -209,4 +193,4 @@ def _false_deficit(
         kept = batched_nms(boxes, candidates.logits[rows, labels].to(boxes.dtype), groups, _MATCH)
         rank = F.one_hot(groups[kept], candidates.logits.shape[1]).cumsum(0).gather(1, groups[kept, None])[:, 0]
         kept = kept[rank <= max(count // (1 if classes is None else len(classes)), 2)]
-    return F.softplus(margin - candidates.logits[rows[kept], labels[kept]]).sum() / max(len(kept), 1)
+    return F.softplus(_MARGIN - candidates.logits[rows[kept], labels[kept]]).sum() / max(len(kept), 1)

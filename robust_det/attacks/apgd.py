@@ -34,7 +34,7 @@ class APGD(PixelAttack):
         norm: Any = "inf",
         steps: int = 10,
         objective: Any = None,
-        momentum: float = 0.5,
+        momentum: float = Schedule.momentum,
         random_start: bool = False,
         restarts: int = 1,
         keep: str | None = None,

@@ -35,9 +35,9 @@ class Schedule:
     steps: int
     restarts: int = 1  # runs in all; every run after the first starts at random
     random_start: bool = False
-    momentum: float = 0.5
+    momentum: float = 0.75
     first_size: float = 1.0
-    last_size: float = 0.0
+    last_size: float = 0.3
 
     def __post_init__(self) -> None:
         if self.steps < 0 or self.restarts < 1 or not 0 <= self.momentum <= 1:

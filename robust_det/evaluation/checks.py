@@ -106,7 +106,8 @@ def _gradients(attacks: list[Entry]) -> Iterator[str]:
 def _strays(attacks: list[Entry]) -> Iterator[str]:
     for each in attacks:
         if each["strayed"]:
-            yield f"{full_title(each)} left its budget or the pixel range on {each['strayed']} images, which were pulled back."
+            count = each["strayed"]
+            yield f"{full_title(each)} left its budget or the pixel range on {count} images, which were pulled back."
 
 
 def _unconverged(attacks: list[Entry]) -> Iterator[str]:

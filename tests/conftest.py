@@ -1,0 +1,74 @@
+import http.server
+import os
+import threading
+
+os.environ["YOLO_OFFLINE"] = "1"  # or importing Ultralytics looks for the network
+os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))  # or importing it sets 1
+
+import pytest
+import torch
+import toy
+from hypothesis import settings
+
+from robust_det import RobustDetector
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the detectors run: cpu, cuda or cuda:N")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    # TF32 keeps three digits, too few to compare two ways of computing one thing.
+    torch.backends.cudnn.allow_tf32 = False
+    return request.config.getoption("--device")
+
+
+@pytest.fixture
+def make(device):
+    """Builds an estimator on the device under test, by default around the toy detector."""
+    return lambda model=None, **options: RobustDetector(model or toy.adapter(), **{"device": device} | options)
+
+
+@pytest.fixture
+def detector(make):
+    return make()
+
+
+@pytest.fixture(scope="session")
+def squares(tmp_path_factory):
+    """The COCO JSON of eight images for the toy detector."""
+    return toy.write_coco(tmp_path_factory.mktemp("squares"), 8)
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, span = self.server, self.headers.get("Range")
+        server.requests.append((self.path, span))
+        if self.path not in server.files:
+            self.send_error(404)
+            return
+        start = int(span[len("bytes=") : -1]) if span and server.ranges else 0
+        body = server.files[self.path][start:]
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body[: server.cut_after.pop(self.path, None)])
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves `files` on loopback. `cut_after` drops a path's connection once, after so many bytes."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.cut_after, server.requests, server.ranges = {}, {}, [], True
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,0 +1,131 @@
+"""The real architectures, small and with random weights, arranged so that they have detections to compare."""
+
+import numpy as np
+import torch
+from torch import nn
+from torchvision.models import detection, get_model, resnet
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+
+from robust_det.data import load_dataset
+from robust_det.transform import resize
+
+_RCNN = {"rpn_post_nms_top_n_test": 24, "box_batch_size_per_image": 24, "rpn_score_thresh": 0.0}
+_SIZES = {"min_size": 96, "max_size": 160}
+
+
+def photo(index=1, height=72, width=100):
+    return (resize(load_dataset().image(index), height, width, antialias=True).clamp(0, 1) * 255).round() / 255
+
+
+def target():
+    return {"boxes": np.float32([[10, 8, 52, 60], [48, 20, 90, 56]]), "labels": np.array([1, 2])}
+
+
+def _settled(model, run):
+    """Give batch norm real statistics, or activations would vanish or explode over fifty layers."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = None
+            module.reset_running_stats()
+            nn.init.constant_(module.weight, 0.2 if name.endswith("bn3") else 0.7)
+            nn.init.normal_(module.bias, 0.3, 0.1)
+            module.train()
+        else:
+            module.training = False
+    with torch.no_grad():
+        run()
+    return model.eval()
+
+
+def _arranged(model):
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Conv2d) and name.startswith(("head.", "rpn.head.conv")):
+            nn.init.kaiming_normal_(module.weight, a=3 if "regression" in name else 0)
+    return _settled(
+        model, lambda: model([photo(0), photo(1), photo(2)][: 1 if "VGG" in repr(type(model.backbone)) else 3])
+    )
+
+
+def torchvision_model(name):
+    torch.manual_seed(0)
+    options = {"score_thresh": 0.01} if "rcnn" not in name else _RCNN | {"box_detections_per_img": 8}
+    options |= {} if name.startswith("ssd") else _SIZES
+    model = get_model(name, weights=None, weights_backbone=None, num_classes=4, **options)
+    if name == "ssd300_vgg16":
+        model.transform.fixed_size = (272, 272)  # the least that its last layer accepts
+    return _arranged(model)
+
+
+def _small_backbone(**options):
+    body = resnet.ResNet(resnet.Bottleneck, [2, 1, 1, 1], width_per_group=16)
+    return BackboneWithFPN(body, {"layer1": "0", "layer2": "1"}, [256, 512], 32, **options)
+
+
+def small_faster_rcnn():
+    """As users assemble one: their own backbone, anchors, predictor, means and sizes."""
+    torch.manual_seed(0)
+    anchors = AnchorGenerator(((16, 24), (40, 56), (72, 96)), ((0.7, 1.4),) * 3)
+    options = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.25], "rpn_anchor_generator": anchors}
+    model = detection.FasterRCNN(_small_backbone(), 91, **options, **_RCNN, **_SIZES)
+    model.roi_heads.box_predictor = detection.faster_rcnn.FastRCNNPredictor(1024, 4)
+    return _arranged(model)
+
+
+def small_retinanet():
+    torch.manual_seed(0)
+    anchors = AnchorGenerator(((16, 24), (40, 56), (72, 96)), ((0.7, 1.4),) * 3)
+    return _arranged(detection.RetinaNet(_small_backbone(), 4, anchor_generator=anchors, score_thresh=0.01, **_SIZES))
+
+
+def with_fixed_proposals(model):
+    """As in torchvision, no gradient passes through the proposals' corners; finite differences would see one."""
+    if hasattr(model, "rpn"):
+        nn.init.zeros_(model.rpn.head.bbox_pred.weight)
+    return model
+
+
+def hugging_face_model(name):
+    """The model and its processor."""
+    import transformers as hf
+
+    torch.manual_seed(0)
+    stages = {"depths": [1] * 4, "hidden_sizes": [8, 16, 32, 64], "embedding_size": 8}
+    last_three = {"out_features": ["stage2", "stage3", "stage4"]}
+    small = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 40, "num_labels": 4}
+    small |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    within, square = {"size": {"shortest_edge": 96, "longest_edge": 160}}, {"size": {"height": 96, "width": 96}}
+    real_time = small | {"encoder_hidden_dim": 32, "encoder_in_channels": [16, 32, 64], "decoder_in_channels": [32] * 3}
+    real_time |= {"backbone_config": hf.RTDetrResNetConfig(**stages, **last_three)}
+    if "yolos" in name:
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+        config = hf.YolosConfig(**sizes, image_size=[96, 160], num_detection_tokens=40, num_labels=4)
+        processor = hf.YolosImageProcessor(**within)
+    elif "rtdetr" in name or "dfine" in name:
+        config = (hf.RTDetrConfig if "rtdetr" in name else hf.DFineConfig)(**real_time)
+        processor = hf.RTDetrImageProcessor(**square)
+    else:
+        family = "ConditionalDetr" if "conditional" in name else "DeformableDetr" if "deformable" in name else "Detr"
+        backbone = hf.ResNetConfig(**stages, **last_three)
+        config = getattr(hf, f"{family}Config")(**small, backbone_config=backbone)
+        processor = getattr(hf, f"{family}ImageProcessor")(**within)
+    model = hf.AutoModelForObjectDetection.from_config(config)
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, a=1.5)
+        elif isinstance(module, nn.Embedding):
+            nn.init.normal_(module.weight)
+    pixels = processor(images=[(photo(n) * 255).byte() for n in range(3)], return_tensors="pt")
+    return _settled(model, lambda: model(**pixels)), processor
+
+
+def yolo_model(name):
+    from ultralytics.nn.tasks import DetectionModel
+
+    torch.manual_seed(0)
+    model = DetectionModel(name.replace(".pt", ".yaml"), nc=4, verbose=False)
+    for key, module in model.model[-1].named_modules():
+        if isinstance(module, nn.Conv2d) and module.bias is not None and "cv3" in key:
+            nn.init.constant_(module.bias, -4)
+    model.args = {"imgsz": 128}
+    return _settled(model, lambda: model(torch.stack([photo(n, 96, 128) for n in range(3)])))
