@@ -25,7 +25,7 @@ NAMED: dict[str, tuple[type, dict[str, Any]]] = {
 
 
 class _Function(PreprocessorPyTorch):
-    """A user's function on (N, 3, H, W) tensors. Where it cuts the graph, the identity stands in (BPDA)."""
+    """A user's function on (N, 3, H, W) tensors. Where it gives no gradient, the identity stands in (BPDA)."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -83,11 +83,15 @@ class Stage:
         out = _same_shape(self.defense.forward(x, None)[0], x, self.defense).to(x)
         if not x.requires_grad:
             return out
-        if type(self.defense).estimate_forward is not PreprocessorPyTorch.estimate_forward:
-            surrogate = self.defense.estimate_forward(x)
-        else:
-            surrogate = out if out.requires_grad else x
-        return out if surrogate is out else out.detach() + (surrogate - surrogate.detach())
+        estimates = type(self.defense).estimate_forward is not PreprocessorPyTorch.estimate_forward
+        if out.requires_grad and not estimates:
+            # Rounding stays on the graph but hands back zeros, so there too the identity stands in.
+            arrived: list[Tensor] = []
+            out.register_hook(arrived.append)
+            x.register_hook(lambda gradient: torch.where(gradient.any(), gradient, arrived.pop()))
+            return out
+        surrogate = self.defense.estimate_forward(x) if estimates else x
+        return out.detach() + (surrogate - surrogate.detach())
 
 
 class _ThroughNumpy(torch.autograd.Function):

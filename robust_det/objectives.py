@@ -141,7 +141,8 @@ def _balanced(costs: Tensor, target: Target) -> Tensor:
 
 def _log_hit(iou: Tensor, threshold: float) -> Tensor:
     """The log of a soft `iou > threshold`. Added to a logit, it discounts a candidate that is off the object."""
-    return F.logsigmoid((iou - threshold) / 0.05)
+    # The second term shuts out a distant candidate, however confident it is.
+    return F.logsigmoid((iou - threshold) / 0.05) - 60 * (threshold - 0.15 - iou).clamp(min=0)
 
 
 def _around(candidates: Candidates, target: Target, threshold: float = _MATCH) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,10 @@ def resize_within(image: Tensor, min_size: int, max_size: int) -> Tensor:
     """Scale a (C, H, W) image to the size that torchvision's eager mode gives.
 
     That size is the floor of a float64 product. Integers and float32 each differ from it by a pixel
-    now and then, and exporters keep float64 only in tensors, so the arithmetic is done in tensors.
+    now and then, and exporters keep float64 only in tensors with a dimension, so the arithmetic is done in those.
     """
-    height = torch.ones(image.shape[-2], dtype=torch.float64, device="cpu").sum()
-    width = torch.ones(image.shape[-1], dtype=torch.float64, device="cpu").sum()
+    height = torch.ones(image.shape[-2], dtype=torch.float64, device="cpu").sum(0, keepdim=True)
+    width = torch.ones(image.shape[-1], dtype=torch.float64, device="cpu").sum(0, keepdim=True)
     scale = torch.minimum(
         torch.full_like(height, min_size) / torch.minimum(height, width),
         torch.full_like(height, max_size) / torch.maximum(height, width),
@@ -22,7 +22,7 @@ def resize_within(image: Tensor, min_size: int, max_size: int) -> Tensor:
 
 @torch.jit.script_if_tracing  # a trace would record the example's size as a constant
 def _resize_to(image: Tensor, height: Tensor, width: Tensor) -> Tensor:
-    size: list[int] = [height.long().item(), width.long().item()]  # type: ignore[list-item]
+    size = [torch.jit.annotate(int, height.long()[0].item()), torch.jit.annotate(int, width.long()[0].item())]
     return F.interpolate(image[None], size=size, mode="bilinear", align_corners=False)[0]
 
 

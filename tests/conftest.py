@@ -11,6 +11,7 @@ import toy
 from hypothesis import settings
 
 from robust_det import RobustDetector
+from robust_det.report import page
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,6 +26,15 @@ def device(request):
     # TF32 keeps three digits, too few to compare two ways of computing one thing.
     torch.backends.cudnn.allow_tf32 = False
     return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def reports_without_figures(request):
+    """Drawing takes far longer than a toy run, so only the tests of the report pay for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_charts", "_gallery") if request.module.__name__ != "test_report" else ():
+            patch.setattr(page, name, lambda *_: "")
+        yield
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import toy
 import zoo
 from art.attacks import evasion, poisoning
 from art.attacks.poisoning.perturbations import add_pattern_bd
+from PIL import Image
 
 from robust_det import evaluate
 
@@ -75,7 +76,9 @@ def test_square_attack_lowers_the_loss_that_it_is_given(make):
 
     np.random.seed(0)
     never = lambda found, y: np.zeros(len(y), bool)  # noqa: E731
-    attack = evasion.SquareAttack(detector, loss=confidence, adv_criterion=never, eps=0.02, max_iter=40, verbose=False)
+    attack = evasion.SquareAttack(
+        detector, loss=confidence, adv_criterion=never, p_init=0.3, eps=0.02, max_iter=40, verbose=False
+    )
     assert confidence(attack.generate(x=x, y=np.array(y)), y) < confidence(x, y) / 2
 
 
@@ -86,7 +89,7 @@ def test_baddet_poisoning_then_fit(make):
     attack = poisoning.BadDetGlobalMisclassificationAttack(trigger, 1, percent_poison=1.0, channels_first=True)
     x, y = attack.poison(x, y)
     before = detector.compute_loss(x, y)
-    history = detector.fit(x, y, batch_size=4, nb_epochs=10)
+    history = detector.fit(x, y, batch_size=4, nb_epochs=40)
     assert history[-1] < history[0] and detector.compute_loss(x, y) < 0.9 * before
 
 
@@ -107,8 +110,6 @@ def test_the_cli_runs_arts_patch_classes(detector, squares, tmp_path):
 
 
 def test_pgd_in_a_run_is_arts_own(detector, squares, tmp_path):
-    from PIL import Image
-
     evaluate(detector, squares, attacks="pgd", eps="4/255", limit=1, save_images=True, out=tmp_path)
     x, y = toy.batch(1)
     attack = evasion.ProjectedGradientDescent(detector, eps=4 / 255, eps_step=1 / 255, max_iter=10, verbose=False)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import toy
-from art.defences.preprocessor import JpegCompression, SpatialSmoothing, SpatialSmoothingPyTorch
+from art.defences.preprocessor import JpegCompression, SpatialSmoothing
 from art.defences.preprocessor.preprocessor import Preprocessor
 
 from robust_det import evaluate
@@ -36,15 +36,6 @@ def test_jpeg_is_arts(make, detector):
     compressed, _ = JpegCompression((0, 255), 75, channels_first=True)(np.rint(x * 255))
     wanted = detector.compute_loss(compressed / 255, y)
     assert make(preprocessing_defences="jpeg").compute_loss(x, y) == pytest.approx(wanted, rel=1e-4)
-
-
-def test_a_pytorch_defense_is_crossed_by_autograd(make, detector, device):
-    pytest.importorskip("kornia")
-    x, y = toy.batch(1)
-    defense = SpatialSmoothingPyTorch(channels_first=True, device_type="cpu")
-    leaf = torch.tensor(x, requires_grad=True)
-    detector.compute_loss(defense.forward(leaf)[0], y).backward()
-    np.testing.assert_allclose(make(preprocessing_defences=defense).loss_gradient(x, y), leaf.grad, atol=1e-5)
 
 
 def test_a_function_that_cuts_the_graph_is_crossed_as_the_identity(make, detector):

@@ -21,7 +21,9 @@ def model(request):
 
 @pytest.fixture(scope="module")
 def x():
-    return torch.stack([zoo.photo(0), zoo.photo(1)]).numpy()
+    """With a little noise, because flat regions tie in max pooling, where the gradient has two values."""
+    photos = torch.stack([zoo.photo(0), zoo.photo(1)]).numpy()
+    return (0.95 * photos + np.random.default_rng(0).uniform(0, 0.05, photos.shape)).astype(np.float32)
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def test_losses_and_gradient_are_stock_torchvisions(model, x, y, make, device):
     stock = copy.deepcopy(model).to(device).train()
     stock.backbone.eval()
     image = torch.tensor(x[0], device=device, requires_grad=True)
-    torch.manual_seed(3)
+    stock.transform.register_forward_hook(lambda *_: torch.manual_seed(3) and None)  # it draws a size first
     losses = stock([image], [{name: torch.tensor(value, device=device) for name, value in y[0].items()}])
     sum(losses.values()).backward()
     detector = make(model, seed=3)

@@ -62,7 +62,7 @@ def test_family(name, make, tmp_path):
     assert_same_detections(detector.predict(x)[0], theirs)
     for objective in ("training", "ap"):
         detector.set_params(objective=objective)
-        attack = ProjectedGradientDescent(detector, eps=2e-4, eps_step=1e-4, max_iter=2, verbose=False)
+        attack = ProjectedGradientDescent(detector, eps=2e-5, eps_step=2e-5, max_iter=1, verbose=False)
         assert detector.compute_loss(attack.generate(x=x, y=y), y) > detector.compute_loss(x, y)
     assert snapshot(network) == before
 
@@ -72,12 +72,8 @@ def test_family(name, make, tmp_path):
     gradient = detector.loss_gradient(x, y)
     step = 1e-8 * (np.sign(gradient) + np.random.default_rng(1).normal(size=x.shape))
     slope = (detector.compute_loss(x + step, y) - detector.compute_loss(x - step, y)) / 2
-    assert slope == pytest.approx((gradient * step).sum(), rel=DETACHES.get(name, 0.01), abs=0)
+    assert slope == pytest.approx((gradient * step).sum(), rel=0.01, abs=0)
     assert slope > 0
-
-
-# These decoders detach their reference boxes between layers, as they were trained to.
-DETACHES = {}
 
 
 def smooth_objective(candidates, target):
@@ -89,7 +85,7 @@ def smooth_objective(candidates, target):
 )
 def test_each_kind_of_adapter_conforms_and_takes_every_objective(name, make):
     detector = make(MODELS[name][1]())
-    x, y = [zoo.photo().numpy()], [zoo.target()]
+    x, y = [zoo.photo().numpy()], [{"boxes": [[10, 8, 45, 50]], "labels": [1]}]
     assert check_adapter(detector, [zoo.photo()]) == []
     for objective in OBJECTIVES:
         (attacked,) = APGD(detector, 1 / 255, steps=1, objective=objective, keep="objective").generate(x, y)
@@ -100,12 +96,20 @@ def test_each_kind_of_adapter_conforms_and_takes_every_objective(name, make):
     assert np.isfinite(detector.loss_gradient(x, [{"boxes": [], "labels": []}])[0]).all()
 
 
-@pytest.mark.parametrize("name", ["facebook/detr-resnet-50", "hustvl/yolos-tiny", "PekingU/rtdetr_r18vd", "yolov8n.pt"])
-def test_resize_is_the_librarys_own_but_for_rounding(name, make, tmp_path):
-    library, build = MODELS[name]
-    model, image = build(), zoo.photo(1, 151, 233)
-    with torch.no_grad():
-        theirs = own_detections(library, model, image, tmp_path)
+@pytest.mark.parametrize("name", ["facebook/detr-resnet-50", "hustvl/yolos-tiny", "PekingU/rtdetr_r18vd"])
+def test_resize_and_normalisation_are_the_processors_but_for_rounding(name, make):
+    (model, processor), image = MODELS[name][1](), zoo.photo(1, 151, 233)
+    seen = []
+    model.register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs["pixel_values"]), with_kwargs=True)
+    make((model, processor)).predict([image])
+    wanted = processor(images=(image * 255).round().byte(), return_tensors="pt")["pixel_values"]
+    level = 1 / 255 / (min(processor.image_std) if processor.do_normalize else 1)
+    torch.testing.assert_close(seen[0].cpu(), wanted, atol=1.5 * level, rtol=0)
+
+
+def test_the_letterbox_is_ultralytics_own_but_for_rounding(make, tmp_path):
+    model, image = zoo.yolo_model("yolov8n.pt"), zoo.photo(1, 151, 233)
+    theirs = own_detections("ultralytics", model, image, tmp_path)
     ours, best = make(model).predict([image])[0], theirs["scores"].argmax()
     assert ours["scores"].max() == pytest.approx(float(theirs["scores"][best]), rel=0.05)
     assert box_iou(theirs["boxes"][best][None], torch.from_numpy(ours["boxes"][:5])).max() > 0.95

@@ -3,7 +3,7 @@ import pytest
 import torch
 import toy
 
-from robust_det import Candidates, evaluate
+from robust_det import Candidates, RobustDetector, evaluate
 from robust_det.attacks import APGD
 from robust_det.objectives import LowerAP, Mislabel, Vanish
 from robust_det.targets import Target
@@ -11,8 +11,6 @@ from robust_det.targets import Target
 
 @pytest.fixture(scope="module")
 def rates(squares, tmp_path_factory, device):
-    from robust_det import RobustDetector
-
     names = ("vanish", "fabricate", "mislabel", "mislocalise", "ap")
     attacks, out = [f"apgd:objective={name}" for name in names], tmp_path_factory.mktemp("run")
     results = evaluate(RobustDetector(toy.adapter(), device=device), squares, attacks=attacks, eps="8/255", out=out)
@@ -72,7 +70,7 @@ def test_a_crowded_class_gets_no_more_than_a_lone_object(objective):
 
 @pytest.mark.parametrize("objective", [Vanish(), Mislabel(), LowerAP()])
 def test_nothing_is_spent_on_what_is_won_and_no_more_on_the_surest(objective):
-    won, usual, surest = slopes(objective, [0, 0, 0], [-14.0, 2.0, 12.0])
+    won, usual, surest = slopes(objective, [0, 0, 0], [-14.0, 2.0, 12.0]).tolist()
     assert abs(won) < 0.01 * usual
     assert usual == pytest.approx(surest, rel=0.05)
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import zoo
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as stock
@@ -115,8 +116,6 @@ def test_box_functions_are_differentiable_and_scriptable():
 
 
 def test_gradient_descent_recovers_a_hidden_angle_and_brightness():
-    import zoo
-
     image = zoo.photo(0, 48, 48)
     observed = ops.adjust_brightness(ops.rotate(image, 12.0), 0.7)
     angle, brightness = torch.tensor(0.0, requires_grad=True), torch.tensor(1.0, requires_grad=True)

@@ -27,7 +27,8 @@ def test_training_resumes_to_the_same_patch(detector, squares, tmp_path):
 
 def test_smoothness_smooths(detector, squares, tmp_path):
     def roughness(weight):
-        path = train_patch(detector, squares, size=8, epochs=3, smoothness=weight, out=tmp_path / str(weight))
+        options = {"size": 8, "epochs": 6, "learning_rate": 0.01, "smoothness": weight}
+        path = train_patch(detector, squares, out=tmp_path / str(weight), **options)
         return np.abs(np.diff(np.asarray(Image.open(path), float), axis=0)).mean()
 
     assert roughness(2) < roughness(0) / 2

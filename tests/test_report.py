@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import toy
 
-from robust_det import RobustDetector, evaluate, report
+from robust_det import Results, RobustDetector, evaluate, report
 from robust_det.cli import main
 from robust_det.report.results import comparison, differences
 
@@ -40,8 +40,6 @@ def test_the_page_is_self_contained_and_names_stay_text(results):
 
 
 def test_exports_keep_names_as_text(results, detector, squares, tmp_path, monkeypatch):
-    from robust_det import Results
-
     runs = [results, evaluate(detector, squares, attacks="none", steps=3, out=tmp_path / "other")]
     assert r"=\textless{}script\textgreater{}\$x\_1\textasciicircum{}\{\&\%" in comparison(runs, "latex")
     assert r"=\<script\>\$x\_1^{\&%" in comparison(runs, "markdown")

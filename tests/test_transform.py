@@ -29,7 +29,11 @@ def modes():
     axes = {"image": {1: "height", 2: "width"}}
     torch.onnx.export(Resize(), (torch.rand(1, 30, 40),), file, input_names=["image"], dynamic_axes=axes, dynamo=False)
     session = onnxruntime.InferenceSession(file.getvalue())
+    dynamic = dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
+    program = torch.onnx.export(Resize().eval(), (torch.rand(1, 30, 40),), dynamic_shapes=[dynamic], dynamo=True)
+    exported = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     return {
+        "onnx by torch.export": lambda image: torch.from_numpy(exported.run(None, {"image": image.numpy()})[0]),
         "eager": Resize(),
         "script": torch.jit.script(Resize()),
         "trace": torch.jit.trace(Resize(), torch.rand(1, 30, 40)),
@@ -40,6 +44,7 @@ def modes():
 @given(height=st.integers(8, 1400), width=st.integers(8, 1400))
 @example(height=427, width=640)
 @example(height=375, width=500)
+@example(height=8, width=1145)
 @example(height=612, width=612)
 def test_every_mode_resizes_as_torchvisions_eager_mode(modes, height, width):
     image = torch.linspace(0, 1, height * width).view(1, height, width)

@@ -26,7 +26,8 @@ def write(folder, files, **saved):
 
 
 def voc(objects, filename="a.jpg", size=f"<size><width>{WIDTH}</width><height>{HEIGHT}</height></size>"):
-    return f'<?xml version="1.0" encoding="utf-8"?>\n<annotation>\n<filename>{filename}</filename>{size}{objects}</annotation>'
+    declaration = '<?xml version="1.0" encoding="utf-8"?>'
+    return f"{declaration}\n<annotation>\n<filename>{filename}</filename>{size}{objects}</annotation>"
 
 
 def voc_object(x, y, width, height, difficult):

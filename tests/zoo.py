@@ -1,5 +1,7 @@
 """The real architectures, small and with random weights, arranged so that they have detections to compare."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import nn
@@ -14,8 +16,11 @@ _RCNN = {"rpn_post_nms_top_n_test": 24, "box_batch_size_per_image": 24, "rpn_sco
 _SIZES = {"min_size": 96, "max_size": 160}
 
 
+_sample = cache(load_dataset)
+
+
 def photo(index=1, height=72, width=100):
-    return (resize(load_dataset().image(index), height, width, antialias=True).clamp(0, 1) * 255).round() / 255
+    return (resize(_sample().image(index), height, width, antialias=True).clamp(0, 1) * 255).round() / 255
 
 
 def target():
@@ -42,9 +47,7 @@ def _arranged(model):
     for name, module in model.named_modules():
         if isinstance(module, nn.Conv2d) and name.startswith(("head.", "rpn.head.conv")):
             nn.init.kaiming_normal_(module.weight, a=3 if "regression" in name else 0)
-    return _settled(
-        model, lambda: model([photo(0), photo(1), photo(2)][: 1 if "VGG" in repr(type(model.backbone)) else 3])
-    )
+    return _settled(model, lambda: model([photo(0), photo(1), photo(2)]))
 
 
 def torchvision_model(name):
@@ -53,7 +56,9 @@ def torchvision_model(name):
     options |= {} if name.startswith("ssd") else _SIZES
     model = get_model(name, weights=None, weights_backbone=None, num_classes=4, **options)
     if name == "ssd300_vgg16":
-        model.transform.fixed_size = (272, 272)  # the least that its last layer accepts
+        model.transform.fixed_size = (96, 96)
+        for layer in (model.backbone.extra[3][2], model.backbone.extra[4][2]):
+            layer.padding = (1, 1)  # so that it accepts so small an image
     return _arranged(model)
 
 
@@ -79,9 +84,13 @@ def small_retinanet():
 
 
 def with_fixed_proposals(model):
-    """As in torchvision, no gradient passes through the proposals' corners; finite differences would see one."""
+    """As in torchvision, no gradient passes through the proposals' corners; finite differences would see one.
+
+    Their choice is fixed as well: with random weights the least change would reshuffle them, and the loss would jump.
+    """
     if hasattr(model, "rpn"):
         nn.init.zeros_(model.rpn.head.bbox_pred.weight)
+        nn.init.zeros_(model.rpn.head.cls_logits.weight)
     return model
 
 

@@ -134,7 +134,8 @@ class ArtAttack(DetectorAttack):
         if takes(self.kind, "batch_size"):
             options["batch_size"] = count  # ART's momentum breaks when a batch is split
         if self.kind is evasion.SquareAttack:
-            options = {"loss": lambda x, y: _scores(watched, x, y)} | options
+            short, long = sorted(watched.input_shape[1:])  # its first square would not fit a wide image
+            options = {"loss": lambda x, y: _scores(watched, x, y), "p_init": 0.8 * short / long} | options
             options.setdefault("adv_criterion", lambda found, y: np.zeros(len(y), bool))
         try:
             return self.kind(watched, **options)

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_convert
 
 from robust_det.detectors.adapter import Adapter, Candidates
@@ -22,6 +23,15 @@ from robust_det.targets import Target
 from robust_det.transform import normalize, resize, scale_boxes
 
 _RESAMPLING = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
+
+
+class _KeepAttached(TorchFunctionMode):
+    """RT-DETR and its kin detach their queries and boxes to steady training, which hides part of the gradient."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.detach and torch.is_grad_enabled():
+            return args[0]
+        return function(*args, **kwargs or {})
 
 
 class HuggingFaceAdapter(Adapter):
@@ -46,7 +56,9 @@ class HuggingFaceAdapter(Adapter):
         return tuple(self.resize(torch.empty(1, height, width, device="meta")).shape)
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
-        outputs = self.model(**self._inputs(images))
+        inputs = self._inputs(images)
+        with _KeepAttached():
+            outputs = self.model(**inputs)
         found = []
         for image, logits, boxes in zip(images, outputs.logits, outputs.pred_boxes, strict=True):
             logits, boxes = at_least_float32(logits), at_least_float32(boxes)
