@@ -64,7 +64,8 @@ def evaluate(
     if out is None and team_size() > 1:
         raise ValueError("several workers need one folder that all of them can reach; give it as --out")
     plan, crafted_on = Plan(steps, objective, read_norm(norm), threat, mask, every_step), source or detector
-    specs, budgets = ([each] if isinstance(each, str | float | int) else list(each) for each in (attacks, eps))
+    specs = [attacks] if isinstance(attacks, str) else attacks
+    budgets = [eps] if isinstance(eps, str | float | int) else eps
     wanted = plan.rows(specs, budgets, patch, defended=bool(crafted_on.preprocessing_defences))
     _check_combination(plan, [row.name for row in wanted], source, save_images)
     if objective is not None:

@@ -75,8 +75,8 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         if isinstance(model, str | Path):
             self._adapter.model.eval().to(self._device)
         name = str(model) if isinstance(model, str | Path) else describe(type(model))
-        self._origin = {"model": name, "weights": weights and str(weights), "min_size": min_size}
-        self._origin["max_size"] = max_size
+        sizes = {"min_size": min_size, "max_size": max_size}
+        self._origin: dict[str, Any] = {"model": name, "weights": weights and str(weights), **sizes}
         self._twins = Twins(self._adapter.model, self._device)
         self._batching = Batching(batch_size or (_GPU_BATCH_SIZE if self._device.type == "cuda" else 1))
         self._input_shape = input_shape or ((3, -1, -1) if channels_first else (-1, -1, 3))

@@ -3,7 +3,7 @@ import os
 import threading
 
 os.environ["YOLO_OFFLINE"] = "1"  # or importing Ultralytics looks for the network
-os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))  # or importing it sets 1
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # small models gain more from pytest's two workers
 
 import pytest
 import torch

@@ -37,8 +37,8 @@ class _Watched(RobustDetector):
     """What ART's class sees: NCHW in [0, 1], with each gradient masked and recorded."""
 
     def __init__(self, estimator: RobustDetector, pipeline: Pipeline, shape: tuple[int, ...]) -> None:
-        vars(self).update(vars(estimator))
-        self._clip_values, self._channels_first, self._input_shape = np.float32([0, 1]), True, shape
+        self.__dict__.update(vars(estimator))
+        self._clip_values, self._channels_first, self._input_shape = np.array([0, 1], np.float32), True, shape
         self._fixed = pipeline
         self.masks: list[Any] = []
         self.every_step = False
@@ -51,8 +51,8 @@ class _Watched(RobustDetector):
         steps = self._fixed.step(images, targets, detections=self.every_step)
         pairs = zip(steps, targets, strict=True)
         self.log.append([(s.value, gradient_faults(s.gradient, target), s.detections) for s, target in pairs])
-        pairs = zip(steps, self.masks, strict=False)  # ART's FGM would ignore a mask
-        return [step.gradient if mask is None else step.gradient * mask for step, mask in pairs]
+        masked = zip(steps, self.masks, strict=False)  # ART's FGM would ignore a mask
+        return [step.gradient if mask is None else step.gradient * mask for step, mask in masked]
 
 
 class ArtAttack(DetectorAttack):

@@ -45,7 +45,7 @@ class Placement:
         """The image with the patch on it, each copy turned, shifted, zoomed and lit at random."""
         height, width = image.shape[1:]
         if self.at:
-            spots = [(self.at[0] * width, self.at[1] * height, min(height, width))]
+            spots = [(self.at[0] * width, self.at[1] * height, float(min(height, width)))]
         else:
             boxes = target.boxes.tolist()
             spots = [((x + r) / 2, (y + b) / 2, math.sqrt((r - x) * (b - y))) for x, y, r, b in boxes]

@@ -35,7 +35,7 @@ def parse_coco(path: Path, notes: Counter[str]) -> tuple[list[Entry], list[str],
             raise ValueError("not a COCO data set, which has 'images', 'annotations' and 'categories'")
         classes, category_ids = _categories(_objects(document, "categories"), notes)
         entries, by_id = _images(_objects(document, "images"), notes)
-        annotations, seen = _objects(document, "annotations"), {}
+        annotations, seen = _objects(document, "annotations"), dict[int | str, Any]()
         for position, annotation in enumerate(annotations):
             if annotation.get("id") is not None:
                 earlier = seen.setdefault(identity(annotation["id"]), annotation)
@@ -64,7 +64,7 @@ def _categories(items: list[dict[str, Any]], notes: Counter[str]) -> tuple[list[
     pairs = [(identity(item["id"]), str(item["name"])) for item in items]
     if all(isinstance(key, int) for key, _ in pairs):
         pairs.sort(key=lambda pair: pair[0])
-    classes, ids = Classes(), {}
+    classes, ids = Classes(), dict[int | str, int]()
     for key, name in pairs:
         if ids.setdefault(key, index := classes.index(name)) != index:
             raise ValueError(f"category {key} is both {classes.names[ids[key]]!r} and {name!r}; renumber one")

@@ -35,7 +35,7 @@ def match_classes(
 ) -> ClassMatch:
     """`names` are the model's, where it has any. `label_map` renames the data's classes, or drops them."""
     counts = np.bincount(np.concatenate([s.categories for s in dataset.samples]), minlength=len(dataset.classes))
-    notes = []
+    notes: list[str] = []
     if names is None:
         names = _assumed_names(dataset, labels, counts, notes)
     known: dict[str, int] = {}

@@ -40,7 +40,7 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
         raise _misfit(path, name, str(error).splitlines()[1].strip()[:160]) from error
     if release is not None:
         names = release.meta["categories"]
-    return model, names and [None if each == "N/A" else each for each in names]
+    return model, [None if each == "N/A" else each for each in names] if names else None
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], list[str] | None]:

@@ -6,7 +6,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ class Row:
         return self.spec.partition(":")[0]
 
     def same_work(self, other: "Row") -> bool:
-        return asdict(self) | {"key": ""} == asdict(other) | {"key": ""}
+        return replace(self, key="") == replace(other, key="")
 
 
 class RunFolder:
@@ -93,7 +93,7 @@ class RunFolder:
         several = len({row.eps for row in rows} - {None}) > 1
         for row in rows:
             if not any(map(row.same_work, known)):
-                known.append(Row(**asdict(row) | {"key": _new_key(row, known, several)}))
+                known.append(replace(row, key=_new_key(row, known, several)))
         manifest = {"format": FORMAT, **header, "attacks": [asdict(row) for row in known]}
         write_json(self.path / "run.json", manifest | {"launches": [*launches, launch]}, indent=1)
         write_json(self.path / "truth.json", truth)

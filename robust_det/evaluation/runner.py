@@ -120,7 +120,8 @@ class Runner:
 def _isolated(key: str, run: Callable[..., Any], cases: list[Case]) -> list[tuple[Case, Record, Tensor | None]]:
     """A failure costs only the image that caused it."""
     try:
-        return [(case, *result) for case, result in zip(cases, run(cases), strict=True)] if cases else []
+        results = zip(cases, run(cases) if cases else [], strict=True)
+        return [(case, record, image) for case, (record, image) in results]
     except Exception as error:
         if len(cases) == 1:
             return [(cases[0], failure(key, cases[0].index, error), None)]

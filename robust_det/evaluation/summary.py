@@ -154,7 +154,7 @@ class _Summary:
 
     def _write_annotations(self, key: str, scored: Scored) -> None:
         """Labels for the saved PNGs, which is how those of an attack that moves the objects are scored again."""
-        images, annotations = [], []
+        images, annotations = [], list[dict[str, Any]]()
         for image, truth in zip(self.images, scored.truths, strict=True):
             images.append({"file_name": f"{key}/{image['png']}", **{k: image[k] for k in ("id", "width", "height")}})
             for box, label, crowd, area in zip(*truth.to_json().values(), strict=True):

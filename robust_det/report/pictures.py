@@ -132,14 +132,14 @@ def _legend(figure: Figure, counts: Counter[str], columns: int) -> None:
 
 def _draw(panel: Any, marks: list[_Mark]) -> None:
     """Real objects are labelled first, and a label that would cover another is moved or left out."""
-    drawn, taken = Counter[str](), []
+    drawn, taken = Counter[str](), list[Any]()
     outline = [patheffects.withStroke(linewidth=2.6, foreground="black", alpha=0.6)]
     for box, fate, label in sorted(marks, key=lambda mark: mark[1] == "fabricated"):
         drawn[fate] += 1
         if drawn[fate] > _MOST_BOXES:
             continue
         (color, line), (x, y, width, height) = _STYLES[fate], box
-        style = {"linewidth": 1.0, "zorder": 1} if fate == "fabricated" else {"linewidth": 1.8, "zorder": 2}
+        style: Any = {"linewidth": 1.0, "zorder": 1} if fate == "fabricated" else {"linewidth": 1.8, "zorder": 2}
         panel.add_patch(Rectangle((x, y), width, height, fill=False, ec=color, ls=line, path_effects=outline, **style))
         spots = ((x, y, "left", "bottom"), (x, y, "left", "top"), (x + width, y + height, "right", "bottom"))
         for at_x, at_y, side, edge in spots if len(taken) < _MOST_LABELS else ():

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
 _SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting only those is faster
 _HUGE_BYTES = 1 << 22
@@ -50,7 +51,7 @@ class FrozenConv(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, conv: nn.Conv2d, norm: Any = None, relu: bool = False, sparse: bool = False) -> None:
+    def __init__(self, conv: Any, norm: Any = None, relu: bool = False, sparse: bool = False) -> None:
         super().__init__()
         weight = conv.weight.detach()
         bias = weight.new_zeros(len(weight)) if conv.bias is None else conv.bias.detach()
@@ -108,7 +109,7 @@ class FrozenConv(nn.Module):
             if self._flipped is None:
                 self._flipped = self.weight.flip(2, 3).transpose(0, 1).contiguous()
             return _winograd(gradient, self._flipped, None)
-        return nn.grad.conv2d_input(shape, self.weight, gradient, *self.geometry).contiguous()
+        return conv2d_input(shape, self.weight, gradient, *self.geometry).contiguous()
 
     def _transpose_at(self, gradient: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         channels, (height, width) = self.weight.shape[1], gradient.shape[1:]

@@ -36,7 +36,7 @@ def _rewrite(parent: nn.Module, path: str) -> None:
         if _is_bottleneck(child):
             setattr(parent, name, FrozenBottleneck(child))
         elif known and _is_conv(child):
-            setattr(parent, name, FrozenConv(child, sparse=sparse))  # type: ignore[arg-type]
+            setattr(parent, name, FrozenConv(child, sparse=sparse))
         elif type(parent) is TwoMLPHead and _is(child, nn.Linear):
             setattr(parent, name, FrozenLinear(child))  # type: ignore[arg-type]
         elif _is(child, MultiScaleRoIAlign) and child.sampling_ratio > 0:  # type: ignore[operator]
