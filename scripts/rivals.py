@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from art.estimators.object_detection import PyTorchObjectDetector
 from torchvision.models import get_model
-from torchvision.ops import FrozenBatchNorm2d
 
 from robust_det import RobustDetector
 from robust_det.data import load_dataset
 from robust_det.detectors.torchvision_base import TorchvisionAdapter
+from robust_det.detectors.weights import freeze_batch_norm
 from robust_det.evaluation import provenance
 
 
@@ -34,7 +34,7 @@ def our_estimator(args: argparse.Namespace, **options: Any) -> RobustDetector:
 
 def _widened(model: Any, name: str) -> Any:
     """The trained trunk under fresh class layers. Random weights throughout would give no realistic proposals."""
-    assert isinstance(model.backbone.body.bn1, FrozenBatchNorm2d), "--widen is for the ResNet-50 FPN detectors"
+    freeze_batch_norm(model, without_eps=False)  # as with the COCO weights
     torch.manual_seed(0)
     fresh = get_model(name, weights=None, weights_backbone=None, num_classes=91)
     if hasattr(model, "roi_heads"):
@@ -51,6 +51,11 @@ def art_estimator(detector: RobustDetector) -> Any:
     if not isinstance(adapter, TorchvisionAdapter):
         return None
     model = copy.deepcopy(detector.model)
+    for (
+        name,
+        weight,
+    ) in model.named_parameters():  # torchvision freezes these for trained weights, which spares ART work
+        weight.requires_grad_(not name.startswith(("backbone.body.conv1", "backbone.body.layer1")))
     model.transform.min_size, model.transform.max_size = (adapter.transform.min_size,), adapter.transform.max_size
     return PyTorchObjectDetector(
         model,

@@ -67,20 +67,22 @@ def _small_backbone(**options):
     return BackboneWithFPN(body, {"layer1": "0", "layer2": "1"}, [256, 512], 32, **options)
 
 
-def small_faster_rcnn():
+def small_faster_rcnn(classes=4):
     """As users assemble one: their own backbone, anchors, predictor, means and sizes."""
     torch.manual_seed(0)
     anchors = AnchorGenerator(((16, 24), (40, 56), (72, 96)), ((0.7, 1.4),) * 3)
     options = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.25], "rpn_anchor_generator": anchors}
     model = detection.FasterRCNN(_small_backbone(), 91, **options, **_RCNN, **_SIZES)
-    model.roi_heads.box_predictor = detection.faster_rcnn.FastRCNNPredictor(1024, 4)
+    model.roi_heads.box_predictor = detection.faster_rcnn.FastRCNNPredictor(1024, classes)
     return _arranged(model)
 
 
-def small_retinanet():
+def small_retinanet(classes=4):
     torch.manual_seed(0)
     anchors = AnchorGenerator(((16, 24), (40, 56), (72, 96)), ((0.7, 1.4),) * 3)
-    return _arranged(detection.RetinaNet(_small_backbone(), 4, anchor_generator=anchors, score_thresh=0.01, **_SIZES))
+    return _arranged(
+        detection.RetinaNet(_small_backbone(), classes, anchor_generator=anchors, score_thresh=0.01, **_SIZES)
+    )
 
 
 def with_fixed_proposals(model):
@@ -94,14 +96,14 @@ def with_fixed_proposals(model):
     return model
 
 
-def hugging_face_model(name):
+def hugging_face_model(name, **labels):
     """The model and its processor."""
     import transformers as hf
 
     torch.manual_seed(0)
     stages = {"depths": [1] * 4, "hidden_sizes": [8, 16, 32, 64], "embedding_size": 8}
     last_three = {"out_features": ["stage2", "stage3", "stage4"]}
-    small = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 40, "num_labels": 4}
+    small = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 40} | (labels or {"num_labels": 4})
     small |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
     within, square = {"size": {"shortest_edge": 96, "longest_edge": 160}}, {"size": {"height": 96, "width": 96}}
     real_time = small | {"encoder_hidden_dim": 32, "encoder_in_channels": [16, 32, 64], "decoder_in_channels": [32] * 3}

@@ -33,7 +33,7 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
     model = get_model(name, weights=None, weights_backbone=None, **_head_sizes(state, name, path))
     without_eps = release is not None and (name, release.name) in _WITHOUT_EPS
     if without_eps or not any(key.endswith("num_batches_tracked") for key in state):
-        _freeze_batch_norm(model, without_eps)
+        freeze_batch_norm(model, without_eps)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
@@ -103,9 +103,9 @@ def _misfit(path: Path, name: str, cause: str) -> ValueError:
     )
 
 
-def _freeze_batch_norm(module: nn.Module, without_eps: bool) -> None:
+def freeze_batch_norm(module: nn.Module, without_eps: bool) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.BatchNorm2d):
             setattr(module, name, FrozenBatchNorm2d(child.num_features, 0.0 if without_eps else child.eps))
         else:
-            _freeze_batch_norm(child, without_eps)
+            freeze_batch_norm(child, without_eps)

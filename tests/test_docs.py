@@ -1,0 +1,73 @@
+"""Runs the examples in the README and the docs, with small stand-ins for whatever they would download."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import zoo
+
+from robust_det import Adapter
+from robust_det.cli import main
+from robust_det.cli.arguments import parser
+from robust_det.data import discover
+from robust_det.data.labels import coco_names
+from robust_det.detectors import huggingface, registry
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    def torchvision(name, weights):
+        model = zoo.small_faster_rcnn(91) if "rcnn" in name else zoo.small_retinanet(91)
+        return model, coco_names()
+
+    def hugging_face(name):
+        return zoo.hugging_face_model(name, id2label=dict(enumerate(each or "N/A" for each in coco_names())))
+
+    def small(model):
+        return (None, None) if isinstance(model, Adapter) else (48, 64)
+
+    for name in ("my-data", "other-data"):
+        shutil.copytree(discover.SAMPLE.parent, tmp_path / name)
+    monkeypatch.setattr(registry, "_adapt", lambda model, *_, adapt=registry._adapt: adapt(model, *small(model), None))
+    monkeypatch.setattr(registry, "build", torchvision)
+    monkeypatch.setattr(huggingface, "load", hugging_face)
+    monkeypatch.setattr(discover, "read_val2017", lambda *_: discover.load_dataset(limit=1))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples_run(page, stand_ins):
+    names = {}
+    for language, code in EXAMPLE.findall(page.read_text()):
+        if file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+        elif language == "python":
+            exec(code, names)
+        else:
+            for command in re.findall(r"robust-det (.*)", code):
+                assert main(shlex.split(command)) == 0, command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_flag_is_documented():
+    commands = next(action for action in parser()._actions if action.dest == "command").choices.values()
+    flags = {flag for command in commands for flag in re.findall(r"--[a-z-]+", command.format_usage())}
+    assert flags <= set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "cli.md").read_text()))
