@@ -23,7 +23,7 @@ Objective = Callable[[Candidates, Target], Tensor]
 _MATCH = 0.5  # the IoU from which COCO counts a hit
 _PER_OBJECT = 32  # looking at few candidates keeps the backward pass sparse
 _MARGIN = 3.0  # in logits: a score is won below 0.05 or above 0.95
-_OVERLAP_WEIGHT, _FALSE_WEIGHT = 10.0, 0.3  # docs/attacks.md says how these were chosen
+_OVERLAP_WEIGHT, _FALSE_WEIGHT = 10.0, 0.4  # docs/strength.md says how these were chosen
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Fabricate:
     count: int = 20
 
     def __call__(self, candidates: Candidates, target: Target) -> Tensor:
-        return -_false_deficit(candidates, target, None, self.count, limit=0.3)
+        logits, _ = _false_detections(candidates, target, None, self.count, limit=0.3)
+        return -F.softplus(_MARGIN - logits).sum() / max(len(logits), 1)
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,11 @@ class LowerAP:
         level = logits.logsumexp(1) + 2 * _MARGIN
         overlap = (logits.detach().softmax(1) * iou).sum(1) * level.detach().sigmoid()
         hits = _balanced(F.softplus(level) + _OVERLAP_WEIGHT * overlap, target)
-        return -hits - _FALSE_WEIGHT * _false_deficit(candidates, target, target.labels.unique(), count=60, limit=0.4)
+        # To outrank the surest hit of any image, the first few false boxes matter most, and must be surer still.
+        false, rank = _false_detections(candidates, target, target.labels.unique(), count=60, limit=0.4)
+        weights = 1 / (rank + 1)
+        deficit = (weights * F.softplus(2 * _MARGIN - false)).sum() / weights.sum().clamp(min=0.5)
+        return -hits - _FALSE_WEIGHT * deficit
 
 
 OBJECTIVES: dict[str, Callable[..., Objective]] = {
@@ -171,8 +176,10 @@ def in_crowd(boxes: Tensor, labels: Tensor, target: Target) -> Tensor:
     return (covered & (labels[:, None] == target.crowd_labels)).any(1)
 
 
-def _false_deficit(candidates: Candidates, target: Target, classes: Tensor | None, count: int, limit: float) -> Tensor:
-    """How far the best false detections are from confident: `count` of them, shared among `classes`.
+def _false_detections(
+    candidates: Candidates, target: Target, classes: Tensor | None, count: int, limit: float
+) -> tuple[Tensor, Tensor]:
+    """The logits of the best `count` false detections, shared among `classes`, and their ranks within each.
 
     A box is false when its IoU with every object is under `limit`.
     """
@@ -193,5 +200,5 @@ def _false_deficit(candidates: Candidates, target: Target, classes: Tensor | Non
         groups = torch.zeros_like(labels) if classes is None else labels
         kept = batched_nms(boxes, candidates.logits[rows, labels].to(boxes.dtype), groups, _MATCH)
         rank = F.one_hot(groups[kept], candidates.logits.shape[1]).cumsum(0).gather(1, groups[kept, None])[:, 0]
-        kept = kept[rank <= max(count // (1 if classes is None else len(classes)), 2)]
-    return F.softplus(_MARGIN - candidates.logits[rows[kept], labels[kept]]).sum() / max(len(kept), 1)
+        wanted = rank <= max(count // (1 if classes is None else len(classes)), 2)
+    return candidates.logits[rows[kept[wanted]], labels[kept[wanted]]], rank[wanted]

@@ -56,14 +56,19 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def peak_megabytes(args: argparse.Namespace, ours: bool) -> float:
-    """Over two gradients, in a process of its own. On the CPU that includes Python, torch and the weights."""
+def peak_megabytes(args: argparse.Namespace, ours: bool) -> tuple[float, float]:
+    """In a process of its own: what two gradients add to the peak, and the peak with torch and the weights."""
+
+    def peak() -> float:
+        if torch.cuda.is_initialized():
+            return torch.cuda.max_memory_allocated() / 2**20
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
     estimator, x, y = contestant(args, ours)
+    loaded = peak()
     for _ in range(2):
         estimator.loss_gradient(x, y)
-    if torch.cuda.is_initialized():
-        return torch.cuda.max_memory_allocated() / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    return peak() - loaded, peak()
 
 
 def report_memory(args: argparse.Namespace) -> None:
@@ -71,7 +76,8 @@ def report_memory(args: argparse.Namespace) -> None:
     for ours in (False, True):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             peaks.append(fresh.submit(peak_megabytes, args, ours).result())
-    print(f"{'peak memory':<14}{peaks[0]:>8.0f} MB{peaks[1]:>8.0f} MB   {peaks[1] / peaks[0]:.2f} of the baseline's")
+    for name, theirs, own in zip(("memory added", "whole process"), *peaks, strict=True):
+        print(f"{name:<14}{theirs:>8.0f} MB{own:>8.0f} MB   {own / theirs:.2f} of the baseline's")
 
 
 def report_floor(detector: RobustDetector, x: np.ndarray, y: list[Any], tuned: np.ndarray) -> None:

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -54,6 +55,12 @@ def test_the_gate(command, capsys):
     assert command("evaluate", *flags[1:], "--attack=noise") == 0
     assert command("evaluate", *flags, "--eps=8/255") == 1
     assert "under 20" in capsys.readouterr().err
+
+
+def test_a_terminal_that_knows_only_ascii(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert command("evaluate", "--attack=none", "--out=café") == 0
+    assert rb"caf\xe9" in sys.stdout.buffer.getvalue()
 
 
 def test_models(capsys):

@@ -1,6 +1,7 @@
 """The `robust-det` command. Nothing heavy is imported until the arguments have been accepted."""
 
 import errno
+import io
 import os
 import shlex
 import sys
@@ -17,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     args = parser().parse_args(argv)
     args.command_line = shlex.join(["robust-det", *argv])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal lacks must not cost the table
     resumes = args.command in ("evaluate", "patch")
     try:
         return getattr(commands, args.command)(args)
