@@ -38,6 +38,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("attacks", "data", "ops", "report"):
+        return import_module(f"robust_det.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'robust_det' has no attribute {name!r}")
     return getattr(import_module(f"robust_det.{_HOMES[name]}"), name)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The comparisons in docs/attacks.md: `compare_attacks.py STUDY --out DIR [flags of robust-det evaluate]`.
+"""The comparisons in docs/strength.md: `compare_attacks.py STUDY --out DIR [flags of robust-det evaluate]`.
 
 Like that command it resumes, and it can run under torchrun.
 """
@@ -12,13 +12,12 @@ from robust_det import Results, cli
 
 STUDIES = {
     "strength": ["pgd", "apgd"],
-    "effort": ["pgd", "apgd:steps=2", "apgd:steps=3", "apgd:steps=4"],
     "objectives": [f"apgd:objective={name}" for name in ("vanish", "fabricate", "mislabel", "mislocalise")],
-    # A gradient costs about two forward passes, so 3 runs of 3 gradients and a last look cost 21 draws.
+    # A gradient costs about two forward passes, so 2 runs of 3 gradients and a last look cost 14 draws.
     "transforms": [
         name + options
         for name in ("spatial", "color")
-        for options in ("", ":steps=0,restarts=21", ":steps=0,restarts=1")
+        for options in (":restarts=2", ":steps=0,restarts=14", ":steps=0,restarts=1")
     ],
 }
 
@@ -35,7 +34,8 @@ def main() -> int:
         pgd = {entry["eps"]: entry["metrics"]["AP"] for entry in entries if entry["spec"] == "pgd"}
         for entry in (entry for entry in entries if entry["spec"] != "pgd" and pgd.get(entry["eps"])):
             ap, baseline = entry["metrics"]["AP"], pgd[entry["eps"]]
-            print(f"{entry['spec']} leaves {100 * ap:.2f} AP, {ap / baseline:.2f} of pgd's {100 * baseline:.2f}")
+            enough = next((step for step, left in enumerate(entry["ap_by_step"]) if left <= baseline), "no number of")
+            print(f"apgd leaves {100 * ap:.2f} AP, {ap / baseline:.2f} of pgd's, and matches it at {enough} gradients")
     return status
 
 

@@ -40,7 +40,7 @@ class APGD(PixelAttack):
         keep: str | None = None,
         quantize: bool = True,
     ) -> None:
-        super().__init__(estimator, eps, norm, quantize)
+        super().__init__(estimator, eps, norm=norm, quantize=quantize)
         self.steps, self.objective, self.momentum = steps, objective, momentum
         self.random_start, self.restarts, self.keep = random_start, restarts, keep
         self._schedule()

@@ -71,7 +71,9 @@ class PixelAttack(DetectorAttack):
 
     attack_params = [*EvasionAttack.attack_params, "eps", "norm", "quantize"]  # noqa: RUF012
 
-    def __init__(self, estimator: RobustDetector, eps: float | None, norm: Any, quantize: bool) -> None:
+    def __init__(
+        self, estimator: RobustDetector, eps: float | None = None, *, norm: Any = "inf", quantize: bool = True
+    ) -> None:
         super().__init__(estimator)
         self.eps = self._span * 2 / 255 if eps is None else eps
         self.norm, self.quantize = norm, quantize

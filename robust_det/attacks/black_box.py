@@ -19,11 +19,6 @@ from robust_det.targets import Target
 class Noise(PixelAttack):
     """The baseline: random noise that spends the whole budget."""
 
-    def __init__(
-        self, estimator: RobustDetector, eps: float | None = None, *, norm: Any = "inf", quantize: bool = True
-    ) -> None:
-        super().__init__(estimator, eps, norm, quantize)
-
     def _attack(
         self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
     ) -> list[Outcome]:
@@ -51,7 +46,7 @@ class Square(PixelAttack):
         queries: int = 100,
         quantize: bool = True,
     ) -> None:
-        super().__init__(estimator, eps, norm, quantize)
+        super().__init__(estimator, eps, norm=norm, quantize=quantize)
         if queries < 2:
             raise ValueError(f"queries must be 2 or more, not {queries}")
         self.queries = queries

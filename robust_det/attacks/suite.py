@@ -38,11 +38,6 @@ def pixel_attack(estimator: RobustDetector, name: str, ball: Ball, **options: An
 class Auto(PixelAttack):
     """Runs the suite and keeps, for each image, the result with the lowest `image_score`."""
 
-    def __init__(
-        self, estimator: RobustDetector, eps: float | None = None, *, norm: Any = "inf", quantize: bool = True
-    ) -> None:
-        super().__init__(estimator, eps, norm, quantize)
-
     def _attack(
         self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
     ) -> list[Outcome]:

@@ -22,7 +22,7 @@ class Canvas(Figure):
 
     def encoded(self, dpi: int = 100) -> bytes:
         buffer = io.BytesIO()
-        options = {"quality": 80, "subsampling": 0} if self.mime == "image/jpeg" else {}
+        options = {"quality": 75, "subsampling": 0} if self.mime == "image/jpeg" else {}
         self.savefig(buffer, format=self.mime.removeprefix("image/"), dpi=dpi, pil_kwargs=options)
         return buffer.getvalue()
 

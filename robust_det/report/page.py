@@ -74,6 +74,7 @@ def _gallery(results: Mapping[str, Any], folder: RunFolder) -> Iterator[str]:
     entry = charts.strongest([each for each in single_attacks(results) if each["worst"]])
     if entry is None:
         return
+    yield '<p class="note">Detections that score 0.5 or more, marked by what the attack did to each object.</p>'
     records, truth = Records(folder), folder.truth()
     for index in entry["worst"]:
         if not (path := folder.preview_path(entry["key"], index)).exists():

@@ -70,7 +70,7 @@ def plot_attack(
     figure = Canvas(4.2, 12.6 * aspect + 1.4, photo=True) if vertical else Canvas(11, 3.6 * aspect + 0.75, photo=True)
     titles = ("Clean", "Attacked", f"Change, magnified (at most {peak * 255:.3g}/255)")
     panels = figure.subplots(3, 1) if vertical else figure.subplots(1, 3)
-    for panel, pixels, title in zip(panels, (clean, attacked, 0.5 + change / (2 * peak)), titles, strict=True):
+    for panel, pixels, title in zip(panels, (clean, attacked, 0.5 + change / (5 * peak)), titles, strict=True):
         _show(panel, pixels, title)
     _legend(figure, Counter(fate for _, fate, _ in changed), columns=2 if vertical else 5)
     figure.draw_without_rendering()  # fixes the layout, so that labels can be measured
