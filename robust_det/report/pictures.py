@@ -68,7 +68,7 @@ def plot_attack(
 
     aspect = float(np.clip(clean.shape[0] / clean.shape[1], 0.3, 1.3))
     figure = Canvas(4.2, 12.6 * aspect + 1.4, photo=True) if vertical else Canvas(11, 3.6 * aspect + 0.75, photo=True)
-    titles = ("Clean", "Attacked", f"Change, magnified (at most {peak * 255:.3g}/255)")
+    titles = ("Clean", "Attacked", f"Change{', magnified' * (peak < 0.2)} (at most {peak * 255:.3g}/255)")
     panels = figure.subplots(3, 1) if vertical else figure.subplots(1, 3)
     for panel, pixels, title in zip(panels, (clean, attacked, 0.5 + change / (5 * peak)), titles, strict=True):
         _show(panel, pixels, title)
