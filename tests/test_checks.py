@@ -44,8 +44,10 @@ def test_zero_and_nan_gradients(run, attack, factor, message):
     assert "FAULTY" in str(results) and results.shortfalls(0.0)
 
 
-def test_still_improving(run):
-    assert "still improving" in run(attacks="pgd:eps_step=0.002", objective="vanish", steps=7)[1]["convergence"]
+@pytest.mark.parametrize("every_step", [False, True], ids=["by the objective", "by AP"])
+def test_still_improving(run, every_step):
+    _, warnings = run(attacks="pgd:eps_step=0.002", objective="ap", steps=3, every_step=every_step)
+    assert "still improving" in warnings["convergence"]
 
 
 def test_black_box_beating_the_iterative_attack(run):

@@ -1,5 +1,6 @@
 """Runs the examples in the README and the docs, with small stand-ins for whatever they would download."""
 
+import json
 import re
 import shlex
 import shutil
@@ -32,8 +33,12 @@ def stand_ins(tmp_path, monkeypatch):
     def small(model):
         return (None, None) if isinstance(model, Adapter) else (48, 64)
 
+    document = json.loads(discover.SAMPLE.read_text())
+    document |= {"images": document["images"][1:2], "annotations": document["annotations"][1:4]}  # the coffee
     for name in ("my-data", "other-data"):
-        shutil.copytree(discover.SAMPLE.parent, tmp_path / name)
+        folder = shutil.copytree(discover.SAMPLE.parent, tmp_path / name)
+        (folder / discover.SAMPLE.name).write_text(json.dumps(document))
+    monkeypatch.setattr(discover, "SAMPLE", folder / discover.SAMPLE.name)
     monkeypatch.setattr(registry, "_adapt", lambda model, *_, adapt=registry._adapt: adapt(model, *small(model), None))
     monkeypatch.setattr(registry, "build", torchvision)
     monkeypatch.setattr(huggingface, "load", hugging_face)

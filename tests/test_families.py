@@ -60,7 +60,7 @@ def test_family(name, make, tmp_path):
     before, detector = snapshot(network.train()), make(model)
 
     assert_same_detections(detector.predict(x)[0], theirs)
-    for objective in ("training", "ap"):
+    for objective in ("training", smooth_objective):
         detector.set_params(objective=objective)
         attack = ProjectedGradientDescent(detector, eps=2e-5, eps_step=2e-5, max_iter=1, verbose=False)
         assert detector.compute_loss(attack.generate(x=x, y=y), y) > detector.compute_loss(x, y)
@@ -68,7 +68,6 @@ def test_family(name, make, tmp_path):
 
     network.double()
     x = x.astype(np.float64) * 0.98 + np.random.default_rng(0).uniform(0, 0.02, x.shape)  # no ties in max pooling
-    detector.set_params(objective=smooth_objective)
     gradient = detector.loss_gradient(x, y)
     step = 1e-8 * (np.sign(gradient) + np.random.default_rng(1).normal(size=x.shape))
     slope = (detector.compute_loss(x + step, y) - detector.compute_loss(x - step, y)) / 2

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -43,8 +44,16 @@ def wanted(data, tmp_path_factory):
 def start(launcher, data, out):
     command = [sys.executable, *launcher, "-m", "robust_det", *FLAGS, f"--data={data}", f"--out={out}"]
     environment = os.environ | {"TOY_DELAY": "0.04", "OMP_NUM_THREADS": "1"}
+    # A job in a shell's background inherits an ignored SIGINT.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(
-        command, cwd=TESTS, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        command,
+        preexec_fn=listen,
+        cwd=TESTS,
+        env=environment,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
     )
 
 
