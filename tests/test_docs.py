@@ -38,7 +38,6 @@ def stand_ins(tmp_path, monkeypatch):
     for name in ("my-data", "other-data"):
         folder = shutil.copytree(discover.SAMPLE.parent, tmp_path / name)
         (folder / discover.SAMPLE.name).write_text(json.dumps(document))
-    monkeypatch.setattr(discover, "SAMPLE", folder / discover.SAMPLE.name)
     monkeypatch.setattr(registry, "_adapt", lambda model, *_, adapt=registry._adapt: adapt(model, *small(model), None))
     monkeypatch.setattr(registry, "build", torchvision)
     monkeypatch.setattr(huggingface, "load", hugging_face)
