@@ -51,10 +51,8 @@ def art_estimator(detector: RobustDetector) -> Any:
     if not isinstance(adapter, TorchvisionAdapter):
         return None
     model = copy.deepcopy(detector.model)
-    for (
-        name,
-        weight,
-    ) in model.named_parameters():  # torchvision freezes these for trained weights, which spares ART work
+    for name, weight in model.named_parameters():
+        # torchvision freezes these for trained weights, which spares ART work.
         weight.requires_grad_(not name.startswith(("backbone.body.conv1", "backbone.body.layer1")))
     model.transform.min_size, model.transform.max_size = (adapter.transform.min_size,), adapter.transform.max_size
     return PyTorchObjectDetector(

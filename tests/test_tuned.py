@@ -1,15 +1,36 @@
 """The tuned layers against the stock ones."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 import zoo
 from torch import nn
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.models.detection.rpn import RPNHead
+from torchvision.models.resnet import Bottleneck
+from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 
-from robust_det.detectors.tuned import conv
-from robust_det.detectors.tuned.bottleneck import FrozenBottleneck
+from robust_det.detectors.tuned import buffers, conv, kernels, pyramid, resnet
 from robust_det.detectors.tuned.regions import GatheringRoIAlign
+from robust_det.detectors.tuned.rewrite import tune
+
+
+@pytest.fixture(autouse=True)
+def small_strips(monkeypatch):
+    """So that these small maps take the paths of large ones."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(buffers, "_STRIP", 4096)
+    monkeypatch.setattr(buffers, "_HUGE_BYTES", 4096)
+    monkeypatch.setattr(kernels, "_WINOGRAD_VALUES", 12_000)
+
+
+def tuned_copy(module):
+    return tune(nn.Sequential(copy.deepcopy(module.eval().requires_grad_(False))), torch.device("cpu"))[0]
+
+
+def holds(module, kind):
+    return any(isinstance(layer, kind) for layer in module.modules())
 
 
 def assert_same_function(tuned, stock, inputs, sparse=False):
@@ -24,12 +45,12 @@ def assert_same_function(tuned, stock, inputs, sparse=False):
 @pytest.mark.parametrize("winograd", [True, False])
 @pytest.mark.parametrize("sparse", [True, False])
 @pytest.mark.parametrize(
-    "geometry", [(1, 1, 0), (1, 2, 0), (3, 1, 1), (3, 2, 1), (3, 1, 2, 2), (3, 1, 1, 1, 4), (7, 2, 3)]
+    "geometry",
+    [(1, 1, 0), (1, 2, 0), (3, 1, 1), (3, 2, 1), (3, 1, 2, 2), (3, 1, 1, 1, 4), (7, 2, 3), (4, 3, 0), (3, (1, 2), 2)],
 )
 def test_convolution(geometry, sparse, winograd, monkeypatch):
     if not winograd:
-        monkeypatch.setattr(conv, "has_winograd", lambda: False)
-    torch.manual_seed(0)
+        monkeypatch.setattr(kernels, "has_winograd", lambda: False)
     layer, norm = nn.Conv2d(16, 24, *geometry), nn.BatchNorm2d(24).eval().requires_grad_(False)
     for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         values.uniform_(0.5, 1.5)
@@ -38,8 +59,46 @@ def test_convolution(geometry, sparse, winograd, monkeypatch):
     assert_same_function(tuned, nn.Sequential(layer, norm, nn.ReLU()), [x], sparse)
 
 
+@pytest.mark.parametrize("with_shortcut", [True, False])
+def test_resnet_stem_and_stage_leave_their_input_alone(with_shortcut):
+    shortcut = nn.Sequential(nn.Conv2d(16, 16, 1, 2), nn.BatchNorm2d(16))
+    stage = nn.Sequential(Bottleneck(16, 4, 2, shortcut) if with_shortcut else Bottleneck(16, 4), Bottleneck(16, 4))
+    stock = nn.Sequential(nn.Conv2d(3, 16, 7, 2, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1), stage)
+    tuned = tuned_copy(stock)
+    assert holds(tuned, resnet.FrozenStem) and holds(tuned, resnet.FrozenStage)
+
+    def with_skip(model):
+        def run(x):
+            stem = model[:4](x)
+            return torch.cat([model[4](stem).flatten(2), stem.flatten(2)], 2)
+
+        return run
+
+    assert_same_function(with_skip(tuned), with_skip(stock), [torch.randn(2, 3, 45, 62, requires_grad=True)])
+
+
+@pytest.mark.parametrize(("norm", "depth"), [(None, 1), (nn.BatchNorm2d, 2)])
+@pytest.mark.parametrize("sizes", [[(24, 32), (12, 16), (6, 8)], [(23, 32), (12, 15), (6, 8)]])
+def test_pyramid_and_proposal_head(norm, depth, sizes):
+    stock = nn.ModuleList([FeaturePyramidNetwork([4, 5, 6], 16, norm_layer=norm), RPNHead(16, 3, depth)])
+    for layer in stock[1].modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.reset_parameters()  # torchvision's tiny weights would hide an error under the tolerance
+    tuned = tuned_copy(nn.Sequential(*stock))
+    assert holds(tuned, pyramid.InPlacePyramid) and holds(tuned, pyramid.SparseProposalHead) == (depth == 1)
+
+    def outputs(fpn, head):
+        def run(*maps):
+            levels = zip(*head(list(fpn(dict(zip("012", maps, strict=True))).values())), strict=True)
+            return torch.cat([torch.cat(pair, 1).flatten(2) for pair in levels], 2)
+
+        return run
+
+    maps = [torch.randn(2, 4 + level, *size, requires_grad=True) for level, size in enumerate(sizes)]
+    assert_same_function(outputs(*tuned), outputs(*stock), maps, sparse=True)
+
+
 def test_roi_align_also_past_the_edge():
-    torch.manual_seed(0)
     maps = [torch.randn(1, 8, 320 // stride, 384 // stride, requires_grad=True) for stride in (4, 8, 16)]
     corners = torch.rand(60, 2) * 380 - 20
     boxes = [torch.cat([corners, corners + torch.rand(60, 2) ** 2 * 400], 1)]
@@ -59,9 +118,9 @@ def test_whole_models_agree_on_gradient_signs(build, objective, make):
     ours, wanted = tuned.loss_gradient(x, y), plain.loss_gradient(x, y)
     assert np.mean((np.sign(ours) == np.sign(wanted))[wanted != 0]) >= 0.995  # a shallow model sees only so far
     for detector, fused in ((tuned, True), (plain, False)):
-        layers = detector._pipeline()._adapter(tuned=True).model.modules()
-        assert any(isinstance(layer, FrozenBottleneck) for layer in layers) == fused
-    assert not any(isinstance(layer, conv.FrozenConv) for layer in model.modules())
+        twin = detector._pipeline()._adapter(tuned=True).model
+        assert holds(twin, resnet.FrozenStage) == fused and holds(twin, nn.Conv2d) != fused
+    assert not holds(model, conv.FrozenConv)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +132,8 @@ def test_whole_models_agree_on_gradient_signs(build, objective, make):
         lambda body: setattr(body.bn1, "eps", 0.1),
         lambda body: body.layer1.__setitem__(1, nn.Identity()),
         lambda body: body.layer1[0].conv2.register_forward_hook(lambda module, inputs, out: out * 2),
+        lambda body: body.layer1.register_forward_hook(lambda module, inputs, out: out * 2),
+        lambda body: body.maxpool.register_forward_hook(lambda module, inputs, out: out * 2),
     ],
 )
 def test_it_follows_the_callers_changes(change, make):

@@ -1,4 +1,4 @@
-"""RetinaNet's focal loss without its two dozen temporaries, each as large as the logits."""
+"""RetinaNet's class head and focal loss without their two dozen temporaries, each as large as the logits."""
 
 from typing import Any
 
@@ -8,13 +8,18 @@ from torch.nn import functional as F
 from torchvision.models.detection.retinanet import RetinaNetClassificationHead
 from torchvision.ops import sigmoid_focal_loss
 
-from robust_det.detectors.tuned.conv import empty, runs_tuned
+from robust_det.detectors.tuned.buffers import empty, runs_tuned, transpose_into
 
 _NEGATIVE_WEIGHT = 0.75  # 1 - alpha; gamma is 2
 _STRIP = 1 << 17
 
 
 class StripwiseFocalHead(RetinaNetClassificationHead):
+    def forward(self, x: list[Tensor]) -> Tensor:
+        if not runs_tuned(x[0]):
+            return super().forward(x)
+        return _ByPixel.apply(*(self.cls_logits(self.conv(level)) for level in x)).view(len(x[0]), -1, self.num_classes)
+
     def compute_loss(self, targets: list[Any], outputs: dict[str, Tensor], matches: list[Tensor]) -> Tensor:
         if not runs_tuned(outputs["cls_logits"]) or len(targets) > 1:
             return super().compute_loss(targets, outputs, matches)
@@ -23,6 +28,27 @@ class StripwiseFocalHead(RetinaNetClassificationHead):
         ignored = (matched == self.BETWEEN_THRESHOLDS).nonzero()[:, 0]
         total = _Focal.apply(outputs["cls_logits"].squeeze(0), rows, targets[0]["labels"][matched[rows]], ignored)
         return total / max(1, len(rows))
+
+
+class _ByPixel(torch.autograd.Function):
+    """Maps of (N, channels, H, W) as one (N, pixels, channels), in one copy."""
+
+    @staticmethod
+    def forward(ctx: Any, *maps: Tensor) -> Tensor:
+        ctx.shapes, ctx.pixels = [each.shape for each in maps], [each[0, 0].numel() for each in maps]
+        out = empty(len(maps[0]), sum(ctx.pixels), maps[0].shape[1])
+        for index, image in enumerate(out):
+            for part, each in zip(image.split(ctx.pixels), maps, strict=True):
+                transpose_into(part, each[index].flatten(1))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        maps = [empty(*shape) for shape in ctx.shapes]
+        for index, image in enumerate(gradient):
+            for part, each in zip(image.split(ctx.pixels), maps, strict=True):
+                transpose_into(each[index].flatten(1), part)
+        return tuple(maps)
 
 
 class _Focal(torch.autograd.Function):

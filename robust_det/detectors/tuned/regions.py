@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import MultiScaleRoIAlign, poolers
 
-from robust_det.detectors.tuned.conv import empty, runs_tuned
+from robust_det.detectors.tuned.buffers import empty, runs_tuned, transpose_into
 
 
 def _rows_with_gradient(gradient: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class _Gather(torch.autograd.Function):
         ctx.shapes, ctx.cells = [each.shape for each in maps], [each[0, 0].numel() for each in maps]
         table = empty(sum(ctx.cells), maps[0].shape[1])
         for part, each in zip(table.split(ctx.cells), maps, strict=True):
-            _transpose_into(part, each[0].flatten(1))
+            transpose_into(part, each[0].flatten(1))
         pooled = F.embedding_bag(places.flatten(0, 1), table, per_sample_weights=weights.flatten(0, 1), mode="sum")
         return pooled.view(*places.shape[:2], -1).transpose(1, 2).contiguous()
 
@@ -103,12 +103,5 @@ class _Gather(torch.autograd.Function):
         )
         maps = [empty(*shape) for shape in ctx.shapes]
         for each, part in zip(maps, table.split(ctx.cells), strict=True):
-            _transpose_into(each[0].flatten(1), part)
+            transpose_into(each[0].flatten(1), part)
         return None, None, *maps
-
-
-def _transpose_into(out: Tensor, matrix: Tensor) -> None:
-    """In strips that fit the cache, which is several times faster than one strided copy."""
-    axis = int(matrix.shape[1] > matrix.shape[0])
-    for target, source in zip(out.split(512, 1 - axis), matrix.split(512, axis), strict=True):
-        target.copy_(source.T)

@@ -7,13 +7,15 @@ from torch import nn
 from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.detection.retinanet import RetinaNetClassificationHead
+from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.resnet import Bottleneck
-from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d, MultiScaleRoIAlign
 
-from robust_det.detectors.tuned.bottleneck import FrozenBottleneck
 from robust_det.detectors.tuned.conv import FrozenConv
 from robust_det.detectors.tuned.focal import StripwiseFocalHead
+from robust_det.detectors.tuned.pyramid import InPlacePyramid, SparseProposalHead
 from robust_det.detectors.tuned.regions import FrozenLinear, GatheringRoIAlign
+from robust_det.detectors.tuned.resnet import FrozenStage, FrozenStem
 
 # Only these libraries' modules are known to do nothing with a convolution but call it.
 _KNOWN_LIBRARIES = ("torch", "torchvision")
@@ -34,7 +36,9 @@ def _rewrite(parent: nn.Module, path: str) -> None:
         if child is None:
             continue
         if _is_bottleneck(child):
-            setattr(parent, name, FrozenBottleneck(child))
+            setattr(parent, name, FrozenStage([child]))
+        elif _runs_in_order(parent) and _is_stage(child):
+            setattr(parent, name, FrozenStage(list(child)))
         elif known and _is_conv(child):
             setattr(parent, name, FrozenConv(child, sparse=sparse))
         elif type(parent) is TwoMLPHead and _is(child, nn.Linear):
@@ -42,14 +46,35 @@ def _rewrite(parent: nn.Module, path: str) -> None:
         elif _is(child, MultiScaleRoIAlign) and child.sampling_ratio > 0:  # type: ignore[operator]
             setattr(parent, name, GatheringRoIAlign(child))
         else:
-            if type(child) is RetinaNetClassificationHead:
-                child.__class__ = StripwiseFocalHead
             _rewrite(child, f"{path}.{name}")
+            setattr(parent, name, _with_own_forward(child))
+
+
+def _with_own_forward(module: Any) -> nn.Module:
+    """For a module whose layers have been rewritten already."""
+    if _is(module, RetinaNetClassificationHead):
+        module.__class__ = StripwiseFocalHead
+    elif _is(module, FeaturePyramidNetwork):
+        if all(conv is not None and not conv.relu for conv in map(_only_conv, module.inner_blocks)):
+            module.__class__ = InPlacePyramid
+    elif _is(module, RPNHead):
+        hidden, *outputs = map(_only_conv, (module.conv, module.cls_logits, module.bbox_pred))
+        plain = [conv for conv in outputs if conv and conv.pointwise and not conv.strided and not conv.relu]
+        if hidden and hidden.same_3x3 and hidden.relu and len(plain) == 2:
+            return SparseProposalHead(hidden, *plain)
+    return module
+
+
+def _only_conv(module: nn.Module) -> FrozenConv | None:
+    """The convolution in a module that does nothing else."""
+    layers = [layer for layer in module.modules() if not (_runs_in_order(layer) or type(layer) is nn.Identity)]
+    alone = len(layers) == 1 and all(map(_unhooked, module.modules()))
+    return layers[0] if alone and isinstance(layers[0], FrozenConv) else None
 
 
 def _fuse_chain(chain: Any, sparse: bool) -> None:
-    """Merge each run of convolution, batch norm and ReLU, leaving identities so that names and indices hold."""
-    names, layers = list(chain._modules), [*chain._modules.values(), None, None]
+    """Merge each run of convolution, batch norm, ReLU and pooling, leaving identities so that names hold."""
+    names, layers = list(chain._modules), [*chain._modules.values(), None, None, None]
     tapped = getattr(chain, "return_layers", ())
     for i, name in enumerate(names):
         if not _is_conv(layers[i]):
@@ -58,8 +83,13 @@ def _fuse_chain(chain: Any, sparse: bool) -> None:
         norm = layers[end] if _is_norm(layers[end]) and names[end - 1] not in tapped else None
         end += norm is not None
         relu = _is(layers[end], nn.ReLU) and names[end - 1] not in tapped
-        setattr(chain, name, FrozenConv(layers[i], norm, relu, sparse))
-        for merged in names[i + 1 : end + relu]:
+        end += relu
+        pool = (
+            relu and _is(layers[end], nn.MaxPool2d) and not layers[end].return_indices and names[end - 1] not in tapped
+        )
+        fused = FrozenStem(layers[i], norm, layers[end]) if pool else FrozenConv(layers[i], norm, relu, sparse)
+        setattr(chain, name, fused)
+        for merged in names[i + 1 : end + pool]:
             setattr(chain, merged, nn.Identity())
 
 
@@ -91,6 +121,10 @@ def _is_norm(module: Any) -> bool:
     if _is(module, nn.BatchNorm2d):
         return module.affine and module.track_running_stats
     return frozen or _is(module, FrozenBatchNorm2d)
+
+
+def _is_stage(module: Any) -> bool:
+    return _is(module, nn.Sequential) and len(module) > 0 and all(map(_is_bottleneck, module))
 
 
 def _is_bottleneck(block: Any) -> bool:
