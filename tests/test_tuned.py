@@ -7,11 +7,13 @@ import pytest
 import torch
 import zoo
 from torch import nn
+from torchvision.models.detection import RetinaNet
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 
-from robust_det.detectors.tuned import buffers, conv, kernels, pyramid, resnet
+from robust_det.detectors.tuned import box_tower, buffers, conv, kernels, pyramid, resnet
 from robust_det.detectors.tuned.regions import GatheringRoIAlign
 from robust_det.detectors.tuned.rewrite import tune
 
@@ -22,7 +24,8 @@ def small_strips(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(buffers, "_STRIP", 4096)
     monkeypatch.setattr(buffers, "_HUGE_BYTES", 4096)
-    monkeypatch.setattr(kernels, "_WINOGRAD_VALUES", 12_000)
+    monkeypatch.setattr(kernels, "_STRIP_VALUES", 12_000)
+    monkeypatch.setattr(kernels, "_PRODUCT_PIXELS", 200)
 
 
 def tuned_copy(module):
@@ -96,6 +99,23 @@ def test_pyramid_and_proposal_head(norm, depth, sizes):
 
     maps = [torch.randn(2, 4 + level, *size, requires_grad=True) for level, size in enumerate(sizes)]
     assert_same_function(outputs(*tuned), outputs(*stock), maps, sparse=True)
+
+
+@pytest.mark.parametrize("boxes", [[], [[70, 80, 86, 96]], [[0, 0, 16, 16], [100, 20, 128, 44]]])
+def test_the_box_tower_gives_the_same_loss_from_a_crop(boxes, make):
+    backbone = nn.Conv2d(3, 16, 4, 4)
+    model = RetinaNet(backbone, 2, 128, 128, anchor_generator=AnchorGenerator(((16, 24),), ((1.0,),)))
+    for layer in model.head.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)
+    x = torch.rand(1, 3, 128, 128).numpy()
+    y = [{"boxes": np.array(boxes, np.float32).reshape(-1, 4), "labels": np.ones(len(boxes), int)}]
+    tuned, plain = (make(model, attack_losses=["bbox_regression"], tuned=switch) for switch in (True, False))
+    assert holds(tuned._pipeline()._adapter(tuned=True).model, box_tower.LazyBoxHead)
+    wanted = plain.loss_gradient(x, y)
+    assert wanted.any() == bool(boxes)
+    np.testing.assert_allclose(tuned.loss_gradient(x, y), wanted, atol=1e-3 * np.abs(wanted).max())
+    assert tuned.compute_loss(torch.tensor(x, requires_grad=True), y).requires_grad
 
 
 def test_roi_align_also_past_the_edge():

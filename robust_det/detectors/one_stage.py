@@ -11,6 +11,7 @@ from torchvision.ops import box_iou, clip_boxes_to_image
 
 from robust_det.detectors.adapter import Candidates
 from robust_det.detectors.torchvision_base import TorchvisionAdapter, at_least_float32, resized_targets
+from robust_det.detectors.tuned.box_tower import LazyBoxHead
 from robust_det.targets import Target
 from robust_det.transform import scale_boxes
 
@@ -42,13 +43,15 @@ class RetinaNetAdapter(TorchvisionAdapter):
         return found
 
     def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
-        batch, heads = self._heads(images)
+        batch, heads = self._heads(images, for_loss=True)
         return [self._loss(*pair) for pair in zip(heads, resized_targets(targets, images, batch), strict=True)]
 
-    def _heads(self, images: list[Tensor]) -> tuple[Any, list[_Heads]]:
+    def _heads(self, images: list[Tensor], for_loss: bool = False) -> tuple[Any, list[_Heads]]:
         batch, features = self._features(images)
         maps = list(features.values())
-        outputs = {name: at_least_float32(value) for name, value in self.model.head(maps).items()}
+        head = self.model.head
+        run = head.outputs_for_loss if for_loss and isinstance(head, LazyBoxHead) else head
+        outputs = {name: at_least_float32(value) for name, value in run(maps).items()}
         anchors = self.model.anchor_generator(batch, [at_least_float32(level[:, :0]) for level in maps])
         cells = [level.shape[2] * level.shape[3] for level in maps]
         per_level = [count * (len(anchors[0]) // sum(cells)) for count in cells]

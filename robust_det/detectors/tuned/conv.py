@@ -48,7 +48,7 @@ class FrozenConv(nn.Module):
             x, bias = x[:, :, ::rows, ::columns], self.bias[:, None, None]
             out = empty(len(x), len(bias), *x.shape[2:]).copy_(bias) if add_to is None else add_to.add_(bias)
             for image, result in zip(x, out, strict=True):
-                result.flatten(1).addmm_(self.weight.flatten(1), image.flatten(1))
+                kernels.add_product(result, self.weight.flatten(1), image)
         elif self._use_winograd(x):
             out = kernels.winograd(x, self.weight, self.bias)
         else:
@@ -60,7 +60,7 @@ class FrozenConv(nn.Module):
         if self.pointwise and self.geometry[0] == (1, 1):
             out = empty(*shape) if add_to is None else add_to
             for image, result in zip(gradient, out, strict=True):
-                result.flatten(1).addmm_(self.weight.flatten(1).T, image.flatten(1), beta=add_to is not None)
+                kernels.add_product(result, self.weight.flatten(1).T, image, overwrite=add_to is None)
             return out
         if self.strided or self.pointwise:
             out = empty(*shape).zero_() if add_to is None else add_to

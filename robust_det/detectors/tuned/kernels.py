@@ -1,6 +1,7 @@
 """Convolutions and their transposes on (C, H, W) maps, for the cases where torch's own are slow."""
 
 from functools import cache
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -8,7 +9,8 @@ from torch import Tensor
 from robust_det.detectors.tuned.buffers import empty
 
 _WINOGRAD_TILE = 6
-_WINOGRAD_VALUES = 1 << 22  # in one call; NNPACK keeps a workspace of about twice as many for good
+_STRIP_VALUES = 1 << 22  # also bounds the workspace that NNPACK keeps for good
+_PRODUCT_PIXELS = 1024
 
 
 @cache
@@ -20,7 +22,7 @@ def has_winograd() -> bool:
 def winograd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A 3x3 convolution that keeps the size of a batch of maps."""
     count, channels, height, width = x.shape
-    strips = -(-max(channels, len(weight)) * height * width // _WINOGRAD_VALUES)
+    strips = -(-max(channels, len(weight)) * height * width // _STRIP_VALUES)
     if count == strips == 1:
         return torch._nnpack_spatial_convolution(x.contiguous(), weight, bias, [1, 1])
     out = empty(count, len(weight), height, width)
@@ -38,20 +40,28 @@ def winograd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
+def add_product(out: Tensor, weight: Tensor, x: Tensor, overwrite: bool = False) -> None:
+    """Add a 1x1 convolution to `out`. One that narrows is faster in strips, which keep `x` in the cache."""
+    pixels = _PRODUCT_PIXELS if len(x) >= len(out) else x[0].numel()
+    for target, source in zip(out.flatten(1).split(pixels, 1), x.flatten(1).split(pixels, 1), strict=True):
+        target.addmm_(weight, source, beta=not overwrite)
+
+
 def add_transposed(
     out: Tensor, gradient: Tensor, weight: Tensor, stride: tuple[int, int], padding: tuple[int, int]
 ) -> None:
-    """Add a strided convolution's input gradient to `out`, by one matrix product for each row of the kernel."""
-    _, channels, rows, columns = weight.shape
-    taps = empty(columns, channels, *gradient.shape[1:])
-    for row in range(rows):
-        torch.mm(
-            weight[:, :, row].permute(2, 1, 0).flatten(0, 1), gradient.flatten(1), out=taps.view(columns * channels, -1)
-        )
-        from_y, to_y = _overlap(row - padding[0], stride[0], gradient.shape[1], out.shape[1])
-        for column, tap in enumerate(taps):
-            from_x, to_x = _overlap(column - padding[1], stride[1], gradient.shape[2], out.shape[2])
-            out[:, to_y, to_x].add_(tap[:, from_y, from_x])
+    """Add a strided convolution's input gradient to `out`: one matrix product gives every tap of a strip."""
+    rows = max(_STRIP_VALUES // weight[0].numel() // gradient.shape[2], 1)
+    for index, strip in enumerate(gradient.split(rows, 1)):
+        taps = empty(weight[0].numel(), *strip.shape[1:])
+        add_product(taps, weight.flatten(1).T, strip, overwrite=True)
+        taps = taps.unflatten(0, weight.shape[1:])
+        for row, column in product(*map(range, weight.shape[2:])):
+            from_y, to_y = _overlap(
+                index * rows * stride[0] + row - padding[0], stride[0], strip.shape[1], out.shape[1]
+            )
+            from_x, to_x = _overlap(column - padding[1], stride[1], strip.shape[2], out.shape[2])
+            out[:, to_y, to_x].add_(taps[:, row, column, from_y, from_x])
 
 
 def _overlap(offset: int, stride: int, count: int, size: int) -> tuple[slice, slice]:

@@ -6,11 +6,17 @@ import torch
 from torch import nn
 from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
-from torchvision.models.detection.retinanet import RetinaNetClassificationHead
+from torchvision.models.detection.retinanet import (
+    RetinaNet,
+    RetinaNetClassificationHead,
+    RetinaNetHead,
+    RetinaNetRegressionHead,
+)
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d, MultiScaleRoIAlign
 
+from robust_det.detectors.tuned.box_tower import LazyBoxHead
 from robust_det.detectors.tuned.conv import FrozenConv
 from robust_det.detectors.tuned.focal import StripwiseFocalHead
 from robust_det.detectors.tuned.pyramid import InPlacePyramid, SparseProposalHead
@@ -24,6 +30,8 @@ _TIMM_EXTRAS = ("se", "drop_block", "aa", "drop_path")
 
 def tune(twin: nn.Module, device: torch.device) -> nn.Module:
     _rewrite(twin, path="")
+    if _has_local_box_tower(twin):
+        twin.head.__class__ = LazyBoxHead
     return twin.to(memory_format=torch.channels_last) if device.type == "cuda" else twin  # type: ignore
 
 
@@ -63,6 +71,15 @@ def _with_own_forward(module: Any) -> nn.Module:
         if hidden and hidden.same_3x3 and hidden.relu and len(plain) == 2:
             return SparseProposalHead(hidden, *plain)
     return module
+
+
+def _has_local_box_tower(model: Any) -> bool:
+    if not (_is(model, RetinaNet) and _is(model.head, RetinaNetHead)):
+        return False
+    tower = model.head.regression_head
+    if not (_is(tower, RetinaNetRegressionHead) and _is(tower.conv, nn.Sequential) and _is(tower.bbox_reg, FrozenConv)):
+        return False
+    return all(conv and conv.same_3x3 for conv in map(_only_conv, [*tower.conv, tower.bbox_reg]))
 
 
 def _only_conv(module: nn.Module) -> FrozenConv | None:
