@@ -41,9 +41,8 @@ def winograd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def add_product(out: Tensor, weight: Tensor, x: Tensor, overwrite: bool = False) -> None:
-    """Add a 1x1 convolution to `out`. One that narrows is faster in strips, which keep `x` in the cache."""
-    pixels = _PRODUCT_PIXELS if len(x) >= len(out) else x[0].numel()
-    for target, source in zip(out.flatten(1).split(pixels, 1), x.flatten(1).split(pixels, 1), strict=True):
+    """Add a 1x1 convolution to `out`, in strips that stay in the cache."""
+    for target, source in zip(*(each.flatten(1).split(_PRODUCT_PIXELS, 1) for each in (out, x)), strict=True):
         target.addmm_(weight, source, beta=not overwrite)
 
 

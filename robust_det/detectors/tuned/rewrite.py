@@ -46,7 +46,7 @@ def _rewrite(parent: nn.Module, path: str) -> None:
         if _is_bottleneck(child):
             setattr(parent, name, FrozenStage([child]))
         elif _runs_in_order(parent) and _is_stage(child):
-            setattr(parent, name, FrozenStage(list(child)))
+            setattr(parent, name, FrozenStage(child._modules.values()))
         elif known and _is_conv(child):
             setattr(parent, name, FrozenConv(child, sparse=sparse))
         elif type(parent) is TwoMLPHead and _is(child, nn.Linear):
@@ -91,7 +91,8 @@ def _only_conv(module: nn.Module) -> FrozenConv | None:
 
 def _fuse_chain(chain: Any, sparse: bool) -> None:
     """Merge each run of convolution, batch norm, ReLU and pooling, leaving identities so that names hold."""
-    names, layers = list(chain._modules), [*chain._modules.values(), None, None, None]
+    names = list(chain._modules)
+    layers: list[Any] = [*chain._modules.values(), None, None, None]
     tapped = getattr(chain, "return_layers", ())
     for i, name in enumerate(names):
         if not _is_conv(layers[i]):
