@@ -55,7 +55,8 @@ def _rewrite(parent: nn.Module, path: str) -> None:
             setattr(parent, name, GatheringRoIAlign(child))
         else:
             _rewrite(child, f"{path}.{name}")
-            setattr(parent, name, _with_own_forward(child))
+            if (faster := _with_own_forward(child)) is not child:
+                setattr(parent, name, faster)
 
 
 def _with_own_forward(module: Any) -> nn.Module:
@@ -102,12 +103,10 @@ def _fuse_chain(chain: Any, sparse: bool) -> None:
         end += norm is not None
         relu = _is(layers[end], nn.ReLU) and names[end - 1] not in tapped
         end += relu
-        pool = (
-            relu and _is(layers[end], nn.MaxPool2d) and not layers[end].return_indices and names[end - 1] not in tapped
-        )
-        fused = FrozenStem(layers[i], norm, layers[end]) if pool else FrozenConv(layers[i], norm, relu, sparse)
+        stem = relu and layers[i].stride != (1, 1) and _is_pool(layers[end]) and names[end - 1] not in tapped
+        fused = FrozenStem(layers[i], norm, layers[end]) if stem else FrozenConv(layers[i], norm, relu, sparse)
         setattr(chain, name, fused)
-        for merged in names[i + 1 : end + pool]:
+        for merged in names[i + 1 : end + stem]:
             setattr(chain, merged, nn.Identity())
 
 
@@ -131,6 +130,10 @@ def _is(module: Any, kind: type) -> bool:
 
 def _is_conv(module: Any) -> bool:
     return _is(module, nn.Conv2d) and module.padding_mode == "zeros" and not isinstance(module.padding, str)
+
+
+def _is_pool(module: Any) -> bool:
+    return _is(module, nn.MaxPool2d) and not module.return_indices
 
 
 def _is_norm(module: Any) -> bool:
