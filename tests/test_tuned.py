@@ -26,6 +26,7 @@ def small_strips(monkeypatch):
     monkeypatch.setattr(buffers, "_HUGE_BYTES", 4096)
     monkeypatch.setattr(kernels, "_STRIP_VALUES", 12_000)
     monkeypatch.setattr(kernels, "_PRODUCT_PIXELS", 200)
+    monkeypatch.setattr(conv, "_WINOGRAD_PIXELS", 400)
 
 
 def tuned_copy(module):

@@ -11,6 +11,7 @@ from robust_det.detectors.tuned import kernels
 from robust_det.detectors.tuned.buffers import Mask, empty, runs_tuned
 
 _SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting only those is faster
+_WINOGRAD_PIXELS = 1000  # NNPACK transforms the weights on every call, which a smaller map does not pay back
 
 
 class FrozenConv(nn.Module):
@@ -80,8 +81,8 @@ class FrozenConv(nn.Module):
         return conv2d_input(shape, self.weight, gradient, *self.geometry).contiguous()
 
     def _use_winograd(self, x: Tensor) -> bool:
-        # NNPACK transforms the weights on every call, which a small map does not pay back.
-        return self.same_3x3 and x.shape[2] * x.shape[3] >= 400 and x.shape[1] >= 16 and kernels.has_winograd()
+        large = x.shape[2] * x.shape[3] >= _WINOGRAD_PIXELS and x.shape[1] >= 16
+        return self.same_3x3 and large and kernels.has_winograd()
 
 
 class _Convolve(torch.autograd.Function):
