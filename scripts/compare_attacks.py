@@ -13,11 +13,11 @@ from robust_det import Results, cli
 STUDIES = {
     "strength": ["pgd", "apgd"],
     "objectives": [f"apgd:objective={name}" for name in ("vanish", "fabricate", "mislabel", "mislocalise")],
-    # A gradient costs about two forward passes, so 2 runs of 3 gradients and a last look cost 14 draws.
+    # A gradient costs about two forward passes, so the default 8 corners and 2 runs of 3 steps cost 22 draws.
     "transforms": [
         name + options
         for name in ("spatial", "color")
-        for options in (":restarts=2", ":steps=0,restarts=14", ":steps=0,restarts=1")
+        for options in ("", *(f":steps=0,corners={n},restarts={draws}" for n, draws in ((21, 1), (0, 22), (0, 1))))
     ],
 }
 

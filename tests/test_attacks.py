@@ -126,7 +126,7 @@ def test_image_score_falls_with_each_kind_of_harm():
 def test_transform_attacks_beat_one_draw_within_their_bounds(kind, detector):
     x, y = toy.batch(6)
     left = []
-    for attack in (kind(detector, steps=0, restarts=1), kind(detector)):
+    for attack in (kind(detector, corners=0, steps=0, restarts=1), kind(detector)):
         left.append(scores(detector, attack.generate(x, y), attack.targets).mean())
         assert all(
             abs(value) <= attack.bounds[name] + 1e-6 for each in attack.parameters for name, value in each.items()
@@ -134,10 +134,29 @@ def test_transform_attacks_beat_one_draw_within_their_bounds(kind, detector):
     assert left[1] < left[0] - 0.05
 
 
+def test_the_worst_corner_is_the_start(detector):
+    x, y = toy.batch(3)
+    others = dict.fromkeys(("contrast", "saturation", "hue", "gamma"), 0)
+    attack = Color(detector, brightness=0.6, **others, corners=32, steps=0, restarts=1)
+    ends = [scores(detector, np.rint((x * factor).clip(0, 1) * 255) / 255, y) for factor in (0.4, 1.6)]
+    assert scores(detector, attack.generate(x, y), y) == pytest.approx(np.minimum(*ends), abs=0.01)
+    assert [abs(each["brightness"]) for each in attack.parameters] == pytest.approx([0.6] * 3)
+
+
+def test_spatial_gains_nothing_by_pushing_an_object_out_of_the_frame(detector):
+    x = np.full((1, 3, 96, 128), 0.5, np.float32)
+    x[0, 0, 40:56, 4:20] += toy.STRENGTH / 255
+    y = [{"boxes": [[4, 40, 20, 56]], "labels": [0]}]
+    assert scores(detector, x, y)[0] > 0.1
+    attack = Spatial(detector, shift=0.2)
+    attack.generate(x, y)
+    assert attack.targets[0]["iscrowd"].tolist() == [False]
+
+
 def test_spatial_boxes_follow_the_pixels(detector):
     x = np.full((1, 3, 96, 128), 0.5, np.float32)
     x[0, 0, 20:36, 80:96] = 1
-    attack = Spatial(detector, degrees=30, shift=0.1, steps=0, restarts=1)
+    attack = Spatial(detector, degrees=30, shift=0.1, corners=0, steps=0, restarts=1)
     rows, columns = np.nonzero(attack.generate(x, [{"boxes": [[80, 20, 96, 36]], "labels": [0]}])[0, 0] > 0.75)
     (box,) = attack.targets[0]["boxes"]
     assert (box[:2] + box[2:]) / 2 == pytest.approx([columns.mean() + 0.5, rows.mean() + 0.5], abs=0.3)

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from robust_det.attacks.outcome import Outcome, gradient_faults, image_score
+from robust_det.attacks.outcome import Outcome, gradient_faults, moved_score
 from robust_det.pipeline import Pipeline, Step
 from robust_det.randomness import image_generator
 from robust_det.targets import Detections, Target
@@ -19,6 +19,9 @@ class Space(Protocol):
 
     @property
     def image(self) -> Tensor: ...
+
+    @property
+    def target(self) -> Target: ...
 
     def start(self, generator: torch.Generator | None) -> Tensor:
         """A random point, or without a generator the one that changes nothing."""
@@ -71,7 +74,7 @@ class _Climber:
         return self.space.render(self.point)
 
     def judge(self, found: Detections, target: Target, value: Tensor | None) -> None:
-        score = image_score(found, target) if value is None else -value
+        score = moved_score(found, target, self.space.target) if value is None else -value
         better = score <= self.best_score
         self.best = torch.where(better, self.point.detach(), self.best)
         self.best_score = torch.where(better, score, self.best_score)

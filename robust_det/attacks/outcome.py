@@ -39,6 +39,12 @@ def gradient_faults(gradient: Tensor, target: Target) -> Tensor:
     return torch.stack([~gradient.isfinite().all(), ~gradient.any() & (len(target) > 0)])
 
 
+def moved_score(found: Detections, moved: Target, original: Target) -> Tensor:
+    """`image_score`, with objects that left the frame counted as found, so that hiding labels gains nothing."""
+    kept = len(moved) / len(original) if len(original) else 1.0
+    return kept * image_score(found, moved) + (1 - kept)
+
+
 def image_score(found: Detections, target: Target) -> Tensor:
     """How well the model does on one image, for an attack to minimise.
 
