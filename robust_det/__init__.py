@@ -7,8 +7,8 @@ from robust_det.version import __version__
 
 if TYPE_CHECKING:
     from robust_det.api import evaluate, train_patch
-    from robust_det.conformance import check_adapter
     from robust_det.detectors import Adapter, Candidates, list_models
+    from robust_det.detectors.conformance import check_adapter
     from robust_det.estimator import RobustDetector
     from robust_det.report.results import Results
 
@@ -30,7 +30,7 @@ _HOMES = {
     "Candidates": "detectors",
     "Results": "report.results",
     "RobustDetector": "estimator",
-    "check_adapter": "conformance",
+    "check_adapter": "detectors.conformance",
     "evaluate": "api",
     "list_models": "detectors",
     "train_patch": "api",

@@ -13,18 +13,19 @@ import torch
 
 from robust_det.attacks.patch import Placement
 from robust_det.attacks.threat import read_norm
+from robust_det.core.specs import describe
 from robust_det.data import Dataset, load_dataset
 from robust_det.data.in_memory import from_pairs
 from robust_det.estimator import RobustDetector
-from robust_det.evaluation import patch_training, provenance
-from robust_det.evaluation.folder import RunFolder
+from robust_det.evaluation import provenance
 from robust_det.evaluation.plan import Plan
 from robust_det.evaluation.runner import Runner, Work
-from robust_det.evaluation.team import joined, team_size
 from robust_det.evaluation.worker import Crafter, Worker
 from robust_det.objectives import read_objective
 from robust_det.report.results import Results, rebuild
-from robust_det.specs import describe
+from robust_det.runs.distributed import joined, team_size
+from robust_det.runs.folder import RunFolder
+from robust_det.training import patch as patch_training
 
 _GPU_LOADERS = 4
 

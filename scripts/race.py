@@ -11,10 +11,10 @@ from rivals import add_model_arguments, art_estimator, describe_machine, our_est
 
 from robust_det import RobustDetector
 from robust_det.attacks import APGD
+from robust_det.core.specs import parse_number
 from robust_det.data.dataset import from_corners
 from robust_det.evaluation.coco_metrics import coco_metrics
 from robust_det.evaluation.matching import Found, Truth
-from robust_det.specs import parse_number
 
 
 def ap_of(detector: RobustDetector, images: list[np.ndarray], targets: list[Any]) -> float:

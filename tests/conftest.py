@@ -7,11 +7,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # small models gain more from pyt
 
 import pytest
 import torch
-import toy
 from hypothesis import settings
-
 from robust_det import RobustDetector
 from robust_det.report import page
+
+import toy
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

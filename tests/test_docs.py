@@ -7,14 +7,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-import zoo
-
 from robust_det import Adapter
 from robust_det.cli import main
 from robust_det.cli.arguments import parser
 from robust_det.data import discover
 from robust_det.data.labels import coco_names
 from robust_det.detectors import huggingface, registry
+
+import zoo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

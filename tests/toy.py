@@ -11,9 +11,8 @@ import time
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
-
 from robust_det import Adapter, Candidates
+from torch import nn
 
 SIDE, STRIDE, STRENGTH = 16, 4, 12
 CLASSES = ["red", "green"]

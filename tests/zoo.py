@@ -4,13 +4,12 @@ from functools import cache
 
 import numpy as np
 import torch
+from robust_det.data import load_dataset
+from robust_det.detectors.transform import resize
 from torch import nn
 from torchvision.models import detection, get_model, resnet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
-
-from robust_det.data import load_dataset
-from robust_det.transform import resize
 
 _RCNN = {"rpn_post_nms_top_n_test": 24, "box_batch_size_per_image": 24, "rpn_score_thresh": 0.0}
 _SIZES = {"min_size": 96, "max_size": 160}

@@ -7,10 +7,10 @@ from torch import Tensor
 from robust_det.attacks.base import PixelAttack
 from robust_det.attacks.loop import Schedule, ascend
 from robust_det.attacks.outcome import Outcome
+from robust_det.core.targets import Target
+from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
 from robust_det.objectives import Fabricate, Mislabel
-from robust_det.pipeline import Pipeline
-from robust_det.targets import Target
 
 
 class APGD(PixelAttack):

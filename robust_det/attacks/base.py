@@ -11,10 +11,10 @@ from torch import Tensor
 
 from robust_det.attacks.outcome import Outcome
 from robust_det.attacks.threat import Ball, PixelSpace, object_mask, read_norm
+from robust_det.core.targets import Target
+from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
 from robust_det.objectives import LowerAP, read_objective
-from robust_det.pipeline import Pipeline
-from robust_det.targets import Target
 
 
 class DetectorAttack(EvasionAttack):

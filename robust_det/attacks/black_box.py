@@ -10,10 +10,10 @@ from torch import Tensor
 from robust_det.attacks.base import PixelAttack
 from robust_det.attacks.outcome import Outcome, image_score
 from robust_det.attacks.threat import PixelSpace
+from robust_det.core.randomness import image_generator, image_seed
+from robust_det.core.targets import Target
+from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
-from robust_det.pipeline import Pipeline
-from robust_det.randomness import image_generator, image_seed
-from robust_det.targets import Target
 
 
 class Noise(PixelAttack):

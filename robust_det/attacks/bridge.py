@@ -13,11 +13,11 @@ from torch import Tensor
 from robust_det.attacks.base import DetectorAttack
 from robust_det.attacks.outcome import Outcome, gradient_faults, image_score
 from robust_det.attacks.threat import Ball, PixelSpace
+from robust_det.core.randomness import image_generator, image_seed, seeded
+from robust_det.core.targets import Target
+from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
 from robust_det.objectives import read_objective
-from robust_det.pipeline import Pipeline
-from robust_det.randomness import image_generator, image_seed, seeded
-from robust_det.targets import Target
 
 _PGD, _FGM = evasion.ProjectedGradientDescent, evasion.FastGradientMethod
 SHORT_NAMES = {"pgd": _PGD, "fgsm": _FGM, "bim": evasion.BasicIterativeMethod, "mim": evasion.MomentumIterativeMethod}

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from robust_det.attacks.outcome import Outcome, gradient_faults, moved_score
-from robust_det.pipeline import Pipeline, Step
-from robust_det.randomness import image_generator
-from robust_det.targets import Detections, Target
+from robust_det.core.randomness import image_generator
+from robust_det.core.targets import Detections, Target
+from robust_det.detectors.pipeline import Pipeline, Step
 
 
 class Space(Protocol):

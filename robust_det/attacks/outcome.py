@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from robust_det.core.targets import Detections, Target
 from robust_det.objectives import in_crowd
-from robust_det.targets import Detections, Target
 
 _FALSE_ALARM_WEIGHT = 0.05
 

@@ -15,13 +15,13 @@ from torch.nn import functional as F
 from robust_det import ops
 from robust_det.attacks.base import DetectorAttack
 from robust_det.attacks.outcome import Outcome
+from robust_det.core.files import replacing
+from robust_det.core.randomness import image_generator
+from robust_det.core.targets import Target
 from robust_det.data.images import read_pixels
+from robust_det.detectors.pipeline import Pipeline
+from robust_det.detectors.transform import resize
 from robust_det.estimator import RobustDetector
-from robust_det.files import replacing
-from robust_det.pipeline import Pipeline
-from robust_det.randomness import image_generator
-from robust_det.targets import Target
-from robust_det.transform import resize
 
 _PNG_KEY = "robust_det.placement"
 _DEGREES, _SHIFT, _ZOOM, _COLOR = 10.0, 0.1, 0.1, 0.1

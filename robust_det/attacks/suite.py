@@ -10,10 +10,10 @@ from robust_det.attacks.black_box import Noise, Square
 from robust_det.attacks.bridge import ArtAttack, art_class
 from robust_det.attacks.outcome import Outcome, image_score
 from robust_det.attacks.threat import Ball
+from robust_det.core.specs import parse_options
+from robust_det.core.targets import Target
+from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
-from robust_det.pipeline import Pipeline
-from robust_det.specs import parse_options
-from robust_det.targets import Target
 
 SUITE_VERSION = 1
 """Published figures cite this. Any change to the members, or to how they work, makes a new version."""

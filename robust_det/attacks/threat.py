@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_det.targets import Target
+from robust_det.core.targets import Target
 
 LEVELS = 255
 

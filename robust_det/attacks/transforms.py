@@ -13,10 +13,10 @@ from robust_det.attacks.base import DetectorAttack
 from robust_det.attacks.loop import Schedule, ascend
 from robust_det.attacks.outcome import Outcome, moved_score
 from robust_det.attacks.threat import LEVELS
+from robust_det.core.randomness import image_generator
+from robust_det.core.targets import Target
+from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
-from robust_det.pipeline import Pipeline
-from robust_det.randomness import image_generator
-from robust_det.targets import Target
 
 _VISIBLE = 0.8  # an object with less of its box in the frame is ignored: neither a hit nor a miss
 _FILL = 0.5

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from robust_det.specs import parse_number
+from robust_det.core.specs import parse_number
 from robust_det.version import __version__
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from robust_det.cli.allocator import keep_freed_memory
-from robust_det.specs import parse_eps
+from robust_det.core.specs import parse_eps
 
 _GATE_FAILED = 1
 
@@ -68,7 +68,7 @@ def patch(args: Namespace) -> int:
 
 
 def report(args: Namespace) -> int:
-    from robust_det.files import write_text
+    from robust_det.core.files import write_text
     from robust_det.report.results import comparison, differences, rebuild
 
     endings = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
@@ -116,7 +116,7 @@ def _detector(args: Namespace, model: str, weights: str, classes: str | None) ->
 
     from robust_det.data.labels import read_classes
     from robust_det.estimator import RobustDetector
-    from robust_det.evaluation.team import own_device
+    from robust_det.runs.distributed import own_device
 
     return RobustDetector(
         model,

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from robust_det.core.download import download
+from robust_det.core.files import replacing
 from robust_det.data.assemble import assemble
 from robust_det.data.coco import parse_coco
 from robust_det.data.dataset import Dataset, first
 from robust_det.data.images import Locator, portable
-from robust_det.download import download
-from robust_det.files import replacing
 
 # The bucket behind images.cocodataset.org, by the address at which its certificate is valid.
 _SERVER = "https://s3.amazonaws.com/images.cocodataset.org"

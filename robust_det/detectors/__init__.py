@@ -1,6 +1,7 @@
 """One small adapter for each family of detectors."""
 
-from robust_det.detectors.adapter import Adapter, Candidates
+from robust_det.core.candidates import Candidates
+from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.registry import list_models
 
 __all__ = ["Adapter", "Candidates", "list_models"]

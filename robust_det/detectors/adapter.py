@@ -1,60 +1,14 @@
 """The protocol between a detector and everything else."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import batched_nms, box_iou
+from torchvision.ops import box_iou
 
-from robust_det.targets import Detections, Target
-
-NEVER = -1e4
-"""The logit of a column that the model never reports. Finite, so that sums and gradients stay so."""
-
-
-@dataclass
-class Candidates:
-    """One image's boxes and class logits before thresholding and NMS, attached to the graph.
-
-    `boxes` is (N, 4), or (N, C, 4) with a box for each class, as xyxy in the pixels of the image given.
-    `logits` is (N, C): column c belongs to label c, and its sigmoid is the model's score.
-    `postprocess` returns the model's own (boxes, labels, scores). Without it, they are the 100 best
-    pairs that score over 0.05 and survive NMS at IoU 0.5 within each class.
-    """
-
-    boxes: Tensor
-    logits: Tensor
-    postprocess: Callable[[], Sequence[Tensor]] | None = None
-
-    @classmethod
-    def from_softmax(
-        cls, boxes: Tensor, logits: Tensor, background: int, postprocess: Callable[[], Sequence[Tensor]] | None = None
-    ) -> "Candidates":
-        """For a model whose scores are a softmax over the classes and a background column."""
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        best = F.one_hot(logits.argmax(1), logits.shape[1]).bool()
-        # log(1 - p) loses all precision for the best class, which therefore sums the others directly.
-        others = logits.masked_fill(best, -torch.inf).logsumexp(1, keepdim=True)
-        log_p = logits.log_softmax(1).masked_fill(best, -1)
-        odds = torch.where(best, logits - others, log_p - torch.log1p(-log_p.exp()))
-        if background in (-1, logits.shape[1] - 1):
-            return cls(boxes, odds[:, :-1], postprocess)
-        return cls(boxes, odds.index_fill(1, torch.tensor([background], device=odds.device), NEVER), postprocess)
-
-    def boxes_of(self, rows: Tensor | slice, labels: Tensor | int) -> Tensor:
-        return self.boxes[rows] if self.boxes.ndim == 2 else self.boxes[rows, labels]
-
-    @torch.no_grad()
-    def detections(self) -> Detections:
-        if self.postprocess is not None:
-            return Detections(*(part.detach() for part in self.postprocess()))
-        scores = self.logits.sigmoid()
-        rows, labels = torch.nonzero(scores > 0.05, as_tuple=True)
-        boxes, scores = self.boxes_of(rows, labels), scores[rows, labels]
-        keep = batched_nms(boxes, scores, labels, 0.5)[:100]
-        return Detections(boxes[keep], labels[keep], scores[keep])
+from robust_det.core.candidates import Candidates
+from robust_det.core.targets import Target
 
 
 class Adapter:

@@ -17,10 +17,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_convert
 
-from robust_det.detectors.adapter import Adapter, Candidates
+from robust_det.core.candidates import Candidates
+from robust_det.core.targets import Target
+from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.torchvision_base import at_least_float32
-from robust_det.targets import Target
-from robust_det.transform import normalize, resize, scale_boxes
+from robust_det.detectors.transform import normalize, resize, scale_boxes
 
 _RESAMPLING = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_iou, clip_boxes_to_image
 
-from robust_det.detectors.adapter import Candidates
+from robust_det.core.candidates import Candidates
+from robust_det.core.targets import Target
+from robust_det.detectors.fast.box_tower import LazyBoxHead
 from robust_det.detectors.torchvision_base import TorchvisionAdapter, at_least_float32, resized_targets
-from robust_det.detectors.tuned.box_tower import LazyBoxHead
-from robust_det.targets import Target
-from robust_det.transform import scale_boxes
+from robust_det.detectors.transform import scale_boxes
 
 
 @dataclass

@@ -9,12 +9,12 @@ import torchvision
 from torch import nn
 from torchvision.models import detection, get_model_weights
 
+from robust_det.core.specs import is_reference, resolve_reference
 from robust_det.detectors import huggingface, yolo
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.one_stage import FCOSAdapter, RetinaNetAdapter, SSDAdapter
 from robust_det.detectors.two_stage import TwoStageAdapter
 from robust_det.detectors.weights import build
-from robust_det.specs import is_reference, resolve_reference
 
 _TORCHVISION = {
     detection.generalized_rcnn.GeneralizedRCNN: TwoStageAdapter,

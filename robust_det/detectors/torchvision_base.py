@@ -9,9 +9,9 @@ from torch import Tensor
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from robust_det.core.targets import Target
 from robust_det.detectors.adapter import Adapter
-from robust_det.targets import Target
-from robust_det.transform import DetectionTransform, normalize, pad_and_stack, round_up, scale_boxes
+from robust_det.detectors.transform import DetectionTransform, normalize, pad_and_stack, round_up, scale_boxes
 
 
 class TorchvisionAdapter(Adapter):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from robust_det.detectors.tuned.rewrite import tune
+from robust_det.detectors.fast.rewrite import tune
 
 _SETTINGS = (bool, int, float, str, type(None))
 

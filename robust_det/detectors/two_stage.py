@@ -10,11 +10,11 @@ from torchvision.models.detection.roi_heads import fastrcnn_loss
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import clip_boxes_to_image
 
-from robust_det.detectors.adapter import Candidates
+from robust_det.core.candidates import Candidates
+from robust_det.core.randomness import kept_torch_state
+from robust_det.core.targets import Target
 from robust_det.detectors.torchvision_base import TorchvisionAdapter, at_least_float32, resized_targets
-from robust_det.randomness import kept_torch_state
-from robust_det.targets import Target
-from robust_det.transform import scale_boxes
+from robust_det.detectors.transform import scale_boxes
 
 
 class TwoStageAdapter(TorchvisionAdapter):

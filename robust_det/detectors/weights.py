@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torchvision.models import get_model, get_model_weights
 from torchvision.ops import FrozenBatchNorm2d
 
-from robust_det.download import download
-from robust_det.files import sha256
+from robust_det.core.download import download
+from robust_det.core.files import sha256
 
 # These published weights predate the eps of FrozenBatchNorm2d, and torchvision runs them without one.
 _WITHOUT_EPS = {

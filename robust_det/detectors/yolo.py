@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_convert, clip_boxes_to_image
 
-from robust_det.detectors.adapter import Adapter, Candidates
+from robust_det.core.candidates import Candidates
+from robust_det.core.targets import Target
+from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.torchvision_base import at_least_float32
-from robust_det.targets import Target
-from robust_det.transform import resize, round_up, scale_boxes
+from robust_det.detectors.transform import resize, round_up, scale_boxes
 
 # Those of Ultralytics' `predict`, but for the threshold, which is that of its `val`: AP needs the tail.
 SCORE_THRESHOLD, NMS_IOU, MAX_DETECTIONS = 0.001, 0.7, 300

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from robust_det.specs import format_eps
+from robust_det.core.specs import format_eps
 
 Entry = dict[str, Any]
 _WEAK = ("fgsm", "FastGradientMethod", "noise", "square", "SquareAttack")

@@ -11,11 +11,11 @@ from robust_det.attacks.base import DetectorAttack
 from robust_det.attacks.bridge import SHORT_NAMES, ArtAttack, art_class, takes
 from robust_det.attacks.suite import SUITE, SUITE_VERSION, pixel_attack
 from robust_det.attacks.threat import Ball
+from robust_det.core.files import sha256
+from robust_det.core.specs import parse_eps, parse_options
 from robust_det.data.text import check_file
 from robust_det.estimator import RobustDetector
-from robust_det.evaluation.folder import Row
-from robust_det.files import sha256
-from robust_det.specs import parse_eps, parse_options
+from robust_det.runs.folder import Row
 
 _BUDGETED = ("apgd", "auto", "square", "noise")
 _TRANSFORMS = {"spatial": Spatial, "color": Color}

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from robust_det.core.files import sha256
+from robust_det.core.specs import describe
 from robust_det.data.dataset import Dataset
 from robust_det.data.images import portable
 from robust_det.data.in_memory import PairDataset
 from robust_det.data.labels import ClassMatch, match_classes
 from robust_det.estimator import RobustDetector
 from robust_det.evaluation.matching import Truth
-from robust_det.files import sha256
-from robust_det.specs import describe
 from robust_det.version import __version__
 
 _PACKAGES = (

@@ -15,12 +15,12 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from robust_det.core.files import replacing
 from robust_det.data.dataset import Dataset
-from robust_det.evaluation.folder import CLEAN, Record, Records, Row, RunFolder
+from robust_det.detectors.transform import resize
 from robust_det.evaluation.summary import WORST_SHOWN
 from robust_det.evaluation.worker import Case, Worker, failure
-from robust_det.files import replacing
-from robust_det.transform import resize
+from robust_det.runs.folder import CLEAN, Record, Records, Row, RunFolder
 
 _PREVIEW_SIDE = 480
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from robust_det.core.specs import CONFIDENT
 from robust_det.evaluation.bootstrap import Matches, class_ap, mean_ap
-from robust_det.evaluation.folder import Record
 from robust_det.evaluation.matching import FATES, Found, Truth, fates
-from robust_det.specs import CONFIDENT
+from robust_det.runs.folder import Record
 
 COUNTS = ("gradients", "nan_gradients", "zero_gradients", "queries", "strayed", "seconds")
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from robust_det.core.files import replacing, write_json
 from robust_det.evaluation.bootstrap import class_ap, mean_ap, resample
 from robust_det.evaluation.checks import self_checks
 from robust_det.evaluation.coco_metrics import coco_metrics, id_order
-from robust_det.evaluation.folder import CLEAN, FORMAT, Records, Row, RunFolder
 from robust_det.evaluation.matching import Truth
 from robust_det.evaluation.scored import COUNTS, Scored
-from robust_det.files import replacing, write_json
+from robust_det.runs.folder import CLEAN, FORMAT, Records, Row, RunFolder
 
 WORST_SHOWN = 4
 

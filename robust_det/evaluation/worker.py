@@ -12,15 +12,15 @@ from torch import Tensor
 from robust_det.attacks.base import DetectorAttack
 from robust_det.attacks.outcome import Outcome, image_score
 from robust_det.attacks.threat import LEVELS, Ball
+from robust_det.core.specs import CONFIDENT
+from robust_det.core.targets import Detections, Target
 from robust_det.data.dataset import from_corners
+from robust_det.detectors.pipeline import Pipeline
+from robust_det.detectors.transform import scale_boxes
 from robust_det.estimator import RobustDetector
-from robust_det.evaluation.folder import CLEAN, Record, Row
 from robust_det.evaluation.matching import Found, Truth, match
 from robust_det.evaluation.plan import Plan
-from robust_det.pipeline import Pipeline
-from robust_det.specs import CONFIDENT
-from robust_det.targets import Detections, Target
-from robust_det.transform import scale_boxes
+from robust_det.runs.folder import CLEAN, Record, Row
 
 _ASKED_TWICE = 2  # the first so many images show whether the model repeats itself
 

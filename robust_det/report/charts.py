@@ -8,9 +8,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from robust_det.core.specs import format_eps
 from robust_det.evaluation.checks import Entry, full_title, single_attacks, title
 from robust_det.report.canvas import BLUE, GREEN, GREY, ORANGE, PINK, SKY, VERMILLION, Canvas, literal
-from robust_det.specs import format_eps
 
 _MOST_CURVES = 12
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from robust_det.data.images import read_pixels
 from robust_det.evaluation.checks import full_title, single_attacks
-from robust_det.evaluation.folder import CLEAN, Records, RunFolder
 from robust_det.evaluation.matching import Found, Truth
 from robust_det.report import charts, prose, tables
 from robust_det.report.pictures import plot_attack
+from robust_det.runs.folder import CLEAN, Records, RunFolder
 
 _MOST_CLASSES = 300
 

@@ -11,10 +11,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from scipy.ndimage import gaussian_filter
 
+from robust_det.core.specs import CONFIDENT
 from robust_det.data.dataset import from_corners
 from robust_det.evaluation.matching import Found, Truth, fates
 from robust_det.report.canvas import ORANGE, PINK, SKY, VERMILLION, YELLOW, Canvas, literal
-from robust_det.specs import CONFIDENT
 
 # Each fate has its own line too, so that colour is never the only sign.
 _STYLES: dict[str, tuple[str, Any]] = {

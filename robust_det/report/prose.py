@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from robust_det.specs import format_eps
+from robust_det.core.specs import format_eps
 
 LEGEND = (
     "AP is COCO's, in percent, with a bootstrap interval over images. Vanished, mislocalised and mislabelled are "

@@ -6,12 +6,12 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from robust_det.core.files import write_text
 from robust_det.data.text import read_json
 from robust_det.evaluation.checks import full_title
-from robust_det.evaluation.folder import RunFolder
 from robust_det.evaluation.summary import summarise
-from robust_det.files import write_text
 from robust_det.report import page, prose, tables
+from robust_det.runs.folder import RunFolder
 
 # Runs may differ in their model and defense: that is what a comparison is for.
 _SHARED = {

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from robust_det.core.specs import format_eps
 from robust_det.evaluation.checks import Entry, title
 from robust_det.evaluation.matching import FATES
-from robust_det.specs import format_eps
 
 Cells = list[list[str]]
 _HEADER = ["attack", "eps", "AP", "95% interval", "AP50", "AP75", "retained", *FATES[:0:-1], "fabricated"]

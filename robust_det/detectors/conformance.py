@@ -1,0 +1,124 @@
+"""Says what is wrong with an adapter."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_iou
+
+from robust_det.core.randomness import seeded
+from robust_det.data import load_dataset
+from robust_det.detectors import Adapter, Candidates
+from robust_det.detectors.transform import resize
+from robust_det.detectors.twin import Twins
+
+
+def check_adapter(adapter: Any, images: Any = None) -> list[str]:
+    """Each fault found, with its mend; an empty list if there is none.
+
+    `images` are (3, H, W) tensors in [0, 1] on which the model finds something. By default they are
+    two of the bundled photos.
+    """
+    adapter = getattr(adapter, "_adapter", adapter)
+    if not isinstance(adapter, Adapter):
+        return [f"{type(adapter).__name__} must be an instance of a subclass of robust_det.Adapter."]
+    if not isinstance(getattr(adapter, "model", None), torch.nn.Module):
+        return ["The adapter has no model: call super().__init__(model, classes) with a torch module."]
+    if images is None:
+        sample = load_dataset(limit=2)
+        images = [resize(sample.image(n), *size, antialias=True) for n, size in enumerate([(192, 256), (256, 224)])]
+    weight = next(adapter.model.parameters(), torch.empty(0, device="cpu"))
+    twin = copy.copy(adapter)
+    twin.model = Twins(adapter.model, weight.device).get(tuned=False)
+    faults = [
+        f"The adapter keeps a module in self.{name}, which attacks cannot freeze or move: put it inside self.model."
+        for name, value in vars(adapter).items()
+        if isinstance(value, torch.nn.Module) and name != "model" and list(value.parameters())
+    ]
+    with seeded(0, weight.device), torch.inference_mode(False), torch.enable_grad():
+        try:
+            for image in images:
+                for fault in _faults(twin, torch.as_tensor(image).to(weight).clone()):
+                    faults.append(fault)  # one by one, so that those before an error are kept
+        except Exception as error:
+            faults.append(f"The adapter raised {type(error).__name__}: {error}")
+    return list(dict.fromkeys(faults))
+
+
+def _faults(adapter: Adapter, image: Tensor) -> Iterator[str]:
+    leaf = image.clone().requires_grad_()
+    given = leaf * 1
+    result = adapter.candidates([given])
+    if not isinstance(result, list | tuple) or len(result) != 1 or not isinstance(result[0], Candidates):
+        yield "candidates() must return a list with one Candidates for each image."
+        return
+    (found,) = result
+    shapes = tuple(found.boxes.shape), tuple(found.logits.shape)
+    if found.logits.ndim != 2 or shapes[0] not in ((shapes[1][0], 4), (*shapes[1], 4)):
+        yield f"boxes must be (N, 4) or (N, C, 4) and logits (N, C), not {shapes[0]} and {shapes[1]}."
+        return
+    if shapes[1][1] != adapter.labels.stop:
+        yield f"logits has {shapes[1][1]} columns for {adapter.labels.stop} classes: give one name for each column."
+    if not torch.equal(given, image):
+        yield "candidates() changes its input: use out-of-place operations such as x = x - mean."
+    if not (found.boxes.isfinite().all() and found.logits.isfinite().all()):
+        yield "The boxes or logits hold NaN or infinity."
+        return
+    yield from _meaning_faults(found, image)
+    yield from _gradient_faults(found, leaf)
+    with torch.no_grad():
+        yield from _repeat_faults(adapter, image, found)
+
+
+def _meaning_faults(found: Candidates, image: Tensor) -> Iterator[str]:
+    boxes, (height, width) = found.boxes.detach().reshape(-1, 4), image.shape[1:]
+    if not len(boxes):
+        yield "There are no candidates: return them before any threshold."
+        return
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    if (boxes[:, 2:] < boxes[:, :2]).any(1).float().mean() > 0.2:
+        yield "Many boxes are inverted: they must be x1, y1, x2, y2, not a centre or corner and a size."
+    elif boxes.abs().amax() <= 2:
+        yield "The boxes look like fractions: scale them to the pixels of the image given."
+    elif (centres > boxes.new_tensor([width, height]) * 1.25).any(1).float().mean() > 0.1:
+        yield "Many boxes lie outside the image: scale them back from the resized image to the one given."
+    if found.logits.min() >= 0 and found.logits.max() <= 1:
+        yield "The logits look like probabilities: give them before the sigmoid, or use Candidates.from_softmax."
+    detections = found.detections()
+    for box, label, score in list(zip(*detections, strict=True))[:10]:
+        if label.is_floating_point():
+            yield "postprocess must return (boxes, labels, scores) in this order, with integer labels."
+            return
+        near = box_iou(box[None], found.boxes_of(slice(None), label).detach())[0] > 0.5
+        alike = (found.logits[:, label].sigmoid() - score).abs() < 1e-3
+        if (box[2:] - box[:2]).min() > 1 and not (near & alike).any():
+            yield "A detection from postprocess matches no candidate: its box and score must be one of theirs."
+
+
+def _gradient_faults(found: Candidates, leaf: Tensor) -> Iterator[str]:
+    for name, values in (("logits", found.logits), ("boxes", found.boxes)):
+        gradient = None
+        if values.requires_grad:
+            weights = torch.rand_like(values)
+            (gradient,) = torch.autograd.grad(values, leaf, weights, retain_graph=True, allow_unused=True)
+        if gradient is None or not gradient.any():
+            yield f"No gradient reaches the image from the {name}: look for no_grad, detach, NumPy or rounding."
+        elif not gradient.isfinite().all():
+            yield f"The gradient of the {name} holds NaN or infinity."
+
+
+def _repeat_faults(adapter: Adapter, image: Tensor, found: Candidates) -> Iterator[str]:
+    def same(other: Candidates) -> bool:  # sorted, since near ties may swap rows
+        ours, theirs = (each.logits.flatten().sort(descending=True).values[:20] for each in (found, other))
+        return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-2, atol=1e-2)
+
+    if not same(adapter.candidates([image.clone()])[0]):
+        yield "Two calls on one image differ: something random runs in eval mode."
+        return
+    batch = adapter.candidates([image.clone(), 1 - image.flip(2) ** 2])
+    if len(batch) != 2:
+        yield "candidates() must return a list with one Candidates for each image."
+    elif not same(batch[0]):
+        yield "An image's candidates depend on its batch mates: use no statistics of the batch."

@@ -1,0 +1,1 @@
+"""Long jobs that optimise something over a data set."""

@@ -1,0 +1,92 @@
+import csv
+import io
+import itertools
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from robust_det import Results, RobustDetector, evaluate, report
+from robust_det.cli import main
+from robust_det.report.results import comparison, differences
+
+import toy
+
+NAME = "=<script>$x_1^{&%"
+
+
+@pytest.fixture(scope="module")
+def results(squares, tmp_path_factory):
+    """A run whose class, image and folder names would be markup if they were not escaped."""
+    folder = shutil.copytree(squares.parent, tmp_path_factory.mktemp("odd") / "data")
+    document = json.loads(squares.read_text())
+    document["categories"][0]["name"] = NAME
+    for image in document["images"]:
+        (folder / image["file_name"]).rename(folder / (NAME + image["file_name"]))
+        image["file_name"] = NAME + image["file_name"]
+    (folder / squares.name).write_text(json.dumps(document))
+    detector = RobustDetector(toy.Toy(classes=[NAME, "green"]), device="cpu")
+    return evaluate(detector, folder, eps=["1/255", "4/255"], steps=3, out=folder.parent / NAME)
+
+
+def test_the_page_is_self_contained_and_names_stay_text(results):
+    page = (results.path / "report.html").read_text()
+    assert "<script" not in page and "=&lt;script&gt;" in page
+    assert set(re.findall(r'(?:src|srcset|href)="(\w+):', page)) == {"data"}
+    assert page.count("<img") == 3 + 4  # the charts, and the worst-hit images however many there are
+    assert len(list(results.path.glob("previews/*"))) == 2 * 4
+    assert "by up to 1/255 or 4/255" in page
+
+
+def test_exports_keep_names_as_text(results, detector, squares, tmp_path, monkeypatch):
+    runs = [results, evaluate(detector, squares, attacks="none", steps=3, out=tmp_path / "other")]
+    assert r"=\textless{}script\textgreater{}\$x\_1\textasciicircum{}\{\&\%" in comparison(runs, "latex")
+    assert r"=\<script\>\$x\_1^{\&%" in comparison(runs, "markdown")
+    assert "<script" not in comparison(runs, "html")
+    monkeypatch.chdir(results.path.parent)
+    rows = list(csv.DictReader(io.StringIO(comparison([Results(NAME)], "csv"))))
+    assert rows[0]["run"] == f"'{NAME}"
+    assert [float(row["AP"]) for row in rows] == list(results.to_pandas()["AP"])
+    assert float(rows[0][f"AP[{NAME}]"]) == results["clean_details"]["per_class"][NAME]
+
+
+def test_runs_say_when_they_are_not_comparable(make, squares, tmp_path, capsys):
+    def run(name, detector, **options):
+        return evaluate(detector, squares, attacks="none", out=tmp_path / name, **options)
+
+    plain = run("plain", make())
+    assert differences([plain, run("defended", make(preprocessing_defences="jpeg"))]) == []
+    run("short", make(), limit=2)
+    assert main(["report", str(tmp_path / "plain"), str(tmp_path / "short"), f"--out={tmp_path}/both.md"]) == 0
+    assert "differ in their number of images" in capsys.readouterr().err
+    assert "Not comparable" in (tmp_path / "both.md").read_text()
+
+
+def test_charts_show_the_results(results):
+    aps = [100 * metrics["AP"] for metrics in (results["clean"], *(entry["metrics"] for entry in results["attacks"]))]
+    assert list(report.plot_ap_by_eps(results).axes[0].lines[0].get_ydata()) == aps
+    assert report.plot_ap_by_step(results).axes[0].lines[1].get_ydata()[-1] == pytest.approx(aps[2])
+    assert len(report.plot_class_drop(results).axes[0].get_yticklabels()) == 2
+    assert "<table>" in results._repr_html_()
+
+
+def test_boxes_are_marked_by_fate_and_labels_never_overlap():
+    image, boxes = np.zeros((3, 200, 300)), np.array([[x, 10, x + 40, 60] for x in (0, 60, 120)], float)
+    corners = np.random.default_rng(0).uniform((0, 90), (250, 150), (60, 2))
+    before = {"boxes": boxes, "labels": np.zeros(3, int), "scores": np.ones(3)}
+    after = {"boxes": np.vstack([boxes[:2], np.hstack([corners, corners + 40])]), "scores": np.ones(62)}
+    figure = report.plot_attack(
+        image, image + 0.01, before, after | {"labels": np.array([0] + [1] * 61)}, classes=["a", "b"]
+    )
+    legend = [text.get_text() for text in figure.legends[0].texts]
+    assert legend == ["kept (1)", "vanished (1)", "mislabelled (1)", "mislocalised (0)", "fabricated (60)"]
+    extents = [text.get_window_extent() for text in figure.axes[1].texts]
+    assert len(extents) > 5 and not any(a.overlaps(b) for a, b in itertools.combinations(extents, 2))
+
+
+def test_the_heat_map_is_hottest_where_the_gradient_is():
+    gradient = np.zeros((3, 40, 60))
+    gradient[1, 10, 45] = -1
+    heat = report.plot_gradient(np.zeros((3, 40, 60)), gradient).axes[1].images[1].get_array()
+    assert np.unravel_index(heat.argmax(), heat.shape) == (10, 45)
