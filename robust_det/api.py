@@ -61,10 +61,17 @@ def evaluate(
     `eps` is for pixels in [0, 1]. Called again with the same `out`, it computes only what is missing.
     """
     if not isinstance(detector, RobustDetector):
-        raise ValueError("evaluate takes a RobustDetector; wrap your model as RobustDetector(model)")
+        raise ValueError(
+            "evaluate takes a RobustDetector; wrap your model as RobustDetector(model)"
+        )
     if out is None and team_size() > 1:
-        raise ValueError("several workers need one folder that all of them can reach; give it as --out")
-    plan, crafted_on = Plan(steps, objective, read_norm(norm), threat, mask, every_step), source or detector
+        raise ValueError(
+            "several workers need one folder that all of them can reach; give it as --out"
+        )
+    plan, crafted_on = (
+        Plan(steps, objective, read_norm(norm), threat, mask, every_step),
+        source or detector,
+    )
     specs = [attacks] if isinstance(attacks, str) else attacks
     budgets = [eps] if isinstance(eps, str | float | int) else eps
     wanted = plan.rows(specs, budgets, patch, defended=bool(crafted_on.preprocessing_defences))
@@ -76,7 +83,11 @@ def evaluate(
     dataset = _read(data, limit, data_classes)
     classes = provenance.match_model(dataset, detector, label_map)
     truths = provenance.truths_of(dataset, classes)
-    aims = provenance.truths_of(dataset, provenance.match_model(dataset, source, label_map)) if source else truths
+    aims = (
+        provenance.truths_of(dataset, provenance.match_model(dataset, source, label_map))
+        if source
+        else truths
+    )
     truth = provenance.truth_document(dataset, classes, truths)
     pngs = [image["png"] for image in truth["images"]]
     notes = [dataset.summary(), *classes.notes]
@@ -88,10 +99,16 @@ def evaluate(
             settings = _settings(detector, objective) | provenance.data_settings(dataset, truth)
             settings |= asdict(replace(plan, objective=None)) | {"objective": settings["objective"]}
             settings["source"] = source and _settings(source, objective)
-            about = {"source": dataset.source, "labelled": dataset.labelled, "boxes": dataset.boxes_read}
+            about = {
+                "source": dataset.source,
+                "labelled": dataset.labelled,
+                "boxes": dataset.boxes_read,
+            }
             held.enter_context(folder.locked())
             header = {"settings": settings, "data": about | {"notes": notes}}
-            folder.begin(header, provenance.launch_facts(detector, command, team.size), truth, wanted)
+            folder.begin(
+                header, provenance.launch_facts(detector, command, team.size), truth, wanted
+            )
             rows = [row for row in folder.rows() if any(row.same_work(each) for each, _ in built)]
             return rows, Work.left_in(folder, rows, pngs, save_images)
 
@@ -99,8 +116,12 @@ def evaluate(
             print(*notes, f"Writing to {folder.path}", sep="\n", file=sys.stderr)
         rows, work = team.from_leader(begin)
         by_key = {row.key: attack for row in rows for each, attack in built if row.same_work(each)}
-        worker = Worker(detector, truths if dataset.labelled else None, Crafter(crafted_on, aims, by_key), plan)
-        loaders = loaders if loaders is not None else _GPU_LOADERS * (detector.device.type == "cuda")
+        worker = Worker(
+            detector, truths if dataset.labelled else None, Crafter(crafted_on, aims, by_key), plan
+        )
+        loaders = (
+            loaders if loaders is not None else _GPU_LOADERS * (detector.device.type == "cuda")
+        )
         runner = Runner(worker, folder, rows, pngs if save_images else None)
         runner.run(dataset, work.share(team.rank, team.size), loaders, progress and team.leads)
         team.wait()
@@ -136,11 +157,15 @@ def train_patch(
     classes = provenance.match_model(dataset, detector, label_map)
     truths = provenance.truths_of(dataset, classes)
     settings = _settings(detector, objective)
-    settings |= provenance.data_settings(dataset, provenance.truth_document(dataset, classes, truths))
+    settings |= provenance.data_settings(
+        dataset, provenance.truth_document(dataset, classes, truths)
+    )
     folder = Path(out).expanduser() if out else _new_folder()
     if progress:
         print(dataset.summary(), *classes.notes, f"Writing to {folder}", sep="\n", file=sys.stderr)
-    return patch_training.train(detector, dataset, truths, recipe, epochs, folder, settings, progress)
+    return patch_training.train(
+        detector, dataset, truths, recipe, epochs, folder, settings, progress
+    )
 
 
 def _read(data: Any, limit: int | None, classes: Sequence[str | None] | None) -> Dataset:
@@ -152,17 +177,28 @@ def _read(data: Any, limit: int | None, classes: Sequence[str | None] | None) ->
 def _settings(detector: RobustDetector, objective: Any) -> dict[str, Any]:
     if objective is None and detector.objective != "training":
         objective = detector.objective
-    own = {name: getattr(detector, name) for name in ("attack_losses", "seed", "precision", "tuned", "draws")}
-    return provenance.model_settings(detector) | own | {"objective": objective and describe(objective)}
+    own = {
+        name: getattr(detector, name)
+        for name in ("attack_losses", "seed", "precision", "tuned", "draws")
+    }
+    return (
+        provenance.model_settings(detector) | own | {"objective": objective and describe(objective)}
+    )
 
 
-def _check_combination(plan: Plan, names: list[str], source: RobustDetector | None, save_images: bool) -> None:
+def _check_combination(
+    plan: Plan, names: list[str], source: RobustDetector | None, save_images: bool
+) -> None:
     if plan.threat == "resized" and save_images:
-        raise ValueError("a PNG cannot hold the resized float image; drop --save-images or --threat resized")
+        raise ValueError(
+            "a PNG cannot hold the resized float image; drop --save-images or --threat resized"
+        )
     if source is not None and plan.threat == "resized":
         raise ValueError("two models resize differently, so transfer needs --threat stored")
     if source is not None and "spatial" in names:
-        raise ValueError("spatial moves the source model's boxes, so it cannot be transferred; drop --source-model")
+        raise ValueError(
+            "spatial moves the source model's boxes, so it cannot be transferred; drop --source-model"
+        )
 
 
 def _new_folder() -> Path:

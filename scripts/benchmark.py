@@ -82,23 +82,37 @@ def report_memory(args: argparse.Namespace) -> None:
 
 def report_floor(detector: RobustDetector, x: np.ndarray, y: list[Any], tuned: np.ndarray) -> None:
     with FlopCounterMode(display=False) as counter:
-        plain = RobustDetector(detector._adapter, device=detector.device, tuned=False).loss_gradient(x[:1], y[:1])
+        plain = RobustDetector(
+            detector._adapter, device=detector.device, tuned=False
+        ).loss_gradient(x[:1], y[:1])
     matrix = torch.rand(2048, 2048, device=detector.device)
     rate = 2 * 2048**3 / min(seconds(lambda: float((matrix @ matrix).sum())) for _ in range(8))
     work = counter.get_total_flops()
-    print(f"matrix products run at {rate / 1e9:.0f} GFLOP/s. An image's gradient is {work / 1e9:.0f} GFLOP,")
-    print(f"so direct convolutions need at least {work / rate:.2f} s; Winograd and sparsity can go below that")
-    print(f"the tuned and plain paths agree on {np.mean(np.sign(plain[0]) == np.sign(tuned[0])):.2%} of gradient signs")
+    print(
+        f"matrix products run at {rate / 1e9:.0f} GFLOP/s. An image's gradient is {work / 1e9:.0f} GFLOP,"
+    )
+    print(
+        f"so direct convolutions need at least {work / rate:.2f} s; Winograd and sparsity can go below that"
+    )
+    print(
+        f"the tuned and plain paths agree on {np.mean(np.sign(plain[0]) == np.sign(tuned[0])):.2%} of gradient signs"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each; the whole PGD-10 has one")
-    parser.add_argument("--batch-size", type=int, default=1, help="copies of the data's first image")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="turns for each; the whole PGD-10 has one"
+    )
+    parser.add_argument(
+        "--batch-size", type=int, default=1, help="copies of the data's first image"
+    )
     parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
-    parser.add_argument("--keep-freed-memory", action="store_true", help="the CLI's allocator setting, for both")
+    parser.add_argument(
+        "--keep-freed-memory", action="store_true", help="the CLI's allocator setting, for both"
+    )
     args = parser.parse_args()
 
     print(f"{'':<14}{'baseline':>11}{'ours':>11}")
@@ -107,21 +121,34 @@ def main() -> None:
     (baseline, x, y), (detector, _, _) = contestant(args, False), contestant(args, True)
 
     def pgd(estimator: Any) -> Any:
-        attack = ProjectedGradientDescent(estimator, eps=2 / 255, eps_step=0.5 / 255, max_iter=10, verbose=False)
+        attack = ProjectedGradientDescent(
+            estimator, eps=2 / 255, eps_step=0.5 / 255, max_iter=10, verbose=False
+        )
         return attack.generate(x=x, y=y)
 
-    tasks: dict[str, Callable[[Any], Any]] = {"gradient": lambda estimator: estimator.loss_gradient(x, y)}
+    tasks: dict[str, Callable[[Any], Any]] = {
+        "gradient": lambda estimator: estimator.loss_gradient(x, y)
+    }
     if not isinstance(baseline, PlainAutograd):
         tasks |= {"predict": lambda estimator: estimator.predict(x), "pgd": pgd}
-    _, tuned = (estimator.loss_gradient(x, y) for estimator in (baseline, detector))  # and warms both up
+    _, tuned = (
+        estimator.loss_gradient(x, y) for estimator in (baseline, detector)
+    )  # and warms both up
     for name in (name for name in tasks if name in args.tasks):
         rounds = range(1 if name == "pgd" else args.rounds)
-        turns = [[seconds(partial(tasks[name], each)) for each in (baseline, detector)] for _ in rounds]
+        turns = [
+            [seconds(partial(tasks[name], each)) for each in (baseline, detector)] for _ in rounds
+        ]
         theirs, ours = map(statistics.median, zip(*turns, strict=True))
         each_turn = ", ".join(f"{slow / fast:.2f}" for slow, fast in turns)
-        print(f"{name:<14}{theirs:>9.2f} s{ours:>9.2f} s   {theirs / ours:.2f} times as fast ({each_turn})", flush=True)
+        print(
+            f"{name:<14}{theirs:>9.2f} s{ours:>9.2f} s   {theirs / ours:.2f} times as fast ({each_turn})",
+            flush=True,
+        )
     report_floor(detector, x, y, tuned)
-    print(f"{args.model} against {type(baseline).__name__}, images {x.shape}, {describe_machine(detector)}")
+    print(
+        f"{args.model} against {type(baseline).__name__}, images {x.shape}, {describe_machine(detector)}"
+    )
 
 
 if __name__ == "__main__":

@@ -19,7 +19,9 @@ from robust_det.evaluation.matching import Found, Truth
 
 def ap_of(detector: RobustDetector, images: list[np.ndarray], targets: list[Any]) -> float:
     answers = detector.predict([np.rint(image * 255) / 255 for image in images])
-    truths = [Truth.from_json(target | {"boxes": from_corners(target["boxes"])}) for target in targets]
+    truths = [
+        Truth.from_json(target | {"boxes": from_corners(target["boxes"])}) for target in targets
+    ]
     found = [Found(from_corners(each["boxes"]), each["labels"], each["scores"]) for each in answers]
     return 100 * (coco_metrics(truths, found)["AP"] or 0)
 
@@ -37,9 +39,13 @@ def main() -> None:
     if rival is None:
         parser.error("ART's estimator runs torchvision's detectors only")
     attacks = {
-        "ART's PGD-10": ProjectedGradientDescent(rival, eps=args.eps, eps_step=args.eps / 4, max_iter=10, verbose=False)
+        "ART's PGD-10": ProjectedGradientDescent(
+            rival, eps=args.eps, eps_step=args.eps / 4, max_iter=10, verbose=False
+        )
     }
-    attacks |= {f"apgd, {steps} steps": APGD(detector, args.eps, steps=steps) for steps in args.steps}
+    attacks |= {
+        f"apgd, {steps} steps": APGD(detector, args.eps, steps=steps) for steps in args.steps
+    }
     seconds = dict.fromkeys(attacks, 0.0)
     attacked: dict[str, list[np.ndarray]] = {name: [] for name in attacks}
     for image, target in cases:  # in turns, so that a busy moment hits all alike

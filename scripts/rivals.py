@@ -19,7 +19,9 @@ from robust_det.evaluation import provenance
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="fasterrcnn_resnet50_fpn")
     parser.add_argument("--weights", default="DEFAULT")
-    parser.add_argument("--widen", action="store_true", help="give a checkpoint's class layer COCO's 91 outputs")
+    parser.add_argument(
+        "--widen", action="store_true", help="give a checkpoint's class layer COCO's 91 outputs"
+    )
     parser.add_argument("--data", help="default: the bundled sample")
     parser.add_argument("--min-size", type=int)
     parser.add_argument("--max-size", type=int)
@@ -29,7 +31,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def our_estimator(args: argparse.Namespace, **options: Any) -> RobustDetector:
     options |= {"min_size": args.min_size, "max_size": args.max_size, "device": args.device}
     detector = RobustDetector(args.model, weights=args.weights, **options)
-    return RobustDetector(_widened(detector.model, args.model), **options) if args.widen else detector
+    return (
+        RobustDetector(_widened(detector.model, args.model), **options) if args.widen else detector
+    )
 
 
 def _widened(model: Any, name: str) -> Any:
@@ -54,7 +58,10 @@ def art_estimator(detector: RobustDetector) -> Any:
     for name, weight in model.named_parameters():
         # torchvision freezes these for trained weights, which spares ART work.
         weight.requires_grad_(not name.startswith(("backbone.body.conv1", "backbone.body.layer1")))
-    model.transform.min_size, model.transform.max_size = (adapter.transform.min_size,), adapter.transform.max_size
+    model.transform.min_size, model.transform.max_size = (
+        (adapter.transform.min_size,),
+        adapter.transform.max_size,
+    )
     return PyTorchObjectDetector(
         model,
         clip_values=(0, 1),
@@ -64,12 +71,22 @@ def art_estimator(detector: RobustDetector) -> Any:
     )
 
 
-def read_cases(args: argparse.Namespace, detector: RobustDetector, limit: int | None) -> list[tuple[np.ndarray, Any]]:
+def read_cases(
+    args: argparse.Namespace, detector: RobustDetector, limit: int | None
+) -> list[tuple[np.ndarray, Any]]:
     dataset = load_dataset(args.data, limit=limit)
     cases = []
-    for index, truth in enumerate(provenance.truths_of(dataset, provenance.match_model(dataset, detector, None))):
-        target = {name: value[~truth.crowd] for name, value in truth.as_target().items() if name != "iscrowd"}
-        cases.append((dataset.image(index).numpy(), target | {"boxes": target["boxes"].astype(np.float32)}))
+    for index, truth in enumerate(
+        provenance.truths_of(dataset, provenance.match_model(dataset, detector, None))
+    ):
+        target = {
+            name: value[~truth.crowd]
+            for name, value in truth.as_target().items()
+            if name != "iscrowd"
+        }
+        cases.append(
+            (dataset.image(index).numpy(), target | {"boxes": target["boxes"].astype(np.float32)})
+        )
     return cases
 
 

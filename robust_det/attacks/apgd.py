@@ -54,7 +54,11 @@ class APGD(PixelAttack):
         self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
     ) -> list[Outcome]:
         aim = pipeline.objective
-        beside_ap = isinstance(aim, Fabricate) or (isinstance(aim, Mislabel) and aim.label is not None)
+        beside_ap = isinstance(aim, Fabricate) or (
+            isinstance(aim, Mislabel) and aim.label is not None
+        )
         by_objective = self.keep == "objective" if self.keep else beside_ap
-        results = ascend(pipeline, self._spaces(images, targets, masks), self._schedule(), by_objective)
+        results = ascend(
+            pipeline, self._spaces(images, targets, masks), self._schedule(), by_objective
+        )
         return [outcome for outcome, _ in results]

@@ -38,18 +38,24 @@ class DetectorAttack(EvasionAttack):
                 mask = estimator._pixels.read_masks(mask, images)
             outcomes = self._run(estimator._pipeline(), images, targets, mask)
         if failed := sum(each.nan_gradients + each.zero_gradients for each in outcomes):
-            message = f"{failed} gradients were NaN or all zero, so these images do not show robustness"
+            message = (
+                f"{failed} gradients were NaN or all zero, so these images do not show robustness"
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         self._finish(outcomes)
         return estimator._pixels.write_images([each.image for each in outcomes], x)
 
-    def _run(self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], mask: Any) -> list[Outcome]:
+    def _run(
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], mask: Any
+    ) -> list[Outcome]:
         if isinstance(mask, str):
             if mask != "objects":
                 raise ValueError(f"unknown mask {mask!r}; use 'objects' or arrays")
             mask = [object_mask(*pair) for pair in zip(images, targets, strict=True)]
         with torch.enable_grad():
-            return self._attack(self._aimed(pipeline), images, targets, mask or [None] * len(images))
+            return self._attack(
+                self._aimed(pipeline), images, targets, mask or [None] * len(images)
+            )
 
     @abstractmethod
     def _attack(
@@ -62,7 +68,9 @@ class DetectorAttack(EvasionAttack):
     def _aimed(self, pipeline: Pipeline) -> Pipeline:
         """The attack's own objective, else the estimator's; the training loss must be asked for."""
         if self.objective is not None:
-            return replace(pipeline, objective=read_objective(self.objective, self.estimator.classes))
+            return replace(
+                pipeline, objective=read_objective(self.objective, self.estimator.classes)
+            )
         return replace(pipeline, objective=pipeline.objective or LowerAP())
 
 
@@ -72,7 +80,12 @@ class PixelAttack(DetectorAttack):
     attack_params = [*EvasionAttack.attack_params, "eps", "norm", "quantize"]  # noqa: RUF012
 
     def __init__(
-        self, estimator: RobustDetector, eps: float | None = None, *, norm: Any = "inf", quantize: bool = True
+        self,
+        estimator: RobustDetector,
+        eps: float | None = None,
+        *,
+        norm: Any = "inf",
+        quantize: bool = True,
     ) -> None:
         super().__init__(estimator)
         self.eps = self._span * 2 / 255 if eps is None else eps
@@ -87,6 +100,11 @@ class PixelAttack(DetectorAttack):
     def _ball(self) -> Ball:
         return Ball(self.eps / self._span, read_norm(self.norm), self.quantize)
 
-    def _spaces(self, images: list[Tensor], targets: list[Target], masks: list[Any]) -> list[PixelSpace]:
+    def _spaces(
+        self, images: list[Tensor], targets: list[Target], masks: list[Any]
+    ) -> list[PixelSpace]:
         ball = self._ball()
-        return [PixelSpace(x, target, ball, mask) for x, target, mask in zip(images, targets, masks, strict=True)]
+        return [
+            PixelSpace(x, target, ball, mask)
+            for x, target, mask in zip(images, targets, masks, strict=True)
+        ]

@@ -23,7 +23,11 @@ class Noise(PixelAttack):
         self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
     ) -> list[Outcome]:
         return [
-            Outcome(space.render(space.random_extreme(image_generator(space.image, pipeline.seed, "noise")))[0])
+            Outcome(
+                space.render(
+                    space.random_extreme(image_generator(space.image, pipeline.seed, "noise"))
+                )[0]
+            )
             for space in self._spaces(images, targets, masks)
         ]
 
@@ -56,7 +60,10 @@ class Square(PixelAttack):
     ) -> list[Outcome]:
         searches = [_Search(space, pipeline.seed) for space in self._spaces(images, targets, masks)]
         for query in range(self.queries):
-            trials = [search.propose(query / self.queries) if query else search.best for search in searches]
+            trials = [
+                search.propose(query / self.queries) if query else search.best
+                for search in searches
+            ]
             answers = pipeline.detect(trials, draw=query, tuned=True)
             for search, trial, found in zip(searches, trials, answers, strict=True):
                 search.judge(trial, image_score(found, search.space.target))
@@ -70,7 +77,9 @@ class _Search:
         self.space, self.random = space, random.Random(image_seed(space.image, seed, "square"))
         generator = image_generator(space.image, seed, "square")
         noise = torch.empty_like(space.image).normal_(generator=generator)
-        self.magnitude = space.ball.direction(noise if space.mask is None else noise * space.mask).abs()
+        self.magnitude = space.ball.direction(
+            noise if space.mask is None else noise * space.mask
+        ).abs()
         self.signs = self.trial_signs = noise[:, :1].sign().expand_as(noise)
         self.best, self.best_score = space.image, noise.new_full((), torch.inf)
         self.boxes = space.target.boxes.tolist() or [[0, 0, noise.shape[2], noise.shape[1]]]
@@ -82,11 +91,15 @@ class _Search:
             left, top, right, bottom = self.random.choice(self.boxes)
             half = max(math.sqrt((right - left) * (bottom - top)) / 2 ** (2 + 2 * progress), 1)
             x, y = self.random.uniform(left, right), self.random.uniform(top, bottom)
-            rows, columns = (slice(max(round(at - half), 0), max(round(at + half), 0)) for at in (y, x))
+            rows, columns = (
+                slice(max(round(at - half), 0), max(round(at + half), 0)) for at in (y, x)
+            )
             for channel in self.trial_signs:
                 channel[rows, columns] = self.random.choice((-1, 1))
         self.started = True
-        return self.space.render(self.space.ball.project(self.trial_signs * self.magnitude, self.space.image))[0]
+        return self.space.render(
+            self.space.ball.project(self.trial_signs * self.magnitude, self.space.image)
+        )[0]
 
     def judge(self, trial: Tensor, score: Tensor) -> None:
         better = score <= self.best_score

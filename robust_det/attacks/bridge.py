@@ -20,7 +20,12 @@ from robust_det.estimator import RobustDetector
 from robust_det.objectives import read_objective
 
 _PGD, _FGM = evasion.ProjectedGradientDescent, evasion.FastGradientMethod
-SHORT_NAMES = {"pgd": _PGD, "fgsm": _FGM, "bim": evasion.BasicIterativeMethod, "mim": evasion.MomentumIterativeMethod}
+SHORT_NAMES = {
+    "pgd": _PGD,
+    "fgsm": _FGM,
+    "bim": evasion.BasicIterativeMethod,
+    "mim": evasion.MomentumIterativeMethod,
+}
 
 
 def art_class(name: str) -> Any:
@@ -36,9 +41,15 @@ def takes(kind: Any, parameter: str) -> bool:
 class _Watched(RobustDetector):
     """What ART's class sees: NCHW in [0, 1], with each gradient masked and recorded."""
 
-    def __init__(self, estimator: RobustDetector, pipeline: Pipeline, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, estimator: RobustDetector, pipeline: Pipeline, shape: tuple[int, ...]
+    ) -> None:
         self.__dict__.update(vars(estimator))
-        self._clip_values, self._channels_first, self._input_shape = np.array([0, 1], np.float32), True, shape
+        self._clip_values, self._channels_first, self._input_shape = (
+            np.array([0, 1], np.float32),
+            True,
+            shape,
+        )
         self._fixed = pipeline
         self.masks: list[Any] = []
         self.every_step = False
@@ -50,7 +61,9 @@ class _Watched(RobustDetector):
     def _gradients(self, images: list[Tensor], targets: list[Target]) -> list[Tensor]:
         steps = self._fixed.step(images, targets, detections=self.every_step)
         pairs = zip(steps, targets, strict=True)
-        self.log.append([(s.value, gradient_faults(s.gradient, target), s.detections) for s, target in pairs])
+        self.log.append(
+            [(s.value, gradient_faults(s.gradient, target), s.detections) for s, target in pairs]
+        )
         masked = zip(steps, self.masks, strict=False)  # ART's FGM would ignore a mask
         return [step.gradient if mask is None else step.gradient * mask for step, mask in masked]
 
@@ -70,21 +83,40 @@ class ArtAttack(DetectorAttack):
     ) -> None:
         super().__init__(estimator)
         if not self.is_estimator_valid(estimator, kind._estimator_requirements):
-            raise ValueError(f"ART's {kind.__name__} does not accept an object detector; see docs/attacks.md")
+            raise ValueError(
+                f"ART's {kind.__name__} does not accept an object detector; see docs/attacks.md"
+            )
         self.kind, self.ball, self.objective, self.every_step = kind, ball, objective, every_step
-        self.random_start = bool(options.pop("random_start", 0) or options.pop("num_random_init", 0))
+        self.random_start = bool(
+            options.pop("random_start", 0) or options.pop("num_random_init", 0)
+        )
         self.patch_scale = options.pop("scale", 0.3)
         if self.random_start and kind not in (_PGD, _FGM):
-            raise ValueError(f"a random start is offered for pgd, fgsm and apgd, not for {kind.__name__}")
+            raise ValueError(
+                f"a random start is offered for pgd, fgsm and apgd, not for {kind.__name__}"
+            )
         defaults: dict[str, Any] = {"verbose": False, "max_iter": steps, "patch_shape": (3, 40, 40)}
         if takes(kind, "patch_shape"):
-            defaults |= {"learning_rate": 5 / 255, "targeted": False}  # ART's default assumes 0 to 255
+            defaults |= {
+                "learning_rate": 5 / 255,
+                "targeted": False,
+            }  # ART's default assumes 0 to 255
         if ball is not None:
             if ball.norm != "inf" and not takes(kind, "norm"):
                 raise ValueError(f"ART's {kind.__name__} is for the norm inf alone")
-            size = ball.eps if kind is _FGM else 2.5 * ball.eps / max(options.get("max_iter", steps), 1)
-            defaults |= {"eps": ball.eps, "eps_step": size, "norm": np.inf if ball.norm == "inf" else 2}
-        self.options = {name: value for name, value in defaults.items() if takes(kind, name)} | options
+            size = (
+                ball.eps
+                if kind is _FGM
+                else 2.5 * ball.eps / max(options.get("max_iter", steps), 1)
+            )
+            defaults |= {
+                "eps": ball.eps,
+                "eps_step": size,
+                "norm": np.inf if ball.norm == "inf" else 2,
+            }
+        self.options = {
+            name: value for name, value in defaults.items() if takes(kind, name)
+        } | options
         with seeded(0):
             self._build(_Watched(estimator, estimator._pipeline(), (3, 256, 256)), 1)
 
@@ -134,8 +166,13 @@ class ArtAttack(DetectorAttack):
         if takes(self.kind, "batch_size"):
             options["batch_size"] = count  # ART's momentum breaks when a batch is split
         if self.kind is evasion.SquareAttack:
-            short, long = sorted(watched.input_shape[1:])  # its first square would not fit a wide image
-            options = {"loss": lambda x, y: _scores(watched, x, y), "p_init": 0.8 * short / long} | options
+            short, long = sorted(
+                watched.input_shape[1:]
+            )  # its first square would not fit a wide image
+            options = {
+                "loss": lambda x, y: _scores(watched, x, y),
+                "p_init": 0.8 * short / long,
+            } | options
             options.setdefault("adv_criterion", lambda found, y: np.zeros(len(y), bool))
         try:
             return self.kind(watched, **options)
@@ -159,20 +196,33 @@ class ArtAttack(DetectorAttack):
         """ART refuses a random start for a detector, so it takes one step at a time from ours."""
         assert self.ball is not None
         ball, seed = replace(self.ball, quantize=False), watched._pipeline().seed
-        spaces = [PixelSpace(x, t, ball, mask) for x, t, mask in zip(images, targets, watched.masks, strict=True)]
-        batch = torch.stack([s.image + s.start(image_generator(s.image, seed, "start")) for s in spaces])
+        spaces = [
+            PixelSpace(x, t, ball, mask)
+            for x, t, mask in zip(images, targets, watched.masks, strict=True)
+        ]
+        batch = torch.stack(
+            [s.image + s.start(image_generator(s.image, seed, "start")) for s in spaces]
+        )
         attack = self._build(watched, len(images), **({"max_iter": 1} if self.kind is _PGD else {}))
         for _ in range(self.options.get("max_iter", 1)):
             moved = zip(self._generate(attack, batch, y), images, strict=True)
-            batch = torch.stack([image + ball.project(result - image, image) for result, image in moved])
+            batch = torch.stack(
+                [image + ball.project(result - image, image) for result, image in moved]
+            )
         return batch
 
 
 def _scores(watched: _Watched, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     found = watched._pipeline().detect(watched._pixels.read(x), draw=0, tuned=True)
-    return np.array([float(image_score(*pair)) for pair in zip(found, watched._targets(y, len(y)), strict=True)])
+    return np.array(
+        [float(image_score(*pair)) for pair in zip(found, watched._targets(y, len(y)), strict=True)]
+    )
 
 
 def _as_prediction(target: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     real = ~target["iscrowd"]
-    return {"boxes": target["boxes"][real], "labels": target["labels"][real], "scores": np.ones(real.sum())}
+    return {
+        "boxes": target["boxes"][real],
+        "labels": target["labels"][real],
+        "scores": np.ones(real.sum()),
+    }

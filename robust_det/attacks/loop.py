@@ -44,7 +44,9 @@ class Schedule:
 
     def __post_init__(self) -> None:
         if self.steps < 0 or self.restarts < 1 or not 0 <= self.momentum <= 1:
-            raise ValueError("steps must be 0 or more, restarts 1 or more, and momentum from 0 to 1")
+            raise ValueError(
+                "steps must be 0 or more, restarts 1 or more, and momentum from 0 to 1"
+            )
 
     def size(self, step: int) -> float:
         """Falls on a cosine: large steps to explore, small ones to settle."""
@@ -81,7 +83,9 @@ class _Climber:
         self.seen.append(found)
         self.improved.append(better)
 
-    def advance(self, image: Tensor, target: Target, step: Step, momentum: float, size: float) -> None:
+    def advance(
+        self, image: Tensor, target: Target, step: Step, momentum: float, size: float
+    ) -> None:
         self.values.append(step.value)
         self.faults.append(gradient_faults(step.gradient, target))
         (gradient,) = torch.autograd.grad(image, self.point, step.gradient.nan_to_num(0, 0, 0))
@@ -105,7 +109,9 @@ def ascend(
         for climber in climbers:
             climber.restart(schedule.random_start or run > 0)
         for index in range(schedule.steps + 1):
-            images, targets = map(list, zip(*(climber.render() for climber in climbers), strict=True))
+            images, targets = map(
+                list, zip(*(climber.render() for climber in climbers), strict=True)
+            )
             last = index == schedule.steps
             steps = pipeline.step(images, targets, detections=True, gradient=not last)
             for climber, image, target, step in zip(climbers, images, targets, steps, strict=True):

@@ -16,7 +16,9 @@ _FALSE_ALARM_WEIGHT = 0.05
 class Outcome:
     image: Tensor
     target: Target | None = None  # where the objects now are, if the attack can move them
-    trace: list[Detections] = field(default_factory=list)  # of the result so far, after 0, 1, ... steps
+    trace: list[Detections] = field(
+        default_factory=list
+    )  # of the result so far, after 0, 1, ... steps
     values: list[float] = field(default_factory=list)  # the objective at each gradient
     gradients: int = 0
     nan_gradients: int = 0

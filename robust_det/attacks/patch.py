@@ -38,22 +38,33 @@ class Placement:
     at: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        if not 0 < self.scale <= 1 or (self.at and (len(self.at) != 2 or not all(0 <= v <= 1 for v in self.at))):
-            raise ValueError("a patch's scale, and the x and y of its spot, are fractions from 0 to 1")
+        if not 0 < self.scale <= 1 or (
+            self.at and (len(self.at) != 2 or not all(0 <= v <= 1 for v in self.at))
+        ):
+            raise ValueError(
+                "a patch's scale, and the x and y of its spot, are fractions from 0 to 1"
+            )
 
-    def paste(self, patch: Tensor, image: Tensor, target: Target, generator: torch.Generator) -> Tensor:
+    def paste(
+        self, patch: Tensor, image: Tensor, target: Target, generator: torch.Generator
+    ) -> Tensor:
         """The image with the patch on it, each copy turned, shifted, zoomed and lit at random."""
         height, width = image.shape[1:]
         if self.at:
             spots = [(self.at[0] * width, self.at[1] * height, float(min(height, width)))]
         else:
             boxes = target.boxes.tolist()
-            spots = [((x + r) / 2, (y + b) / 2, math.sqrt((r - x) * (b - y))) for x, y, r, b in boxes]
+            spots = [
+                ((x + r) / 2, (y + b) / 2, math.sqrt((r - x) * (b - y))) for x, y, r, b in boxes
+            ]
         for x, y, extent in sorted(spots, key=lambda spot: -spot[2]):
             sticker = _distorted(patch, max(round(self.scale * extent), 1), generator)
             left, top = round(x - sticker.shape[2] / 2), round(y - sticker.shape[1] / 2)
             if -sticker.shape[2] < left < width and -sticker.shape[1] < top < height:
-                layer = F.pad(sticker, (left, width - left - sticker.shape[2], top, height - top - sticker.shape[1]))
+                layer = F.pad(
+                    sticker,
+                    (left, width - left - sticker.shape[2], top, height - top - sticker.shape[1]),
+                )
                 image = image * (1 - layer[3:]) + layer[:3]
         return image
 
@@ -61,10 +72,14 @@ class Placement:
 def _distorted(patch: Tensor, side: int, generator: torch.Generator) -> Tensor:
     """RGBA, with the colours already multiplied by the opacity."""
     draw = patch.new_empty(6).uniform_(-1, 1, generator=generator)
-    patch = ops.adjust_contrast(ops.adjust_brightness(patch, 1 + _COLOR * draw[0]), 1 + _COLOR * draw[1])
+    patch = ops.adjust_contrast(
+        ops.adjust_brightness(patch, 1 + _COLOR * draw[0]), 1 + _COLOR * draw[1]
+    )
     patch = resize(patch, side, side, antialias=True)
     sticker = F.pad(torch.cat([patch, torch.ones_like(patch[:1])]), [side // 3 + 1] * 4)
-    return ops.affine(sticker, _DEGREES * draw[2], _SHIFT * side * draw[3:5], 1 + _ZOOM * draw[5], 0.0)
+    return ops.affine(
+        sticker, _DEGREES * draw[2], _SHIFT * side * draw[3:5], 1 + _ZOOM * draw[5], 0.0
+    )
 
 
 def random_patch(size: int, seed: int) -> Tensor:
@@ -98,7 +113,9 @@ class Patch(DetectorAttack):
         self.patch = torch.from_numpy(np.array(read_pixels(Path(file)))).permute(2, 0, 1) / 255
         with Image.open(file) as picture:
             stored = json.loads(picture.info.get(_PNG_KEY, "{}"))
-        self.placement = Placement(scale or stored.get("scale", Placement.scale), at or stored.get("at"))
+        self.placement = Placement(
+            scale or stored.get("scale", Placement.scale), at or stored.get("at")
+        )
         if random:
             self.patch = random_patch(max(self.patch.shape[1:]), estimator.seed)
 
@@ -108,6 +125,10 @@ class Patch(DetectorAttack):
         if any(mask is not None for mask in masks):
             raise ValueError("a patch has its own placement; drop the mask")
         return [
-            Outcome(self.placement.paste(self.patch.to(x), x, target, image_generator(x, pipeline.seed)).clamp(0, 1))
+            Outcome(
+                self.placement.paste(
+                    self.patch.to(x), x, target, image_generator(x, pipeline.seed)
+                ).clamp(0, 1)
+            )
             for x, target in zip(images, targets, strict=True)
         ]

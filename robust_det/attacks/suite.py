@@ -28,11 +28,15 @@ SUITE = (
 _OURS = {"apgd": APGD, "square": Square, "noise": Noise}
 
 
-def pixel_attack(estimator: RobustDetector, name: str, ball: Ball, **options: Any) -> DetectorAttack:
+def pixel_attack(
+    estimator: RobustDetector, name: str, ball: Ball, **options: Any
+) -> DetectorAttack:
     if name not in _OURS:
         return ArtAttack(estimator, art_class(name), ball, **options)
     low, high = estimator.clip_values
-    return _OURS[name](estimator, ball.eps * float(high - low), norm=ball.norm, quantize=ball.quantize, **options)
+    return _OURS[name](
+        estimator, ball.eps * float(high - low), norm=ball.norm, quantize=ball.quantize, **options
+    )
 
 
 class Auto(PixelAttack):
@@ -45,8 +49,13 @@ class Auto(PixelAttack):
         worst = [Outcome(image) for image in images]
         lowest = [float("inf")] * len(images)
         for name, options in map(parse_options, SUITE):
-            outcomes = pixel_attack(self.estimator, name, ball, **options)._run(pipeline, images, targets, masks)
-            attacked = [ball.enforce(each.image, image) for each, image in zip(outcomes, images, strict=True)]
+            outcomes = pixel_attack(self.estimator, name, ball, **options)._run(
+                pipeline, images, targets, masks
+            )
+            attacked = [
+                ball.enforce(each.image, image)
+                for each, image in zip(outcomes, images, strict=True)
+            ]
             for i, found in enumerate(pipeline.detect(attacked, draw="choose")):
                 worst[i].nan_gradients += outcomes[i].nan_gradients
                 worst[i].zero_gradients += outcomes[i].zero_gradients

@@ -62,7 +62,11 @@ class Ball:
     def apply(self, delta: Tensor, image: Tensor) -> Tensor:
         """The attacked image, for a projected `delta`."""
         if self.quantize:
-            delta = (delta * LEVELS).round() / LEVELS if self.norm == "inf" else _round_l2(delta, self.radius)
+            delta = (
+                (delta * LEVELS).round() / LEVELS
+                if self.norm == "inf"
+                else _round_l2(delta, self.radius)
+            )
         return (image + delta).clamp(0, 1)
 
     def enforce(self, attacked: Tensor, image: Tensor) -> Tensor:
@@ -82,7 +86,9 @@ def _round_l2(delta: Tensor, radius: float) -> Tensor:
     energy = (levels.double().square().sum() + 0.5).clamp(max=(radius * LEVELS) ** 2)
     budget = energy - floor.double().square().sum()
     affordable = (2 * floor[order].double() + 1).cumsum(0) <= budget
-    return floor.index_add(0, order, affordable.to(floor.dtype)).view_as(delta) * delta.sign() / LEVELS
+    return (
+        floor.index_add(0, order, affordable.to(floor.dtype)).view_as(delta) * delta.sign() / LEVELS
+    )
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,9 @@ class PixelSpace:
         if generator is None:
             return torch.zeros_like(self.image)
         if self.ball.norm == "inf":
-            noise = torch.empty_like(self.image).uniform_(-1, 1, generator=generator) * self.ball.radius
+            noise = (
+                torch.empty_like(self.image).uniform_(-1, 1, generator=generator) * self.ball.radius
+            )
             return self.ball.project(self._masked(noise), self.image)
         return self.random_extreme(generator) / 2
 
@@ -108,7 +116,9 @@ class PixelSpace:
         return self.advance(torch.zeros_like(noise), noise, 1.0)
 
     def advance(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
-        return self.ball.project(point + size * self.ball.direction(self._masked(gradient)), self.image)
+        return self.ball.project(
+            point + size * self.ball.direction(self._masked(gradient)), self.image
+        )
 
     def render(self, point: Tensor) -> tuple[Tensor, Target]:
         """The model sees the rounded image; the gradient passes the rounding as if it were not there."""

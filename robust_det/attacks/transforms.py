@@ -30,20 +30,31 @@ class TransformAttack(DetectorAttack):
     """
 
     def __init__(
-        self, estimator: RobustDetector, bounds: dict[str, float], corners: int, schedule: Schedule, objective: Any
+        self,
+        estimator: RobustDetector,
+        bounds: dict[str, float],
+        corners: int,
+        schedule: Schedule,
+        objective: Any,
     ) -> None:
         super().__init__(estimator)
         if not isinstance(corners, int) or corners < 0:
             raise ValueError(f"corners must be a whole number, 0 or more; got {corners!r}")
-        if not all(bound >= 0 and (bound < 1 or name == "degrees") for name, bound in bounds.items()):
-            raise ValueError(f"bounds must be 0 or more and, but for degrees, under 1; got {bounds}")
+        if not all(
+            bound >= 0 and (bound < 1 or name == "degrees") for name, bound in bounds.items()
+        ):
+            raise ValueError(
+                f"bounds must be 0 or more and, but for degrees, under 1; got {bounds}"
+            )
         self.bounds, self.objective = bounds, objective
         self.corners, self.schedule = min(corners, 2 ** len(bounds)), schedule
         self.parameters: list[dict[str, float]] = []
         self.targets: list[dict[str, Any]] = []
 
     @abstractmethod
-    def _transform(self, image: Tensor, target: Target, values: Tensor) -> tuple[Tensor, Target]: ...
+    def _transform(
+        self, image: Tensor, target: Target, values: Tensor
+    ) -> tuple[Tensor, Target]: ...
 
     def _attack(
         self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
@@ -57,7 +68,10 @@ class TransformAttack(DetectorAttack):
         for outcome, point in ascend(pipeline, spaces, self.schedule):
             pairs = zip(self.bounds.items(), point.tolist(), strict=True)
             outcome.parameters = {name: bound * value for (name, bound), value in pairs}
-            outcome.trace, outcome.values = [], []  # each step had other boxes, and each run its own curve
+            outcome.trace, outcome.values = (
+                [],
+                [],
+            )  # each step had other boxes, and each run its own curve
             outcome.queries += self.corners
             outcomes.append(outcome)
         return outcomes
@@ -68,17 +82,23 @@ class TransformAttack(DetectorAttack):
             return []
         every = torch.cartesian_prod(*[cube.image.new_tensor([-1, 1])] * len(self.bounds))
         generator = image_generator(cube.image, pipeline.seed, "corners")
-        corners = every[torch.randperm(len(every), generator=generator, device=every.device)[: self.corners]]
+        corners = every[
+            torch.randperm(len(every), generator=generator, device=every.device)[: self.corners]
+        ]
         images, targets = map(list, zip(*map(cube.render, corners), strict=True))
         scores = []
-        for step, target in zip(pipeline.step(images, targets, detections=True, gradient=False), targets, strict=True):
+        for step, target in zip(
+            pipeline.step(images, targets, detections=True, gradient=False), targets, strict=True
+        ):
             assert step.detections is not None
             scores.append(moved_score(step.detections, target, cube.target))
         return list(corners[torch.stack(scores).argsort(stable=True)])
 
     def _finish(self, outcomes: list[Outcome]) -> None:
         self.parameters = [outcome.parameters for outcome in outcomes]
-        self.targets = [outcome.target.numpy() for outcome in outcomes if outcome.target is not None]
+        self.targets = [
+            outcome.target.numpy() for outcome in outcomes if outcome.target is not None
+        ]
 
 
 @dataclass
@@ -102,7 +122,9 @@ class _Cube:
     def render(self, point: Tensor) -> tuple[Tensor, Target]:
         values = point * point.new_tensor(list(self.attack.bounds.values()))
         image, target = self.attack._transform(self.image, self.target, values)
-        return (image.detach() * LEVELS).round().clamp(0, LEVELS) / LEVELS + (image - image.detach()), target
+        return (image.detach() * LEVELS).round().clamp(0, LEVELS) / LEVELS + (
+            image - image.detach()
+        ), target
 
 
 class Spatial(TransformAttack):
@@ -122,14 +144,18 @@ class Spatial(TransformAttack):
     ) -> None:
         bounds = {"degrees": degrees, "shift_x": shift, "shift_y": shift, "scale": scale}
         # Small steps, because a detector's answer changes with every few pixels of movement.
-        schedule = Schedule(steps, restarts, random_start=True, momentum=0.5, first_size=0.1, last_size=0.02)
+        schedule = Schedule(
+            steps, restarts, random_start=True, momentum=0.5, first_size=0.1, last_size=0.02
+        )
         super().__init__(estimator, bounds, corners, schedule, objective)
 
     def _transform(self, image: Tensor, target: Target, values: Tensor) -> tuple[Tensor, Target]:
         size = list(image.shape[1:])
         angle, shift, scale = values[0], values[1:3] * values.new_tensor(size[::-1]), 1 + values[3]
         with torch.no_grad():
-            moved = target.with_boxes(lambda b: ops.affine_boxes(b, size, angle, shift, scale, 0.0, ellipse=True))
+            moved = target.with_boxes(
+                lambda b: ops.affine_boxes(b, size, angle, shift, scale, 0.0, ellipse=True)
+            )
         return ops.affine(image, angle, shift, scale, 0.0, fill=_FILL), in_frame(moved, size)
 
 
@@ -161,8 +187,12 @@ class Color(TransformAttack):
         objective: Any = None,
     ) -> None:
         bounds = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
-        schedule = Schedule(steps, restarts, random_start=True, momentum=0.5, first_size=0.8, last_size=0.2)
-        super().__init__(estimator, bounds | {"hue": hue, "gamma": gamma}, corners, schedule, objective)
+        schedule = Schedule(
+            steps, restarts, random_start=True, momentum=0.5, first_size=0.8, last_size=0.2
+        )
+        super().__init__(
+            estimator, bounds | {"hue": hue, "gamma": gamma}, corners, schedule, objective
+        )
 
     def _transform(self, image: Tensor, target: Target, values: Tensor) -> tuple[Tensor, Target]:
         brightness, contrast, saturation, hue, gamma = values

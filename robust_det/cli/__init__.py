@@ -19,7 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     args.command_line = shlex.join(["robust-det", *argv])
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal lacks must not cost the table
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # a name that the terminal lacks must not cost the table
     resumes = args.command in ("evaluate", "patch")
     try:
         return getattr(commands, args.command)(args)

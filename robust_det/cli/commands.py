@@ -19,11 +19,24 @@ def evaluate(args: Namespace) -> int:
         raise ValueError("--source-weights and --source-classes need --source-model")
     data = _dataset(args)
     detector = _detector(args, args.model, args.weights, args.classes)
-    source = args.source_model and _detector(args, args.source_model, args.source_weights, args.source_classes)
+    source = args.source_model and _detector(
+        args, args.source_model, args.source_weights, args.source_classes
+    )
 
     from robust_det import api
 
-    names = ("steps", "objective", "norm", "threat", "mask", "patch", "every_step", "save_images", "out", "loaders")
+    names = (
+        "steps",
+        "objective",
+        "norm",
+        "threat",
+        "mask",
+        "patch",
+        "every_step",
+        "save_images",
+        "out",
+        "loaders",
+    )
     results = api.evaluate(
         detector,
         data,
@@ -49,7 +62,10 @@ def score(args: Namespace) -> int:
     dataset = _dataset(args, with_images=False)
     figures = score_file(dataset, Path(args.detections), limited=args.limit is not None)
     print(dataset.summary(), file=sys.stderr)
-    lines = (f"{name:<6}{'n/a' if value is None else format(value, '.3f'):>6}" for name, value in figures.items())
+    lines = (
+        f"{name:<6}{'n/a' if value is None else format(value, '.3f'):>6}"
+        for name, value in figures.items()
+    )
     print(json.dumps(figures) if args.json else "\n".join(lines))
     return 0
 
@@ -62,8 +78,12 @@ def patch(args: Namespace) -> int:
 
     names = ("out", "size", "scale", "epochs", "learning_rate", "smoothness", "objective")
     options = {name: getattr(args, name) for name in names}
-    path = api.train_patch(detector, data, at=args.at and tuple(args.at), label_map=_label_map(args), **options)
-    print(f"Saved {path}. Score it on other images with: robust-det evaluate --attack patch --patch {path} ...")
+    path = api.train_patch(
+        detector, data, at=args.at and tuple(args.at), label_map=_label_map(args), **options
+    )
+    print(
+        f"Saved {path}. Score it on other images with: robust-det evaluate --attack patch --patch {path} ..."
+    )
     return 0
 
 
@@ -89,11 +109,17 @@ def report(args: Namespace) -> int:
 def models(args: Namespace) -> int:
     from robust_det.detectors import list_models
 
-    needs = {"torchvision": "", "transformers": "the hf extra", "ultralytics": "the yolo extra (AGPL-3.0)"}
+    needs = {
+        "torchvision": "",
+        "transformers": "the hf extra",
+        "ultralytics": "the yolo extra (AGPL-3.0)",
+    }
     print(f"{'model':<42}{'COCO AP':>8}  needs")
     for model in list_models():
         print(f"{model.name:<42}{model.published_ap or '':>8}  {needs[model.library]}".rstrip())
-    print("\nAlso: other ids and folders of these Hugging Face architectures, Ultralytics .pt files,")
+    print(
+        "\nAlso: other ids and folders of these Hugging Face architectures, Ultralytics .pt files,"
+    )
     print("and package.module:factory for a function that returns a model or a robust_det.Adapter.")
     return 0
 
@@ -101,7 +127,9 @@ def models(args: Namespace) -> int:
 def _dataset(args: Namespace, with_images: bool = True) -> Any:
     from robust_det.data import load_dataset
 
-    return load_dataset(args.data, args.images, args.limit, split=args.split, with_images=with_images)
+    return load_dataset(
+        args.data, args.images, args.limit, split=args.split, with_images=with_images
+    )
 
 
 def _label_map(args: Namespace) -> Any:
@@ -112,7 +140,9 @@ def _label_map(args: Namespace) -> Any:
 
 def _detector(args: Namespace, model: str, weights: str, classes: str | None) -> Any:
     keep_freed_memory()
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # missing weights are refused, so its report is noise
+    os.environ.setdefault(
+        "TRANSFORMERS_VERBOSITY", "error"
+    )  # missing weights are refused, so its report is noise
 
     from robust_det.data.labels import read_classes
     from robust_det.estimator import RobustDetector
@@ -125,5 +155,8 @@ def _detector(args: Namespace, model: str, weights: str, classes: str | None) ->
         device=own_device(args.device),
         tuned=not args.no_tuning,
         preprocessing_defences=args.defense,
-        **{name: getattr(args, name) for name in ("min_size", "max_size", "batch_size", "precision", "draws", "seed")},
+        **{
+            name: getattr(args, name)
+            for name in ("min_size", "max_size", "batch_size", "precision", "draws", "seed")
+        },
     )

@@ -30,7 +30,11 @@ class Candidates:
 
     @classmethod
     def from_softmax(
-        cls, boxes: Tensor, logits: Tensor, background: int, postprocess: Callable[[], Sequence[Tensor]] | None = None
+        cls,
+        boxes: Tensor,
+        logits: Tensor,
+        background: int,
+        postprocess: Callable[[], Sequence[Tensor]] | None = None,
     ) -> "Candidates":
         """For a model whose scores are a softmax over the classes and a background column."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -41,7 +45,11 @@ class Candidates:
         odds = torch.where(best, logits - others, log_p - torch.log1p(-log_p.exp()))
         if background in (-1, logits.shape[1] - 1):
             return cls(boxes, odds[:, :-1], postprocess)
-        return cls(boxes, odds.index_fill(1, torch.tensor([background], device=odds.device), NEVER), postprocess)
+        return cls(
+            boxes,
+            odds.index_fill(1, torch.tensor([background], device=odds.device), NEVER),
+            postprocess,
+        )
 
     def boxes_of(self, rows: Tensor | slice, labels: Tensor | int) -> Tensor:
         return self.boxes[rows] if self.boxes.ndim == 2 else self.boxes[rows, labels]

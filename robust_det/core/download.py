@@ -14,7 +14,9 @@ TIMEOUT_SECONDS = 15
 _RANGE_NOT_SATISFIABLE = 416
 
 
-def download(url: str, path: Path, *, mend: str, hash_prefix: str = "", progress: bool = True) -> Path:
+def download(
+    url: str, path: Path, *, mend: str, hash_prefix: str = "", progress: bool = True
+) -> Path:
     """Fetch `url` to `path` unless it is there. `mend` tells the user what to do if that fails."""
     if path.exists():
         return path
@@ -26,7 +28,9 @@ def download(url: str, path: Path, *, mend: str, hash_prefix: str = "", progress
         try:
             _fetch(url, partial, progress)
         except (OSError, http.client.HTTPException) as error:
-            raise OSError(f"cannot download {url} ({getattr(error, 'reason', error)}). {mend}") from error
+            raise OSError(
+                f"cannot download {url} ({getattr(error, 'reason', error)}). {mend}"
+            ) from error
         if hash_prefix and not sha256(partial).startswith(hash_prefix):
             partial.unlink()
             raise OSError(f"the file from {url} does not have the published hash. {mend}")
@@ -49,7 +53,14 @@ def _fetch(url: str, partial: Path, progress: bool) -> None:
         have = 0
     length = response.headers.get("Content-Length")
     total = have + int(length) if length else None
-    bar = tqdm(desc=partial.stem, total=total, initial=have, unit="B", unit_scale=True, disable=not progress)
+    bar = tqdm(
+        desc=partial.stem,
+        total=total,
+        initial=have,
+        unit="B",
+        unit_scale=True,
+        disable=not progress,
+    )
     with response, bar, partial.open("ab" if have else "wb") as file:
         while chunk := response.read(1 << 16):
             file.write(chunk)

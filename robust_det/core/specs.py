@@ -31,7 +31,9 @@ def parse_eps(text: str | float, norm: str) -> float:
     if eps <= 0:
         raise ValueError(f"eps must be above 0, not {text}; the attack 'none' scores clean images")
     if norm == "inf" and eps >= 1:
-        raise ValueError(f"eps {text} covers the whole pixel range of 0 to 1. Did you mean {eps:g}/255?")
+        raise ValueError(
+            f"eps {text} covers the whole pixel range of 0 to 1. Did you mean {eps:g}/255?"
+        )
     return eps
 
 
@@ -39,7 +41,11 @@ def format_eps(eps: float | None, norm: str | None = "inf") -> str:
     if eps is None:
         return ""
     levels = eps * 255
-    return f"{levels:.4g}/255" if norm == "inf" and abs(levels - round(levels, 2)) < 1e-6 else f"{eps:.4g}"
+    return (
+        f"{levels:.4g}/255"
+        if norm == "inf" and abs(levels - round(levels, 2)) < 1e-6
+        else f"{eps:.4g}"
+    )
 
 
 def parse_options(text: str) -> tuple[str, dict[str, Any]]:

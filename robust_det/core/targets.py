@@ -43,7 +43,9 @@ class Target:
         return {"boxes": boxes, "labels": labels, "iscrowd": np.arange(len(labels)) >= len(self)}
 
 
-def read_targets(y: Any, count: int, labels: range, device: torch.device, dtype: torch.dtype) -> list[Target]:
+def read_targets(
+    y: Any, count: int, labels: range, device: torch.device, dtype: torch.dtype
+) -> list[Target]:
     """Copy ART's or torchvision's target dicts for `count` images; `labels` are those the model has."""
     if y is None or isinstance(y, Mapping):
         raise ValueError("y must be a list with one {'boxes', 'labels'} dict for each image")

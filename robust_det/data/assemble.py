@@ -73,7 +73,9 @@ def assemble(
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems[:_SHOWN])
         more = f"\n  and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
-        raise ValueError(f"{len(problems)} of the {len(entries)} images in {source} cannot be used:{listed}{more}")
+        raise ValueError(
+            f"{len(problems)} of the {len(entries)} images in {source} cannot be used:{listed}{more}"
+        )
     return Dataset(str(source), samples, classes, category_ids, +notes)
 
 
@@ -82,7 +84,9 @@ def _sample(entry: Entry, locator: Locator | None, notes: Counter[str]) -> Sampl
     if locator is not None and path is None:
         path, as_written = locator.find(entry.name)
         if path is None:
-            raise ValueError(f"{entry.name} is not under {locator.roots[0]}; name its folder with --images")
+            raise ValueError(
+                f"{entry.name} is not under {locator.roots[0]}; name its folder with --images"
+            )
         notes["images found at another path than the one written"] += not as_written
     if path is not None and (locator is not None or size is None):
         width, height, turned = inspect_image(path)
@@ -97,12 +101,16 @@ def _sample(entry: Entry, locator: Locator | None, notes: Counter[str]) -> Sampl
         else:
             size = width, height
             notes["images turned upright by their EXIF tag"] += turned
-    table = np.array([(*box[:6], box.area or 0) for box in entry.boxes], dtype=np.float64).reshape(-1, 7)
+    table = np.array([(*box[:6], box.area or 0) for box in entry.boxes], dtype=np.float64).reshape(
+        -1, 7
+    )
     if entry.relative and size:
         table[:, :4] *= (*size, *size)
     table = _mended(table, size, notes)
     columns = table[:, :4], table[:, 4].astype(np.int64), table[:, 5] != 0, table[:, 6]
-    return Sample(entry.id, entry.name, *(size or (0, 0)), *columns, len(entry.boxes), path, upright)
+    return Sample(
+        entry.id, entry.name, *(size or (0, 0)), *columns, len(entry.boxes), path, upright
+    )
 
 
 def _mended(table: np.ndarray, size: tuple[int, int] | None, notes: Counter[str]) -> np.ndarray:

@@ -11,13 +11,19 @@ from robust_det.data.text import flag, identity, number, read_json, reading
 
 
 def read_coco(
-    path: str | Path, images: str | Path | None = None, limit: int | None = None, *, with_images: bool = True
+    path: str | Path,
+    images: str | Path | None = None,
+    limit: int | None = None,
+    *,
+    with_images: bool = True,
 ) -> Dataset:
     """Read a COCO JSON. Its images are looked for in `images`, or else around the file."""
     path, notes = Path(path), Counter[str]()
     entries, classes, category_ids = parse_coco(path, notes)
     locator = Locator([Path(images)], only_inside=True) if images else Locator(_homes(path))
-    return assemble(path, first(entries, limit), classes, category_ids, notes, locator if with_images else None)
+    return assemble(
+        path, first(entries, limit), classes, category_ids, notes, locator if with_images else None
+    )
 
 
 def _homes(path: Path) -> list[Path]:
@@ -28,11 +34,15 @@ def _homes(path: Path) -> list[Path]:
     return [*(home for home in named if split and home.is_dir()), here, *beside]
 
 
-def parse_coco(path: Path, notes: Counter[str]) -> tuple[list[Entry], list[str], dict[int | str, int]]:
+def parse_coco(
+    path: Path, notes: Counter[str]
+) -> tuple[list[Entry], list[str], dict[int | str, int]]:
     document = read_json(path)
     with reading(path):
         if not isinstance(document, dict) or "images" not in document:
-            raise ValueError("not a COCO data set, which has 'images', 'annotations' and 'categories'")
+            raise ValueError(
+                "not a COCO data set, which has 'images', 'annotations' and 'categories'"
+            )
         classes, category_ids = _categories(_objects(document, "categories"), notes)
         entries, by_id = _images(_objects(document, "images"), notes)
         annotations, seen = _objects(document, "annotations"), dict[int | str, Any]()
@@ -53,11 +63,15 @@ def _objects(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
     items = document.get(key)
     items = [items] if isinstance(items, dict) else items  # PowerShell unwraps a list of one
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        raise ValueError(f"'{key}' must be a list of objects. For images without labels, give their folder.")
+        raise ValueError(
+            f"'{key}' must be a list of objects. For images without labels, give their folder."
+        )
     return items
 
 
-def _categories(items: list[dict[str, Any]], notes: Counter[str]) -> tuple[list[str], dict[int | str, int]]:
+def _categories(
+    items: list[dict[str, Any]], notes: Counter[str]
+) -> tuple[list[str], dict[int | str, int]]:
     for position, item in enumerate(items):
         if item.get("id") is None or not str(item.get("name") or "").strip():
             raise ValueError(f"categories[{position}] needs an 'id' and a 'name'")
@@ -67,17 +81,28 @@ def _categories(items: list[dict[str, Any]], notes: Counter[str]) -> tuple[list[
     classes, ids = Classes(), dict[int | str, int]()
     for key, name in pairs:
         if ids.setdefault(key, index := classes.index(name)) != index:
-            raise ValueError(f"category {key} is both {classes.names[ids[key]]!r} and {name!r}; renumber one")
+            raise ValueError(
+                f"category {key} is both {classes.names[ids[key]]!r} and {name!r}; renumber one"
+            )
     notes["repeated categories, merged"] += len(pairs) - len(classes.names)
     return classes.names, ids
 
 
-def _images(items: list[dict[str, Any]], notes: Counter[str]) -> tuple[list[Entry], dict[Any, list[Entry]]]:
+def _images(
+    items: list[dict[str, Any]], notes: Counter[str]
+) -> tuple[list[Entry], dict[Any, list[Entry]]]:
     by_name: dict[str, Entry] = {}
     by_id: dict[Any, list[Entry]] = {}
     for position, item in enumerate(items):
         with reading(f"images[{position}]"):
-            name = next((item[key] for key in ("file_name", "filename", "path", "coco_url") if item.get(key)), None)
+            name = next(
+                (
+                    item[key]
+                    for key in ("file_name", "filename", "path", "coco_url")
+                    if item.get(key)
+                ),
+                None,
+            )
             if name is None:
                 raise ValueError("it has no 'file_name'")
             size = tuple(round(number(item.get(side) or 0, side)) for side in ("width", "height"))
@@ -86,7 +111,9 @@ def _images(items: list[dict[str, Any]], notes: Counter[str]) -> tuple[list[Entr
         missing = item.get("id") in (None, "")
         key = identity(portable(name).stem if missing else item["id"])
         notes["images listed twice, read once"] += name in by_name
-        entry = by_name.setdefault(name, Entry(key, name, (size[0], size[1]) if min(size) > 0 else None))
+        entry = by_name.setdefault(
+            name, Entry(key, name, (size[0], size[1]) if min(size) > 0 else None)
+        )
         for alias in {key, name} if missing else {key}:
             if not any(entry is other for other in by_id.setdefault(alias, [])[:2]):
                 by_id[alias].append(entry)
@@ -100,13 +127,19 @@ def _owner(annotation: dict[str, Any], by_id: dict[Any, list[Entry]]) -> Entry:
     key = identity(annotation.get("image_id"))
     owners = by_id.get(key, [])
     if not owners:
-        raise ValueError(f"its image_id {key!r} is not the id of any image; add the image or remove the box")
+        raise ValueError(
+            f"its image_id {key!r} is not the id of any image; add the image or remove the box"
+        )
     if len(owners) > 1:
-        raise ValueError(f"its image_id {key!r} is both {owners[0].name} and {owners[1].name}; renumber one")
+        raise ValueError(
+            f"its image_id {key!r} is both {owners[0].name} and {owners[1].name}; renumber one"
+        )
     return owners[0]
 
 
-def _box(annotation: dict[str, Any], category_ids: dict[int | str, int], notes: Counter[str]) -> Box:
+def _box(
+    annotation: dict[str, Any], category_ids: dict[int | str, int], notes: Counter[str]
+) -> Box:
     key = identity(annotation.get("category_id"))
     if key not in category_ids:
         raise ValueError(f"its category_id {key!r} is not in 'categories'; add it there")
@@ -116,7 +149,9 @@ def _box(annotation: dict[str, Any], category_ids: dict[int | str, int], notes: 
         x, y, width, height = _around_polygons(annotation.get("segmentation"))
         notes["boxes taken from their polygon"] += 1
     area = number(annotation.get("area") or 0, "area")
-    return Box(x, y, width, height, category_ids[key], flag(annotation.get("iscrowd"), "iscrowd"), area)
+    return Box(
+        x, y, width, height, category_ids[key], flag(annotation.get("iscrowd"), "iscrowd"), area
+    )
 
 
 def read_bbox(value: Any) -> list[float]:
@@ -132,5 +167,7 @@ def _around_polygons(polygons: Any) -> list[float]:
     flat = [v for part in polygons for v in (part if isinstance(part, list) else [part])]
     if len(flat) < 4:
         raise ValueError("it has no 'bbox', and its polygon has under two points")
-    xs, ys = ([number(value, "a value in segmentation") for value in flat[axis::2]] for axis in (0, 1))
+    xs, ys = (
+        [number(value, "a value in segmentation") for value in flat[axis::2]] for axis in (0, 1)
+    )
     return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]

@@ -34,8 +34,12 @@ class Dataset:
     source: str
     samples: list[Sample]
     classes: list[str]
-    category_ids: dict[int | str, int]  # the file's own id for each class; several may name one class
-    notes: Counter[str] = field(default_factory=Counter)  # what was mended or left out, and how often
+    category_ids: dict[
+        int | str, int
+    ]  # the file's own id for each class; several may name one class
+    notes: Counter[str] = field(
+        default_factory=Counter
+    )  # what was mended or left out, and how often
     labelled: bool = True
 
     @property
@@ -73,9 +77,15 @@ class Dataset:
         return replace(self, samples=first(self.samples, limit))
 
     def summary(self) -> str:
-        kind = f"{self.boxes_read} boxes in {len(self.classes)} classes" if self.labelled else "no labels"
+        kind = (
+            f"{self.boxes_read} boxes in {len(self.classes)} classes"
+            if self.labelled
+            else "no labels"
+        )
         notes = "".join(f"\n  {count} {note}" for note, count in self.notes.items())
-        return f"{self.source}: {len(self)} images, {kind}" + (notes and f". Mended or left out:{notes}")
+        return f"{self.source}: {len(self)} images, {kind}" + (
+            notes and f". Mended or left out:{notes}"
+        )
 
     def __repr__(self) -> str:
         return f"<Dataset {self.summary()}>"

@@ -42,22 +42,30 @@ def load_dataset(
     if labels is not None and suffix in (".yaml", ".yml"):
         return read_yolo(labels, images, limit, split=split)
     if split:
-        raise ValueError("--split is for a YOLO data.yaml; give the split's own file or folder as --data")
+        raise ValueError(
+            "--split is for a YOLO data.yaml; give the split's own file or folder as --data"
+        )
     if labels is None or suffix in SUFFIXES:
         return read_folder(path, limit)
     if suffix == ".json":
         return read_coco(labels, images, limit, with_images=with_images)
     if suffix in (None, ".xml", ".txt"):
         return read_voc(labels, images, limit, with_images=with_images)
-    raise ValueError(f"cannot read {path}; give a COCO .json, a YOLO data.yaml or a folder, unpacked if it is a zip")
+    raise ValueError(
+        f"cannot read {path}; give a COCO .json, a YOLO data.yaml or a folder, unpacked if it is a zip"
+    )
 
 
 def read_folder(path: str | Path, limit: int | None = None) -> Dataset:
     """Unlabelled images: a folder of them, or one. A model is scored against its own confident detections."""
     path = Path(path)
     root, files = (path, files_under(path, SUFFIXES)) if path.is_dir() else (path.parent, [path])
-    entries = [Entry(n, file.relative_to(root).as_posix(), path=file) for n, file in enumerate(files, 1)]
-    return replace(assemble(path, first(entries, limit), [], {}, Counter(), Locator([root])), labelled=False)
+    entries = [
+        Entry(n, file.relative_to(root).as_posix(), path=file) for n, file in enumerate(files, 1)
+    ]
+    return replace(
+        assemble(path, first(entries, limit), [], {}, Counter(), Locator([root])), labelled=False
+    )
 
 
 def _labels_in(folder: Path) -> Path | None:

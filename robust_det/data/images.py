@@ -17,17 +17,34 @@ from robust_det.data.text import check_file
 
 MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 1 << 30
-SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+    ".pgm",
+}
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     check_file(path, MAX_IMAGE_BYTES)
-    too_large = f"{path} has over {MAX_PIXELS:,} pixels, which is the limit; tile it or scale it down"
+    too_large = (
+        f"{path} has over {MAX_PIXELS:,} pixels, which is the limit; tile it or scale it down"
+    )
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow warns of sizes under our limit, and of odd EXIF
+            warnings.simplefilter(
+                "ignore"
+            )  # Pillow warns of sizes under our limit, and of odd EXIF
             with _pillow_open(path, formats=_FORMATS) as picture:
                 if picture.width * picture.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
@@ -35,7 +52,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise ValueError(too_large) from None
     except (OSError, SyntaxError, EOFError) as error:
-        raise ValueError(f"{path} is not a readable image ({error}); replace it or remove it") from None
+        raise ValueError(
+            f"{path} is not a readable image ({error}); replace it or remove it"
+        ) from None
 
 
 def _pillow_open(path: Path, formats: tuple[str, ...]) -> Image.Image:
@@ -62,9 +81,13 @@ def read_pixels(path: Path, upright: bool = True) -> np.ndarray:
     with _opened(path) as picture:
         picture = ImageOps.exif_transpose(picture) if upright else picture
         if picture.mode == "F":
-            raise OSError("its pixels are floating-point, of unknown range; save it with 8 or 16 bits")
+            raise OSError(
+                "its pixels are floating-point, of unknown range; save it with 8 or 16 bits"
+            )
         if picture.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
-            picture = Image.fromarray(np.rint(np.asarray(picture).clip(0, 65535) / 257).astype(np.uint8))
+            picture = Image.fromarray(
+                np.rint(np.asarray(picture).clip(0, 65535) / 257).astype(np.uint8)
+            )
         return np.asarray(picture.convert("RGB"))
 
 
@@ -79,7 +102,9 @@ def files_under(folder: Path, suffixes: set[str], depth: int = 8) -> list[Path]:
             continue
         visited.add(place.resolve())
         deeper = len(place.relative_to(folder).parts) < depth
-        folders[:] = sorted(name for name in folders if deeper and not name.startswith((".", "__MACOSX")))
+        folders[:] = sorted(
+            name for name in folders if deeper and not name.startswith((".", "__MACOSX"))
+        )
         found += [place / n for n in names if n[0] != "." and n[n.rfind(".") :].lower() in suffixes]
     return sorted(found)
 
@@ -127,11 +152,17 @@ class Locator:
         def likeness(path: Path) -> tuple[int, bool, bool]:
             pairs = zip(reversed(path.parent.parts), reversed(written.parent.parts), strict=False)
             shared = [_fold(a) == _fold(b) for a, b in pairs]
-            return ([*shared, False].index(False), _fold(path.name) == _fold(written.name), path.name == written.name)
+            return (
+                [*shared, False].index(False),
+                _fold(path.name) == _fold(written.name),
+                path.name == written.name,
+            )
 
         best, second = sorted(matches, key=likeness, reverse=True)[:2]
         if likeness(best) == likeness(second):
-            raise ValueError(f"{written} could be {best} or {second}; name the folder with --images")
+            raise ValueError(
+                f"{written} could be {best} or {second}; name the folder with --images"
+            )
         return best
 
 

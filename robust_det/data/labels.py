@@ -34,7 +34,9 @@ def match_classes(
     label_map: Mapping[str, str | None] | None = None,
 ) -> ClassMatch:
     """`names` are the model's, where it has any. `label_map` renames the data's classes, or drops them."""
-    counts = np.bincount(np.concatenate([s.categories for s in dataset.samples]), minlength=len(dataset.classes))
+    counts = np.bincount(
+        np.concatenate([s.categories for s in dataset.samples]), minlength=len(dataset.classes)
+    )
     notes: list[str] = []
     if names is None:
         names = _assumed_names(dataset, labels, counts, notes)
@@ -46,12 +48,18 @@ def match_classes(
     renamed = {_key(old): new for old, new in (label_map or {}).items()}
     for old, new in (label_map or {}).items():
         if _key(old) not in map(_key, dataset.classes):
-            raise ValueError(f"--label-map renames {old!r}, but the data has {_listed(dataset.classes)}")
+            raise ValueError(
+                f"--label-map renames {old!r}, but the data has {_listed(dataset.classes)}"
+            )
         if new and _key(new) not in known:
             raise ValueError(f"--label-map gives {new!r}, but the model has {_listed(names)}")
     wanted = [renamed.get(_key(name), name) for name in dataset.classes]
     matched = [exact.get(name, known.get(_key(name))) if name else None for name in wanted]
-    left = {name: n for name, label, n in zip(dataset.classes, matched, counts, strict=True) if label is None and n}
+    left = {
+        name: n
+        for name, label, n in zip(dataset.classes, matched, counts, strict=True)
+        if label is None and n
+    }
     if left and sum(left.values()) == counts.sum():
         raise ValueError(
             f"none of the data's classes ({_listed(list(left))}) is one of the model's ({_listed(names)}). "
@@ -59,22 +67,32 @@ def match_classes(
         )
     if left:
         listed = ", ".join(f"{name} ({count})" for name, count in left.items())
-        notes.append(f"Left out {sum(left.values())} boxes of classes that the model lacks (see --label-map): {listed}")
+        notes.append(
+            f"Left out {sum(left.values())} boxes of classes that the model lacks (see --label-map): {listed}"
+        )
     return ClassMatch(matched, list(names), notes)
 
 
-def _assumed_names(dataset: Dataset, labels: range, counts: np.ndarray, notes: list[str]) -> list[str | None]:
+def _assumed_names(
+    dataset: Dataset, labels: range, counts: np.ndarray, notes: list[str]
+) -> list[str | None]:
     """For a checkpoint that carries no names."""
     # An unused first class with id 0 is a tool's background or, from Roboflow, the project's name.
     placeholder = {0} if dataset.category_ids.get(0) == 0 and not counts[0] else set()
     placeholder |= {i for i, name in enumerate(dataset.classes) if _key(name) == "background"}
-    real: list[str | None] = [name for i, name in enumerate(dataset.classes) if i not in placeholder]
+    real: list[str | None] = [
+        name for i, name in enumerate(dataset.classes) if i not in placeholder
+    ]
     if len(real) == labels.stop - 1 and dataset.labelled:
         pairs = [f"{label} = {name}" for label, name in enumerate(real, 1)]
-        notes.append(f"The weights name no classes, so they are taken to be the data's, in order: {', '.join(pairs)}")
+        notes.append(
+            f"The weights name no classes, so they are taken to be the data's, in order: {', '.join(pairs)}"
+        )
         return [None, *real]
     if labels.stop == len(coco_names()):
-        notes.append("The weights name no classes. They have COCO's 91 outputs, so COCO's names are used.")
+        notes.append(
+            "The weights name no classes. They have COCO's 91 outputs, so COCO's names are used."
+        )
         return coco_names()
     if not dataset.labelled:
         return [f"class {label}" for label in range(labels.stop)]
@@ -97,7 +115,9 @@ def read_classes(text: str) -> list[str | None]:
         return coco_names()
     is_file = text.endswith((".txt", ".names")) or (len(text) < 250 and Path(text).is_file())
     return [
-        name.strip() for name in (read_text(Path(text)).splitlines() if is_file else text.split(",")) if name.strip()
+        name.strip()
+        for name in (read_text(Path(text)).splitlines() if is_file else text.split(","))
+        if name.strip()
     ]
 
 
@@ -107,8 +127,12 @@ def read_label_map(text: str) -> dict[str, str | None]:
         pairs = dict(item.partition("=")[::2] for item in text.split(","))
     else:
         pairs = (read_json if text.endswith(".json") else read_yaml)(Path(text))
-    if not isinstance(pairs, dict) or not all(isinstance(new, str | None) for new in pairs.values()):
-        raise ValueError(f"{text} must map the data's class names to the model's, such as human: person")
+    if not isinstance(pairs, dict) or not all(
+        isinstance(new, str | None) for new in pairs.values()
+    ):
+        raise ValueError(
+            f"{text} must map the data's class names to the model's, such as human: person"
+        )
     return {old.strip(): (new or "").strip() or None for old, new in pairs.items()}
 
 

@@ -27,7 +27,9 @@ def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}; check the path")
     if (size := path.stat().st_size) > limit:
-        raise ValueError(f"{path} is {size >> 20} MiB, over the limit of {limit >> 20} MiB; split or shrink it")
+        raise ValueError(
+            f"{path} is {size >> 20} MiB, over the limit of {limit >> 20} MiB; split or shrink it"
+        )
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
@@ -51,7 +53,9 @@ def reading(place: object) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise ValueError(f"{place}: nested more than {MAX_NESTING} deep, which no label file is") from None
+        raise ValueError(
+            f"{place}: nested more than {MAX_NESTING} deep, which no label file is"
+        ) from None
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
 
@@ -74,13 +78,17 @@ def read_yaml(path: Path) -> Any:
         try:
             depth = 0
             for event in yaml.parse(text, yaml.BaseLoader):
-                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
+                    event, yaml.CollectionEndEvent
+                )
                 if depth > MAX_NESTING:
                     raise RecursionError
             # BaseLoader builds only strings, lists and dicts, so a class named "no" or "007" keeps its name.
             return yaml.load(text, yaml.BaseLoader)
         except yaml.YAMLError as error:
-            raise ValueError(f"not valid YAML ({' '.join(str(error).split())}); mend it there") from None
+            raise ValueError(
+                f"not valid YAML ({' '.join(str(error).split())}); mend it there"
+            ) from None
 
 
 def number(value: Any, what: str) -> float:

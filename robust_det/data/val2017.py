@@ -22,7 +22,9 @@ _ARCHIVE, _MEMBER = "annotations/annotations_trainval2017.zip", "annotations/ins
 _MEND = "Run the command again to resume, or fetch COCO yourself and give --data instances_val2017.json."
 
 
-def read_val2017(images: str | Path | None = None, limit: int | None = None, with_images: bool = True) -> Dataset:
+def read_val2017(
+    images: str | Path | None = None, limit: int | None = None, with_images: bool = True
+) -> Dataset:
     server = os.environ.get("ROBUST_DET_COCO_URL", _SERVER).rstrip("/")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "robust_det")
     folder = Path(os.environ.get("ROBUST_DET_CACHE") or cache, "coco")
@@ -40,18 +42,27 @@ def read_val2017(images: str | Path | None = None, limit: int | None = None, wit
 
 def _extract(archive: Path, target: Path) -> None:
     try:
-        with zipfile.ZipFile(archive) as files, replacing(target) as scratch, scratch.open("wb") as out:
+        with (
+            zipfile.ZipFile(archive) as files,
+            replacing(target) as scratch,
+            scratch.open("wb") as out,
+        ):
             shutil.copyfileobj(files.open(_MEMBER), out)
     except (zipfile.BadZipFile, KeyError) as error:
         archive.unlink(missing_ok=True)
-        raise OSError(f"the downloaded {archive.name} was damaged ({error}) and is removed. {_MEND}") from error
+        raise OSError(
+            f"the downloaded {archive.name} was damaged ({error}) and is removed. {_MEND}"
+        ) from error
 
 
 def _fetch_images(names: list[str], server: str, folder: Path) -> None:
     missing = [name for name in names if not (folder / name).exists()]
     pool = ThreadPoolExecutor(8)
     try:
-        jobs = pool.map(lambda name: download(f"{server}/{name}", folder / name, mend=_MEND, progress=False), missing)
+        jobs = pool.map(
+            lambda name: download(f"{server}/{name}", folder / name, mend=_MEND, progress=False),
+            missing,
+        )
         list(tqdm(jobs, "downloading images", len(missing), unit="image", disable=not missing))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -13,7 +13,11 @@ _SPLITS = ("val", "valid", "validation", "test", "train")
 
 
 def read_yolo(
-    path: str | Path, images: str | Path | None = None, limit: int | None = None, *, split: str | None = None
+    path: str | Path,
+    images: str | Path | None = None,
+    limit: int | None = None,
+    *,
+    split: str | None = None,
 ) -> Dataset:
     """Read the splits named in `split`, such as "val" or "val,test". By default, those held out from training."""
     path, notes = Path(path), Counter[str]()
@@ -35,7 +39,9 @@ def read_yolo(
         key = identity(file.stem) if unique else name
         entries.append(Entry(key, name, None, boxes, None if images else file, relative=True))
     if not labelled and not any(map(_label_file, files)):
-        raise ValueError(f"{path}: no image has a label file; they belong in a labels/ folder beside images/")
+        raise ValueError(
+            f"{path}: no image has a label file; they belong in a labels/ folder beside images/"
+        )
     notes["images without a label file, read as empty"] = len(entries) - labelled
     return assemble(path, entries, classes.names, ids, notes, locator)
 
@@ -46,27 +52,40 @@ def _names(config: dict[str, Any], path: Path) -> dict[int | str, str]:
         file = _resolve(names, config, path)
         names = [line for line in read_text(file).splitlines() if line.strip()] if file else [None]
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names))
-    if not all(isinstance(name, str) and name.strip() and isinstance(identity(key), int) for key, name in pairs):
-        raise ValueError("'names' must be a list of class names, or a mapping from numbers to names")
+    if not all(
+        isinstance(name, str) and name.strip() and isinstance(identity(key), int)
+        for key, name in pairs
+    ):
+        raise ValueError(
+            "'names' must be a list of class names, or a mapping from numbers to names"
+        )
     if config.get("nc") and identity(config["nc"]) != len(pairs):
         raise ValueError(f"'nc' is {config['nc']} but 'names' lists {len(pairs)}; make them agree")
     return dict(sorted((identity(key), name) for key, name in pairs))
 
 
-def _split_files(config: dict[str, Any], path: Path, split: str | None, notes: Counter[str]) -> list[Path]:
+def _split_files(
+    config: dict[str, Any], path: Path, split: str | None, notes: Counter[str]
+) -> list[Path]:
     listed = [name for name in _SPLITS if config.get(name) not in (None, "", "null", "~", [])]
     chosen = split.split(",") if split else [name for name in listed if name != "train"] or listed
     if not chosen or not set(chosen) <= set(listed):
-        raise ValueError(f"it has no split {split or 'val'!r}; it lists {', '.join(listed) or 'none'}")
+        raise ValueError(
+            f"it has no split {split or 'val'!r}; it lists {', '.join(listed) or 'none'}"
+        )
     files: list[Path] = []
     for name in chosen:
         places = config[name] if isinstance(config[name], list) else [config[name]]
-        found = [_resolve(place, config, path) if isinstance(place, str) else None for place in places]
+        found = [
+            _resolve(place, config, path) if isinstance(place, str) else None for place in places
+        ]
         if not any(found) and not split and files:
             notes[f"split ({name}) that is not on disk, left out"] += 1
             continue
         if not all(found):
-            raise ValueError(f"cannot find the images of its split {name!r}; mend that path, or choose with --split")
+            raise ValueError(
+                f"cannot find the images of its split {name!r}; mend that path, or choose with --split"
+            )
         files += [file for place in found if place for file in _images_in(place, config, path)]
     if len(chosen) > 1 and not split:
         notes[f"splits ({', '.join(chosen)}) read together; --split chooses"] = len(chosen)
@@ -79,7 +98,9 @@ def _images_in(place: Path, config: dict[str, Any], path: Path) -> list[Path]:
     lines = [line for line in read_text(place).splitlines() if line.strip()]
     files = [_resolve(line, config, place) or _resolve(line, config, path) for line in lines]
     if None in files:
-        raise ValueError(f"{place} lists {lines[files.index(None)]}, which is not there; mend the path")
+        raise ValueError(
+            f"{place} lists {lines[files.index(None)]}, which is not there; mend the path"
+        )
     return [file for file in files if file]
 
 
@@ -92,19 +113,31 @@ def _resolve(written: str, config: dict[str, Any], path: Path) -> Path | None:
     tails.sort(key=lambda tail: ".." in tail.parts)
     shortest = min(2, len([part for part in portable(written).parts if part != ".."]))
     return next(
-        (t for t in tails if t.exists() and (here not in t.parents or len(t.parts) - len(here.parts) >= shortest)), None
+        (
+            t
+            for t in tails
+            if t.exists() and (here not in t.parents or len(t.parts) - len(here.parts) >= shortest)
+        ),
+        None,
     )
 
 
 def _label_file(image: Path) -> Path | None:
     parts = list(image.with_suffix(".txt").parts)
     options = [Path(*parts)]
-    if folders := [i for i, part in enumerate(parts[:-1]) if part.lower() in ("images", "jpegimages")]:
-        options[:0] = [Path(*parts[: folders[-1]], name, *parts[folders[-1] + 1 :]) for name in ("labels", "Labels")]
+    if folders := [
+        i for i, part in enumerate(parts[:-1]) if part.lower() in ("images", "jpegimages")
+    ]:
+        options[:0] = [
+            Path(*parts[: folders[-1]], name, *parts[folders[-1] + 1 :])
+            for name in ("labels", "Labels")
+        ]
     return next((option for option in options if option.is_file()), None)
 
 
-def _boxes(file: Path, ids: dict[int | str, int], keypoints: bool, notes: Counter[str]) -> list[Box]:
+def _boxes(
+    file: Path, ids: dict[int | str, int], keypoints: bool, notes: Counter[str]
+) -> list[Box]:
     boxes = []
     for line_number, line in enumerate(read_text(file).splitlines(), 1):
         if not (fields := line.partition("#")[0].split()):
@@ -113,7 +146,9 @@ def _boxes(file: Path, ids: dict[int | str, int], keypoints: bool, notes: Counte
             label, *values = (number(field, "a value") for field in fields)
             if label not in ids:
                 raise ValueError(f"class {fields[0]} is not in the data.yaml's names; add it there")
-            if len(values) in (4, 5) or (keypoints and len(values) > 4):  # a fifth value is a confidence
+            if len(values) in (4, 5) or (
+                keypoints and len(values) > 4
+            ):  # a fifth value is a confidence
                 values = values[:4]
                 box = values[0] - values[2] / 2, values[1] - values[3] / 2, values[2], values[3]
             elif len(values) >= 6 and len(values) % 2 == 0:
@@ -123,6 +158,8 @@ def _boxes(file: Path, ids: dict[int | str, int], keypoints: bool, notes: Counte
             else:
                 raise ValueError("expected `class x y width height`, or a class and a polygon")
             if max(values) > 2:
-                raise ValueError("the values look like pixels; YOLO's are fractions of the image, from 0 to 1")
+                raise ValueError(
+                    "the values look like pixels; YOLO's are fractions of the image, from 0 to 1"
+                )
             boxes.append(Box(*box, ids[int(label)]))
     return boxes

@@ -51,7 +51,9 @@ def read_defense(defense: Any) -> Preprocessor:
     if isinstance(defense, Preprocessor):
         return defense
     if not callable(defense):
-        raise ValueError(f"unknown defense {defense!r}; use {', '.join(NAMED)} or package.module:name")
+        raise ValueError(
+            f"unknown defense {defense!r}; use {', '.join(NAMED)} or package.module:name"
+        )
     return _Function(defense)
 
 
@@ -75,7 +77,9 @@ class Stage:
             declared = (0, 1) if in_torch else self.clip_values
         low, high = float(np.min(declared[0])), float(np.max(declared[1]))
         x = (image if channels_first else image.permute(1, 2, 0))[None] * (high - low) + low
-        out = self._through_torch(x) if in_torch else _ThroughNumpy.apply(x, self.defense, low, high)
+        out = (
+            self._through_torch(x) if in_torch else _ThroughNumpy.apply(x, self.defense, low, high)
+        )
         out = (out[0] - low) / (high - low)
         return out if channels_first else out.permute(2, 0, 1)
 

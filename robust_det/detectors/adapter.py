@@ -57,7 +57,9 @@ def _plain_losses(candidates: Candidates, target: Target) -> dict[str, Tensor]:
     if len(target):
         everyone = slice(None)
         pairs = zip(target.boxes, target.labels, strict=True)
-        iou = torch.cat([box_iou(b[None], candidates.boxes_of(everyone, c).detach()) for b, c in pairs])
+        iou = torch.cat(
+            [box_iou(b[None], candidates.boxes_of(everyone, c).detach()) for b, c in pairs]
+        )
         enough = iou.amax(1, keepdim=True).clamp(min=1e-6, max=0.5)
         overlap, objects = (iou * (iou >= enough)).max(0)
         rows = overlap.nonzero()[:, 0]

@@ -23,12 +23,19 @@ def check_adapter(adapter: Any, images: Any = None) -> list[str]:
     """
     adapter = getattr(adapter, "_adapter", adapter)
     if not isinstance(adapter, Adapter):
-        return [f"{type(adapter).__name__} must be an instance of a subclass of robust_det.Adapter."]
+        return [
+            f"{type(adapter).__name__} must be an instance of a subclass of robust_det.Adapter."
+        ]
     if not isinstance(getattr(adapter, "model", None), torch.nn.Module):
-        return ["The adapter has no model: call super().__init__(model, classes) with a torch module."]
+        return [
+            "The adapter has no model: call super().__init__(model, classes) with a torch module."
+        ]
     if images is None:
         sample = load_dataset(limit=2)
-        images = [resize(sample.image(n), *size, antialias=True) for n, size in enumerate([(192, 256), (256, 224)])]
+        images = [
+            resize(sample.image(n), *size, antialias=True)
+            for n, size in enumerate([(192, 256), (256, 224)])
+        ]
     weight = next(adapter.model.parameters(), torch.empty(0, device="cpu"))
     twin = copy.copy(adapter)
     twin.model = Twins(adapter.model, weight.device).get(tuned=False)
@@ -51,7 +58,11 @@ def _faults(adapter: Adapter, image: Tensor) -> Iterator[str]:
     leaf = image.clone().requires_grad_()
     given = leaf * 1
     result = adapter.candidates([given])
-    if not isinstance(result, list | tuple) or len(result) != 1 or not isinstance(result[0], Candidates):
+    if (
+        not isinstance(result, list | tuple)
+        or len(result) != 1
+        or not isinstance(result[0], Candidates)
+    ):
         yield "candidates() must return a list with one Candidates for each image."
         return
     (found,) = result
@@ -102,7 +113,9 @@ def _gradient_faults(found: Candidates, leaf: Tensor) -> Iterator[str]:
         gradient = None
         if values.requires_grad:
             weights = torch.rand_like(values)
-            (gradient,) = torch.autograd.grad(values, leaf, weights, retain_graph=True, allow_unused=True)
+            (gradient,) = torch.autograd.grad(
+                values, leaf, weights, retain_graph=True, allow_unused=True
+            )
         if gradient is None or not gradient.any():
             yield f"No gradient reaches the image from the {name}: look for no_grad, detach, NumPy or rounding."
         elif not gradient.isfinite().all():
@@ -111,7 +124,9 @@ def _gradient_faults(found: Candidates, leaf: Tensor) -> Iterator[str]:
 
 def _repeat_faults(adapter: Adapter, image: Tensor, found: Candidates) -> Iterator[str]:
     def same(other: Candidates) -> bool:  # sorted, since near ties may swap rows
-        ours, theirs = (each.logits.flatten().sort(descending=True).values[:20] for each in (found, other))
+        ours, theirs = (
+            each.logits.flatten().sort(descending=True).values[:20] for each in (found, other)
+        )
         return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-2, atol=1e-2)
 
     if not same(adapter.candidates([image.clone()])[0]):

@@ -43,7 +43,9 @@ def train_epoch(
                     (terms,) = pipeline.adapter.losses([image], [targets[index]])
                 loss = pipeline.total(terms)
                 if not loss.isfinite():
-                    raise ValueError(f"image {index}: the training loss is {loss.item()}; lower the learning rate")
+                    raise ValueError(
+                        f"image {index}: the training loss is {loss.item()}; lower the learning rate"
+                    )
                 (loss / len(batch)).backward()
                 losses.append(loss.item())
             optimizer.step()

@@ -29,7 +29,9 @@ _RESAMPLING = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: 
 class _KeepAttached(TorchFunctionMode):
     """RT-DETR and its kin detach their queries and boxes to steady training, which hides part of the gradient."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if function is Tensor.detach and torch.is_grad_enabled():
             return args[0]
         return function(*args, **kwargs or {})
@@ -39,14 +41,22 @@ class HuggingFaceAdapter(Adapter):
     model: Any
 
     def __init__(
-        self, model: Any, processor: Any = None, min_size: int | None = None, max_size: int | None = None
+        self,
+        model: Any,
+        processor: Any = None,
+        min_size: int | None = None,
+        max_size: int | None = None,
     ) -> None:
         names = [model.config.id2label.get(label) for label in range(model.config.num_labels)]
         unnamed = all(re.fullmatch(r"LABEL_\d+", str(name)) for name in names)
-        super().__init__(model, len(names) if unnamed else [None if n == "N/A" else n for n in names])
+        super().__init__(
+            model, len(names) if unnamed else [None if n == "N/A" else n for n in names]
+        )
         self.processor = _with_sizes(processor or _processor_of(model), min_size, max_size)
         if self.processor.resample not in _RESAMPLING:
-            raise ValueError(f"the processor's resample={self.processor.resample} has no gradient; use 2 or 3")
+            raise ValueError(
+                f"the processor's resample={self.processor.resample} has no gradient; use 2 or 3"
+            )
         self._sizes: dict[tuple[int, int], tuple[int, int]] = {}
 
     def resize(self, image: Tensor) -> Tensor:
@@ -77,8 +87,12 @@ class HuggingFaceAdapter(Adapter):
 
     def _loss(self, image: Tensor, target: Target) -> dict[str, Tensor]:
         boxes = box_convert(scale_boxes(target.boxes, image.shape[1:], (1, 1)), "xyxy", "cxcywh")
-        outputs = self.model(**self._inputs([image]), labels=[{"class_labels": target.labels, "boxes": boxes}])
-        terms = {name: value for name, value in outputs.loss_dict.items() if name.startswith("loss")}
+        outputs = self.model(
+            **self._inputs([image]), labels=[{"class_labels": target.labels, "boxes": boxes}]
+        )
+        terms = {
+            name: value for name, value in outputs.loss_dict.items() if name.startswith("loss")
+        }
         weighted = {name: value * self._weight(name) for name, value in terms.items()}
         # Some models report their terms before weighting, some after. Ours must add up to their loss.
         for option in (weighted, terms):
@@ -96,7 +110,10 @@ class HuggingFaceAdapter(Adapter):
         pixels = torch.stack([self.resize(image) for image in images]) * gain
         if processor.do_normalize:
             pixels = normalize(pixels, list(processor.image_mean), list(processor.image_std))
-        inputs = {"pixel_values": pixels, "pixel_mask": torch.ones_like(pixels[:, 0], dtype=torch.int64)}
+        inputs = {
+            "pixel_values": pixels,
+            "pixel_mask": torch.ones_like(pixels[:, 0], dtype=torch.int64),
+        }
         if processor.do_pad and (padded := getattr(processor, "pad_size", None)):
             padding = (0, padded["width"] - pixels.shape[3], 0, padded["height"] - pixels.shape[2])
             inputs = {name: F.pad(value, padding) for name, value in inputs.items()}
@@ -109,14 +126,20 @@ class HuggingFaceAdapter(Adapter):
         if (height, width) not in self._sizes:
             blank = Image.fromarray(np.zeros((height, width, 3), np.uint8))
             with torch.device("cpu"):
-                pixels = self.processor(images=blank, do_pad=False, do_normalize=False, do_rescale=False)
+                pixels = self.processor(
+                    images=blank, do_pad=False, do_normalize=False, do_rescale=False
+                )
             self._sizes[height, width] = tuple(pixels["pixel_values"][0].shape[-2:])
         return self._sizes[height, width]
 
-    def _postprocess(self, logits: Tensor, boxes: Tensor, size: tuple[int, ...]) -> tuple[Tensor, ...]:
+    def _postprocess(
+        self, logits: Tensor, boxes: Tensor, size: tuple[int, ...]
+    ) -> tuple[Tensor, ...]:
         outputs = SimpleNamespace(logits=logits[None], pred_boxes=boxes[None])
         sizes = torch.tensor([size], device=boxes.device)
-        (found,) = self.processor.post_process_object_detection(outputs, threshold=0.0, target_sizes=sizes)
+        (found,) = self.processor.post_process_object_detection(
+            outputs, threshold=0.0, target_sizes=sizes
+        )
         order = found["scores"].argsort(descending=True, stable=True)
         return found["boxes"][order], found["labels"][order], found["scores"][order]
 
@@ -126,7 +149,9 @@ def load(name: str) -> tuple[Any, Any]:
     try:
         from transformers import AutoImageProcessor, AutoModelForObjectDetection
     except ImportError as error:
-        raise ImportError(f"{name} needs the hf extra: pip install '.[hf]' in robust_det's folder") from error
+        raise ImportError(
+            f"{name} needs the hf extra: pip install '.[hf]' in robust_det's folder"
+        ) from error
     try:
         model, report = AutoModelForObjectDetection.from_pretrained(name, output_loading_info=True)
         processor = AutoImageProcessor.from_pretrained(name)
@@ -157,7 +182,9 @@ def _processor_of(model: Any) -> Any:
     family = type(model).__name__.removesuffix("ForObjectDetection")
     family = {"DFine": "RTDetr", "RTDetrV2": "RTDetr"}.get(family, family)
     if not hasattr(transformers, f"{family}ImageProcessor"):
-        raise ValueError(f"cannot tell the image processor of {family}; pass the pair (model, processor)")
+        raise ValueError(
+            f"cannot tell the image processor of {family}; pass the pair (model, processor)"
+        )
     return getattr(transformers, f"{family}ImageProcessor")()
 
 

@@ -12,7 +12,11 @@ from torchvision.ops import box_iou, clip_boxes_to_image
 from robust_det.core.candidates import Candidates
 from robust_det.core.targets import Target
 from robust_det.detectors.fast.box_tower import LazyBoxHead
-from robust_det.detectors.torchvision_base import TorchvisionAdapter, at_least_float32, resized_targets
+from robust_det.detectors.torchvision_base import (
+    TorchvisionAdapter,
+    at_least_float32,
+    resized_targets,
+)
 from robust_det.detectors.transform import scale_boxes
 
 
@@ -44,7 +48,10 @@ class RetinaNetAdapter(TorchvisionAdapter):
 
     def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
         batch, heads = self._heads(images, for_loss=True)
-        return [self._loss(*pair) for pair in zip(heads, resized_targets(targets, images, batch), strict=True)]
+        return [
+            self._loss(*pair)
+            for pair in zip(heads, resized_targets(targets, images, batch), strict=True)
+        ]
 
     def _heads(self, images: list[Tensor], for_loss: bool = False) -> tuple[Any, list[_Heads]]:
         batch, features = self._features(images)
@@ -52,28 +59,48 @@ class RetinaNetAdapter(TorchvisionAdapter):
         head = self.model.head
         run = head.outputs_for_loss if for_loss and isinstance(head, LazyBoxHead) else head
         outputs = {name: at_least_float32(value) for name, value in run(maps).items()}
-        anchors = self.model.anchor_generator(batch, [at_least_float32(level[:, :0]) for level in maps])
+        anchors = self.model.anchor_generator(
+            batch, [at_least_float32(level[:, :0]) for level in maps]
+        )
         cells = [level.shape[2] * level.shape[3] for level in maps]
         per_level = [count * (len(anchors[0]) // sum(cells)) for count in cells]
         # Splitting a batch of one would copy the largest gradient for nothing.
-        split = {name: value.split(1) if len(images) > 1 else [value] for name, value in outputs.items()}
+        split = {
+            name: value.split(1) if len(images) > 1 else [value] for name, value in outputs.items()
+        }
         return batch, [
-            _Heads({name: split[name][i] for name in split}, anchors[i], per_level, size, image.shape[1:])
+            _Heads(
+                {name: split[name][i] for name in split},
+                anchors[i],
+                per_level,
+                size,
+                image.shape[1:],
+            )
             for i, (image, size) in enumerate(zip(images, batch.image_sizes, strict=True))
         ]
 
     def _postprocess(self, heads: _Heads) -> tuple[Tensor, Tensor, Tensor]:
-        (found,) = self.model.postprocess_detections(*self._postprocess_arguments(heads), [heads.size])
-        return scale_boxes(found["boxes"], heads.size, heads.original), found["labels"], found["scores"]
+        (found,) = self.model.postprocess_detections(
+            *self._postprocess_arguments(heads), [heads.size]
+        )
+        return (
+            scale_boxes(found["boxes"], heads.size, heads.original),
+            found["labels"],
+            found["scores"],
+        )
 
     def _postprocess_arguments(self, heads: _Heads) -> tuple[Any, Any]:
         levels = {name: value.split(heads.per_level, 1) for name, value in heads.outputs.items()}
         return levels, [heads.anchors.split(heads.per_level)]
 
     def _decode(self, heads: _Heads) -> Tensor:
-        return self.model.box_coder.decode_single(heads.outputs["bbox_regression"].squeeze(0), heads.anchors)
+        return self.model.box_coder.decode_single(
+            heads.outputs["bbox_regression"].squeeze(0), heads.anchors
+        )
 
-    def _candidates(self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any) -> Candidates:
+    def _candidates(
+        self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any
+    ) -> Candidates:
         return Candidates(boxes, outputs["cls_logits"].squeeze(0), postprocess)
 
     def _loss(self, heads: _Heads, target: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -84,11 +111,17 @@ class FCOSAdapter(RetinaNetAdapter):
     loss_names = ("classification", "bbox_regression", "bbox_ctrness")
 
     def _decode(self, heads: _Heads) -> Tensor:
-        return self.model.box_coder.decode(heads.outputs["bbox_regression"].squeeze(0), heads.anchors)
+        return self.model.box_coder.decode(
+            heads.outputs["bbox_regression"].squeeze(0), heads.anchors
+        )
 
-    def _candidates(self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any) -> Candidates:
+    def _candidates(
+        self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any
+    ) -> Candidates:
         # The score is the geometric mean of the class's probability and the centredness.
-        log_score = (F.logsigmoid(outputs["cls_logits"]) + F.logsigmoid(outputs["bbox_ctrness"])).squeeze(0) / 2
+        log_score = (
+            F.logsigmoid(outputs["cls_logits"]) + F.logsigmoid(outputs["bbox_ctrness"])
+        ).squeeze(0) / 2
         log_score = log_score.clamp(max=-1e-12)
         return Candidates(boxes, log_score - torch.log(-torch.expm1(log_score)), postprocess)
 
@@ -106,7 +139,9 @@ class SSDAdapter(RetinaNetAdapter):
     def _postprocess_arguments(self, heads: _Heads) -> tuple[Any, Any]:
         return heads.outputs, [heads.anchors]
 
-    def _candidates(self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any) -> Candidates:
+    def _candidates(
+        self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any
+    ) -> Candidates:
         return Candidates.from_softmax(boxes, outputs["cls_logits"].squeeze(0), 0, postprocess)
 
     def _loss(self, heads: _Heads, target: dict[str, Tensor]) -> dict[str, Tensor]:

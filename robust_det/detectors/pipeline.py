@@ -55,7 +55,9 @@ class Pipeline:
     draws: int = 4
     resizes: bool = True  # False for images that have been through `adapter.resize` already
 
-    def detect(self, images: list[Tensor], draw: object = "score", tuned: bool = False) -> list[Detections]:
+    def detect(
+        self, images: list[Tensor], draw: object = "score", tuned: bool = False
+    ) -> list[Detections]:
         """By default the deployed model's answer: stock layers, full precision, and a draw no attack has seen."""
 
         def run(batch: list[int]) -> list[Detections]:
@@ -69,17 +71,25 @@ class Pipeline:
         """Each image's named terms, attached to the graph of `images`."""
 
         def run(batch: list[int]) -> list[dict[str, Tensor]]:
-            return self._forward([images[i] for i in batch], [targets[i] for i in batch], 0, False)[0]
+            return self._forward([images[i] for i in batch], [targets[i] for i in batch], 0, False)[
+                0
+            ]
 
         return self._in_batches(images, run)
 
     def total(self, terms: dict[str, Tensor]) -> Tensor:
-        chosen = self.attack_losses if self.objective is None and self.attack_losses else tuple(terms)
+        chosen = (
+            self.attack_losses if self.objective is None and self.attack_losses else tuple(terms)
+        )
         check_loss_names(chosen, tuple(terms))
         return torch.stack([terms[name] for name in chosen]).sum()
 
     def step(
-        self, images: list[Tensor], targets: list[Target], detections: bool = False, gradient: bool = True
+        self,
+        images: list[Tensor],
+        targets: list[Target],
+        detections: bool = False,
+        gradient: bool = True,
     ) -> list[Step]:
         """The objective's value and gradient, averaged over draws where a defense is random.
 
@@ -92,7 +102,9 @@ class Pipeline:
                 with torch.no_grad():
                     return self._step(*mine, 0, detections, 1.0)
             count = self.draws if self.is_random else 1
-            draws = [self._guarded_step(*mine, draw, detections and draw == 0) for draw in range(count)]
+            draws = [
+                self._guarded_step(*mine, draw, detections and draw == 0) for draw in range(count)
+            ]
             return [_mean(steps) for steps in zip(*draws, strict=True)]
 
         with torch.inference_mode(False), torch.enable_grad():
@@ -107,17 +119,25 @@ class Pipeline:
 
     @cached_property
     def is_random(self) -> bool:
-        probe = torch.linspace(0, 1, 3 * 64 * 64, device=self.device, dtype=self.dtype).view(3, 64, 64)
+        probe = torch.linspace(0, 1, 3 * 64 * 64, device=self.device, dtype=self.dtype).view(
+            3, 64, 64
+        )
         first = self.defend(probe, 0) if self.defenses else None
-        return first is not None and any(not torch.equal(first, self.defend(probe, n)) for n in range(1, 8))
+        return first is not None and any(
+            not torch.equal(first, self.defend(probe, n)) for n in range(1, 8)
+        )
 
-    def _guarded_step(self, images: list[Tensor], targets: list[Target], draw: int, detect: bool) -> list[Step]:
+    def _guarded_step(
+        self, images: list[Tensor], targets: list[Target], draw: int, detect: bool
+    ) -> list[Step]:
         """Where half precision underflows or overflows, try other loss scales and then full precision."""
         scales = _FP16_SCALES if self.precision == "fp16" else (1.0,)
         steps = self._step(images, targets, draw, detect, scales[0])
         if self.precision == "fp32":
             return steps
-        attempts = [(self, scale) for scale in scales[1:]] + [(replace(self, precision="fp32"), 1.0)]
+        attempts = [(self, scale) for scale in scales[1:]] + [
+            (replace(self, precision="fp32"), 1.0)
+        ]
         for i in range(len(steps)):
             for pipeline, scale in attempts:
                 gradient = steps[i].gradient
@@ -126,7 +146,9 @@ class Pipeline:
                 (steps[i],) = pipeline._step([images[i]], [targets[i]], draw, detect, scale)
         return steps
 
-    def _step(self, images: list[Tensor], targets: list[Target], draw: int, detect: bool, scale: float) -> list[Step]:
+    def _step(
+        self, images: list[Tensor], targets: list[Target], draw: int, detect: bool, scale: float
+    ) -> list[Step]:
         leaves = [image.detach().clone().requires_grad_() for image in images]
         with self._autocast():
             terms, found = self._forward(leaves, targets, draw, detect)
@@ -135,7 +157,10 @@ class Pipeline:
             gradients = torch.autograd.grad(values.sum() * scale, leaves, materialize_grads=True)
         else:
             gradients = tuple(map(torch.zeros_like, leaves))
-        return [Step(*step) for step in zip(values.detach(), (g / scale for g in gradients), found, strict=True)]
+        return [
+            Step(*step)
+            for step in zip(values.detach(), (g / scale for g in gradients), found, strict=True)
+        ]
 
     def _forward(
         self, images: list[Tensor], targets: list[Target], draw: int, detect: bool
@@ -191,7 +216,9 @@ class Pipeline:
 
 def check_loss_names(chosen: Sequence[str], known: Sequence[str]) -> None:
     if unknown := [name for name in chosen if name not in known]:
-        raise ValueError(f"unknown loss {unknown[0]!r} in attack_losses; this model has {', '.join(known)}")
+        raise ValueError(
+            f"unknown loss {unknown[0]!r} in attack_losses; this model has {', '.join(known)}"
+        )
 
 
 def _mean(steps: Sequence[Step]) -> Step:

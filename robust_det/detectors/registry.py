@@ -44,7 +44,11 @@ def list_models() -> list[ModelInfo]:
     """The detectors that can be named. Nothing is downloaded."""
     return [
         *(
-            ModelInfo(n, "torchvision", get_model_weights(n).DEFAULT.meta["_metrics"]["COCO-val2017"]["box_map"])
+            ModelInfo(
+                n,
+                "torchvision",
+                get_model_weights(n).DEFAULT.meta["_metrics"]["COCO-val2017"]["box_map"],
+            )
             for n in torchvision.models.list_models(detection)
         ),
         *(ModelInfo(name, "transformers", None) for name in _HUGGING_FACE),
@@ -66,7 +70,9 @@ def load_adapter(
     if isinstance(model, str | Path):
         model, stored_names = _load(str(model), weights)
     elif weights != "DEFAULT":
-        raise ValueError("weights go with a model's name; load them into your module before passing it")
+        raise ValueError(
+            "weights go with a model's name; load them into your module before passing it"
+        )
     adapter = _adapt(model, min_size, max_size, classes)
     if names := classes or stored_names:
         adapter.classes = names_by_label(names, adapter.labels)
@@ -92,7 +98,9 @@ def _load(name: str, weights: str | Path | None) -> tuple[Any, list[str | None] 
     if name.endswith((".pt", ".yaml")) and weights in ("DEFAULT", None):
         return yolo.load(name, random=weights is None), None
     if Path(name).is_file():
-        raise ValueError(f"{name} is a file; name its architecture with --model and give it with --weights")
+        raise ValueError(
+            f"{name} is a file; name its architecture with --model and give it with --weights"
+        )
     if not (is_reference(name) or "/" in name or Path(name).is_dir()):
         close = difflib.get_close_matches(name, [info.name for info in list_models()], 1, 0.4)
         hint = f" Did you mean {close[0]}?" if close else ""
@@ -113,7 +121,9 @@ def _adapt(model: Any, min_size: int | None, max_size: int | None, classes: Any)
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     for family, adapter in _TORCHVISION.items():
         if isinstance(model, family):
-            counted = hasattr(getattr(getattr(model, "roi_heads", None), "box_predictor", None), "cls_score")
+            counted = hasattr(
+                getattr(getattr(model, "roi_heads", None), "box_predictor", None), "cls_score"
+            )
             return adapter(model, None if counted else classes, min_size, max_size)
     libraries = {kind.__module__.split(".")[0] for kind in type(model).__mro__}
     if "transformers" in libraries:

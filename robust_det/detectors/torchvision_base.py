@@ -11,7 +11,13 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from robust_det.core.targets import Target
 from robust_det.detectors.adapter import Adapter
-from robust_det.detectors.transform import DetectionTransform, normalize, pad_and_stack, round_up, scale_boxes
+from robust_det.detectors.transform import (
+    DetectionTransform,
+    normalize,
+    pad_and_stack,
+    round_up,
+    scale_boxes,
+)
 
 
 class TorchvisionAdapter(Adapter):
@@ -28,7 +34,9 @@ class TorchvisionAdapter(Adapter):
         self.classes = None if classes is None else list(classes)
         stock = model.transform
         if (min_size or max_size) and stock.fixed_size:
-            raise ValueError(f"this model's input is fixed at {stock.fixed_size}; drop min_size and max_size")
+            raise ValueError(
+                f"this model's input is fixed at {stock.fixed_size}; drop min_size and max_size"
+            )
         for step in ("forward", "normalize", "resize", "batch_images"):
             if getattr(type(stock), step, None) is not getattr(GeneralizedRCNNTransform, step):
                 raise ValueError(
@@ -54,7 +62,9 @@ class TorchvisionAdapter(Adapter):
 
     def batch_key(self, height: int, width: int) -> Hashable:
         resized = self.resize(torch.empty(1, height, width, device="meta"))
-        return tuple(round_up(side, self.model.transform.size_divisible) for side in resized.shape[1:])
+        return tuple(
+            round_up(side, self.model.transform.size_divisible) for side in resized.shape[1:]
+        )
 
     def _features(self, images: list[Tensor]) -> tuple[ImageList, dict[str, Tensor]]:
         transform = self.transform
@@ -65,7 +75,9 @@ class TorchvisionAdapter(Adapter):
         return batch, OrderedDict({"0": features}) if isinstance(features, Tensor) else features
 
 
-def resized_targets(targets: list[Target], images: list[Tensor], batch: ImageList) -> list[dict[str, Tensor]]:
+def resized_targets(
+    targets: list[Target], images: list[Tensor], batch: ImageList
+) -> list[dict[str, Tensor]]:
     return [
         {"boxes": scale_boxes(target.boxes, image.shape[1:], size), "labels": target.labels}
         for target, image, size in zip(targets, images, batch.image_sizes, strict=True)

@@ -17,17 +17,26 @@ def resize_within(image: Tensor, min_size: int, max_size: int) -> Tensor:
         torch.full_like(height, min_size) / torch.minimum(height, width),
         torch.full_like(height, max_size) / torch.maximum(height, width),
     )
-    return _resize_to(image, (height * scale).floor().clamp(min=1), (width * scale).floor().clamp(min=1))
+    return _resize_to(
+        image, (height * scale).floor().clamp(min=1), (width * scale).floor().clamp(min=1)
+    )
 
 
 @torch.jit.script_if_tracing  # a trace would record the example's size as a constant
 def _resize_to(image: Tensor, height: Tensor, width: Tensor) -> Tensor:
-    size = [torch.jit.annotate(int, height.long()[0].item()), torch.jit.annotate(int, width.long()[0].item())]
+    size = [
+        torch.jit.annotate(int, height.long()[0].item()),
+        torch.jit.annotate(int, width.long()[0].item()),
+    ]
     return F.interpolate(image[None], size=size, mode="bilinear", align_corners=False)[0]
 
 
-def resize(image: Tensor, height: int, width: int, mode: str = "bilinear", antialias: bool = False) -> Tensor:
-    return F.interpolate(image[None], [height, width], mode=mode, align_corners=False, antialias=antialias)[0]
+def resize(
+    image: Tensor, height: int, width: int, mode: str = "bilinear", antialias: bool = False
+) -> Tensor:
+    return F.interpolate(
+        image[None], [height, width], mode=mode, align_corners=False, antialias=antialias
+    )[0]
 
 
 def normalize(image: Tensor, mean: list[float], std: list[float]) -> Tensor:
@@ -44,7 +53,9 @@ def pad_and_stack(images: list[Tensor], divisor: int) -> Tensor:
     """Pad below and to the right. Copying into a blank batch would cut the gradient under tracing."""
     height = round_up(max([image.shape[-2] for image in images]), divisor)
     width = round_up(max([image.shape[-1] for image in images]), divisor)
-    return torch.stack([F.pad(x, [0, width - x.shape[-1], 0, height - x.shape[-2]]) for x in images])
+    return torch.stack(
+        [F.pad(x, [0, width - x.shape[-1], 0, height - x.shape[-2]]) for x in images]
+    )
 
 
 def scale_boxes(boxes: Tensor, old: tuple[int, ...], new: tuple[int, ...]) -> Tensor:

@@ -43,7 +43,9 @@ def _frozen_copy(model: nn.Module, device: torch.device) -> nn.Module:
         memo[id(weight)] = nn.Parameter(data, requires_grad=False)
     for module in model.modules():
         for value in chain(vars(module).values(), module.buffers(recurse=False)):
-            if isinstance(value, torch.Tensor):  # deepcopy refuses a cached tensor that is part of a graph
+            if isinstance(
+                value, torch.Tensor
+            ):  # deepcopy refuses a cached tensor that is part of a graph
                 memo[id(value)] = value.detach().to(device, copy=True)
     return copy.deepcopy(model, memo).eval()
 
@@ -52,7 +54,11 @@ def _fingerprint(model: nn.Module) -> list[Any]:
     state: list[Any] = []
     for module in model.modules():
         state += [id(module), len(module._forward_hooks), len(module._forward_pre_hooks)]
-        state += [value for name, value in vars(module).items() if name != "training" and _is_setting(value)]
+        state += [
+            value
+            for name, value in vars(module).items()
+            if name != "training" and _is_setting(value)
+        ]
     sums: dict[torch.device, list[torch.Tensor]] = {}
     for tensor in chain(model.parameters(), model.buffers()):
         state += [tensor.data_ptr(), tensor.shape, 0 if tensor.is_inference() else tensor._version]
@@ -65,5 +71,7 @@ def _fingerprint(model: nn.Module) -> list[Any]:
 
 def _is_setting(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
-        return bool(value) and all(map(_is_setting, value.values() if isinstance(value, dict) else value))
+        return bool(value) and all(
+            map(_is_setting, value.values() if isinstance(value, dict) else value)
+        )
     return isinstance(value, _SETTINGS)

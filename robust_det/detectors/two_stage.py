@@ -13,7 +13,11 @@ from torchvision.ops import clip_boxes_to_image
 from robust_det.core.candidates import Candidates
 from robust_det.core.randomness import kept_torch_state
 from robust_det.core.targets import Target
-from robust_det.detectors.torchvision_base import TorchvisionAdapter, at_least_float32, resized_targets
+from robust_det.detectors.torchvision_base import (
+    TorchvisionAdapter,
+    at_least_float32,
+    resized_targets,
+)
 from robust_det.detectors.transform import scale_boxes
 
 
@@ -25,15 +29,21 @@ class TwoStageAdapter(TorchvisionAdapter):
     def labels(self) -> range:
         predictor = self.model.roi_heads.box_predictor
         if not hasattr(predictor, "cls_score") and self.classes is None:
-            raise ValueError("cannot read the class count from this box predictor; pass classes=[...]")
-        return range(1, predictor.cls_score.out_features if self.classes is None else len(self.classes))
+            raise ValueError(
+                "cannot read the class count from this box predictor; pass classes=[...]"
+            )
+        return range(
+            1, predictor.cls_score.out_features if self.classes is None else len(self.classes)
+        )
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         batch, features = self._features(images)
         proposals, *_ = self._propose(batch, features, training=False)
         outputs = self._classify(batch, features, proposals)
         found = []
-        for image, size, regions, (logits, deltas) in zip(images, batch.image_sizes, proposals, outputs, strict=True):
+        for image, size, regions, (logits, deltas) in zip(
+            images, batch.image_sizes, proposals, outputs, strict=True
+        ):
             boxes = self.model.roi_heads.box_coder.decode_single(deltas, regions)
             boxes = clip_boxes_to_image(boxes.reshape(*logits.shape, 4), size)
             postprocess = partial(self._postprocess, logits, deltas, regions, size, image.shape[1:])
@@ -56,11 +66,21 @@ class TwoStageAdapter(TorchvisionAdapter):
                 samples.append(heads.select_training_samples([proposals[i]], [target]))
         outputs = self._classify(batch, features, [regions for (regions,), *_ in samples])
         return [
-            dict(zip(self.loss_names, (*fastrcnn_loss(*output, labels, wanted), *rpn_loss), strict=True))
-            for output, (_, _, labels, wanted), rpn_loss in zip(outputs, samples, rpn_losses, strict=True)
+            dict(
+                zip(
+                    self.loss_names,
+                    (*fastrcnn_loss(*output, labels, wanted), *rpn_loss),
+                    strict=True,
+                )
+            )
+            for output, (_, _, labels, wanted), rpn_loss in zip(
+                outputs, samples, rpn_losses, strict=True
+            )
         ]
 
-    def _propose(self, batch: ImageList, features: dict[str, Tensor], training: bool) -> tuple[Any, ...]:
+    def _propose(
+        self, batch: ImageList, features: dict[str, Tensor], training: bool
+    ) -> tuple[Any, ...]:
         rpn = copy.copy(self.model.rpn)
         rpn.training = training  # picks the number of proposals; the layers keep their mode
         maps, count = list(features.values()), len(batch.image_sizes)
@@ -76,14 +96,25 @@ class TwoStageAdapter(TorchvisionAdapter):
         self, batch: ImageList, features: dict[str, Tensor], regions: list[Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
         heads = self.model.roi_heads
-        pool = copy.copy(heads.box_roi_pool)  # it would keep the scales of the first image that it sees
+        pool = copy.copy(
+            heads.box_roi_pool
+        )  # it would keep the scales of the first image that it sees
         outputs = heads.box_predictor(heads.box_head(pool(features, regions, batch.image_sizes)))
-        logits, deltas = (at_least_float32(output).split([len(r) for r in regions]) for output in outputs)
+        logits, deltas = (
+            at_least_float32(output).split([len(r) for r in regions]) for output in outputs
+        )
         return list(zip(logits, deltas, strict=True))
 
     def _postprocess(
-        self, logits: Tensor, deltas: Tensor, regions: Tensor, size: tuple[int, ...], original: tuple[int, ...]
+        self,
+        logits: Tensor,
+        deltas: Tensor,
+        regions: Tensor,
+        size: tuple[int, ...],
+        original: tuple[int, ...],
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads = self.model.roi_heads
-        (boxes,), (scores,), (labels,) = heads.postprocess_detections(logits, deltas, [regions], [size])
+        (boxes,), (scores,), (labels,) = heads.postprocess_detections(
+            logits, deltas, [regions], [size]
+        )
         return scale_boxes(boxes, size, original), labels, scores

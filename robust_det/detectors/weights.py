@@ -16,7 +16,8 @@ from robust_det.core.files import sha256
 
 # These published weights predate the eps of FrozenBatchNorm2d, and torchvision runs them without one.
 _WITHOUT_EPS = {
-    (f"{family}_resnet50_fpn", "COCO_V1") for family in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
+    (f"{family}_resnet50_fpn", "COCO_V1")
+    for family in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
 }
 _WRAPPER_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
 
@@ -26,7 +27,9 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
     if weights is None:
         return get_model(name, weights=None, weights_backbone=None), None
     releases = get_model_weights(name).__members__
-    path = _fetch(releases[str(weights)]) if str(weights) in releases else Path(weights).expanduser()
+    path = (
+        _fetch(releases[str(weights)]) if str(weights) in releases else Path(weights).expanduser()
+    )
     state, names = read_checkpoint(path)
     digest = sha256(path)
     release = next((r for r in releases.values() if digest.startswith(_hash_prefix(r))), None)
@@ -46,7 +49,9 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], list[str] | None]:
     """The state dict inside the usual wrappings, and any class names stored beside it."""
     if not path.is_file():
-        raise FileNotFoundError(f"there is no weights file {path}; check the path given as --weights")
+        raise FileNotFoundError(
+            f"there is no weights file {path}; check the path given as --weights"
+        )
     try:
         # torchvision's training script stores its command line beside the weights.
         with torch.serialization.safe_globals([argparse.Namespace]):
@@ -58,14 +63,27 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], list[str] | None]:
         ) from error
     names = None
     while isinstance(stored, Mapping):
-        names = names or next((stored[key] for key in ("classes", "class_names") if key in stored), None)
-        inner = next((stored[key] for key in _WRAPPER_KEYS if isinstance(stored.get(key), Mapping)), None)
+        names = names or next(
+            (stored[key] for key in ("classes", "class_names") if key in stored), None
+        )
+        inner = next(
+            (stored[key] for key in _WRAPPER_KEYS if isinstance(stored.get(key), Mapping)), None
+        )
         if inner is None:
             break
         stored = inner
-    if not isinstance(stored, Mapping) or not stored or not all(map(torch.is_tensor, stored.values())):
-        raise ValueError(f"{path} holds no state dict; save one with torch.save(model.state_dict(), path)")
-    state = {re.sub(r"^((module|model|_orig_mod)\.)+", "", str(key)): value for key, value in stored.items()}
+    if (
+        not isinstance(stored, Mapping)
+        or not stored
+        or not all(map(torch.is_tensor, stored.values()))
+    ):
+        raise ValueError(
+            f"{path} holds no state dict; save one with torch.save(model.state_dict(), path)"
+        )
+    state = {
+        re.sub(r"^((module|model|_orig_mod)\.)+", "", str(key)): value
+        for key, value in stored.items()
+    }
     return state, list(names) if isinstance(names, list | tuple) else None
 
 
@@ -106,6 +124,10 @@ def _misfit(path: Path, name: str, cause: str) -> ValueError:
 def freeze_batch_norm(module: nn.Module, without_eps: bool) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.BatchNorm2d):
-            setattr(module, name, FrozenBatchNorm2d(child.num_features, 0.0 if without_eps else child.eps))
+            setattr(
+                module,
+                name,
+                FrozenBatchNorm2d(child.num_features, 0.0 if without_eps else child.eps),
+            )
         else:
             freeze_batch_norm(child, without_eps)

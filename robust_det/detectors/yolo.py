@@ -33,16 +33,22 @@ class YoloAdapter(Adapter):
         model = model.model if isinstance(model, YOLO) else model
         head = model.model[-1]
         if not isinstance(head, Detect) or type(head).__name__ not in ("Detect", "v10Detect"):
-            raise ValueError(f"this Ultralytics model has a {type(head).__name__} head; use a detection model")
+            raise ValueError(
+                f"this Ultralytics model has a {type(head).__name__} head; use a detection model"
+            )
         names = [str(model.names[label]) for label in range(head.nc)]
         super().__init__(model, head.nc if all(name.isdigit() for name in names) else names)
         self._stride = max(int(model.stride.max()), 32)
         trained = dict(getattr(model, "args", None) or {}).get("imgsz", 640)
-        self._size = round_up(size or (trained if isinstance(trained, int) else max(trained)), self._stride)
+        self._size = round_up(
+            size or (trained if isinstance(trained, int) else max(trained)), self._stride
+        )
 
     def resize(self, image: Tensor) -> Tensor:
         ratio = self._size / max(image.shape[1:])
-        return resize(image, max(round(image.shape[1] * ratio), 1), max(round(image.shape[2] * ratio), 1))
+        return resize(
+            image, max(round(image.shape[1] * ratio), 1), max(round(image.shape[2] * ratio), 1)
+        )
 
     def batch_key(self, height: int, width: int) -> Hashable:
         return self._letterbox(torch.empty(1, height, width, device="meta"))[0].shape
@@ -57,7 +63,11 @@ class YoloAdapter(Adapter):
         found = []
         for i, image in enumerate(images):
             restore = partial(_restore, offset=offsets[i], size=sizes[i], original=image.shape[1:])
-            boxes = decoded[i, :4].T if head.end2end else box_convert(decoded[i, :4].T, "cxcywh", "xyxy")
+            boxes = (
+                decoded[i, :4].T
+                if head.end2end
+                else box_convert(decoded[i, :4].T, "cxcywh", "xyxy")
+            )
             postprocess = partial(self._postprocess, decoded[i : i + 1], restore)
             found.append(Candidates(restore(boxes), raw["scores"][i].T, postprocess))
         return found
@@ -66,7 +76,11 @@ class YoloAdapter(Adapter):
         from ultralytics.cfg import get_cfg
 
         model = copy.copy(self.model)
-        gains = {k: v for k, v in dict(getattr(model, "args", None) or {}).items() if k in ("box", "cls", "dfl")}
+        gains = {
+            k: v
+            for k, v in dict(getattr(model, "args", None) or {}).items()
+            if k in ("box", "cls", "dfl")
+        }
         model.args = get_cfg(overrides=gains)
         criterion = model.init_criterion()
         losses = []
@@ -76,9 +90,15 @@ class YoloAdapter(Adapter):
             batch = {
                 "batch_idx": boxes.new_zeros(len(boxes)),
                 "cls": target.labels.to(boxes.dtype),
-                "bboxes": box_convert(scale_boxes(boxes, boxed.shape[1:], (1, 1)), "xyxy", "cxcywh"),
+                "bboxes": box_convert(
+                    scale_boxes(boxes, boxed.shape[1:], (1, 1)), "xyxy", "cxcywh"
+                ),
             }
-            losses.append(dict(zip(self.loss_names, criterion(self.model(boxed[None]), batch)[0], strict=True)))
+            losses.append(
+                dict(
+                    zip(self.loss_names, criterion(self.model(boxed[None]), batch)[0], strict=True)
+                )
+            )
         return losses
 
     def _letterbox(self, image: Tensor) -> tuple[Tensor, tuple[int, ...], Tensor]:
@@ -94,11 +114,15 @@ class YoloAdapter(Adapter):
 
         head = self.model.model[-1]
         decoded = head.postprocess(decoded.transpose(1, 2)) if head.end2end else decoded.clone()
-        (found,) = non_max_suppression(decoded, SCORE_THRESHOLD, NMS_IOU, max_det=MAX_DETECTIONS, end2end=head.end2end)
+        (found,) = non_max_suppression(
+            decoded, SCORE_THRESHOLD, NMS_IOU, max_det=MAX_DETECTIONS, end2end=head.end2end
+        )
         return restore(found[:, :4]), found[:, 5].long(), found[:, 4]
 
 
-def _restore(boxes: Tensor, offset: Tensor, size: tuple[int, ...], original: tuple[int, ...]) -> Tensor:
+def _restore(
+    boxes: Tensor, offset: Tensor, size: tuple[int, ...], original: tuple[int, ...]
+) -> Tensor:
     return clip_boxes_to_image(scale_boxes(boxes - offset, size, original), original)
 
 
@@ -113,7 +137,9 @@ def load(name: str, random: bool) -> Any:
     if random:
         return tasks.DetectionModel(str(Path(name).with_suffix(".yaml")), verbose=False)
     if Path(name).suffix != ".pt":
-        raise ValueError(f"{name} holds no weights; give a trained .pt file, or weights=None for random ones")
+        raise ValueError(
+            f"{name} holds no weights; give a trained .pt file, or weights=None for random ones"
+        )
     try:
         checkpoint, _ = tasks.torch_safe_load(name, safe_only=True)
         model = (checkpoint.get("ema") or checkpoint["model"]).float()

@@ -10,7 +10,10 @@ import numpy as np
 import torch
 from art.estimators.estimator import BaseEstimator, LossGradientsMixin, NeuralNetworkMixin
 from art.estimators.object_detection.object_detector import ObjectDetectorMixin
-from art.preprocessing.standardisation_mean_std import StandardisationMeanStd, StandardisationMeanStdPyTorch
+from art.preprocessing.standardisation_mean_std import (
+    StandardisationMeanStd,
+    StandardisationMeanStdPyTorch,
+)
 from torch import Tensor
 
 from robust_det.core.randomness import seeded
@@ -38,7 +41,16 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     estimator_params = (
         *BaseEstimator.estimator_params,
         *NeuralNetworkMixin.estimator_params,
-        *("attack_losses", "objective", "optimizer", "input_shape", "seed", "tuned", "precision", "draws"),
+        *(
+            "attack_losses",
+            "objective",
+            "optimizer",
+            "input_shape",
+            "seed",
+            "tuned",
+            "precision",
+            "draws",
+        ),
     )
 
     def __init__(
@@ -78,7 +90,9 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         sizes = {"min_size": min_size, "max_size": max_size}
         self._origin: dict[str, Any] = {"model": name, "weights": weights and str(weights), **sizes}
         self._twins = Twins(self._adapter.model, self._device)
-        self._batching = Batching(batch_size or (_GPU_BATCH_SIZE if self._device.type == "cuda" else 1))
+        self._batching = Batching(
+            batch_size or (_GPU_BATCH_SIZE if self._device.type == "cuda" else 1)
+        )
         self._input_shape = input_shape or ((3, -1, -1) if channels_first else (-1, -1, 3))
         self._epochs_trained = 0
         self.objective, self.attack_losses, self.optimizer = objective, attack_losses, optimizer
@@ -110,7 +124,9 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         """The class name of each label, where the model or the caller has told them."""
         return self._adapter.classes
 
-    def predict(self, x: Any, batch_size: int | None = None, **kwargs: Any) -> list[dict[str, np.ndarray]]:
+    def predict(
+        self, x: Any, batch_size: int | None = None, **kwargs: Any
+    ) -> list[dict[str, np.ndarray]]:
         """Each image's `boxes` (xyxy), `labels` and `scores`, from the model as it is deployed."""
         pipeline = self._pipeline()
         if batch_size is not None and 0 < batch_size < self._batching.size:
@@ -122,7 +138,9 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         """The gradient of `compute_loss` at `x`, in the type, layout and units of `x`."""
         with torch.inference_mode(False), torch.no_grad():
             images = self._pixels.read(x)
-            return self._pixels.write_gradients(self._gradients(images, self._targets(y, len(images))), x)
+            return self._pixels.write_gradients(
+                self._gradients(images, self._targets(y, len(images))), x
+            )
 
     def compute_loss(self, x: Any, y: Any, **kwargs: Any) -> Any:
         """The objective summed over the images: a tensor on the graph of a tensor `x`, else a NumPy scalar."""
@@ -132,7 +150,10 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     def compute_losses(self, x: Any, y: Any, **kwargs: Any) -> dict[str, Any]:
         """Every named term, summed over the images."""
         terms = self._terms(x, y)[1]
-        return {name: _for_caller(torch.stack([each[name] for each in terms]).sum(), x) for name in terms[0]}
+        return {
+            name: _for_caller(torch.stack([each[name] for each in terms]).sum(), x)
+            for name in terms[0]
+        }
 
     def fit(
         self,
@@ -154,13 +175,19 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         for _ in range(nb_epochs):
             self._epochs_trained += 1
             epoch = self._epochs_trained
-            history.append(train_epoch(pipeline, self.optimizer, images, targets, batch_size, drop_last, epoch))
+            history.append(
+                train_epoch(pipeline, self.optimizer, images, targets, batch_size, drop_last, epoch)
+            )
             if scheduler is not None:
                 scheduler.step()
         return history
 
-    def get_activations(self, x: Any, layer: Any, batch_size: int, framework: bool = False) -> np.ndarray:
-        raise NotImplementedError("like ART's own detectors, RobustDetector does not expose activations")
+    def get_activations(
+        self, x: Any, layer: Any, batch_size: int, framework: bool = False
+    ) -> np.ndarray:
+        raise NotImplementedError(
+            "like ART's own detectors, RobustDetector does not expose activations"
+        )
 
     def __repr__(self) -> str:
         return f"RobustDetector({self._origin['model']!r}, device='{self._device}')"
@@ -189,11 +216,16 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         """The current settings and weights."""
         self._twins.refresh()
         pixels = self._pixels
-        stage = partial(Stage, channels_first=self.channels_first, clip_values=(pixels.low, pixels.high))
+        stage = partial(
+            Stage, channels_first=self.channels_first, clip_values=(pixels.low, pixels.high)
+        )
         defenses = _read_defenses(self.preprocessing_defences) or []
         preprocessing: Any = self.preprocessing and stage(self.preprocessing)
         if isinstance(self.preprocessing, StandardisationMeanStd | StandardisationMeanStdPyTorch):
-            mean, std = (np.ravel(part).tolist() for part in (self.preprocessing.mean, self.preprocessing.std))
+            mean, std = (
+                np.ravel(part).tolist()
+                for part in (self.preprocessing.mean, self.preprocessing.std)
+            )
             preprocessing = partial(normalize, mean=mean, std=std)
         return Pipeline(
             self._adapter,
@@ -203,7 +235,11 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             self._batching,
             objective=read_objective(self.objective, self.classes),
             attack_losses=_loss_names(self.attack_losses),
-            defenses=[stage(each) for each in defenses if (each.apply_fit if fitting else each.apply_predict)],
+            defenses=[
+                stage(each)
+                for each in defenses
+                if (each.apply_fit if fitting else each.apply_predict)
+            ],
             preprocessing=preprocessing,
             seed=self.seed,
             tuned=self.tuned,
@@ -216,7 +252,9 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         if self.model is not self._adapter.model:
             raise ValueError("a RobustDetector keeps its model; make a new one for another model")
         if self.postprocessing_defences:
-            raise ValueError("ART's postprocessing defences are for classifiers; drop postprocessing_defences")
+            raise ValueError(
+                "ART's postprocessing defences are for classifiers; drop postprocessing_defences"
+            )
         if np.ndim(self.clip_values) != 1:
             raise ValueError("clip_values must be two numbers, such as (0, 1) or (0, 255)")
         if self.precision not in PRECISIONS:
@@ -237,7 +275,10 @@ def _loss_names(names: Sequence[str] | None) -> tuple[str, ...] | None:
 def _read_defenses(defenses: Any) -> list[Any] | None:
     if defenses is None:
         return None
-    return [read_defense(each) for each in (defenses if isinstance(defenses, list | tuple) else [defenses])]
+    return [
+        read_defense(each)
+        for each in (defenses if isinstance(defenses, list | tuple) else [defenses])
+    ]
 
 
 def _for_caller(value: Tensor, x: Any) -> Any:
@@ -256,5 +297,7 @@ def _choose_device(name: str | torch.device) -> torch.device:
     if device.type == "cpu":
         return torch.device("cpu")
     if (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs. Use the device cpu.")
+        raise ValueError(
+            f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs. Use the device cpu."
+        )
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

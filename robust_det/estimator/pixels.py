@@ -18,7 +18,9 @@ class Pixels:
 
     def read(self, x: Any) -> list[Tensor]:
         """Copies of the images. Those of a tensor stay attached to its graph."""
-        if not hasattr(x, "__len__") or (getattr(x, "ndim", 4) != 4 and getattr(x, "dtype", None) != np.dtype("O")):
+        if not hasattr(x, "__len__") or (
+            getattr(x, "ndim", 4) != 4 and getattr(x, "dtype", None) != np.dtype("O")
+        ):
             raise ValueError(
                 f"x must be a batch ({self._layout('N, ')}) or a list of images, "
                 f"not {getattr(x, 'shape', type(x).__name__)}; wrap a single image as [image]"
@@ -29,16 +31,31 @@ class Pixels:
         """A mask for each image, or one for all; each is (H, W) or is laid out like an image."""
         dimensions = getattr(mask, "ndim", 0)
         one = dimensions == 2 or (dimensions == 3 and mask.shape[1:] != tuple(images[0].shape[1:]))
-        one = one or (dimensions == 3 and self.channels_first and len(mask) in (1, 3) and len(mask) != len(images))
+        one = one or (
+            dimensions == 3
+            and self.channels_first
+            and len(mask) in (1, 3)
+            and len(mask) != len(images)
+        )
         masks = [mask] * len(images) if one else list(mask)
         if len(masks) != len(images):
-            raise ValueError(f"{len(images)} images but {len(masks)} masks; give one for each, or one for all")
+            raise ValueError(
+                f"{len(images)} images but {len(masks)} masks; give one for each, or one for all"
+            )
         read = []
         for index, (each, image) in enumerate(zip(masks, images, strict=True)):
             each = _as_tensor(each).to(self.device) != 0
-            each = each[None] if each.ndim == 2 else each if self.channels_first else each.movedim(-1, 0)
+            each = (
+                each[None]
+                if each.ndim == 2
+                else each
+                if self.channels_first
+                else each.movedim(-1, 0)
+            )
             if each.shape[1:] != image.shape[1:] or len(each) not in (1, 3):
-                raise ValueError(f"image {index}: its mask must be {tuple(image.shape[1:])} or shaped like it")
+                raise ValueError(
+                    f"image {index}: its mask must be {tuple(image.shape[1:])} or shaped like it"
+                )
             read.append(each)
         return read
 
@@ -53,12 +70,18 @@ class Pixels:
 
     def _read_image(self, image: Any, index: int) -> Tensor:
         tensor = _as_tensor(image)
-        if tensor.ndim != 3 or tensor.shape[0 if self.channels_first else 2] != 3 or not tensor.numel():
+        if (
+            tensor.ndim != 3
+            or tensor.shape[0 if self.channels_first else 2] != 3
+            or not tensor.numel()
+        ):
             raise ValueError(
                 f"image {index}: shape {tuple(tensor.shape)} is not ({self._layout()}); "
                 f"give RGB images, and check channels_first={self.channels_first}"
             )
-        tensor = (tensor if self.channels_first else tensor.permute(2, 0, 1)).to(self.device, self.dtype)
+        tensor = (tensor if self.channels_first else tensor.permute(2, 0, 1)).to(
+            self.device, self.dtype
+        )
         unit = ((tensor - self.low) / (self.high - self.low)).contiguous()
         peak = float(unit.detach().abs().amax())
         if not np.isfinite(peak):
@@ -72,7 +95,10 @@ class Pixels:
 
     def _write(self, tensors: list[Tensor], like: Any) -> Any:
         images = [
-            _like(tensor.detach() if self.channels_first else tensor.detach().permute(1, 2, 0), original)
+            _like(
+                tensor.detach() if self.channels_first else tensor.detach().permute(1, 2, 0),
+                original,
+            )
             for tensor, original in zip(tensors, like, strict=True)
         ]
         if isinstance(like, Tensor):
@@ -93,13 +119,17 @@ def _as_tensor(image: Any) -> Tensor:
         return plain.clone() if plain.is_inference() else plain
     array = np.asarray(image)
     # The copy also mends negative strides, foreign byte order and read-only memory.
-    return torch.from_numpy(np.array(array, dtype=np.float64 if array.dtype == np.float64 else np.float32))
+    return torch.from_numpy(
+        np.array(array, dtype=np.float64 if array.dtype == np.float64 else np.float32)
+    )
 
 
 def _like(tensor: Tensor, original: Any) -> Any:
     """In the original's type, unless that is an integer, which could not hold the values."""
     if isinstance(original, Tensor):
-        return tensor.to(original.device, original.dtype if original.is_floating_point() else torch.float32)
+        return tensor.to(
+            original.device, original.dtype if original.is_floating_point() else torch.float32
+        )
     dtype = np.asarray(original).dtype
     exact = tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
     return np.ascontiguousarray(exact, dtype=dtype if dtype.kind == "f" else np.float32)

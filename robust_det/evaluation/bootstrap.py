@@ -23,7 +23,9 @@ class Matches(NamedTuple):
 def resample(images: int, seed: int, count: int = RESAMPLES) -> np.ndarray:
     """(images, count): how often each image is drawn in each resample."""
     draws = np.random.default_rng(seed).integers(images, size=(count, images))
-    return np.stack([np.bincount(draw, minlength=images) for draw in draws], axis=1).astype(np.float32)
+    return np.stack([np.bincount(draw, minlength=images) for draw in draws], axis=1).astype(
+        np.float32
+    )
 
 
 def class_ap(
@@ -38,12 +40,18 @@ def class_ap(
     object_labels, object_images = np.concatenate(real), _owners(real)
     labels, scores, bits = map(np.concatenate, zip(*matches, strict=True))
     order = np.argsort(-scores, kind="stable")
-    labels, bits, images = labels[order], bits[order], _owners([each.labels for each in matches])[order]
+    labels, bits, images = (
+        labels[order],
+        bits[order],
+        _owners([each.labels for each in matches])[order],
+    )
     result = {}
     for label in np.unique(object_labels).tolist():
         objects = weights[object_images[object_labels == label]].sum(0, dtype=np.float64)
         mine = labels == label
-        result[label] = np.where(objects > 0, _ap(images[mine], bits[mine], weights, objects.clip(1)), np.nan)
+        result[label] = np.where(
+            objects > 0, _ap(images[mine], bits[mine], weights, objects.clip(1)), np.nan
+        )
     return result
 
 
@@ -59,7 +67,9 @@ def _owners(parts: list[np.ndarray]) -> np.ndarray:
     return np.repeat(np.arange(len(parts)), [len(part) for part in parts])
 
 
-def _ap(images: np.ndarray, bits: np.ndarray, weights: np.ndarray, objects: np.ndarray) -> np.ndarray:
+def _ap(
+    images: np.ndarray, bits: np.ndarray, weights: np.ndarray, objects: np.ndarray
+) -> np.ndarray:
     """Precision is needed at the hits alone, so each run of plain false detections is summed in one product."""
     ap = np.zeros((len(THRESHOLDS), weights.shape[1]))
     notable = np.flatnonzero(bits)
@@ -68,12 +78,18 @@ def _ap(images: np.ndarray, bits: np.ndarray, weights: np.ndarray, objects: np.n
     plain = np.flatnonzero(bits[: notable[-1]] == 0)
     runs = (np.ones(len(plain), np.float32), (np.searchsorted(notable, plain), images[plain]))
     own, bits = weights[images[notable]], bits[notable]
-    ranks = np.cumsum(sparse.csr_matrix(runs, shape=(len(notable), len(weights))) @ weights + own, axis=0)
+    ranks = np.cumsum(
+        sparse.csr_matrix(runs, shape=(len(notable), len(weights))) @ weights + own, axis=0
+    )
     for level in range(len(THRESHOLDS)):
-        hit, ignored = (np.flatnonzero(bits >> shift & 1) for shift in (level, level + IGNORED_SHIFT))
+        hit, ignored = (
+            np.flatnonzero(bits >> shift & 1) for shift in (level, level + IGNORED_SHIFT)
+        )
         if not len(hit):
             continue
-        skipped = np.concatenate([np.zeros_like(own[:1]), own[ignored].cumsum(0)])[np.searchsorted(ignored, hit)]
+        skipped = np.concatenate([np.zeros_like(own[:1]), own[ignored].cumsum(0)])[
+            np.searchsorted(ignored, hit)
+        ]
         true = np.cumsum(own[hit], axis=0).T.copy()
         precision = true / np.maximum(ranks[hit] - skipped, 1).T
         envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]

@@ -30,9 +30,13 @@ def single_attacks(results: Mapping[str, Any]) -> list[Entry]:
 def self_checks(results: dict[str, Any], resampled: dict[str, np.ndarray]) -> list[dict[str, Any]]:
     """`passed` is None where the run lacks the attacks that a check compares."""
     attacks = single_attacks(results)
-    adaptive = [each for each in attacks if not each["unaware"] and each["metrics"]["AP"] is not None]
+    adaptive = [
+        each for each in attacks if not each["unaware"] and each["metrics"]["AP"] is not None
+    ]
     suites = [entry for entry in results["attacks"] if "members" in entry]
-    iterative = [each for each in adaptive if each["name"] not in _WEAK and each["gradients"] and each["eps"]]
+    iterative = [
+        each for each in adaptive if each["name"] not in _WEAK and each["gradients"] and each["eps"]
+    ]
 
     def beats(low: Entry, high: Entry) -> bool:
         """By a noticeable margin, and in nine of ten resamples of the images."""
@@ -53,10 +57,30 @@ def self_checks(results: dict[str, Any], resampled: dict[str, np.ndarray]) -> li
     ]
     checks = (
         ("failures", True, _failures(results, attacks), "Every image was scored."),
-        ("gradients", any(each["gradients"] for each in attacks), _gradients(attacks), "No gradient was NaN or zero."),
-        ("budget", attacks, _strays(attacks), "Every attack stayed within its budget and the pixel range."),
-        ("convergence", iterative, _unconverged(list(strongest.values())), "The strongest attack had levelled off."),
-        ("weaker attacks", rivals, _upsets(rivals, beats), "No simpler attack beat the iterative one."),
+        (
+            "gradients",
+            any(each["gradients"] for each in attacks),
+            _gradients(attacks),
+            "No gradient was NaN or zero.",
+        ),
+        (
+            "budget",
+            attacks,
+            _strays(attacks),
+            "Every attack stayed within its budget and the pixel range.",
+        ),
+        (
+            "convergence",
+            iterative,
+            _unconverged(list(strongest.values())),
+            "The strongest attack had levelled off.",
+        ),
+        (
+            "weaker attacks",
+            rivals,
+            _upsets(rivals, beats),
+            "No simpler attack beat the iterative one.",
+        ),
         ("rising eps", sweeps, _rises(sweeps, beats), "AP did not rise with eps."),
         ("repeatability", True, _unrepeatable(results), "The model gave the same answer twice."),
     )
@@ -64,7 +88,9 @@ def self_checks(results: dict[str, Any], resampled: dict[str, np.ndarray]) -> li
     for name, applies, findings, all_clear in checks:
         problems = list(findings)
         message = " ".join(problems) or (all_clear if applies else _NEEDS[name])
-        verdicts.append({"name": name, "passed": not problems if applies else None, "message": message})
+        verdicts.append(
+            {"name": name, "passed": not problems if applies else None, "message": message}
+        )
     return verdicts
 
 
@@ -82,7 +108,10 @@ def _ap(entry: Entry) -> float:
 
 
 def _failures(results: dict[str, Any], attacks: list[Entry]) -> Iterator[str]:
-    passes = [("the clean pass", results["clean_details"]), *((full_title(each), each) for each in attacks)]
+    passes = [
+        ("the clean pass", results["clean_details"]),
+        *((full_title(each), each) for each in attacks),
+    ]
     for name, entry in passes:
         if failed := entry["failed"]:
             yield (
@@ -125,7 +154,9 @@ def _unconverged(attacks: list[Entry]) -> Iterator[str]:
             yield f"{full_title(each)} was still improving at its last step, so more --steps would leave less AP."
 
 
-def _upsets(rivals: list[tuple[Entry, Entry]], beats: Callable[[Entry, Entry], bool]) -> Iterator[str]:
+def _upsets(
+    rivals: list[tuple[Entry, Entry]], beats: Callable[[Entry, Entry], bool]
+) -> Iterator[str]:
     for weak, strong in rivals:
         if beats(weak, strong):
             yield (
@@ -134,7 +165,9 @@ def _upsets(rivals: list[tuple[Entry, Entry]], beats: Callable[[Entry, Entry], b
             )
 
 
-def _rises(sweeps: list[tuple[Entry, Entry]], beats: Callable[[Entry, Entry], bool]) -> Iterator[str]:
+def _rises(
+    sweeps: list[tuple[Entry, Entry]], beats: Callable[[Entry, Entry], bool]
+) -> Iterator[str]:
     for small, large in sweeps:
         if beats(small, large):
             yield (

@@ -31,17 +31,34 @@ def coco_metrics(truths: Sequence[Truth], found: Sequence[Found]) -> dict[str, f
     objects, detections = [], []
     for image, (truth, each) in enumerate(zip(truths, found, strict=True), 1):
         for box, label, crowd, area in zip(*truth.to_json().values(), strict=True):
-            objects.append({"image_id": image, "category_id": label, "bbox": box, "iscrowd": crowd, "area": area})
-        for box, label, score in zip(each.boxes.tolist(), each.labels.tolist(), each.scores.tolist(), strict=True):
+            objects.append(
+                {
+                    "image_id": image,
+                    "category_id": label,
+                    "bbox": box,
+                    "iscrowd": crowd,
+                    "area": area,
+                }
+            )
+        for box, label, score in zip(
+            each.boxes.tolist(), each.labels.tolist(), each.scores.tolist(), strict=True
+        ):
             area = box[2] * box[3]
-            detections.append({"image_id": image, "category_id": label, "bbox": box, "score": score, "area": area})
+            detections.append(
+                {"image_id": image, "category_id": label, "bbox": box, "score": score, "area": area}
+            )
     with contextlib.redirect_stdout(io.StringIO()):
         # Built by hand, because loadRes raises on the empty list that a complete attack leaves.
-        evaluation = COCOeval(*(_coco(items, len(truths), labels) for items in (objects, detections)), "bbox")
+        evaluation = COCOeval(
+            *(_coco(items, len(truths), labels) for items in (objects, detections)), "bbox"
+        )
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
-    return {name: None if value < 0 else float(value) for name, value in zip(NAMES, evaluation.stats, strict=True)}
+    return {
+        name: None if value < 0 else float(value)
+        for name, value in zip(NAMES, evaluation.stats, strict=True)
+    }
 
 
 def _coco(annotations: list[dict[str, Any]], images: int, labels: list[int]) -> Any:
@@ -60,23 +77,39 @@ def _coco(annotations: list[dict[str, Any]], images: int, labels: list[int]) -> 
 def score_file(dataset: Dataset, path: Path, limited: bool = False) -> dict[str, float | None]:
     """Score a COCO results file. If the data set was `limited`, detections on other images are passed over."""
     if not dataset.labelled:
-        raise ValueError(f"{dataset.source} has no labels to score against; give its label file as --data")
+        raise ValueError(
+            f"{dataset.source} has no labels to score against; give its label file as --data"
+        )
     items = read_json(path)
     items = items.get("annotations", [items]) if isinstance(items, dict) else items
     if not isinstance(items, list):
-        raise ValueError(f"{path}: a COCO results file is a list of image_id, category_id, bbox and score")
+        raise ValueError(
+            f"{path}: a COCO results file is a list of image_id, category_id, bbox and score"
+        )
     rows: dict[int | str, list[list[float]]] = {sample.id: [] for sample in dataset.samples}
     strangers = 0
     for position, item in enumerate(items):
         with reading(f"{path}, detection {position}"):
-            if not isinstance(item, dict) or not {"image_id", "category_id", "bbox", "score"} <= set(item):
+            if not isinstance(item, dict) or not {
+                "image_id",
+                "category_id",
+                "bbox",
+                "score",
+            } <= set(item):
                 raise ValueError("it needs 'image_id', 'category_id', 'bbox' and 'score'")
-            image, category = (identity(item["image_id"]), dataset.category_ids.get(identity(item["category_id"])))
+            image, category = (
+                identity(item["image_id"]),
+                dataset.category_ids.get(identity(item["category_id"])),
+            )
             if image not in rows and not limited:
-                raise ValueError(f"its image_id {image!r} is not in {dataset.source}; score it against its own data")
+                raise ValueError(
+                    f"its image_id {image!r} is not in {dataset.source}; score it against its own data"
+                )
             strangers += category is None
             if image in rows and category is not None:
-                rows[image].append([*read_bbox(item["bbox"]), category, number(item["score"], "score")])
+                rows[image].append(
+                    [*read_bbox(item["bbox"]), category, number(item["score"], "score")]
+                )
     if strangers:
         dataset.notes["detections of categories that the data lacks, left out"] = strangers
     samples = [dataset.samples[index] for index in id_order(list(rows))]

@@ -47,7 +47,9 @@ class Found:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Found":
         boxes = np.array(stored["boxes"], np.float64).reshape(-1, 4)
-        return cls(boxes, np.array(stored["labels"], np.int64), np.array(stored["scores"], np.float64))
+        return cls(
+            boxes, np.array(stored["labels"], np.int64), np.array(stored["scores"], np.float64)
+        )
 
     def where(self, chosen: np.ndarray) -> "Found":
         return Found(self.boxes[chosen], self.labels[chosen], self.scores[chosen])
@@ -60,7 +62,11 @@ def _overlaps(found: Found, truth: Truth) -> np.ndarray:
     """IoU, or for a crowd the share of the detection that lies inside it."""
     if not len(found.boxes) or not len(truth.boxes):
         return np.zeros((len(found.boxes), len(truth.boxes)))
-    return mask.iou(np.ascontiguousarray(found.boxes), np.ascontiguousarray(truth.boxes), truth.crowd.astype(np.uint8))
+    return mask.iou(
+        np.ascontiguousarray(found.boxes),
+        np.ascontiguousarray(truth.boxes),
+        truth.crowd.astype(np.uint8),
+    )
 
 
 def match(found: Found, truth: Truth) -> np.ndarray:

@@ -41,7 +41,9 @@ class Plan:
         if self.mask not in (None, "objects"):
             raise ValueError(f"unknown mask {self.mask!r}; use objects")
 
-    def rows(self, attacks: Sequence[str], eps: Sequence[Any], patch: str | Path | None, defended: bool) -> list[Row]:
+    def rows(
+        self, attacks: Sequence[str], eps: Sequence[Any], patch: str | Path | None, defended: bool
+    ) -> list[Row]:
         budgets = [parse_eps(each, self.norm) for each in eps]
         rows: list[Row] = []
         if patch is not None and not any(spec.startswith("patch") for spec in attacks):
@@ -57,16 +59,25 @@ class Plan:
                 own = [parse_eps(options["eps"], self.norm)] if "eps" in options else budgets
                 for budget in own if name in _BUDGETED or _art_takes_eps(name) else [None]:
                     if name == "auto":
-                        rows += [Row(member, budget, member=True, digest=f"v{SUITE_VERSION}") for member in SUITE]
-                    rows.append(Row(spec, budget, digest=f"v{SUITE_VERSION}" if name == "auto" else None))
+                        rows += [
+                            Row(member, budget, member=True, digest=f"v{SUITE_VERSION}")
+                            for member in SUITE
+                        ]
+                    rows.append(
+                        Row(spec, budget, digest=f"v{SUITE_VERSION}" if name == "auto" else None)
+                    )
                     if defended and name not in ("noise", "square"):
                         rows.append(Row(SUITE[0] if name == "auto" else spec, budget, unaware=True))
         return rows
 
     def ball(self, row: Row) -> Ball | None:
-        return None if row.eps is None else Ball(row.eps, self.norm, quantize=self.threat == "stored")
+        return (
+            None if row.eps is None else Ball(row.eps, self.norm, quantize=self.threat == "stored")
+        )
 
-    def attack(self, row: Row, estimator: RobustDetector, patch: str | Path | None) -> DetectorAttack:
+    def attack(
+        self, row: Row, estimator: RobustDetector, patch: str | Path | None
+    ) -> DetectorAttack:
         name, options = parse_options(row.spec)
         options.pop("eps", None)
         if "norm" in options:
@@ -85,7 +96,9 @@ class Plan:
                 return ArtAttack(estimator, art_class(name), None, **options)
             return pixel_attack(estimator, name, ball, **options)
         except TypeError as error:
-            raise ValueError(f"bad option in {row.spec} ({error}); docs/attacks.md lists them") from None
+            raise ValueError(
+                f"bad option in {row.spec} ({error}); docs/attacks.md lists them"
+            ) from None
 
 
 def _art_takes_eps(name: str) -> bool:
@@ -96,7 +109,9 @@ def _check_name(name: str) -> None:
     if name not in _NAMES and art_class(name) is None:
         close = difflib.get_close_matches(name.lower(), _NAMES, 1)
         hint = f" Did you mean {close[0]}?" if close else ""
-        raise ValueError(f"unknown attack {name!r}.{hint} Use {', '.join(_NAMES)}, or the name of an ART class.")
+        raise ValueError(
+            f"unknown attack {name!r}.{hint} Use {', '.join(_NAMES)}, or the name of an ART class."
+        )
 
 
 def _patch_rows(spec: str, patch: str | Path | None) -> list[Row]:

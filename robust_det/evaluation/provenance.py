@@ -34,12 +34,16 @@ _MODEL_OPTIONS = (
 )
 
 
-def match_model(dataset: Dataset, detector: RobustDetector, label_map: Mapping[str, Any] | None) -> ClassMatch:
+def match_model(
+    dataset: Dataset, detector: RobustDetector, label_map: Mapping[str, Any] | None
+) -> ClassMatch:
     labels = detector._adapter.labels
     if isinstance(dataset, PairDataset) and not dataset.named:
         numbers = [int(name) for name in dataset.classes]
         if strangers := [number for number in numbers if number not in labels]:
-            raise ValueError(f"the data has label {strangers[0]}, which the model lacks; pass data_classes=[...]")
+            raise ValueError(
+                f"the data has label {strangers[0]}, which the model lacks; pass data_classes=[...]"
+            )
         names = detector.classes or [f"class {label}" for label in range(labels.stop)]
         note = "The data names no classes, so its labels are taken to be the model's own (see data_classes)."
         return ClassMatch([*numbers], names, [note])
@@ -51,7 +55,11 @@ def truths_of(dataset: Dataset, classes: ClassMatch) -> list[Truth]:
     truths = []
     for sample in dataset.samples:
         labels = table[sample.categories]
-        truths.append(Truth(*(each[labels >= 0] for each in (sample.boxes, labels, sample.crowd, sample.areas))))
+        truths.append(
+            Truth(
+                *(each[labels >= 0] for each in (sample.boxes, labels, sample.crowd, sample.areas))
+            )
+        )
     return truths
 
 
@@ -59,14 +67,31 @@ def truth_document(dataset: Dataset, classes: ClassMatch, truths: list[Truth]) -
     categories: dict[int, Any] = {}
     for key, index in dataset.category_ids.items():
         if (label := classes.labels[index]) is not None:
-            categories.setdefault(label, {"label": label, "id": key, "name": classes.names[label] or str(label)})
+            categories.setdefault(
+                label, {"label": label, "id": key, "name": classes.names[label] or str(label)}
+            )
     if not dataset.labelled:
-        categories = {n: {"label": n, "id": n, "name": name or str(n)} for n, name in enumerate(classes.names)}
+        categories = {
+            n: {"label": n, "id": n, "name": name or str(n)} for n, name in enumerate(classes.names)
+        }
     images = [
-        {"id": s.id, "name": s.name, "png": png, "width": s.width, "height": s.height, **truth.to_json()}
-        for s, png, truth in zip(dataset.samples, png_names(s.name for s in dataset.samples), truths, strict=True)
+        {
+            "id": s.id,
+            "name": s.name,
+            "png": png,
+            "width": s.width,
+            "height": s.height,
+            **truth.to_json(),
+        }
+        for s, png, truth in zip(
+            dataset.samples, png_names(s.name for s in dataset.samples), truths, strict=True
+        )
     ]
-    return {"model_classes": classes.names, "categories": list(categories.values()), "images": images}
+    return {
+        "model_classes": classes.names,
+        "categories": list(categories.values()),
+        "images": images,
+    }
 
 
 def png_names(names: Iterable[str]) -> list[str]:
@@ -90,7 +115,10 @@ def data_settings(dataset: Dataset, truth: dict[str, Any]) -> dict[str, Any]:
         digests = [sha256(sample.path) for sample in dataset.samples if sample.path]
     # The objects apart from any model's numbering of them, which is what makes two runs comparable.
     ids = {category["label"]: category["id"] for category in truth["categories"]}
-    objects = [(each["boxes"], each["crowd"], [ids[label] for label in each["labels"]]) for each in truth["images"]]
+    objects = [
+        (each["boxes"], each["crowd"], [ids[label] for label in each["labels"]])
+        for each in truth["images"]
+    ]
     return {
         "images": len(dataset),
         "data_objects_sha256": hashlib.sha256(json.dumps(objects).encode()).hexdigest(),
@@ -115,7 +143,10 @@ def model_settings(detector: RobustDetector) -> dict[str, Any]:
         "weights_sha256": digest.hexdigest(),
         "model_options": options,
         "preprocessing": detector.preprocessing and describe(detector.preprocessing),
-        "defenses": [describe(getattr(each, "function", each)) for each in detector.preprocessing_defences or ()],
+        "defenses": [
+            describe(getattr(each, "function", each))
+            for each in detector.preprocessing_defences or ()
+        ],
     }
 
 
@@ -131,10 +162,14 @@ def launch_facts(detector: RobustDetector, command: str | None, workers: int) ->
         "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "command": command,
         "device": str(detector.device),
-        "hardware": torch.cuda.get_device_name(detector.device) if on_gpu else f"{os.cpu_count()} CPU cores",
+        "hardware": torch.cuda.get_device_name(detector.device)
+        if on_gpu
+        else f"{os.cpu_count()} CPU cores",
         "batch_size": detector._batching.size,
         "workers": workers,
         "weights": weights,
-        "weights_file_sha256": sha256(Path(weights)) if weights and Path(weights).is_file() else None,
+        "weights_file_sha256": sha256(Path(weights))
+        if weights and Path(weights).is_file()
+        else None,
         "versions": versions,
     }

@@ -33,11 +33,15 @@ class Work:
     clean_scores: dict[int, float]
 
     @classmethod
-    def left_in(cls, folder: RunFolder, rows: list[Row], pngs: list[str], save_images: bool) -> "Work":
+    def left_in(
+        cls, folder: RunFolder, rows: list[Row], pngs: list[str], save_images: bool
+    ) -> "Work":
         done, keys = Records(folder).done, defaultdict(list)
         for index, png in enumerate(pngs):
             for key in (CLEAN, *(row.key for row in rows)):
-                lacks_png = save_images and key != CLEAN and not folder.image_path(key, png).exists()
+                lacks_png = (
+                    save_images and key != CLEAN and not folder.image_path(key, png).exists()
+                )
                 if index not in done[key] or lacks_png:
                     keys[index].append(key)
         return cls(dict(keys), done[CLEAN])
@@ -57,7 +61,9 @@ class _Decoder(torch.utils.data.Dataset):
             return index, str(error)
 
 
-def load_batches(dataset: Dataset, batches: list[list[int]], loaders: int) -> Iterator[list[tuple[int, Any]]]:
+def load_batches(
+    dataset: Dataset, batches: list[list[int]], loaders: int
+) -> Iterator[list[tuple[int, Any]]]:
     """Each index with its image, or with the reason why it has none. `loaders` processes decode ahead."""
     # Given no generator, a DataLoader draws from the global one.
     options = {"collate_fn": list, "num_workers": loaders, "generator": torch.Generator()}
@@ -75,7 +81,12 @@ class Runner:
     def run(self, dataset: Dataset, work: Work, loaders: int, progress: bool) -> None:
         passes: dict[str, Any] = {CLEAN: self.worker.clean}
         passes |= {row.key: partial(self.worker.attack, row) for row in self.rows}
-        bar = tqdm(desc="evaluating", total=len(work.keys), unit="image", disable=not (progress and work.keys))
+        bar = tqdm(
+            desc="evaluating",
+            total=len(work.keys),
+            unit="image",
+            disable=not (progress and work.keys),
+        )
         with self.folder.appending() as append, bar:
             for batch in load_batches(dataset, self._batches(dataset, list(work.keys)), loaders):
                 cases = []
@@ -86,11 +97,15 @@ class Runner:
                         for key in work.keys[index]:
                             append(failure(key, index, case))
                 for key, run in passes.items():
-                    for case, record, image in _isolated(key, run, [c for c in cases if key in work.keys[c.index]]):
+                    for case, record, image in _isolated(
+                        key, run, [c for c in cases if key in work.keys[c.index]]
+                    ):
                         if key == CLEAN:
                             work.clean_scores[case.index] = record["score"]
                         elif image is not None:
-                            self._save_pictures(key, case, image, work.clean_scores[case.index] - record["score"])
+                            self._save_pictures(
+                                key, case, image, work.clean_scores[case.index] - record["score"]
+                            )
                         append(record)  # last, so that a record vouches for its pictures
                 bar.update(len(batch))
 
@@ -106,7 +121,11 @@ class Runner:
         for index in indices:
             sample = dataset.samples[index]
             buckets[size > 1 and pipeline.batch_key(sample.height, sample.width)].append(index)
-        return [bucket[start : start + size] for bucket in buckets.values() for start in range(0, len(bucket), size)]
+        return [
+            bucket[start : start + size]
+            for bucket in buckets.values()
+            for start in range(0, len(bucket), size)
+        ]
 
     def _save_pictures(self, key: str, case: Case, image: Tensor, drop: float) -> None:
         if self.pngs is not None:
@@ -117,7 +136,9 @@ class Runner:
             _save_png(_preview(case.image, image), self.folder.preview_path(key, case.index))
 
 
-def _isolated(key: str, run: Callable[..., Any], cases: list[Case]) -> list[tuple[Case, Record, Tensor | None]]:
+def _isolated(
+    key: str, run: Callable[..., Any], cases: list[Case]
+) -> list[tuple[Case, Record, Tensor | None]]:
     """A failure costs only the image that caused it."""
     try:
         results = zip(cases, run(cases) if cases else [], strict=True)
@@ -133,9 +154,13 @@ def _preview(clean: Tensor, attacked: Tensor) -> Tensor:
     scale = min(_PREVIEW_SIDE / max(clean.shape[1:]), 1)
     size = [max(round(side * scale), 1) for side in clean.shape[1:]]
     small = (resize(clean, size[0], size[1], antialias=True) * 255).round() / 255
-    return torch.cat([small, small + F.interpolate((attacked - clean)[None], size)[0]], dim=2).clamp(0, 1)
+    return torch.cat(
+        [small, small + F.interpolate((attacked - clean)[None], size)[0]], dim=2
+    ).clamp(0, 1)
 
 
 def _save_png(image: Tensor, path: Path) -> None:
     with replacing(path) as scratch:
-        Image.fromarray((image * 255).round().byte().permute(1, 2, 0).cpu().numpy()).save(scratch, "PNG")
+        Image.fromarray((image * 255).round().byte().permute(1, 2, 0).cpu().numpy()).save(
+            scratch, "PNG"
+        )

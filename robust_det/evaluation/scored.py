@@ -29,14 +29,22 @@ class Scored:
     def gather(cls, records: Iterable[Record], truths: list[Truth]) -> "Scored":
         scored = cls()
         for record, truth in zip(records, truths, strict=True):
-            scored.truths.append(Truth.from_json(record.pop("truth")) if "truth" in record else truth)
+            scored.truths.append(
+                Truth.from_json(record.pop("truth")) if "truth" in record else truth
+            )
             scored.found.append(Found.from_json(record))
             scored.matches.append(_matches(record))
             steps: list[Matches] = []
             for step in record.pop("steps", ()):
                 steps.append(steps[-1] if step is None else _matches(step))
             scored.steps.append(steps)
-            scored.facts.append({k: v for k, v in record.items() if k not in ("boxes", "labels", "scores", "matches")})
+            scored.facts.append(
+                {
+                    k: v
+                    for k, v in record.items()
+                    if k not in ("boxes", "labels", "scores", "matches")
+                }
+            )
         return scored
 
     def ap(self, matches: list[Matches] | None = None) -> float:
@@ -46,18 +54,30 @@ class Scored:
         """After 0, 1, ... steps. A failed image has no steps and counts as it does at the end."""
         count = max(map(len, self.steps))
         pairs = list(zip(self.steps, self.matches, strict=True))
-        curve = [self.ap([steps[n] if n < len(steps) else last for steps, last in pairs]) for n in range(count)]
+        curve = [
+            self.ap([steps[n] if n < len(steps) else last for steps, last in pairs])
+            for n in range(count)
+        ]
         return [*curve, self.ap()] if count else None
 
     def objective_by_step(self) -> list[float] | None:
         count = max(len(facts.get("values", ())) for facts in self.facts)
-        curves = [v for facts in self.facts if len(v := facts.get("values", ())) == count and None not in v]
+        curves = [
+            v
+            for facts in self.facts
+            if len(v := facts.get("values", ())) == count and None not in v
+        ]
         return np.mean(curves, axis=0).tolist() if count and curves else None
 
     def effort(self) -> dict[str, Any]:
         totals = {name: sum(facts.get(name, 0) for facts in self.facts) for name in COUNTS}
-        norms = {name: [facts[name] for facts in self.facts if name in facts] or [0.0] for name in ("linf", "l2")}
-        return totals | {"norms": {n: {"max": max(v), "mean": float(np.mean(v))} for n, v in norms.items()}}
+        norms = {
+            name: [facts[name] for facts in self.facts if name in facts] or [0.0]
+            for name in ("linf", "l2")
+        }
+        return totals | {
+            "norms": {n: {"max": max(v), "mean": float(np.mean(v))} for n, v in norms.items()}
+        }
 
     def rates(self, clean: "Scored", labels: list[int]) -> dict[str, float | None] | None:
         """What became of the objects that the clean model finds, and the false detections per image."""

@@ -47,7 +47,9 @@ class Crafter:
 
 
 class Worker:
-    def __init__(self, detector: RobustDetector, truths: list[Truth] | None, crafter: Crafter, plan: Plan) -> None:
+    def __init__(
+        self, detector: RobustDetector, truths: list[Truth] | None, crafter: Crafter, plan: Plan
+    ) -> None:
         """Without `truths`, each model's own confident detections stand in for labels."""
         self.detector, self.truths, self.crafter, self.plan = detector, truths, crafter, plan
         self.transfer = crafter.detector is not detector
@@ -60,10 +62,14 @@ class Worker:
             image = self.scoring.adapter.resize(image).clamp(0, 1)
         size = tuple(stored.shape[1:])
 
-        def labelled(detector: RobustDetector, pipeline: Pipeline, truths: Any) -> tuple[Truth, Target]:
+        def labelled(
+            detector: RobustDetector, pipeline: Pipeline, truths: Any
+        ) -> tuple[Truth, Target]:
             if self.truths is None:
                 found = _as_found(pipeline.detect([image])[0], image, size)
-                found = found.where((found.scores >= CONFIDENT) & (found.boxes[:, 2:] > 0.01).all(1))
+                found = found.where(
+                    (found.scores >= CONFIDENT) & (found.boxes[:, 2:] > 0.01).all(1)
+                )
                 truth = Truth.from_json({"boxes": found.boxes, "labels": found.labels})
             else:
                 truth = truths[index]
@@ -71,17 +77,25 @@ class Worker:
             return truth, target.with_boxes(lambda boxes: scale_boxes(boxes, size, image.shape[1:]))
 
         truth, target = labelled(self.detector, self.scoring, self.truths)
-        aim = labelled(self.crafter.detector, self.crafting, self.crafter.truths)[1] if self.transfer else target
+        aim = (
+            labelled(self.crafter.detector, self.crafting, self.crafter.truths)[1]
+            if self.transfer
+            else target
+        )
         return Case(index, image, size, truth, target, aim)
 
     def clean(self, cases: list[Case]) -> list[tuple[Record, Tensor]]:
         results = []
-        for case, found in zip(cases, self.scoring.detect([case.image for case in cases]), strict=True):
+        for case, found in zip(
+            cases, self.scoring.detect([case.image for case in cases]), strict=True
+        ):
             record = self._record(CLEAN, case, found, None)
             if case.index < _ASKED_TWICE:
                 (again,) = self.scoring.detect([case.image], draw="again")
                 same_count = again.scores.shape == found.scores.shape
-                record["repeatable"] = same_count and torch.allclose(again.scores, found.scores, atol=1e-3)
+                record["repeatable"] = same_count and torch.allclose(
+                    again.scores, found.scores, atol=1e-3
+                )
             results.append((record, case.image))
         return results
 
@@ -89,13 +103,22 @@ class Worker:
         pipeline = replace(self.crafting, defenses=()) if row.unaware else self.crafting
         ball, started = self.plan.ball(row), time.perf_counter()
         images, aims = [case.image.clone() for case in cases], [case.aim for case in cases]
-        outcomes = self.crafter.attacks[row.key]._run(pipeline, images, aims, ball and self.plan.mask)
+        outcomes = self.crafter.attacks[row.key]._run(
+            pipeline, images, aims, ball and self.plan.mask
+        )
         seconds = (time.perf_counter() - started) / len(cases)
-        images = [self._allowed(each.image, case.image, ball) for each, case in zip(outcomes, cases, strict=True)]
+        images = [
+            self._allowed(each.image, case.image, ball)
+            for each, case in zip(outcomes, cases, strict=True)
+        ]
         results = []
-        for case, outcome, image, found in zip(cases, outcomes, images, self.scoring.detect(images), strict=True):
+        for case, outcome, image, found in zip(
+            cases, outcomes, images, self.scoring.detect(images), strict=True
+        ):
             moved = outcome.target if outcome.target is not case.aim else None
-            record = self._record(row.key, case, found, moved) | _facts(outcome, image, case.image, ball)
+            record = self._record(row.key, case, found, moved) | _facts(
+                outcome, image, case.image, ball
+            )
             if outcome.trace and not self.transfer and not row.unaware:
                 record["steps"] = _steps(outcome.trace, case)
             results.append((record | {"seconds": round(seconds, 4)}, image))
@@ -115,10 +138,18 @@ class Worker:
             raise ValueError("the model's detections hold NaN or infinity")
         found, truth = _as_found(detections, case.image, case.size), case.truth
         if moved is not None:
-            target = moved.with_boxes(lambda boxes: scale_boxes(boxes, case.image.shape[1:], case.size)).numpy()
+            target = moved.with_boxes(
+                lambda boxes: scale_boxes(boxes, case.image.shape[1:], case.size)
+            ).numpy()
             boxes = from_corners(target["boxes"]).round(3)
-            truth = Truth.from_json({"boxes": boxes, "labels": target["labels"], "crowd": target["iscrowd"]})
-        record = {"attack": key, "image": case.index, **{name: part.tolist() for name, part in vars(found).items()}}
+            truth = Truth.from_json(
+                {"boxes": boxes, "labels": target["labels"], "crowd": target["iscrowd"]}
+            )
+        record = {
+            "attack": key,
+            "image": case.index,
+            **{name: part.tolist() for name, part in vars(found).items()},
+        }
         record["matches"] = match(found, truth).tolist()
         record["score"] = float(image_score(detections, case.target if moved is None else moved))
         if moved is not None or self.truths is None:
@@ -137,20 +168,30 @@ def _as_found(detections: Detections, image: Tensor, size: tuple[int, ...]) -> F
     """Rounded as the records are, so that every figure comes from the numbers that are stored."""
     boxes = scale_boxes(detections.boxes.double().cpu(), image.shape[1:], size)
     scores = detections.scores.double().cpu().numpy().round(9)
-    return Found(from_corners(boxes.numpy()).round(3), detections.labels.cpu().numpy().astype(np.int64), scores)
+    return Found(
+        from_corners(boxes.numpy()).round(3),
+        detections.labels.cpu().numpy().astype(np.int64),
+        scores,
+    )
 
 
 def _facts(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Ball | None) -> Record:
     delta = attacked.double() - image.double()
     strayed = outcome.image.amin() < -1e-4 or outcome.image.amax() > 1 + 1e-4
     if ball is not None:
-        strayed = strayed or ball.size(outcome.image - image) > max(ball.eps, ball.radius) * (1 + 1e-3) + 1e-6
+        strayed = (
+            strayed
+            or ball.size(outcome.image - image) > max(ball.eps, ball.radius) * (1 + 1e-3) + 1e-6
+        )
     return {
         "linf": float(delta.abs().amax()),
         "l2": float(delta.norm()),
         "strayed": bool(strayed),
         "values": [value if math.isfinite(value) else None for value in outcome.values],
-        **{name: getattr(outcome, name) for name in ("gradients", "nan_gradients", "zero_gradients", "queries")},
+        **{
+            name: getattr(outcome, name)
+            for name in ("gradients", "nan_gradients", "zero_gradients", "queries")
+        },
         **({"parameters": outcome.parameters} if outcome.parameters else {}),
     }
 
@@ -165,5 +206,7 @@ def _steps(trace: list[Detections], case: Case) -> list[Record | None]:
         found = _as_found(detections, case.image, case.size)
         found = found.where(np.isfinite(found.scores))
         matches = match(found, case.truth).tolist()
-        steps.append({"labels": found.labels.tolist(), "scores": found.scores.tolist(), "matches": matches})
+        steps.append(
+            {"labels": found.labels.tolist(), "scores": found.scores.tolist(), "matches": matches}
+        )
     return steps

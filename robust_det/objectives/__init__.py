@@ -58,16 +58,26 @@ class Mislabel:
     def __call__(self, candidates: Candidates, target: Target) -> Tensor:
         classes = candidates.logits.shape[1]
         if self.label is not None and self.label not in range(classes):
-            raise ValueError(f"mislabel: label {self.label!r} is not one of this model's, 0 to {classes - 1}")
+            raise ValueError(
+                f"mislabel: label {self.label!r} is not one of this model's, 0 to {classes - 1}"
+            )
         if not len(target):
             return _nothing(candidates)
         rows, iou = _around(candidates, target)
         logits = candidates.logits[rows] + _log_hit(iou.detach(), _MATCH)[..., None]
         own = F.one_hot(target.labels, classes).bool()
         per_class = logits.logsumexp(1)
-        wrong = per_class.masked_fill(own, NEVER).amax(1) if self.label is None else per_class[:, self.label]
-        cost = F.softplus(per_class[own] + _MARGIN) + F.softplus(_MARGIN - wrong) * (wrong > NEVER / 2)
-        return -_balanced(cost if self.label is None else cost * (target.labels != self.label), target)
+        wrong = (
+            per_class.masked_fill(own, NEVER).amax(1)
+            if self.label is None
+            else per_class[:, self.label]
+        )
+        cost = F.softplus(per_class[own] + _MARGIN) + F.softplus(_MARGIN - wrong) * (
+            wrong > NEVER / 2
+        )
+        return -_balanced(
+            cost if self.label is None else cost * (target.labels != self.label), target
+        )
 
 
 @dataclass(frozen=True)
@@ -78,7 +88,9 @@ class Mislocalise:
         if not len(target):
             return _nothing(candidates)
         rows, iou = _around(candidates, target, _MATCH - 0.25)
-        logits = candidates.logits[rows, target.labels[:, None]] + _log_hit(iou.detach(), _MATCH - 0.25)
+        logits = candidates.logits[rows, target.labels[:, None]] + _log_hit(
+            iou.detach(), _MATCH - 0.25
+        )
         overlap = (logits.detach().softmax(1) * F.softplus(iou - (_MATCH - 0.1), beta=20)).sum(1)
         return -_balanced(overlap + 0.05 * F.softplus(1 - logits.amax(1)), target)
 
@@ -91,13 +103,17 @@ class LowerAP:
         if not len(target):
             return Fabricate()(candidates, target)
         rows, iou = _around(candidates, target, _MATCH - 0.05)
-        logits = candidates.logits[rows, target.labels[:, None]] + _log_hit(iou.detach(), _MATCH - 0.05)
+        logits = candidates.logits[rows, target.labels[:, None]] + _log_hit(
+            iou.detach(), _MATCH - 0.05
+        )
         # Twice the usual margin, because AP still counts a hit that scores 0.01.
         level = logits.logsumexp(1) + 2 * _MARGIN
         overlap = (logits.detach().softmax(1) * iou).sum(1) * level.detach().sigmoid()
         hits = _balanced(F.softplus(level) + _OVERLAP_WEIGHT * overlap, target)
         # To outrank the surest hit of any image, the first few false boxes matter most, and must be surer still.
-        false, rank = _false_detections(candidates, target, target.labels.unique(), count=60, limit=0.4)
+        false, rank = _false_detections(
+            candidates, target, target.labels.unique(), count=60, limit=0.4
+        )
         weights = 1 / (rank + 1)
         deficit = (weights * F.softplus(2 * _MARGIN - false)).sum() / weights.sum().clamp(min=0.5)
         return -hits - _FALSE_WEIGHT * deficit
@@ -127,7 +143,9 @@ def read_objective(objective: Any, classes: list[str | None] | None = None) -> O
     options = parse_options(objective)[1]
     if isinstance(label := options.get("label"), str):
         if label not in (classes or ()):
-            raise ValueError(f"the model has no class named {label!r}; give one of its names, or a label number")
+            raise ValueError(
+                f"the model has no class named {label!r}; give one of its names, or a label number"
+            )
         options["label"] = (classes or []).index(label)
     try:
         return OBJECTIVES[name](**options)
@@ -150,7 +168,9 @@ def _log_hit(iou: Tensor, threshold: float) -> Tensor:
     return F.logsigmoid((iou - threshold) / 0.05) - 60 * (threshold - 0.15 - iou).clamp(min=0)
 
 
-def _around(candidates: Candidates, target: Target, threshold: float = _MATCH) -> tuple[Tensor, Tensor]:
+def _around(
+    candidates: Candidates, target: Target, threshold: float = _MATCH
+) -> tuple[Tensor, Tensor]:
     """For each object, the rows of the candidates likeliest to hit it, and their differentiable IoU with it."""
     count = min(_PER_OBJECT, len(candidates.logits))
     rows = target.labels.new_empty(len(target), count)
@@ -166,7 +186,9 @@ def _around(candidates: Candidates, target: Target, threshold: float = _MATCH) -
 
 
 def _shared_area(a: Tensor, b: Tensor) -> Tensor:
-    sides = (torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])).clamp(min=0)
+    sides = (torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])).clamp(
+        min=0
+    )
     return sides[..., 0] * sides[..., 1]
 
 
@@ -189,7 +211,11 @@ def _false_detections(
             rows = best.topk(min(50 * count, len(best))).indices
             labels = labels[rows]
         else:
-            rows = candidates.logits[:, classes].topk(min(50 * count, len(candidates.logits)), dim=0).indices
+            rows = (
+                candidates.logits[:, classes]
+                .topk(min(50 * count, len(candidates.logits)), dim=0)
+                .indices
+            )
             rows, labels = rows.flatten(), classes.expand_as(rows).flatten()
         boxes = candidates.boxes_of(rows, labels)
         on_object = box_iou(boxes, target.boxes) >= limit
@@ -199,6 +225,10 @@ def _false_detections(
         rows, labels, boxes = rows[false], labels[false], boxes[false]
         groups = torch.zeros_like(labels) if classes is None else labels
         kept = batched_nms(boxes, candidates.logits[rows, labels].to(boxes.dtype), groups, _MATCH)
-        rank = F.one_hot(groups[kept], candidates.logits.shape[1]).cumsum(0).gather(1, groups[kept, None])[:, 0]
+        rank = (
+            F.one_hot(groups[kept], candidates.logits.shape[1])
+            .cumsum(0)
+            .gather(1, groups[kept, None])[:, 0]
+        )
         wanted = rank <= max(count // (1 if classes is None else len(classes)), 2)
     return candidates.logits[rows[kept[wanted]], labels[kept[wanted]]], rank[wanted]

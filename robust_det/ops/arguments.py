@@ -42,7 +42,9 @@ def per_image(value: Parameter, batch: Tensor, name: str, least: float = -float(
     """(N, 1, 1, 1), from one value or one for each image."""
     values = as_tensor(value, batch).reshape(-1, 1, 1, 1)
     if len(values) != 1 and len(values) != len(batch):
-        raise ValueError(f"{name} has {len(values)} values for {len(batch)} images; give one, or one for each")
+        raise ValueError(
+            f"{name} has {len(values)} values for {len(batch)} images; give one, or one for each"
+        )
     if least > -float("inf") and bool((values < least).any()):
         raise ValueError(f"{name} must be {least} or more")
     return values.expand(len(batch), 1, 1, 1)
@@ -54,7 +56,9 @@ def pair_per_image(value: Parameter, batch: Tensor, name: str, repeat: bool) -> 
     if values.dim() < 2:
         values = values.reshape(1, 2) if values.numel() == 2 else values.reshape(-1, 1)
     if values.dim() > 2 or values.shape[1] > 2 or (len(values) != 1 and len(values) != len(batch)):
-        raise ValueError(f"{name} must be a pair (x, y), or an (N, 2) tensor with a pair for each image")
+        raise ValueError(
+            f"{name} must be a pair (x, y), or an (N, 2) tensor with a pair for each image"
+        )
     if values.shape[1] == 1:
         values = torch.cat([values, values if repeat else torch.zeros_like(values)], 1)
     return values.expand(len(batch), 2)

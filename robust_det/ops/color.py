@@ -8,18 +8,26 @@ from robust_det.ops.arguments import Parameter, as_batch, blend, per_image
 
 def adjust_brightness(img: Tensor, brightness_factor: Parameter) -> Tensor:
     batch = as_batch(img)
-    return (batch * per_image(brightness_factor, batch, "brightness_factor", 0.0)).clamp(0, 1).view_as(img)
+    return (
+        (batch * per_image(brightness_factor, batch, "brightness_factor", 0.0))
+        .clamp(0, 1)
+        .view_as(img)
+    )
 
 
 def adjust_contrast(img: Tensor, contrast_factor: Parameter) -> Tensor:
     batch = as_batch(img)
     mean = _grey(batch).mean([1, 2, 3], keepdim=True)
-    return blend(batch, mean, per_image(contrast_factor, batch, "contrast_factor", 0.0)).view_as(img)
+    return blend(batch, mean, per_image(contrast_factor, batch, "contrast_factor", 0.0)).view_as(
+        img
+    )
 
 
 def adjust_saturation(img: Tensor, saturation_factor: Parameter) -> Tensor:
     batch = as_batch(img)
-    return blend(batch, _grey(batch), per_image(saturation_factor, batch, "saturation_factor", 0.0)).view_as(img)
+    return blend(
+        batch, _grey(batch), per_image(saturation_factor, batch, "saturation_factor", 0.0)
+    ).view_as(img)
 
 
 def adjust_hue(img: Tensor, hue_factor: Parameter) -> Tensor:
@@ -70,7 +78,9 @@ def autocontrast(img: Tensor) -> Tensor:
     low = batch.amin([2, 3], keepdim=True)
     spread = batch.amax([2, 3], keepdim=True) - low
     flat = spread == 0
-    return ((batch - low.masked_fill(flat, 0)) / spread.masked_fill(flat, 1)).clamp(0, 1).view_as(img)
+    return (
+        ((batch - low.masked_fill(flat, 0)) / spread.masked_fill(flat, 1)).clamp(0, 1).view_as(img)
+    )
 
 
 def _channels(batch: Tensor) -> int:

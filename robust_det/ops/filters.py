@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from robust_det.ops.arguments import Parameter, as_batch, as_tensor, blend, pair_per_image, per_image
+from robust_det.ops.arguments import (
+    Parameter,
+    as_batch,
+    as_tensor,
+    blend,
+    pair_per_image,
+    per_image,
+)
 
 
 def adjust_sharpness(img: Tensor, sharpness_factor: Parameter) -> Tensor:
@@ -30,12 +37,22 @@ def gaussian_blur(img: Tensor, kernel_size: Parameter, sigma: Parameter | None =
     if bool((spread <= 0).any()):
         raise ValueError("sigma must be above 0")
     width, height, channels = int(sizes[0]), int(sizes[1]), batch.shape[1]
-    planes = F.pad(batch, [width // 2, width // 2, height // 2, height // 2], mode="reflect").flatten(0, 1)
-    planes = F.conv2d(planes, _kernels(width, spread[:, 0], channels)[:, None, None, :], groups=len(planes))
-    planes = F.conv2d(planes, _kernels(height, spread[:, 1], channels)[:, None, :, None], groups=len(planes))
+    planes = F.pad(
+        batch, [width // 2, width // 2, height // 2, height // 2], mode="reflect"
+    ).flatten(0, 1)
+    planes = F.conv2d(
+        planes, _kernels(width, spread[:, 0], channels)[:, None, None, :], groups=len(planes)
+    )
+    planes = F.conv2d(
+        planes, _kernels(height, spread[:, 1], channels)[:, None, :, None], groups=len(planes)
+    )
     return planes.view_as(img)
 
 
 def _kernels(size: int, sigma: Tensor, channels: int) -> Tensor:
     offsets = torch.arange(size, dtype=sigma.dtype, device=sigma.device) - size // 2
-    return (-0.5 * (offsets / sigma.clamp(min=1e-3)[:, None]) ** 2).softmax(1).repeat_interleave(channels, 0)
+    return (
+        (-0.5 * (offsets / sigma.clamp(min=1e-3)[:, None]) ** 2)
+        .softmax(1)
+        .repeat_interleave(channels, 0)
+    )

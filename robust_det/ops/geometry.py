@@ -55,7 +55,11 @@ def affine(
 
 
 def rotate_boxes(
-    boxes: Tensor, size: list[int], angle: Parameter, center: Parameter | None = None, ellipse: bool = False
+    boxes: Tensor,
+    size: list[int],
+    angle: Parameter,
+    center: Parameter | None = None,
+    ellipse: bool = False,
 ) -> Tensor:
     """Where `rotate` moves the xyxy boxes of an image of `size` (height, width). See `affine_boxes`."""
     return affine_boxes(boxes, size, -as_tensor(angle, boxes), 0.0, 1.0, 0.0, center, ellipse)
@@ -101,11 +105,15 @@ def _forward_map(
     zoom = per_image(scale, batch, "scale", 1e-6)[:, 0]
     slant_x, slant_y = pair_per_image(shear, batch, "shear", False).deg2rad().tan().unbind(1)
     rotation = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1).view(-1, 2, 2)
-    slant = torch.stack([torch.ones_like(turn), -slant_x, -slant_y, 1 + slant_x * slant_y], 1).view(-1, 2, 2)
+    slant = torch.stack([torch.ones_like(turn), -slant_x, -slant_y, 1 + slant_x * slant_y], 1).view(
+        -1, 2, 2
+    )
     matrix = zoom * rotation @ slant
     shift = pair_per_image(translate, batch, "translate", True)
     if center is not None:
-        pivot = pair_per_image(center, batch, "center", True) - as_tensor([size[1] / 2, size[0] / 2], batch)
+        pivot = pair_per_image(center, batch, "center", True) - as_tensor(
+            [size[1] / 2, size[0] / 2], batch
+        )
         shift = shift + pivot - (matrix @ pivot[:, :, None])[:, :, 0]
     return matrix, shift
 
@@ -122,11 +130,15 @@ def _warp(
     x = torch.arange(size[1], dtype=batch.dtype, device=batch.device) - (size[1] - 1) / 2
     points = torch.stack(torch.meshgrid([x, y], indexing="xy"), 2).view(1, -1, 2)
     sources = (points - shift[:, None]) @ torch.linalg.inv(matrix).mT
-    grid = (sources / as_tensor([batch.shape[3] / 2, batch.shape[2] / 2], batch)).view(-1, size[0], size[1], 2)
+    grid = (sources / as_tensor([batch.shape[3] / 2, batch.shape[2] / 2], batch)).view(
+        -1, size[0], size[1], 2
+    )
     warped = F.grid_sample(batch, grid, mode=interpolation.value, align_corners=False)
     if fill is None:
         return warped
-    inside = F.grid_sample(torch.ones_like(batch[:, :1]), grid, mode=interpolation.value, align_corners=False)
+    inside = F.grid_sample(
+        torch.ones_like(batch[:, :1]), grid, mode=interpolation.value, align_corners=False
+    )
     return warped * inside + (1 - inside) * as_tensor(fill, batch).reshape(-1, 1, 1)
 
 
@@ -144,7 +156,9 @@ def _are_boxes(value: Tensor) -> bool:
 
 
 @torch.jit.unused
-def _move_tv_boxes(boxes: Any, angle: Any, translate: Any, scale: Any, shear: Any, center: Any) -> Tensor:
+def _move_tv_boxes(
+    boxes: Any, angle: Any, translate: Any, scale: Any, shear: Any, center: Any
+) -> Tensor:
     corners, size = tv_tensors.BoundingBoxFormat.XYXY, boxes.canvas_size
     plain = boxes.as_subclass(Tensor).to(torch.promote_types(boxes.dtype, torch.float32))
     plain = convert_bounding_box_format(plain, boxes.format, corners)

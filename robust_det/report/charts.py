@@ -10,7 +10,17 @@ from matplotlib.ticker import MaxNLocator
 
 from robust_det.core.specs import format_eps
 from robust_det.evaluation.checks import Entry, full_title, single_attacks, title
-from robust_det.report.canvas import BLUE, GREEN, GREY, ORANGE, PINK, SKY, VERMILLION, Canvas, literal
+from robust_det.report.canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PINK,
+    SKY,
+    VERMILLION,
+    Canvas,
+    literal,
+)
 
 _MOST_CURVES = 12
 
@@ -23,16 +33,26 @@ def plot_ap_by_eps(results: Mapping[str, Any]) -> Figure:
             curves[title(entry)].append(entry)
     if not curves:
         raise ValueError("no attack in this run has an eps")
-    figure, axes = _chart("AP against eps", f"eps (L{results['settings']['norm'].replace('inf', '∞')})")
-    clean = {"eps": 0, "metrics": results["clean"], "interval": results["clean_details"]["interval"]}
+    figure, axes = _chart(
+        "AP against eps", f"eps (L{results['settings']['norm'].replace('inf', '∞')})"
+    )
+    clean = {
+        "eps": 0,
+        "metrics": results["clean"],
+        "interval": results["clean_details"]["interval"],
+    }
     for (name, entries), style in zip(list(curves.items())[:_MOST_CURVES], _styles(), strict=False):
         points = [clean, *sorted(entries, key=lambda entry: entry["eps"])]
         eps = [point["eps"] for point in points]
-        axes.plot(eps, [100 * point["metrics"]["AP"] for point in points], label=literal(name), **style)
+        axes.plot(
+            eps, [100 * point["metrics"]["AP"] for point in points], label=literal(name), **style
+        )
         low, high = ([100 * point["interval"][side] for point in points] for side in (0, 1))
         axes.fill_between(eps, low, high, color=style["color"], alpha=0.13, linewidth=0)
     ticks = sorted({entry["eps"] for entries in curves.values() for entry in entries})
-    axes.set_xticks([0, *ticks], ["clean", *(format_eps(tick, results["settings"]["norm"]) for tick in ticks)])
+    axes.set_xticks(
+        [0, *ticks], ["clean", *(format_eps(tick, results["settings"]["norm"]) for tick in ticks)]
+    )
     return _finished(figure, axes)
 
 
@@ -40,29 +60,48 @@ def plot_ap_by_step(results: Mapping[str, Any]) -> Figure:
     """AP after each step, for apgd, and for ART's attacks if they ran with `every_step`."""
     entries = [entry for entry in single_attacks(results) if entry["ap_by_step"]]
     if not entries:
-        raise ValueError("no attack in this run recorded AP by step; use apgd, or every_step for ART's attacks")
+        raise ValueError(
+            "no attack in this run recorded AP by step; use apgd, or every_step for ART's attacks"
+        )
     figure, axes = _chart("AP by step", "step")
     for entry, style in zip(entries[:_MOST_CURVES], _styles(), strict=False):
-        axes.plot([100 * ap for ap in entry["ap_by_step"]], label=literal(full_title(entry)), **style)
+        axes.plot(
+            [100 * ap for ap in entry["ap_by_step"]], label=literal(full_title(entry)), **style
+        )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return _finished(figure, axes)
 
 
-def plot_class_drop(results: Mapping[str, Any], attack: str | None = None, most: int = 15) -> Figure:
+def plot_class_drop(
+    results: Mapping[str, Any], attack: str | None = None, most: int = 15
+) -> Figure:
     """The `most` classes that lose most AP to the attack with this key; by default, to the strongest."""
     entry = strongest([each for each in results["attacks"] if attack in (None, each["key"])])
     if entry is None or not entry["per_class"]:
-        raise ValueError(f"choose one of this run's attacks: {[each['key'] for each in results['attacks']]}")
+        raise ValueError(
+            f"choose one of this run's attacks: {[each['key'] for each in results['attacks']]}"
+        )
     before, after = results["clean_details"]["per_class"], entry["per_class"]
-    names = sorted((name for name in after if name in before), key=lambda name: after[name] - before[name])[:most]
+    names = sorted(
+        (name for name in after if name in before), key=lambda name: after[name] - before[name]
+    )[:most]
     figure = Canvas(5, 1.5 + 0.22 * len(names))
     axes = figure.subplots()
-    rows, old, new = range(len(names)), [100 * before[n] for n in names], [100 * after[n] for n in names]
+    rows, old, new = (
+        range(len(names)),
+        [100 * before[n] for n in names],
+        [100 * after[n] for n in names],
+    )
     axes.hlines(rows, new, old, color=GREY, linewidth=1, zorder=1)
     axes.plot(old, rows, "o", color=BLUE, label="clean", clip_on=False)
     axes.plot(new, rows, "X", color=VERMILLION, label=literal(full_title(entry), 36), clip_on=False)
     axes.set_yticks(rows, [literal(name, 22) for name in names])
-    axes.set(title="The classes that lose most", xlabel="AP (%)", xlim=(-3, 103), ylim=(len(names) - 0.5, -0.6))
+    axes.set(
+        title="The classes that lose most",
+        xlabel="AP (%)",
+        xlim=(-3, 103),
+        ylim=(len(names) - 0.5, -0.6),
+    )
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure
@@ -73,7 +112,9 @@ def strongest(entries: list[Entry]) -> Entry | None:
 
 
 def _styles() -> Any:
-    for color, marker in zip(cycle((BLUE, VERMILLION, GREEN, ORANGE, PINK, SKY, GREY)), cycle("osD^v"), strict=False):
+    for color, marker in zip(
+        cycle((BLUE, VERMILLION, GREEN, ORANGE, PINK, SKY, GREY)), cycle("osD^v"), strict=False
+    ):
         yield {"color": color, "marker": marker, "markersize": 4.5, "clip_on": False}
 
 

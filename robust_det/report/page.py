@@ -23,11 +23,18 @@ _MOST_CLASSES = 300
 def run_page(results: Mapping[str, Any], folder: RunFolder) -> str:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such names in full
-        sections = {"Curves": _charts(results), "Worst-hit images": "".join(_gallery(results, folder))}
+        sections = {
+            "Curves": _charts(results),
+            "Worst-hit images": "".join(_gallery(results, folder)),
+        }
     sections["AP by class"] = _classes(results)
-    sections["Data"] = "".join(f"<pre>{escape(note[:4000])}</pre>" for note in results["data"]["notes"])
+    sections["Data"] = "".join(
+        f"<pre>{escape(note[:4000])}</pre>" for note in results["data"]["notes"]
+    )
     sections["To repeat this run"] = _provenance(results)
-    body = "".join(f"<h2>{heading}</h2>{content}" for heading, content in sections.items() if content)
+    body = "".join(
+        f"<h2>{heading}</h2>{content}" for heading, content in sections.items() if content
+    )
     return document(f"Robustness of {results['settings']['model']}", headline(results) + body)
 
 
@@ -66,7 +73,9 @@ def _charts(results: Mapping[str, Any]) -> str:
         (charts.plot_class_drop, "AP of each class, clean and attacked"),
     ):
         with contextlib.suppress(ValueError):  # this run has nothing for that chart
-            images.append(f'<figure><img alt="{text}" src="{_source(plot(results), 150)}"></figure>')
+            images.append(
+                f'<figure><img alt="{text}" src="{_source(plot(results), 150)}"></figure>'
+            )
     return f'<div class="charts">{"".join(images)}</div>' if images else ""
 
 
@@ -85,9 +94,15 @@ def _gallery(results: Mapping[str, Any], folder: RunFolder) -> Iterator[str]:
         boxed.append(Truth.from_json(after.get("truth", image)).as_target())
         for each in boxed:
             each["boxes"] *= [clean.shape[1] / image["width"], clean.shape[0] / image["height"]] * 2
-        options = {"truth": boxed[2] if after.get("moved") else None, "classes": truth["model_classes"]}
+        options = {
+            "truth": boxed[2] if after.get("moved") else None,
+            "classes": truth["model_classes"],
+        }
         wide, tall = (
-            _source(plot_attack(clean / 255, attacked / 255, *boxed[:2], vertical=vertical, **options), 110)
+            _source(
+                plot_attack(clean / 255, attacked / 255, *boxed[:2], vertical=vertical, **options),
+                110,
+            )
             for vertical in (False, True)
         )
         caption = escape(f"{image['name']}, under {full_title(entry)}")
@@ -102,7 +117,15 @@ def _classes(results: Mapping[str, Any]) -> str:
     columns = [results["clean_details"], *results["attacks"]]
     table = [["class", "clean", *map(full_title, results["attacks"])]]
     for name in names[:_MOST_CLASSES]:
-        table.append([name, *(f"{100 * c['per_class'][name]:.1f}" if name in c["per_class"] else "-" for c in columns)])
+        table.append(
+            [
+                name,
+                *(
+                    f"{100 * c['per_class'][name]:.1f}" if name in c["per_class"] else "-"
+                    for c in columns
+                ),
+            ]
+        )
     shown = f"{len(table) - 1} of {len(names)} classes"
     return f"<details><summary>{shown}</summary>{tables.as_html(table)}</details>" if names else ""
 
@@ -110,9 +133,16 @@ def _classes(results: Mapping[str, Any]) -> str:
 def _provenance(results: Mapping[str, Any]) -> str:
     def listed(facts: Mapping[str, Any]) -> str:
         pairs = ((name, value) for name, value in facts.items() if value not in (None, [], {}))
-        return "<dl>" + "".join(f"<dt>{escape(n)}</dt><dd>{escape(str(v))}</dd>" for n, v in pairs) + "</dl>"
+        return (
+            "<dl>"
+            + "".join(f"<dt>{escape(n)}</dt><dd>{escape(str(v))}</dd>" for n, v in pairs)
+            + "</dl>"
+        )
 
     commands = "".join(f"<pre>{escape(command)}</pre>" for command in results["commands"][-20:])
-    launch = {name: results[name] for name in ("started", "device", "hardware", "workers", "weights_file_sha256")}
+    launch = {
+        name: results[name]
+        for name in ("started", "device", "hardware", "workers", "weights_file_sha256")
+    }
     settings = f"<details><summary>Every setting</summary>{listed(results['settings'])}</details>"
     return commands + listed(launch | results["versions"]) + settings

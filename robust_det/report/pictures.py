@@ -51,26 +51,44 @@ def plot_attack(
     else:
         crowd = _array(truth.get("iscrowd", np.zeros(len(truth["labels"]))))
         boxes = from_corners(_array(truth["boxes"]))
-        objects = Truth.from_json({"boxes": boxes, "labels": _array(truth["labels"]), "crowd": crowd})
+        objects = Truth.from_json(
+            {"boxes": boxes, "labels": _array(truth["labels"]), "crowd": crowd}
+        )
 
     def name(label: int) -> str:
         return literal(classes[label] or label if classes and label < len(classes) else label, 18)
 
     def marks(found: Found, kinds: Any) -> list[_Mark]:
         rows = zip(found.boxes, kinds, found.labels, found.scores, strict=True)
-        return [(box, kind, f"{name(label)} {score:.2f}") for box, kind, label, score in rows if kind in _STYLES]
+        return [
+            (box, kind, f"{name(label)} {score:.2f}")
+            for box, kind, label, score in rows
+            if kind in _STYLES
+        ]
 
     lost, kinds = fates(now, objects)
     rows = zip(objects.boxes, lost, objects.labels, strict=True)
-    changed = marks(now, kinds) + [(box, fate, name(label)) for box, fate, label in rows if fate == "vanished"]
+    changed = marks(now, kinds) + [
+        (box, fate, name(label)) for box, fate, label in rows if fate == "vanished"
+    ]
     change = attacked - clean
     peak = max(float(np.abs(change).max()), 1e-9)
 
     aspect = float(np.clip(clean.shape[0] / clean.shape[1], 0.3, 1.3))
-    figure = Canvas(4.2, 12.6 * aspect + 1.4, photo=True) if vertical else Canvas(11, 3.6 * aspect + 0.75, photo=True)
-    titles = ("Clean", "Attacked", f"Change{', magnified' * (peak < 0.2)} (at most {peak * 255:.3g}/255)")
+    figure = (
+        Canvas(4.2, 12.6 * aspect + 1.4, photo=True)
+        if vertical
+        else Canvas(11, 3.6 * aspect + 0.75, photo=True)
+    )
+    titles = (
+        "Clean",
+        "Attacked",
+        f"Change{', magnified' * (peak < 0.2)} (at most {peak * 255:.3g}/255)",
+    )
     panels = figure.subplots(3, 1) if vertical else figure.subplots(1, 3)
-    for panel, pixels, title in zip(panels, (clean, attacked, 0.5 + change / (5 * peak)), titles, strict=True):
+    for panel, pixels, title in zip(
+        panels, (clean, attacked, 0.5 + change / (5 * peak)), titles, strict=True
+    ):
         _show(panel, pixels, title)
     _legend(figure, Counter(fate for _, fate, _ in changed), columns=2 if vertical else 5)
     figure.draw_without_rendering()  # fixes the layout, so that labels can be measured
@@ -87,7 +105,9 @@ def plot_gradient(image: Any, gradient: Any) -> Figure:
     left, right = figure.subplots(1, 2)
     _show(left, image, "Image")
     _show(right, image.mean(2, keepdims=True).repeat(3, 2), "Size of the gradient")
-    shown = right.imshow(heat, cmap="inferno", alpha=0.8, vmin=0, vmax=np.percentile(heat, 99.5) or 1)
+    shown = right.imshow(
+        heat, cmap="inferno", alpha=0.8, vmin=0, vmax=np.percentile(heat, 99.5) or 1
+    )
     shown.set_extent((0, image.shape[1], image.shape[0], 0))
     figure.colorbar(shown, ax=right, shrink=0.8)
     return figure
@@ -110,7 +130,10 @@ def _as_rgb(image: Any, scale_like: Any) -> np.ndarray:
 
 
 def _confident(prediction: Mapping[str, Any], threshold: float) -> Found:
-    found = Found(from_corners(_array(prediction["boxes"])), *(_array(prediction[k]) for k in ("labels", "scores")))
+    found = Found(
+        from_corners(_array(prediction["boxes"])),
+        *(_array(prediction[k]) for k in ("labels", "scores")),
+    )
     return found.where(np.argsort(-found.scores)[: int((found.scores >= threshold).sum())])
 
 
@@ -124,10 +147,20 @@ def _show(panel: Any, pixels: np.ndarray, title: str) -> None:
 def _legend(figure: Figure, counts: Counter[str], columns: int) -> None:
     outline = [patheffects.withStroke(linewidth=3.5, foreground="#333333")]
     handles = [
-        Line2D([], [], color=color, linestyle=line, linewidth=2, path_effects=outline, label=f"{fate} ({counts[fate]})")
+        Line2D(
+            [],
+            [],
+            color=color,
+            linestyle=line,
+            linewidth=2,
+            path_effects=outline,
+            label=f"{fate} ({counts[fate]})",
+        )
         for fate, (color, line) in _STYLES.items()
     ]
-    figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False, handlelength=2.6)
+    figure.legend(
+        handles=handles, loc="outside lower center", ncols=columns, frameon=False, handlelength=2.6
+    )
 
 
 def _draw(panel: Any, marks: list[_Mark]) -> None:
@@ -139,14 +172,32 @@ def _draw(panel: Any, marks: list[_Mark]) -> None:
         if drawn[fate] > _MOST_BOXES:
             continue
         (color, line), (x, y, width, height) = _STYLES[fate], box
-        style: Any = {"linewidth": 1.0, "zorder": 1} if fate == "fabricated" else {"linewidth": 1.8, "zorder": 2}
-        panel.add_patch(Rectangle((x, y), width, height, fill=False, ec=color, ls=line, path_effects=outline, **style))
-        spots = ((x, y, "left", "bottom"), (x, y, "left", "top"), (x + width, y + height, "right", "bottom"))
+        style: Any = (
+            {"linewidth": 1.0, "zorder": 1}
+            if fate == "fabricated"
+            else {"linewidth": 1.8, "zorder": 2}
+        )
+        panel.add_patch(
+            Rectangle(
+                (x, y), width, height, fill=False, ec=color, ls=line, path_effects=outline, **style
+            )
+        )
+        spots = (
+            (x, y, "left", "bottom"),
+            (x, y, "left", "top"),
+            (x + width, y + height, "right", "bottom"),
+        )
         for at_x, at_y, side, edge in spots if len(taken) < _MOST_LABELS else ():
             backing = {"facecolor": color, "pad": 1, "linewidth": 0}
-            text = panel.text(at_x, at_y, label, fontsize=8, ha=side, va=edge, bbox=backing, in_layout=False)
+            text = panel.text(
+                at_x, at_y, label, fontsize=8, ha=side, va=edge, bbox=backing, in_layout=False
+            )
             extent, frame = text.get_window_extent().padded(2), panel.get_window_extent().padded(3)
-            if frame.contains(*extent.p0) and frame.contains(*extent.p1) and not extent.count_overlaps(taken):
+            if (
+                frame.contains(*extent.p0)
+                and frame.contains(*extent.p1)
+                and not extent.count_overlaps(taken)
+            ):
                 taken.append(extent)
                 break
             text.remove()

@@ -51,23 +51,41 @@ class Results(Mapping[str, Any]):
         passes = [("the clean pass", self["clean_details"] | {"metrics": self["clean"]})]
         passes += [(full_title(entry), entry) for entry in self["attacks"]]
         if least_ap is None:
-            return [f"no image could be scored in {name}" for name, e in passes if len(e["failed"]) == self["images"]]
-        low = [(name, ap) for name, entry in passes if (ap := entry["metrics"]["AP"] or 0) < least_ap]
-        return [f"{name} leaves AP {100 * ap:.2f}, under {100 * least_ap:g}" for name, ap in low] + [
-            check["message"] for check in self["checks"] if check["name"] in _INVALIDATING and check["passed"] is False
+            return [
+                f"no image could be scored in {name}"
+                for name, e in passes
+                if len(e["failed"]) == self["images"]
+            ]
+        low = [
+            (name, ap) for name, entry in passes if (ap := entry["metrics"]["AP"] or 0) < least_ap
+        ]
+        return [
+            f"{name} leaves AP {100 * ap:.2f}, under {100 * least_ap:g}" for name, ap in low
+        ] + [
+            check["message"]
+            for check in self["checks"]
+            if check["name"] in _INVALIDATING and check["passed"] is False
         ]
 
     def __repr__(self) -> str:
         checks = [
-            textwrap.fill(f"  {prose.VERDICTS[c['passed']]:<9}{c['message']}", 110, subsequent_indent=" " * 11)
+            textwrap.fill(
+                f"  {prose.VERDICTS[c['passed']]:<9}{c['message']}", 110, subsequent_indent=" " * 11
+            )
             for c in self["checks"]
             if c["passed"] is not None
         ]
         parts = textwrap.fill(prose.threat_model(self), 110), tables.as_text(tables.cells(self))
-        return "\n\n".join([*parts, textwrap.fill(prose.LEGEND, 110), "\n".join(["Self-checks", *checks])])
+        return "\n\n".join(
+            [*parts, textwrap.fill(prose.LEGEND, 110), "\n".join(["Self-checks", *checks])]
+        )
 
     def _repr_html_(self) -> str:
-        warnings = (f"<p><b>Warning:</b> {escape(c['message'])}</p>" for c in self["checks"] if c["passed"] is False)
+        warnings = (
+            f"<p><b>Warning:</b> {escape(c['message'])}</p>"
+            for c in self["checks"]
+            if c["passed"] is False
+        )
         return f"<p>{escape(prose.threat_model(self))}</p>{tables.as_html(tables.cells(self))}{''.join(warnings)}"
 
 
@@ -98,22 +116,38 @@ def comparison(runs: Sequence[Results], kind: str) -> str:
     """One table of all the runs, as text, markdown, latex, csv or html."""
     if kind == "csv":
         names = [{"run": str(run.path), "model": run["settings"]["model"]} for run in runs]
-        return tables.as_csv([name | row for name, run in zip(names, runs, strict=True) for row in tables.records(run)])
+        return tables.as_csv(
+            [
+                name | row
+                for name, run in zip(names, runs, strict=True)
+                for row in tables.records(run)
+            ]
+        )
     if kind == "html" and len(runs) == 1:
         return (runs[0].path / "report.html").read_text(encoding="utf-8")
     table = tables.cells(runs[0])
     if len(runs) > 1:
         short = len({run.path.resolve().name for run in runs}) == len(runs)
         labels = [run.path.resolve().name if short else str(run.path) for run in runs]
-        rows = [[label, *row] for label, run in zip(labels, runs, strict=True) for row in tables.cells(run)[1:]]
+        rows = [
+            [label, *row]
+            for label, run in zip(labels, runs, strict=True)
+            for row in tables.cells(run)[1:]
+        ]
         table = [["run", *table[0]], *rows]
     warnings = [f"Not comparable: {difference}" for difference in differences(runs)]
     if kind == "text":
         return tables.as_text(table)
     if kind == "markdown":
-        return tables.as_markdown(table) + "".join(f"\n{tables.markdown_text(each)}\n" for each in warnings)
+        return tables.as_markdown(table) + "".join(
+            f"\n{tables.markdown_text(each)}\n" for each in warnings
+        )
     if kind == "latex":
-        return "".join(f"% {tables.latex_text(each)}\n" for each in warnings) + tables.as_latex(table)
+        return "".join(f"% {tables.latex_text(each)}\n" for each in warnings) + tables.as_latex(
+            table
+        )
     alerts = "".join(f'<li class="failed">{escape(each)}</li>' for each in warnings)
     details = "".join(f"<h1>{escape(str(run.path))}</h1>{page.headline(run)}" for run in runs)
-    return page.document("Comparison", f'<ul class="checks">{alerts}</ul>{tables.as_html(table)}{details}')
+    return page.document(
+        "Comparison", f'<ul class="checks">{alerts}</ul>{tables.as_html(table)}{details}'
+    )

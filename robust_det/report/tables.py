@@ -12,15 +12,34 @@ from robust_det.evaluation.checks import Entry, title
 from robust_det.evaluation.matching import FATES
 
 Cells = list[list[str]]
-_HEADER = ["attack", "eps", "AP", "95% interval", "AP50", "AP75", "retained", *FATES[:0:-1], "fabricated"]
+_HEADER = [
+    "attack",
+    "eps",
+    "AP",
+    "95% interval",
+    "AP50",
+    "AP75",
+    "retained",
+    *FATES[:0:-1],
+    "fabricated",
+]
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+_LATEX |= {
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+}
 _LATEX |= {char: f"\\{char}" for char in "&%$#_{}"}
 
 
 def entries(results: Mapping[str, Any]) -> list[tuple[str, Entry]]:
     """The clean pass, each attack and each member of the suite, with the names that tables give them."""
-    clean = {"metrics": results["clean"], "eps": None, "norm": None, "retained": None} | results["clean_details"]
+    clean = {"metrics": results["clean"], "eps": None, "norm": None, "retained": None} | results[
+        "clean_details"
+    ]
     rows = [("clean", clean)]
     for entry in results["attacks"]:
         suite = f" (suite {entry['suite_version']})" if "members" in entry else ""
@@ -42,7 +61,10 @@ def cells(results: Mapping[str, Any]) -> Cells:
                 _percent(entry["metrics"]["AP"]),
                 " to ".join(map(_percent, interval)) if interval else "-",
                 *(_percent(entry["metrics"][figure]) for figure in ("AP50", "AP75")),
-                *(_percent(share, "{:.0f}%") for share in (entry["retained"], *map(rates.get, FATES[:0:-1]))),
+                *(
+                    _percent(share, "{:.0f}%")
+                    for share in (entry["retained"], *map(rates.get, FATES[:0:-1]))
+                ),
                 f"{rates['fabricated_per_image']:.1f}" if rates else "-",
             ]
         )
@@ -69,10 +91,14 @@ def records(results: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def as_text(table: Cells) -> str:
-    widths, left = [max(map(len, column)) for column in zip(*table, strict=True)], _name_columns(table)
+    widths, left = (
+        [max(map(len, column)) for column in zip(*table, strict=True)],
+        _name_columns(table),
+    )
     return "\n".join(
         "  ".join(
-            cell.ljust(w) if n < left else cell.rjust(w) for n, (cell, w) in enumerate(zip(row, widths, strict=True))
+            cell.ljust(w) if n < left else cell.rjust(w)
+            for n, (cell, w) in enumerate(zip(row, widths, strict=True))
         )
         for row in table
     )
@@ -103,7 +129,11 @@ def as_html(table: Cells) -> str:
     def row(tag: str, items: list[str]) -> str:
         sides = ("left" if n < _name_columns(table) else "right" for n in range(len(items)))
         pairs = zip(sides, map(html.escape, items), strict=True)
-        return "<tr>" + "".join(f'<{tag} style="text-align:{side}">{item}</{tag}>' for side, item in pairs) + "</tr>"
+        return (
+            "<tr>"
+            + "".join(f'<{tag} style="text-align:{side}">{item}</{tag}>' for side, item in pairs)
+            + "</tr>"
+        )
 
     body = "".join(row("td", items) for items in table[1:])
     return f'<div class="scroll"><table><thead>{row("th", table[0])}</thead><tbody>{body}</tbody></table></div>'
@@ -111,10 +141,14 @@ def as_html(table: Cells) -> str:
 
 def as_csv(rows: list[dict[str, Any]]) -> str:
     def inert(value: Any) -> Any:  # a spreadsheet would run these as formulas
-        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+        return (
+            f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+        )
 
     buffer = io.StringIO()
-    writer = csv.DictWriter(buffer, list({name: None for row in rows for name in row}), lineterminator="\n")
+    writer = csv.DictWriter(
+        buffer, list({name: None for row in rows for name in row}), lineterminator="\n"
+    )
     writer.writeheader()
     writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
     return buffer.getvalue()

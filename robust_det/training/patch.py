@@ -31,7 +31,9 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.size < 2 or self.learning_rate <= 0 or self.smoothness < 0:
-            raise ValueError("a patch needs a size of 2 or more, a learning rate above 0 and a smoothness of 0 or more")
+            raise ValueError(
+                "a patch needs a size of 2 or more, a learning rate above 0 and a smoothness of 0 or more"
+            )
 
 
 def train(
@@ -46,13 +48,21 @@ def train(
 ) -> Path:
     """Adam, one image a step. The state is saved after each, so that a later call goes on from there."""
     pipeline = detector._pipeline()
-    aim = read_objective(recipe.objective, detector.classes) if recipe.objective else pipeline.objective or LowerAP()
+    aim = (
+        read_objective(recipe.objective, detector.classes)
+        if recipe.objective
+        else pipeline.objective or LowerAP()
+    )
     pipeline = replace(pipeline, objective=aim)
     usable = [i for i, truth in enumerate(truths) if recipe.placement.at or not truth.crowd.all()]
     if not usable or epochs < 1:
         raise ValueError("a patch needs at least one epoch, and labelled objects to be placed on")
-    settings = settings | {name: value for name, value in asdict(recipe).items() if name != "objective"}
-    patch = torch.full((3, recipe.size, recipe.size), 0.5, device=pipeline.device, dtype=pipeline.dtype)
+    settings = settings | {
+        name: value for name, value in asdict(recipe).items() if name != "objective"
+    }
+    patch = torch.full(
+        (3, recipe.size, recipe.size), 0.5, device=pipeline.device, dtype=pipeline.dtype
+    )
     optimizer = torch.optim.Adam([patch.requires_grad_()], recipe.learning_rate, maximize=True)
     with RunFolder(out).locked(), torch.enable_grad():
         state = {"settings": settings, "step": 0, "failed": 0}
@@ -64,21 +74,35 @@ def train(
         elif (out / "patch.png").exists():
             raise ValueError(f"{out} holds a patch.png but no training state; give another --out")
         start, total = state["step"], epochs * len(usable)
-        for step in tqdm(range(start, total), "training", total, initial=start, unit="step", disable=not progress):  # type: ignore
+        for step in tqdm(
+            range(start, total), "training", total, initial=start, unit="step", disable=not progress
+        ):  # type: ignore
             epoch, position = divmod(step, len(usable))
             order = torch.Generator().manual_seed(derive_seed(pipeline.seed, epoch))
             index = usable[torch.randperm(len(usable), generator=order, device="cpu")[position]]
             (target,) = detector._targets([truths[index].as_target()], 1)
-            draws = torch.Generator(pipeline.device).manual_seed(derive_seed(pipeline.seed, "patch", step))
+            draws = torch.Generator(pipeline.device).manual_seed(
+                derive_seed(pipeline.seed, "patch", step)
+            )
             image = recipe.placement.paste(patch, dataset.image(index).to(patch), target, draws)
-            state["failed"] += not _climb(patch, optimizer, _gradient(pipeline, patch, image, target), recipe)  # type: ignore
-            state |= {"step": step + 1, "patch": patch.detach(), "optimizer": optimizer.state_dict()}
+            state["failed"] += not _climb(
+                patch, optimizer, _gradient(pipeline, patch, image, target), recipe
+            )  # type: ignore
+            state |= {
+                "step": step + 1,
+                "patch": patch.detach(),
+                "optimizer": optimizer.state_dict(),
+            }
             with replacing(out / "state.pt") as scratch, scratch.open("wb") as file:
                 torch.save(state, file)
             save_patch(patch, recipe.placement, out / "patch.png")
         save_patch(patch, recipe.placement, out / "patch.png")
     if state["failed"]:
-        warnings.warn(f"{state['failed']} of {state['step']} gradients were NaN or zero", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            f"{state['failed']} of {state['step']} gradients were NaN or zero",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return out / "patch.png"
 
 
@@ -87,7 +111,9 @@ def _gradient(pipeline: Pipeline, patch: Tensor, image: Tensor, target: Any) -> 
     return torch.autograd.grad(image, patch, step.gradient)[0]
 
 
-def _climb(patch: Tensor, optimizer: torch.optim.Optimizer, gradient: Tensor, recipe: Recipe) -> bool:
+def _climb(
+    patch: Tensor, optimizer: torch.optim.Optimizer, gradient: Tensor, recipe: Recipe
+) -> bool:
     """Each gradient is scaled to length 1, so that every image counts alike and `smoothness` has one meaning."""
     length = float(gradient.norm())
     if not 0 < length < math.inf:

@@ -16,17 +16,29 @@ class LazyBoxHead(RetinaNetHead):
         """The feature maps stand in for the boxes until `compute_loss` knows the matches."""
         if not runs_tuned(maps[0]):
             return self(maps)
-        return {"cls_logits": self.classification_head(maps), **{f"map{i}": each for i, each in enumerate(maps)}}
+        return {
+            "cls_logits": self.classification_head(maps),
+            **{f"map{i}": each for i, each in enumerate(maps)},
+        }
 
     def compute_loss(
-        self, targets: list[Any], outputs: dict[str, Tensor], anchors: list[Tensor], matches: list[Tensor]
+        self,
+        targets: list[Any],
+        outputs: dict[str, Tensor],
+        anchors: list[Tensor],
+        matches: list[Tensor],
     ) -> dict[str, Tensor]:
         if "bbox_regression" not in outputs:
             maps = [each for name, each in outputs.items() if name.startswith("map")]
             pixels = [each[0, 0].numel() for each in maps]
             wanted = (torch.stack(matches) >= 0).any(0).view(sum(pixels), -1).any(1)
-            wanted[-1] |= ~wanted.any()  # with no objects, the loss must still be attached to the image
-            deltas = [self._deltas(*pair).flatten(1, 2) for pair in zip(maps, wanted.split(pixels), strict=True)]
+            wanted[
+                -1
+            ] |= ~wanted.any()  # with no objects, the loss must still be attached to the image
+            deltas = [
+                self._deltas(*pair).flatten(1, 2)
+                for pair in zip(maps, wanted.split(pixels), strict=True)
+            ]
             outputs = outputs | {"bbox_regression": torch.cat(deltas, 1).view(len(matches), -1, 4)}
         return super().compute_loss(targets, outputs, anchors, matches)
 
@@ -41,5 +53,7 @@ class LazyBoxHead(RetinaNetHead):
             slice(max(int(places.min()) - reach, 0), int(places.max()) + reach + 1)
             for places in wanted.view(x.shape[2:]).nonzero(as_tuple=True)
         )
-        out[:, rows, columns] = tower.bbox_reg(tower.conv(x[:, :, rows, columns])).permute(0, 2, 3, 1)
+        out[:, rows, columns] = tower.bbox_reg(tower.conv(x[:, :, rows, columns])).permute(
+            0, 2, 3, 1
+        )
         return out

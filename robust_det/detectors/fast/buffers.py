@@ -10,7 +10,9 @@ _STRIP = 1 << 18  # values that stay in the cache from one pass over them to the
 
 def runs_tuned(x: Tensor) -> bool:
     """The kernels here are for float32 on the CPU. Everything else goes to torch's own."""
-    return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return (
+        x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def empty(*shape: int) -> Tensor:
@@ -38,7 +40,9 @@ class Mask:
         return out
 
     def unpacked(self) -> Tensor:
-        return torch.from_numpy(np.unpackbits(np.concatenate(self._strips), count=self.shape.numel())).view(self.shape)
+        return torch.from_numpy(
+            np.unpackbits(np.concatenate(self._strips), count=self.shape.numel())
+        ).view(self.shape)
 
 
 def transpose_into(out: Tensor, matrix: Tensor) -> None:

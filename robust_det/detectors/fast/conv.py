@@ -11,7 +11,9 @@ from robust_det.detectors.fast import kernels
 from robust_det.detectors.fast.buffers import Mask, empty, runs_tuned
 
 _SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting only those is faster
-_WINOGRAD_PIXELS = 1000  # NNPACK transforms the weights on every call, which a smaller map does not pay back
+_WINOGRAD_PIXELS = (
+    1000  # NNPACK transforms the weights on every call, which a smaller map does not pay back
+)
 
 
 class FrozenConv(nn.Module):
@@ -20,13 +22,18 @@ class FrozenConv(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, conv: Any, norm: Any = None, relu: bool = False, sparse: bool = False) -> None:
+    def __init__(
+        self, conv: Any, norm: Any = None, relu: bool = False, sparse: bool = False
+    ) -> None:
         super().__init__()
         weight = conv.weight.detach()
         bias = weight.new_zeros(len(weight)) if conv.bias is None else conv.bias.detach()
         if norm is not None:
             scale = norm.weight * (norm.running_var + getattr(norm, "eps", 1e-5)).rsqrt()
-            weight, bias = weight * scale[:, None, None, None], (bias - norm.running_mean) * scale + norm.bias
+            weight, bias = (
+                weight * scale[:, None, None, None],
+                (bias - norm.running_mean) * scale + norm.bias,
+            )
         self.register_buffer("weight", weight.contiguous())
         self.register_buffer("bias", bias)
         self.geometry: Any = (conv.stride, conv.padding, conv.dilation, conv.groups)
@@ -47,7 +54,11 @@ class FrozenConv(nn.Module):
         if self.pointwise:
             rows, columns = self.geometry[0]
             x, bias = x[:, :, ::rows, ::columns], self.bias[:, None, None]
-            out = empty(len(x), len(bias), *x.shape[2:]).copy_(bias) if add_to is None else add_to.add_(bias)
+            out = (
+                empty(len(x), len(bias), *x.shape[2:]).copy_(bias)
+                if add_to is None
+                else add_to.add_(bias)
+            )
             for image, result in zip(x, out, strict=True):
                 kernels.add_product(result, self.weight.flatten(1), image)
         elif self._use_winograd(x):
@@ -56,12 +67,16 @@ class FrozenConv(nn.Module):
             out = F.conv2d(x, self.weight, self.bias, *self.geometry).contiguous()
         return out.relu_() if self.relu else out
 
-    def transpose(self, gradient: Tensor, shape: torch.Size, add_to: Tensor | None = None) -> Tensor:
+    def transpose(
+        self, gradient: Tensor, shape: torch.Size, add_to: Tensor | None = None
+    ) -> Tensor:
         """The gradient at an input of `shape`. Only a pointwise layer takes `add_to`, and writes into it."""
         if self.pointwise and self.geometry[0] == (1, 1):
             out = empty(*shape) if add_to is None else add_to
             for image, result in zip(gradient, out, strict=True):
-                kernels.add_product(result, self.weight.flatten(1).T, image, overwrite=add_to is None)
+                kernels.add_product(
+                    result, self.weight.flatten(1).T, image, overwrite=add_to is None
+                )
             return out
         if self.strided or self.pointwise:
             out = empty(*shape).zero_() if add_to is None else add_to
@@ -72,7 +87,9 @@ class FrozenConv(nn.Module):
             rows, columns = kernels.touched_pixels(gradient[0])
             if len(rows) < _SPARSE_BELOW * shape[2] * shape[3]:
                 out = empty(*shape).zero_()
-                kernels.add_transposed_at(out[0], gradient[0][:, rows, columns], rows, columns, self.weight)
+                kernels.add_transposed_at(
+                    out[0], gradient[0][:, rows, columns], rows, columns, self.weight
+                )
                 return out
         if self._use_winograd(gradient):
             if self._flipped is None:
@@ -89,11 +106,17 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, conv: FrozenConv) -> Tensor:
         out = conv.convolve(x.detach())
-        ctx.conv, ctx.shape, ctx.mask = conv, x.shape, Mask(out) if conv.relu and ctx.needs_input_grad[0] else None
+        ctx.conv, ctx.shape, ctx.mask = (
+            conv,
+            x.shape,
+            Mask(out) if conv.relu and ctx.needs_input_grad[0] else None,
+        )
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         gradient = gradient.detach()
-        return ctx.conv.transpose(gradient if ctx.mask is None else ctx.mask.apply(gradient), ctx.shape), None
+        return ctx.conv.transpose(
+            gradient if ctx.mask is None else ctx.mask.apply(gradient), ctx.shape
+        ), None

@@ -18,15 +18,21 @@ class StripwiseFocalHead(RetinaNetClassificationHead):
     def forward(self, x: list[Tensor]) -> Tensor:
         if not runs_tuned(x[0]):
             return super().forward(x)
-        return _ByPixel.apply(*(self.cls_logits(self.conv(level)) for level in x)).view(len(x[0]), -1, self.num_classes)
+        return _ByPixel.apply(*(self.cls_logits(self.conv(level)) for level in x)).view(
+            len(x[0]), -1, self.num_classes
+        )
 
-    def compute_loss(self, targets: list[Any], outputs: dict[str, Tensor], matches: list[Tensor]) -> Tensor:
+    def compute_loss(
+        self, targets: list[Any], outputs: dict[str, Tensor], matches: list[Tensor]
+    ) -> Tensor:
         if not runs_tuned(outputs["cls_logits"]) or len(targets) > 1:
             return super().compute_loss(targets, outputs, matches)
         (matched,) = matches
         rows = (matched >= 0).nonzero()[:, 0]
         ignored = (matched == self.BETWEEN_THRESHOLDS).nonzero()[:, 0]
-        total = _Focal.apply(outputs["cls_logits"].squeeze(0), rows, targets[0]["labels"][matched[rows]], ignored)
+        total = _Focal.apply(
+            outputs["cls_logits"].squeeze(0), rows, targets[0]["labels"][matched[rows]], ignored
+        )
         return total / max(1, len(rows))
 
 
@@ -35,7 +41,10 @@ class _ByPixel(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *maps: Tensor) -> Tensor:
-        ctx.shapes, ctx.pixels = [each.shape for each in maps], [each[0, 0].numel() for each in maps]
+        ctx.shapes, ctx.pixels = (
+            [each.shape for each in maps],
+            [each[0, 0].numel() for each in maps],
+        )
         out = empty(len(maps[0]), sum(ctx.pixels), maps[0].shape[1])
         for index, image in enumerate(out):
             for part, each in zip(image.split(ctx.pixels), maps, strict=True):

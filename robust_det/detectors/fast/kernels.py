@@ -35,14 +35,20 @@ def winograd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         for top in range(0, height, rows):
             bottom = min(top + rows, height)
             padding = 0, 0, int(top == 0), int(bottom == height)
-            strip = torch.constant_pad_nd(image[:, :, max(top - 1, 0) : bottom + 1], padding).contiguous()
-            result[:, :, top:bottom] = torch._nnpack_spatial_convolution(strip, weight, bias, [0, 1])
+            strip = torch.constant_pad_nd(
+                image[:, :, max(top - 1, 0) : bottom + 1], padding
+            ).contiguous()
+            result[:, :, top:bottom] = torch._nnpack_spatial_convolution(
+                strip, weight, bias, [0, 1]
+            )
     return out
 
 
 def add_product(out: Tensor, weight: Tensor, x: Tensor, overwrite: bool = False) -> None:
     """Add a 1x1 convolution to `out`, in strips that stay in the cache."""
-    for target, source in zip(*(each.flatten(1).split(_PRODUCT_PIXELS, 1) for each in (out, x)), strict=True):
+    for target, source in zip(
+        *(each.flatten(1).split(_PRODUCT_PIXELS, 1) for each in (out, x)), strict=True
+    ):
         target.addmm_(weight, source, beta=not overwrite)
 
 
@@ -75,7 +81,9 @@ def touched_pixels(gradient: Tensor) -> tuple[Tensor, ...]:
     return (gradient.amax(0).ne(0) | gradient.amin(0).ne(0)).nonzero(as_tuple=True)
 
 
-def add_transposed_at(out: Tensor, values: Tensor, rows: Tensor, columns: Tensor, weight: Tensor) -> None:
+def add_transposed_at(
+    out: Tensor, values: Tensor, rows: Tensor, columns: Tensor, weight: Tensor
+) -> None:
     """Add a 3x3 convolution's input gradient to `out`, given the (channels, pixels) `values` at a few pixels."""
     channels, height, width = out.shape
     spread = (weight.flatten(1).T @ values).view(channels, 9, len(rows))

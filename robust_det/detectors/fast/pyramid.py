@@ -21,7 +21,9 @@ class InPlacePyramid(FeaturePyramidNetwork):
         if not runs_tuned(maps[0]) or len(maps) != len(self.inner_blocks):
             return super().forward(x)
         merged, outputs = None, []
-        for level, lateral, smooth in reversed(list(zip(maps, self.inner_blocks, self.layer_blocks, strict=True))):
+        for level, lateral, smooth in reversed(
+            list(zip(maps, self.inner_blocks, self.layer_blocks, strict=True))
+        ):
             merged = lateral(level) if merged is None else _merge(lateral(level), merged)
             outputs.append(smooth(merged))
         outputs.reverse()
@@ -57,7 +59,9 @@ class SparseProposalHead(nn.Module):
         self.hidden, self.objectness, self.deltas = hidden, objectness, deltas
 
     def forward(self, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        pairs = [_Propose.apply(x, self) if runs_tuned(x) else self.outputs(self.hidden(x)) for x in maps]
+        pairs = [
+            _Propose.apply(x, self) if runs_tuned(x) else self.outputs(self.hidden(x)) for x in maps
+        ]
         return [objectness for objectness, _ in pairs], [deltas for _, deltas in pairs]
 
     def outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +72,11 @@ class _Propose(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, head: SparseProposalHead) -> tuple[Tensor, Tensor]:
         hidden = head.hidden.convolve(x.detach())
-        ctx.head, ctx.shape, ctx.mask = head, x.shape, Mask(hidden) if ctx.needs_input_grad[0] else None
+        ctx.head, ctx.shape, ctx.mask = (
+            head,
+            x.shape,
+            Mask(hidden) if ctx.needs_input_grad[0] else None,
+        )
         return head.outputs(hidden)
 
     @staticmethod
@@ -76,7 +84,9 @@ class _Propose(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         head, out = ctx.head, empty(*ctx.shape).zero_()
         weight = torch.cat([head.objectness.weight, head.deltas.weight]).flatten(1)
-        for gradient, mask, result in zip(torch.cat(gradients, 1), ctx.mask.unpacked(), out, strict=True):
+        for gradient, mask, result in zip(
+            torch.cat(gradients, 1), ctx.mask.unpacked(), out, strict=True
+        ):
             rows, columns = kernels.touched_pixels(gradient)
             values = weight.T @ gradient[:, rows, columns] * mask[:, rows, columns]
             kernels.add_transposed_at(result, values, rows, columns, head.hidden.weight)

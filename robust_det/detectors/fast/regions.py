@@ -44,14 +44,20 @@ class GatheringRoIAlign(nn.Module):
         super().__init__()
         self.stock = stock
 
-    def forward(self, features: dict[str, Tensor], boxes: list[Tensor], sizes: list[tuple[int, int]]) -> Tensor:
+    def forward(
+        self, features: dict[str, Tensor], boxes: list[Tensor], sizes: list[tuple[int, int]]
+    ) -> Tensor:
         stock = self.stock
         maps = poolers._filter_input(features, stock.featmap_names)
         scales, mapper = stock.scales, stock.map_levels
         if scales is None or mapper is None:
-            scales, mapper = poolers._setup_scales(maps, sizes, stock.canonical_scale, stock.canonical_level)
+            scales, mapper = poolers._setup_scales(
+                maps, sizes, stock.canonical_scale, stock.canonical_level
+            )
         if not runs_tuned(maps[0]) or len(boxes) > 1 or not len(boxes[0]):
-            return poolers._multiscale_roi_align(maps, boxes, stock.output_size, stock.sampling_ratio, scales, mapper)
+            return poolers._multiscale_roi_align(
+                maps, boxes, stock.output_size, stock.sampling_ratio, scales, mapper
+            )
         (regions,) = boxes
         level = mapper(boxes).clamp(max=len(maps) - 1)
         shapes = torch.tensor([each.shape[2:] for each in maps], device="cpu")
@@ -62,11 +68,15 @@ class GatheringRoIAlign(nn.Module):
         x, x_weights = _taps(regions[:, 0], regions[:, 2], widths, stock.output_size[1], samples)
         y = y * widths[:, None, None] + starts[level, None, None]
         places = (y[:, :, None, :, None] + x[:, None, :, None, :]).flatten(3).flatten(1, 2)
-        weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]).reshape(places.shape)
+        weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]).reshape(
+            places.shape
+        )
         return _Gather.apply(places, weights, *maps).unflatten(2, stock.output_size)
 
 
-def _taps(start: Tensor, end: Tensor, size: Tensor, bins: int, samples: int) -> tuple[Tensor, Tensor]:
+def _taps(
+    start: Tensor, end: Tensor, size: Tensor, bins: int, samples: int
+) -> tuple[Tensor, Tensor]:
     """Along one axis, the cells that each bin reads and their weights, both (regions, bins, 2 * samples)."""
     steps = (torch.arange(bins * samples, device="cpu") + 0.5) / (bins * samples)
     at = start[:, None] + steps * (end - start).clamp(min=1)[:, None]
@@ -87,7 +97,9 @@ class _Gather(torch.autograd.Function):
         table = empty(sum(ctx.cells), maps[0].shape[1])
         for part, each in zip(table.split(ctx.cells), maps, strict=True):
             transpose_into(part, each[0].flatten(1))
-        pooled = F.embedding_bag(places.flatten(0, 1), table, per_sample_weights=weights.flatten(0, 1), mode="sum")
+        pooled = F.embedding_bag(
+            places.flatten(0, 1), table, per_sample_weights=weights.flatten(0, 1), mode="sum"
+        )
         return pooled.view(*places.shape[:2], -1).transpose(1, 2).contiguous()
 
     @staticmethod
@@ -99,7 +111,11 @@ class _Gather(torch.autograd.Function):
         cells, order = places.flatten().sort(stable=True)
         offsets = torch.searchsorted(cells, torch.arange(sum(ctx.cells), device="cpu"))
         table = F.embedding_bag(
-            order // places.shape[2], bins, offsets, per_sample_weights=weights.flatten()[order], mode="sum"
+            order // places.shape[2],
+            bins,
+            offsets,
+            per_sample_weights=weights.flatten()[order],
+            mode="sum",
         )
         maps = [empty(*shape) for shape in ctx.shapes]
         for each, part in zip(maps, table.split(ctx.cells), strict=True):

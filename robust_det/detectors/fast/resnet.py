@@ -20,13 +20,20 @@ class FrozenStem(nn.Module):
         self.window = pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Stem.apply(x, self) if runs_tuned(x) else F.max_pool2d(self.conv(x), *self.window).relu()
+        return (
+            _Stem.apply(x, self)
+            if runs_tuned(x)
+            else F.max_pool2d(self.conv(x), *self.window).relu()
+        )
 
 
 class _Stem(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, stem: FrozenStem) -> Tensor:
-        x, conv = x.detach().contiguous(memory_format=torch.channels_last), stem.conv  # the layout that pools fast
+        x, conv = (
+            x.detach().contiguous(memory_format=torch.channels_last),
+            stem.conv,
+        )  # the layout that pools fast
         unpooled = F.conv2d(x, conv.weight, conv.bias, *conv.geometry)
         pooled, places = F.max_pool2d_with_indices(unpooled, *stem.window)
         out = empty(*pooled.shape).copy_(pooled).relu_()
@@ -40,7 +47,9 @@ class _Stem(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (places,), (shape, unpooled_shape) = ctx.saved_tensors, ctx.shapes
         unpooled = empty(*unpooled_shape).zero_()
-        unpooled.flatten(2).scatter_add_(2, places.flatten(2).long(), ctx.mask.apply(gradient.detach()).flatten(2))
+        unpooled.flatten(2).scatter_add_(
+            2, places.flatten(2).long(), ctx.mask.apply(gradient.detach()).flatten(2)
+        )
         return ctx.conv.transpose(unpooled, shape), None
 
 
@@ -73,11 +82,15 @@ class _Stage(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, blocks: Any) -> Tensor:
         x, ctx.trail = x.detach(), []
         if blocks[0].shortcut is None:
-            x = empty(*x.shape).copy_(x)  # each block adds to its input, and this one is the caller's
+            x = empty(*x.shape).copy_(
+                x
+            )  # each block adds to its input, and this one is the caller's
         for block in blocks:
             shape, reduced = x.shape, block.reduce.convolve(x)
             mixed = block.spatial.convolve(reduced)
-            x = block.expand.convolve(mixed, x if block.shortcut is None else block.shortcut.convolve(x)).relu_()
+            x = block.expand.convolve(
+                mixed, x if block.shortcut is None else block.shortcut.convolve(x)
+            ).relu_()
             if ctx.needs_input_grad[0]:
                 ctx.trail.append((block, shape, Mask(reduced), Mask(mixed), Mask(x)))
         return x
@@ -93,5 +106,7 @@ class _Stage(torch.autograd.Function):
             if block.shortcut is None:
                 gradient = block.reduce.transpose(inner, shape, add_to=gradient)
             else:
-                gradient = block.shortcut.transpose(gradient, shape, add_to=block.reduce.transpose(inner, shape))
+                gradient = block.shortcut.transpose(
+                    gradient, shape, add_to=block.reduce.transpose(inner, shape)
+                )
         return gradient, None

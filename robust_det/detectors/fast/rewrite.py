@@ -39,7 +39,9 @@ def _rewrite(parent: nn.Module, path: str) -> None:
     sparse = "head" in path or "layer_blocks" in path
     if _runs_in_order(parent):
         _fuse_chain(parent, sparse)
-    known = type(parent).__module__.split(".")[0] in _KNOWN_LIBRARIES and not isinstance(parent, nn.ModuleList)
+    known = type(parent).__module__.split(".")[0] in _KNOWN_LIBRARIES and not isinstance(
+        parent, nn.ModuleList
+    )
     for name, child in list(parent._modules.items()):
         if child is None:
             continue
@@ -68,7 +70,11 @@ def _with_own_forward(module: Any) -> nn.Module:
             module.__class__ = InPlacePyramid
     elif _is(module, RPNHead):
         hidden, *outputs = map(_only_conv, (module.conv, module.cls_logits, module.bbox_pred))
-        plain = [conv for conv in outputs if conv and conv.pointwise and not conv.strided and not conv.relu]
+        plain = [
+            conv
+            for conv in outputs
+            if conv and conv.pointwise and not conv.strided and not conv.relu
+        ]
         if hidden and hidden.same_3x3 and hidden.relu and len(plain) == 2:
             return SparseProposalHead(hidden, *plain)
     return module
@@ -78,14 +84,22 @@ def _has_local_box_tower(model: Any) -> bool:
     if not (_is(model, RetinaNet) and _is(model.head, RetinaNetHead)):
         return False
     tower = model.head.regression_head
-    if not (_is(tower, RetinaNetRegressionHead) and _is(tower.conv, nn.Sequential) and _is(tower.bbox_reg, FrozenConv)):
+    if not (
+        _is(tower, RetinaNetRegressionHead)
+        and _is(tower.conv, nn.Sequential)
+        and _is(tower.bbox_reg, FrozenConv)
+    ):
         return False
     return all(conv and conv.same_3x3 for conv in map(_only_conv, [*tower.conv, tower.bbox_reg]))
 
 
 def _only_conv(module: nn.Module) -> FrozenConv | None:
     """The convolution in a module that does nothing else."""
-    layers = [layer for layer in module.modules() if not (_runs_in_order(layer) or type(layer) is nn.Identity)]
+    layers = [
+        layer
+        for layer in module.modules()
+        if not (_runs_in_order(layer) or type(layer) is nn.Identity)
+    ]
     alone = len(layers) == 1 and all(map(_unhooked, module.modules()))
     return layers[0] if alone and isinstance(layers[0], FrozenConv) else None
 
@@ -103,8 +117,17 @@ def _fuse_chain(chain: Any, sparse: bool) -> None:
         end += norm is not None
         relu = _is(layers[end], nn.ReLU) and names[end - 1] not in tapped
         end += relu
-        stem = relu and layers[i].stride != (1, 1) and _is_pool(layers[end]) and names[end - 1] not in tapped
-        fused = FrozenStem(layers[i], norm, layers[end]) if stem else FrozenConv(layers[i], norm, relu, sparse)
+        stem = (
+            relu
+            and layers[i].stride != (1, 1)
+            and _is_pool(layers[end])
+            and names[end - 1] not in tapped
+        )
+        fused = (
+            FrozenStem(layers[i], norm, layers[end])
+            if stem
+            else FrozenConv(layers[i], norm, relu, sparse)
+        )
         setattr(chain, name, fused)
         for merged in names[i + 1 : end + stem]:
             setattr(chain, merged, nn.Identity())
@@ -129,7 +152,11 @@ def _is(module: Any, kind: type) -> bool:
 
 
 def _is_conv(module: Any) -> bool:
-    return _is(module, nn.Conv2d) and module.padding_mode == "zeros" and not isinstance(module.padding, str)
+    return (
+        _is(module, nn.Conv2d)
+        and module.padding_mode == "zeros"
+        and not isinstance(module.padding, str)
+    )
 
 
 def _is_pool(module: Any) -> bool:
@@ -138,7 +165,11 @@ def _is_pool(module: Any) -> bool:
 
 def _is_norm(module: Any) -> bool:
     origin = _origin(module)
-    frozen = origin.startswith("transformers.") and origin.endswith("FrozenBatchNorm2d") and _unhooked(module)
+    frozen = (
+        origin.startswith("transformers.")
+        and origin.endswith("FrozenBatchNorm2d")
+        and _unhooked(module)
+    )
     if _is(module, nn.BatchNorm2d):
         return module.affine and module.track_running_stats
     return frozen or _is(module, FrozenBatchNorm2d)
@@ -152,7 +183,10 @@ def _is_bottleneck(block: Any) -> bool:
     if type(block) is Bottleneck:
         activations = [block.relu]
     elif _origin(block) == "timm.models.resnet.Bottleneck":
-        if any(type(getattr(block, extra, None)) not in (type(None), nn.Identity) for extra in _TIMM_EXTRAS):
+        if any(
+            type(getattr(block, extra, None)) not in (type(None), nn.Identity)
+            for extra in _TIMM_EXTRAS
+        ):
             return False
         activations = [block.act1, block.act2, block.act3]
     else:
@@ -165,6 +199,12 @@ def _is_bottleneck(block: Any) -> bool:
     return (
         _unhooked(block)
         and all(_is(activation, nn.ReLU) for activation in activations)
-        and all(_is_conv(conv) and _is_norm(norm) for conv, norm in [*pointwise, (block.conv2, block.bn2)])
-        and all(conv.kernel_size == (1, 1) and conv.padding == (0, 0) and conv.groups == 1 for conv, _ in pointwise)
+        and all(
+            _is_conv(conv) and _is_norm(norm)
+            for conv, norm in [*pointwise, (block.conv2, block.bn2)]
+        )
+        and all(
+            conv.kernel_size == (1, 1) and conv.padding == (0, 0) and conv.groups == 1
+            for conv, _ in pointwise
+        )
     )
