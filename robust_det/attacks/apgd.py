@@ -7,7 +7,7 @@ from torch import Tensor
 from robust_det.attacks.base import PixelAttack
 from robust_det.attacks.loop import Schedule, ascend
 from robust_det.attacks.outcome import Outcome
-from robust_det.core.targets import Target
+from robust_det.core.instances import Instances
 from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
 from robust_det.objectives import Fabricate, Mislabel
@@ -51,7 +51,7 @@ class APGD(PixelAttack):
         return Schedule(self.steps, self.restarts, self.random_start, self.momentum)
 
     def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[Outcome]:
         aim = pipeline.objective
         beside_ap = isinstance(aim, Fabricate) or (

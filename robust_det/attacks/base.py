@@ -11,7 +11,7 @@ from torch import Tensor
 
 from robust_det.attacks.outcome import Outcome
 from robust_det.attacks.threat import Ball, PixelSpace, object_mask, read_norm
-from robust_det.core.targets import Target
+from robust_det.core.instances import Instances
 from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
 from robust_det.objectives import LowerAP, read_objective
@@ -46,7 +46,7 @@ class DetectorAttack(EvasionAttack):
         return estimator._pixels.write_images([each.image for each in outcomes], x)
 
     def _run(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], mask: Any
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], mask: Any
     ) -> list[Outcome]:
         if isinstance(mask, str):
             if mask != "objects":
@@ -59,7 +59,7 @@ class DetectorAttack(EvasionAttack):
 
     @abstractmethod
     def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[Outcome]: ...
 
     def _finish(self, outcomes: list[Outcome]) -> None:
@@ -101,7 +101,7 @@ class PixelAttack(DetectorAttack):
         return Ball(self.eps / self._span, read_norm(self.norm), self.quantize)
 
     def _spaces(
-        self, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[PixelSpace]:
         ball = self._ball()
         return [

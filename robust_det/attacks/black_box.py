@@ -10,8 +10,8 @@ from torch import Tensor
 from robust_det.attacks.base import PixelAttack
 from robust_det.attacks.outcome import Outcome, image_score
 from robust_det.attacks.threat import PixelSpace
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import image_generator, image_seed
-from robust_det.core.targets import Target
 from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
 
@@ -20,7 +20,7 @@ class Noise(PixelAttack):
     """The baseline: random noise that spends the whole budget."""
 
     def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[Outcome]:
         return [
             Outcome(
@@ -56,7 +56,7 @@ class Square(PixelAttack):
         self.queries = queries
 
     def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[Outcome]:
         searches = [_Search(space, pipeline.seed) for space in self._spaces(images, targets, masks)]
         for query in range(self.queries):

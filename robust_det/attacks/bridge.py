@@ -13,8 +13,8 @@ from torch import Tensor
 from robust_det.attacks.base import DetectorAttack
 from robust_det.attacks.outcome import Outcome, gradient_faults, image_score
 from robust_det.attacks.threat import Ball, PixelSpace
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import image_generator, image_seed, seeded
-from robust_det.core.targets import Target
 from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
 from robust_det.objectives import read_objective
@@ -58,7 +58,7 @@ class _Watched(RobustDetector):
     def _pipeline(self, fitting: bool = False) -> Pipeline:
         return self._fixed
 
-    def _gradients(self, images: list[Tensor], targets: list[Target]) -> list[Tensor]:
+    def _gradients(self, images: list[Tensor], targets: list[Instances]) -> list[Tensor]:
         steps = self._fixed.step(images, targets, detections=self.every_step)
         pairs = zip(steps, targets, strict=True)
         self.log.append(
@@ -126,7 +126,7 @@ class ArtAttack(DetectorAttack):
         return replace(pipeline, objective=read_objective(self.objective, self.estimator.classes))
 
     def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[Outcome]:
         # ART projects mixed sizes channel by channel, and its random attacks draw once for a whole batch.
         together = issubclass(self.kind, (_PGD, _FGM))
@@ -140,11 +140,11 @@ class ArtAttack(DetectorAttack):
         return [outcomes[index] for index in range(len(images))]
 
     def _attack_alike(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[Outcome]:
         watched = _Watched(self.estimator, pipeline, tuple(images[0].shape))
         watched.masks, watched.every_step = masks, self.every_step
-        y = np.array([target.numpy() for target in targets])
+        y = np.array([target.as_dict() for target in targets])
         with seeded(image_seed(images[0], pipeline.seed), pipeline.device):
             if self.random_start:
                 attacked = self._from_random_start(watched, images, targets, y)
@@ -191,7 +191,7 @@ class ArtAttack(DetectorAttack):
         return batch.new_tensor(attack.apply_patch(x, **scale))
 
     def _from_random_start(
-        self, watched: _Watched, images: list[Tensor], targets: list[Target], y: np.ndarray
+        self, watched: _Watched, images: list[Tensor], targets: list[Instances], y: np.ndarray
     ) -> Tensor:
         """ART refuses a random start for a detector, so it takes one step at a time from ours."""
         assert self.ball is not None

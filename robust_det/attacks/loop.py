@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from robust_det.attacks.outcome import Outcome, gradient_faults, moved_score
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import image_generator
-from robust_det.core.targets import Detections, Target
 from robust_det.detectors.pipeline import Pipeline, Step
 
 
@@ -21,12 +21,12 @@ class Space(Protocol):
     def image(self) -> Tensor: ...
 
     @property
-    def target(self) -> Target: ...
+    def target(self) -> Instances: ...
 
     def start(self, generator: torch.Generator | None) -> Tensor:
         """A random point, or without a generator the one that changes nothing."""
 
-    def render(self, point: Tensor) -> tuple[Tensor, Target]:
+    def render(self, point: Tensor) -> tuple[Tensor, Instances]:
         """The changed image, differentiable in the point, and where its objects are."""
 
     def advance(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
@@ -62,7 +62,7 @@ class _Climber:
         self.generator = image_generator(space.image, seed, "start")
         self.point = self.best = self.velocity = space.start(None)
         self.best_score = torch.full((), torch.inf, device=space.image.device)
-        self.seen: list[Detections] = []
+        self.seen: list[Instances] = []
         self.improved: list[Tensor] = []
         self.values: list[Tensor] = []
         self.faults: list[Tensor] = []
@@ -71,11 +71,11 @@ class _Climber:
         self.point = self.space.start(self.generator if random else None)
         self.velocity = torch.zeros_like(self.point)
 
-    def render(self) -> tuple[Tensor, Target]:
+    def render(self) -> tuple[Tensor, Instances]:
         self.point = self.point.detach().requires_grad_()
         return self.space.render(self.point)
 
-    def judge(self, found: Detections, target: Target, value: Tensor | None) -> None:
+    def judge(self, found: Instances, target: Instances, value: Tensor | None) -> None:
         score = moved_score(found, target, self.space.target) if value is None else -value
         better = score <= self.best_score
         self.best = torch.where(better, self.point.detach(), self.best)
@@ -84,7 +84,7 @@ class _Climber:
         self.improved.append(better)
 
     def advance(
-        self, image: Tensor, target: Target, step: Step, momentum: float, size: float
+        self, image: Tensor, target: Instances, step: Step, momentum: float, size: float
     ) -> None:
         self.values.append(step.value)
         self.faults.append(gradient_faults(step.gradient, target))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from robust_det.core.targets import Detections, Target
+from robust_det.core.instances import Instances
 from robust_det.objectives import in_crowd
 
 _FALSE_ALARM_WEIGHT = 0.05
@@ -15,8 +15,8 @@ _FALSE_ALARM_WEIGHT = 0.05
 @dataclass
 class Outcome:
     image: Tensor
-    target: Target | None = None  # where the objects now are, if the attack can move them
-    trace: list[Detections] = field(
+    target: Instances | None = None  # where the objects now are, if the attack can move them
+    trace: list[Instances] = field(
         default_factory=list
     )  # of the result so far, after 0, 1, ... steps
     values: list[float] = field(default_factory=list)  # the objective at each gradient
@@ -36,24 +36,24 @@ class Outcome:
             self.zero_gradients += zero
 
 
-def gradient_faults(gradient: Tensor, target: Target) -> Tensor:
+def gradient_faults(gradient: Tensor, target: Instances) -> Tensor:
     """Whether it is NaN and whether it is zero. An image without objects may leave nothing to attack."""
     return torch.stack([~gradient.isfinite().all(), ~gradient.any() & (len(target) > 0)])
 
 
-def moved_score(found: Detections, moved: Target, original: Target) -> Tensor:
+def moved_score(found: Instances, moved: Instances, original: Instances) -> Tensor:
     """`image_score`, with objects that left the frame counted as found, so that hiding labels gains nothing."""
     kept = len(moved) / len(original) if len(original) else 1.0
     return kept * image_score(found, moved) + (1 - kept)
 
 
-def image_score(found: Detections, target: Target) -> Tensor:
+def image_score(found: Instances, target: Instances) -> Tensor:
     """How well the model does on one image, for an attack to minimise.
 
     It is the image's own AP with each hit weighted by its score, since a faint hit ranks low among other
     images' detections. Confident false detections outrank other images' hits, so they take off a little.
     """
-    boxes, labels, scores = found
+    boxes, labels, scores = found.boxes, found.labels, found.scores
     same_class = labels == target.labels[:, None]
     iou = box_iou(target.boxes, boxes.to(target.boxes.dtype)) * same_class
     counted = ~in_crowd(boxes, labels, target) | (iou >= 0.5).any(0)

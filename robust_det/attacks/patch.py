@@ -16,8 +16,8 @@ from robust_det import ops
 from robust_det.attacks.base import DetectorAttack
 from robust_det.attacks.outcome import Outcome
 from robust_det.core.files import replacing
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import image_generator
-from robust_det.core.targets import Target
 from robust_det.data.images import read_pixels
 from robust_det.detectors.pipeline import Pipeline
 from robust_det.detectors.transform import resize
@@ -46,7 +46,7 @@ class Placement:
             )
 
     def paste(
-        self, patch: Tensor, image: Tensor, target: Target, generator: torch.Generator
+        self, patch: Tensor, image: Tensor, target: Instances, generator: torch.Generator
     ) -> Tensor:
         """The image with the patch on it, each copy turned, shifted, zoomed and lit at random."""
         height, width = image.shape[1:]
@@ -120,7 +120,7 @@ class Patch(DetectorAttack):
             self.patch = random_patch(max(self.patch.shape[1:]), estimator.seed)
 
     def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[Outcome]:
         if any(mask is not None for mask in masks):
             raise ValueError("a patch has its own placement; drop the mask")

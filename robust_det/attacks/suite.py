@@ -10,8 +10,8 @@ from robust_det.attacks.black_box import Noise, Square
 from robust_det.attacks.bridge import ArtAttack, art_class
 from robust_det.attacks.outcome import Outcome, image_score
 from robust_det.attacks.threat import Ball
+from robust_det.core.instances import Instances
 from robust_det.core.specs import parse_options
-from robust_det.core.targets import Target
 from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
 
@@ -43,7 +43,7 @@ class Auto(PixelAttack):
     """Runs the suite and keeps, for each image, the result with the lowest `image_score`."""
 
     def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[Outcome]:
         ball = self._ball()
         worst = [Outcome(image) for image in images]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_det.core.targets import Target
+from robust_det.core.instances import Instances
 
 LEVELS = 255
 
@@ -96,7 +96,7 @@ class PixelSpace:
     """One image's ball, as the shared loop sees it."""
 
     image: Tensor
-    target: Target
+    target: Instances
     ball: Ball
     mask: Tensor | None = None
 
@@ -120,7 +120,7 @@ class PixelSpace:
             point + size * self.ball.direction(self._masked(gradient)), self.image
         )
 
-    def render(self, point: Tensor) -> tuple[Tensor, Target]:
+    def render(self, point: Tensor) -> tuple[Tensor, Instances]:
         """The model sees the rounded image; the gradient passes the rounding as if it were not there."""
         return self.ball.apply(point.detach(), self.image) + (point - point.detach()), self.target
 
@@ -128,7 +128,7 @@ class PixelSpace:
         return tensor if self.mask is None else tensor * self.mask
 
 
-def object_mask(image: Tensor, target: Target) -> Tensor:
+def object_mask(image: Tensor, target: Instances) -> Tensor:
     """(1, H, W): the pixels whose centres lie inside an object's box."""
     y, x = (torch.arange(size, device=image.device) + 0.5 for size in image.shape[1:])
     left, top, right, bottom = target.boxes.T[..., None]

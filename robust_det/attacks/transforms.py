@@ -13,8 +13,8 @@ from robust_det.attacks.base import DetectorAttack
 from robust_det.attacks.loop import Schedule, ascend
 from robust_det.attacks.outcome import Outcome, moved_score
 from robust_det.attacks.threat import LEVELS
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import image_generator
-from robust_det.core.targets import Target
 from robust_det.detectors.pipeline import Pipeline
 from robust_det.estimator import RobustDetector
 
@@ -53,11 +53,11 @@ class TransformAttack(DetectorAttack):
 
     @abstractmethod
     def _transform(
-        self, image: Tensor, target: Target, values: Tensor
-    ) -> tuple[Tensor, Target]: ...
+        self, image: Tensor, target: Instances, values: Tensor
+    ) -> tuple[Tensor, Instances]: ...
 
     def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Target], masks: list[Any]
+        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
     ) -> list[Outcome]:
         if any(mask is not None for mask in masks):
             raise ValueError("a transform acts on the whole image; drop the mask")
@@ -97,7 +97,7 @@ class TransformAttack(DetectorAttack):
     def _finish(self, outcomes: list[Outcome]) -> None:
         self.parameters = [outcome.parameters for outcome in outcomes]
         self.targets = [
-            outcome.target.numpy() for outcome in outcomes if outcome.target is not None
+            outcome.target.as_dict() for outcome in outcomes if outcome.target is not None
         ]
 
 
@@ -106,7 +106,7 @@ class _Cube:
     """Parameters as fractions of their bounds, each from -1 to 1."""
 
     image: Tensor
-    target: Target
+    target: Instances
     attack: TransformAttack
     starts: list[Tensor] = field(default_factory=list)  # used up before any random one
 
@@ -119,7 +119,7 @@ class _Cube:
     def advance(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
         return (point + size * gradient.sign()).clamp(-1, 1)
 
-    def render(self, point: Tensor) -> tuple[Tensor, Target]:
+    def render(self, point: Tensor) -> tuple[Tensor, Instances]:
         values = point * point.new_tensor(list(self.attack.bounds.values()))
         image, target = self.attack._transform(self.image, self.target, values)
         return (image.detach() * LEVELS).round().clamp(0, LEVELS) / LEVELS + (
@@ -149,7 +149,9 @@ class Spatial(TransformAttack):
         )
         super().__init__(estimator, bounds, corners, schedule, objective)
 
-    def _transform(self, image: Tensor, target: Target, values: Tensor) -> tuple[Tensor, Target]:
+    def _transform(
+        self, image: Tensor, target: Instances, values: Tensor
+    ) -> tuple[Tensor, Instances]:
         size = list(image.shape[1:])
         angle, shift, scale = values[0], values[1:3] * values.new_tensor(size[::-1]), 1 + values[3]
         with torch.no_grad():
@@ -159,14 +161,19 @@ class Spatial(TransformAttack):
         return ops.affine(image, angle, shift, scale, 0.0, fill=_FILL), in_frame(moved, size)
 
 
-def in_frame(target: Target, size: list[int]) -> Target:
+def in_frame(target: Instances, size: list[int]) -> Instances:
     """Clip the boxes, turn objects that are much cut off into ignored regions, and drop what has left."""
     clipped = target.with_boxes(lambda boxes: clip_boxes_to_image(boxes, tuple(size)))
     whole = box_area(clipped.boxes) >= _VISIBLE * box_area(target.boxes)
     ignored = torch.cat([clipped.crowd_boxes, clipped.boxes[~whole]])
     labels = torch.cat([target.crowd_labels, target.labels[~whole]])
     present = box_area(ignored) > 0
-    return Target(clipped.boxes[whole], target.labels[whole], ignored[present], labels[present])
+    return Instances(
+        clipped.boxes[whole],
+        target.labels[whole],
+        crowd_boxes=ignored[present],
+        crowd_labels=labels[present],
+    )
 
 
 class Color(TransformAttack):
@@ -194,7 +201,9 @@ class Color(TransformAttack):
             estimator, bounds | {"hue": hue, "gamma": gamma}, corners, schedule, objective
         )
 
-    def _transform(self, image: Tensor, target: Target, values: Tensor) -> tuple[Tensor, Target]:
+    def _transform(
+        self, image: Tensor, target: Instances, values: Tensor
+    ) -> tuple[Tensor, Instances]:
         brightness, contrast, saturation, hue, gamma = values
         image = ops.adjust_contrast(ops.adjust_brightness(image, 1 + brightness), 1 + contrast)
         image = ops.adjust_hue(ops.adjust_saturation(image, 1 + saturation), hue)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import batched_nms
 
-from robust_det.core.targets import Detections
+from robust_det.core.instances import Instances
 
 NEVER = -1e4
 """The logit of a column that the model never reports. Finite, so that sums and gradients stay so."""
@@ -18,10 +18,16 @@ NEVER = -1e4
 class Candidates:
     """One image's boxes and class logits before thresholding and NMS, attached to the graph.
 
-    `boxes` is (N, 4), or (N, C, 4) with a box for each class, as xyxy in the pixels of the image given.
-    `logits` is (N, C): column c belongs to label c, and its sigmoid is the model's score.
-    `postprocess` returns the model's own (boxes, labels, scores). Without it, they are the 100 best
-    pairs that score over 0.05 and survive NMS at IoU 0.5 within each class.
+    Args:
+        boxes: (N, 4), or (N, C, 4) with a box for each class; xyxy in the pixels of the image.
+        logits: (N, C). Column c belongs to label c, and its sigmoid is the model's score.
+        postprocess: returns the model's own (boxes, labels, scores). Without it, they are the 100
+            best pairs that score over 0.05 and survive NMS at IoU 0.5 within each class.
+
+    Example:
+        >>> found = Candidates(torch.tensor([[0.0, 0, 8, 8]]), torch.tensor([[-5.0, 2.0]]))
+        >>> found.detections().labels
+        tensor([1])
     """
 
     boxes: Tensor
@@ -55,11 +61,11 @@ class Candidates:
         return self.boxes[rows] if self.boxes.ndim == 2 else self.boxes[rows, labels]
 
     @torch.no_grad()
-    def detections(self) -> Detections:
+    def detections(self) -> Instances:
         if self.postprocess is not None:
-            return Detections(*(part.detach() for part in self.postprocess()))
+            return Instances(*(part.detach() for part in self.postprocess()))
         scores = self.logits.sigmoid()
         rows, labels = torch.nonzero(scores > 0.05, as_tuple=True)
         boxes, scores = self.boxes_of(rows, labels), scores[rows, labels]
         keep = batched_nms(boxes, scores, labels, 0.5)[:100]
-        return Detections(boxes[keep], labels[keep], scores[keep])
+        return Instances(boxes[keep], labels[keep], scores[keep])

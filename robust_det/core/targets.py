@@ -1,8 +1,7 @@
-"""Validates and copies the caller's targets. Everything past this module sees `Target` alone."""
+"""Validates and copies the caller's targets."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,42 +9,12 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
-from robust_det.core.specs import CONFIDENT
-
-
-class Detections(NamedTuple):
-    boxes: Tensor  # (D, 4) xyxy
-    labels: Tensor
-    scores: Tensor
-
-    def numpy(self) -> dict[str, np.ndarray]:
-        return {name: value.detach().cpu().numpy() for name, value in self._asdict().items()}
-
-
-@dataclass(frozen=True)
-class Target:
-    """One image's objects, and the regions (crowds) where a detection is neither right nor wrong."""
-
-    boxes: Tensor  # (G, 4) xyxy
-    labels: Tensor
-    crowd_boxes: Tensor
-    crowd_labels: Tensor
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def with_boxes(self, move: Any) -> "Target":
-        return replace(self, boxes=move(self.boxes), crowd_boxes=move(self.crowd_boxes))
-
-    def numpy(self) -> dict[str, np.ndarray]:
-        labels = torch.cat([self.labels, self.crowd_labels]).cpu().numpy()
-        boxes = torch.cat([self.boxes, self.crowd_boxes]).detach().cpu().numpy()
-        return {"boxes": boxes, "labels": labels, "iscrowd": np.arange(len(labels)) >= len(self)}
+from robust_det.core.instances import CONFIDENT, Instances, to_numpy
 
 
 def read_targets(
     y: Any, count: int, labels: range, device: torch.device, dtype: torch.dtype
-) -> list[Target]:
+) -> list[Instances]:
     """Copy ART's or torchvision's target dicts for `count` images; `labels` are those the model has."""
     if y is None or isinstance(y, Mapping):
         raise ValueError("y must be a list with one {'boxes', 'labels'} dict for each image")
@@ -82,14 +51,8 @@ def _corners_of(boxes: tv_tensors.BoundingBoxes) -> Tensor:
     return torch.cat([points.amin(1), points.amax(1)], dim=1)
 
 
-def to_numpy(value: Any) -> np.ndarray:
-    if isinstance(value, Tensor):
-        value = value.detach().cpu()
-        return (value.double() if value.is_floating_point() else value).numpy()
-    return np.asarray(value)
-
-
-def _read_target(entry: Any, known: range, device: torch.device, dtype: torch.dtype) -> Target:
+def _read_target(entry: Any, known: range, device: torch.device, dtype: torch.dtype) -> Instances:
+    entry = entry.as_dict() if isinstance(entry, Instances) else entry
     if not isinstance(entry, Mapping) or "boxes" not in entry or "labels" not in entry:
         raise ValueError("a target must be a dict with 'boxes' and 'labels'")
     boxes = corner_boxes(entry["boxes"])
@@ -120,8 +83,5 @@ def _read_target(entry: Any, known: range, device: torch.device, dtype: torch.dt
             f"label {labels[unknown.argmax()]:g} is out of range; "
             f"this model's labels are the integers {known.start} to {known.stop - 1}"
         )
-    parts = []
-    for chosen in (used & ~crowd, used & crowd):
-        parts.append(torch.tensor(boxes[chosen], device=device, dtype=dtype))
-        parts.append(torch.tensor(labels[chosen], device=device, dtype=torch.int64))
-    return Target(*parts)
+    objects = Instances.from_arrays(boxes[used], labels[used], crowd=crowd[used])
+    return objects.to(device, dtype)

@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from robust_det.core.targets import corner_boxes, to_numpy
+from robust_det.core.instances import to_numpy
+from robust_det.core.targets import corner_boxes
 from robust_det.data.assemble import Box, Entry, assemble
 from robust_det.data.dataset import Dataset
 from robust_det.data.text import reading

@@ -8,21 +8,34 @@ from torch.nn import functional as F
 from torchvision.ops import box_iou
 
 from robust_det.core.candidates import Candidates
-from robust_det.core.targets import Target
+from robust_det.core.instances import Instances
 
 
 class Adapter:
     """Subclass this and write `candidates`; the rest has defaults.
 
-    Reach the network through `self.model` alone: attacks run on a copy of the adapter whose `model` is
-    a frozen twin on the right device. `classes` holds a name for each label (None for an unused one),
-    or is the number of labels.
+    Reach the network through `self.model` alone: attacks run on a copy of the adapter whose
+    `model` is a frozen copy on the right device.
+
+    Args:
+        model: the network.
+        classes: a name for each label (None for an unused one), or the number of labels.
+
+    Example:
+        >>> class Mine(Adapter):
+        ...     def candidates(self, images):
+        ...         boxes, logits = self.model(torch.stack(images))
+        ...         return [Candidates(*pair) for pair in zip(boxes, logits)]
     """
 
     first_label = 0
     """Labels below this one are background."""
     loss_names: tuple[str, ...] | None = None
     """The keys that `losses` returns, where they are known beforehand."""
+    max_detections: int | None = None
+    """The most detections that the model reports for an image, where that is known."""
+    notes: Sequence[str] = ()
+    """Sentences on how the model is scored, which stand beside every figure."""
 
     def __init__(self, model: nn.Module, classes: Sequence[str | None] | int) -> None:
         self.model = model
@@ -37,7 +50,21 @@ class Adapter:
         """Run the inference path on (3, H, W) RGB images in [0, 1] that share one `batch_key`."""
         raise NotImplementedError(f"{type(self).__name__} must define candidates(self, images)")
 
-    def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
+    def detect(self, images: list[Tensor]) -> list[Instances]:
+        """The model's own detections. Write this alone for a model that has no gradients."""
+        found = self.candidates(images)
+        # A threshold would drop NaN scores, and the model would seem to have found nothing.
+        if torch.stack(
+            [each.logits.isnan().any() | each.boxes.isnan().any() for each in found]
+        ).any():
+            raise ValueError("the model's scores or boxes hold NaN; check its weights")
+        return [each.detections() for each in found]
+
+    def features(self, images: list[Tensor]) -> list[list[Tensor]]:
+        """Each image's backbone maps, as (C, H, W)."""
+        raise NotImplementedError(f"{type(self).__name__} does not define features(self, images)")
+
+    def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         """Each image's named training losses. The default stands in for a model that brings none."""
         return [_plain_losses(*pair) for pair in zip(self.candidates(images), targets, strict=True)]
 
@@ -50,7 +77,7 @@ class Adapter:
         return height, width
 
 
-def _plain_losses(candidates: Candidates, target: Target) -> dict[str, Tensor]:
+def _plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor]:
     """Cross-entropy and L1, with each candidate assigned to the object that it overlaps most."""
     wanted = torch.zeros_like(candidates.logits)
     regression = candidates.boxes.sum() * 0

@@ -97,8 +97,8 @@ def _meaning_faults(found: Candidates, image: Tensor) -> Iterator[str]:
         yield "Many boxes lie outside the image: scale them back from the resized image to the one given."
     if found.logits.min() >= 0 and found.logits.max() <= 1:
         yield "The logits look like probabilities: give them before the sigmoid, or use Candidates.from_softmax."
-    detections = found.detections()
-    for box, label, score in list(zip(*detections, strict=True))[:10]:
+    best = found.detections()[:10]
+    for box, label, score in zip(best.boxes, best.labels, best.scores, strict=True):
         if label.is_floating_point():
             yield "postprocess must return (boxes, labels, scores) in this order, with integer labels."
             return

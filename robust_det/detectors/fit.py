@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import derive_seed, seeded
-from robust_det.core.targets import Target
 from robust_det.detectors.pipeline import Pipeline
 
 
@@ -23,7 +23,7 @@ def train_epoch(
     pipeline: Pipeline,
     optimizer: torch.optim.Optimizer,
     images: list[Tensor],
-    targets: list[Target],
+    targets: list[Instances],
     batch_size: int,
     drop_last: bool,
     epoch: int,

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_convert
 
 from robust_det.core.candidates import Candidates
-from robust_det.core.targets import Target
+from robust_det.core.instances import Instances
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import normalize, resize, scale_boxes
@@ -81,11 +81,11 @@ class HuggingFaceAdapter(Adapter):
                 found.append(Candidates(corners, logits, postprocess))
         return found
 
-    def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
+    def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         # One image at a time, because the library normalises by the box count of the whole batch.
         return [self._loss(*pair) for pair in zip(images, targets, strict=True)]
 
-    def _loss(self, image: Tensor, target: Target) -> dict[str, Tensor]:
+    def _loss(self, image: Tensor, target: Instances) -> dict[str, Tensor]:
         boxes = box_convert(scale_boxes(target.boxes, image.shape[1:], (1, 1)), "xyxy", "cxcywh")
         outputs = self.model(
             **self._inputs([image]), labels=[{"class_labels": target.labels, "boxes": boxes}]

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torchvision.ops import box_iou, clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
-from robust_det.core.targets import Target
+from robust_det.core.instances import Instances
 from robust_det.detectors.fast.box_tower import LazyBoxHead
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
@@ -46,7 +46,7 @@ class RetinaNetAdapter(TorchvisionAdapter):
             found.append(self._candidates(boxes, heads.outputs, partial(self._postprocess, heads)))
         return found
 
-    def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
+    def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         batch, heads = self._heads(images, for_loss=True)
         return [
             self._loss(*pair)

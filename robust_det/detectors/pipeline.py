@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import derive_seed, image_seed, seeded
-from robust_det.core.targets import Detections, Target
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.twin import Twins
 from robust_det.objectives import Objective
@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
     value: Tensor
     gradient: Tensor
-    detections: Detections | None
+    detections: Instances | None
 
 
 @dataclass
@@ -57,17 +57,17 @@ class Pipeline:
 
     def detect(
         self, images: list[Tensor], draw: object = "score", tuned: bool = False
-    ) -> list[Detections]:
+    ) -> list[Instances]:
         """By default the deployed model's answer: stock layers, full precision, and a draw no attack has seen."""
 
-        def run(batch: list[int]) -> list[Detections]:
+        def run(batch: list[int]) -> list[Instances]:
             with torch.no_grad(), seeded(derive_seed(self.seed, draw), self.device):
                 inputs = [self.defend(images[i], draw) for i in batch]
                 return [each.detections() for each in self._adapter(tuned).candidates(inputs)]
 
         return self._in_batches(images, run)
 
-    def terms(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
+    def terms(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         """Each image's named terms, attached to the graph of `images`."""
 
         def run(batch: list[int]) -> list[dict[str, Tensor]]:
@@ -87,7 +87,7 @@ class Pipeline:
     def step(
         self,
         images: list[Tensor],
-        targets: list[Target],
+        targets: list[Instances],
         detections: bool = False,
         gradient: bool = True,
     ) -> list[Step]:
@@ -128,7 +128,7 @@ class Pipeline:
         )
 
     def _guarded_step(
-        self, images: list[Tensor], targets: list[Target], draw: int, detect: bool
+        self, images: list[Tensor], targets: list[Instances], draw: int, detect: bool
     ) -> list[Step]:
         """Where half precision underflows or overflows, try other loss scales and then full precision."""
         scales = _FP16_SCALES if self.precision == "fp16" else (1.0,)
@@ -147,7 +147,7 @@ class Pipeline:
         return steps
 
     def _step(
-        self, images: list[Tensor], targets: list[Target], draw: int, detect: bool, scale: float
+        self, images: list[Tensor], targets: list[Instances], draw: int, detect: bool, scale: float
     ) -> list[Step]:
         leaves = [image.detach().clone().requires_grad_() for image in images]
         with self._autocast():
@@ -163,7 +163,7 @@ class Pipeline:
         ]
 
     def _forward(
-        self, images: list[Tensor], targets: list[Target], draw: int, detect: bool
+        self, images: list[Tensor], targets: list[Instances], draw: int, detect: bool
     ) -> tuple[list[dict[str, Tensor]], list[Any]]:
         adapter, found = self._adapter(tuned=True), [None] * len(images)
         inputs = [self.defend(image, draw) for image in images]

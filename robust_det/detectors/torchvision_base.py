@@ -9,7 +9,7 @@ from torch import Tensor
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from robust_det.core.targets import Target
+from robust_det.core.instances import Instances
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.transform import (
     DetectionTransform,
@@ -76,7 +76,7 @@ class TorchvisionAdapter(Adapter):
 
 
 def resized_targets(
-    targets: list[Target], images: list[Tensor], batch: ImageList
+    targets: list[Instances], images: list[Tensor], batch: ImageList
 ) -> list[dict[str, Tensor]]:
     return [
         {"boxes": scale_boxes(target.boxes, image.shape[1:], size), "labels": target.labels}

@@ -11,8 +11,8 @@ from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import kept_torch_state
-from robust_det.core.targets import Target
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
     at_least_float32,
@@ -51,7 +51,7 @@ class TwoStageAdapter(TorchvisionAdapter):
             found.append(Candidates.from_softmax(boxes, logits, 0, postprocess))
         return found
 
-    def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
+    def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         batch, features = self._features(images)
         proposals, anchors, objectness, deltas = self._propose(batch, features, training=True)
         rpn, heads = self.model.rpn, copy.copy(self.model.roi_heads)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torchvision.ops import box_convert, clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
-from robust_det.core.targets import Target
+from robust_det.core.instances import Instances
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import resize, round_up, scale_boxes
@@ -72,7 +72,7 @@ class YoloAdapter(Adapter):
             found.append(Candidates(restore(boxes), raw["scores"][i].T, postprocess))
         return found
 
-    def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
+    def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         from ultralytics.cfg import get_cfg
 
         model = copy.copy(self.model)

@@ -16,9 +16,10 @@ from art.preprocessing.standardisation_mean_std import (
 )
 from torch import Tensor
 
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import seeded
 from robust_det.core.specs import describe
-from robust_det.core.targets import Target, read_targets
+from robust_det.core.targets import read_targets
 from robust_det.defenses import Stage, read_defense
 from robust_det.detectors.fit import default_optimizer, train_epoch
 from robust_det.detectors.pipeline import PRECISIONS, Batching, Pipeline, check_loss_names
@@ -132,7 +133,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         if batch_size is not None and 0 < batch_size < self._batching.size:
             pipeline = replace(pipeline, batching=Batching(batch_size))
         with torch.no_grad():
-            return [found.numpy() for found in pipeline.detect(self._pixels.read(x))]
+            return [found.as_dict() for found in pipeline.detect(self._pixels.read(x))]
 
     def loss_gradient(self, x: Any, y: Any, **kwargs: Any) -> Any:
         """The gradient of `compute_loss` at `x`, in the type, layout and units of `x`."""
@@ -200,10 +201,10 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         weights = (each.dtype for each in self.model.parameters() if each.is_floating_point())
         return Pixels(self.channels_first, low, high, self._device, next(weights, torch.float32))
 
-    def _targets(self, y: Any, count: int) -> list[Target]:
+    def _targets(self, y: Any, count: int) -> list[Instances]:
         return read_targets(y, count, self._adapter.labels, self._device, self._pixels.dtype)
 
-    def _gradients(self, images: list[Tensor], targets: list[Target]) -> list[Tensor]:
+    def _gradients(self, images: list[Tensor], targets: list[Instances]) -> list[Tensor]:
         return [step.gradient for step in self._pipeline().step(images, targets)]
 
     def _terms(self, x: Any, y: Any) -> tuple[Pipeline, list[dict[str, Tensor]]]:

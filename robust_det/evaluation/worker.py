@@ -12,8 +12,8 @@ from torch import Tensor
 from robust_det.attacks.base import DetectorAttack
 from robust_det.attacks.outcome import Outcome, image_score
 from robust_det.attacks.threat import LEVELS, Ball
+from robust_det.core.instances import Instances
 from robust_det.core.specs import CONFIDENT
-from robust_det.core.targets import Detections, Target
 from robust_det.data.dataset import from_corners
 from robust_det.detectors.pipeline import Pipeline
 from robust_det.detectors.transform import scale_boxes
@@ -33,8 +33,8 @@ class Case:
     image: Tensor
     size: tuple[int, ...]  # as stored; records use these coordinates
     truth: Truth
-    target: Target  # under the scored model's labels
-    aim: Target  # under those of the model that the attack is crafted on
+    target: Instances  # under the scored model's labels
+    aim: Instances  # under those of the model that the attack is crafted on
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Worker:
 
         def labelled(
             detector: RobustDetector, pipeline: Pipeline, truths: Any
-        ) -> tuple[Truth, Target]:
+        ) -> tuple[Truth, Instances]:
             if self.truths is None:
                 found = _as_found(pipeline.detect([image])[0], image, size)
                 found = found.where(
@@ -133,14 +133,16 @@ class Worker:
         # Divided on the CPU in float32, so that these are the very values that reading the PNG gives.
         return ((attacked * LEVELS).round().byte().cpu() / LEVELS).to(image).contiguous()
 
-    def _record(self, key: str, case: Case, detections: Detections, moved: Target | None) -> Record:
+    def _record(
+        self, key: str, case: Case, detections: Instances, moved: Instances | None
+    ) -> Record:
         if not (detections.boxes.isfinite().all() and detections.scores.isfinite().all()):
             raise ValueError("the model's detections hold NaN or infinity")
         found, truth = _as_found(detections, case.image, case.size), case.truth
         if moved is not None:
             target = moved.with_boxes(
                 lambda boxes: scale_boxes(boxes, case.image.shape[1:], case.size)
-            ).numpy()
+            ).as_dict()
             boxes = from_corners(target["boxes"]).round(3)
             truth = Truth.from_json(
                 {"boxes": boxes, "labels": target["labels"], "crowd": target["iscrowd"]}
@@ -164,7 +166,7 @@ def failure(key: str, index: int, error: BaseException | str) -> Record:
     return {"attack": key, "image": index, **empty, "score": -1.0, "error": message[:500]}
 
 
-def _as_found(detections: Detections, image: Tensor, size: tuple[int, ...]) -> Found:
+def _as_found(detections: Instances, image: Tensor, size: tuple[int, ...]) -> Found:
     """Rounded as the records are, so that every figure comes from the numbers that are stored."""
     boxes = scale_boxes(detections.boxes.double().cpu(), image.shape[1:], size)
     scores = detections.scores.double().cpu().numpy().round(9)
@@ -196,7 +198,7 @@ def _facts(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Ball | None)
     }
 
 
-def _steps(trace: list[Detections], case: Case) -> list[Record | None]:
+def _steps(trace: list[Instances], case: Case) -> list[Record | None]:
     """The matches before each step; None repeats the entry before. The last step's are the record's own."""
     steps: list[Record | None] = []
     for detections, before in zip(trace[:-1], [None, *trace], strict=False):

@@ -15,10 +15,10 @@ from torch.nn import functional as F
 from torchvision.ops import batched_nms, box_area, box_iou
 
 from robust_det.core.candidates import NEVER, Candidates
+from robust_det.core.instances import Instances
 from robust_det.core.specs import is_reference, parse_options, resolve_reference
-from robust_det.core.targets import Target
 
-Objective = Callable[[Candidates, Target], Tensor]
+Objective = Callable[[Candidates, Instances], Tensor]
 
 _MATCH = 0.5  # the IoU from which COCO counts a hit
 _PER_OBJECT = 32  # looking at few candidates keeps the backward pass sparse
@@ -30,7 +30,7 @@ _OVERLAP_WEIGHT, _FALSE_WEIGHT = 10.0, 0.4  # docs/strength.md says how these we
 class Vanish:
     """Lower the score of every candidate on an object, whatever its class."""
 
-    def __call__(self, candidates: Candidates, target: Target) -> Tensor:
+    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
         if not len(target):
             return _nothing(candidates)
         rows, iou = _around(candidates, target)
@@ -44,7 +44,7 @@ class Fabricate:
 
     count: int = 20
 
-    def __call__(self, candidates: Candidates, target: Target) -> Tensor:
+    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
         logits, _ = _false_detections(candidates, target, None, self.count, limit=0.3)
         return -F.softplus(_MARGIN - logits).sum() / max(len(logits), 1)
 
@@ -55,7 +55,7 @@ class Mislabel:
 
     label: int | None = None
 
-    def __call__(self, candidates: Candidates, target: Target) -> Tensor:
+    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
         classes = candidates.logits.shape[1]
         if self.label is not None and self.label not in range(classes):
             raise ValueError(
@@ -84,7 +84,7 @@ class Mislabel:
 class Mislocalise:
     """Keep each object's detection confident, but push its box below the IoU that counts as a hit."""
 
-    def __call__(self, candidates: Candidates, target: Target) -> Tensor:
+    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
         if not len(target):
             return _nothing(candidates)
         rows, iou = _around(candidates, target, _MATCH - 0.25)
@@ -99,7 +99,7 @@ class Mislocalise:
 class LowerAP:
     """Aimed at AP itself: hits lose score and overlap, and false boxes of the same classes outrank them."""
 
-    def __call__(self, candidates: Candidates, target: Target) -> Tensor:
+    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
         if not len(target):
             return Fabricate()(candidates, target)
         rows, iou = _around(candidates, target, _MATCH - 0.05)
@@ -157,7 +157,7 @@ def _nothing(candidates: Candidates) -> Tensor:
     return candidates.logits[:1].sum() * 0
 
 
-def _balanced(costs: Tensor, target: Target) -> Tensor:
+def _balanced(costs: Tensor, target: Instances) -> Tensor:
     weights = 1 / (target.labels[:, None] == target.labels).sum(1).to(costs.dtype)
     return (costs * weights).sum() / weights.sum()
 
@@ -169,7 +169,7 @@ def _log_hit(iou: Tensor, threshold: float) -> Tensor:
 
 
 def _around(
-    candidates: Candidates, target: Target, threshold: float = _MATCH
+    candidates: Candidates, target: Instances, threshold: float = _MATCH
 ) -> tuple[Tensor, Tensor]:
     """For each object, the rows of the candidates likeliest to hit it, and their differentiable IoU with it."""
     count = min(_PER_OBJECT, len(candidates.logits))
@@ -192,14 +192,14 @@ def _shared_area(a: Tensor, b: Tensor) -> Tensor:
     return sides[..., 0] * sides[..., 1]
 
 
-def in_crowd(boxes: Tensor, labels: Tensor, target: Target) -> Tensor:
+def in_crowd(boxes: Tensor, labels: Tensor, target: Instances) -> Tensor:
     """Which detections lie mostly inside a crowd of their class, where COCO ignores them."""
     covered = _shared_area(boxes[:, None], target.crowd_boxes) > _MATCH * box_area(boxes)[:, None]
     return (covered & (labels[:, None] == target.crowd_labels)).any(1)
 
 
 def _false_detections(
-    candidates: Candidates, target: Target, classes: Tensor | None, count: int, limit: float
+    candidates: Candidates, target: Instances, classes: Tensor | None, count: int, limit: float
 ) -> tuple[Tensor, Tensor]:
     """The logits of the best `count` false detections, shared among `classes`, and their ranks within each.
 

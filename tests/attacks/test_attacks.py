@@ -8,7 +8,7 @@ from robust_det.attacks import APGD, Auto, Color, Noise, Spatial, Square
 from robust_det.attacks.outcome import image_score
 from robust_det.attacks.threat import Ball
 from robust_det.attacks.transforms import in_frame
-from robust_det.core.targets import Detections, Target
+from robust_det.core.instances import Instances
 
 import toy
 
@@ -16,15 +16,15 @@ PIXEL_ATTACKS = [APGD, Square, Noise, Auto]
 
 
 def scores(detector, x, y):
-    found = (Detections(*map(torch.from_numpy, each.values())) for each in detector.predict(x))
-    targets = (target.numpy() for target in detector._targets(y, len(y)))
+    found = (Instances(*map(torch.from_numpy, each.values())) for each in detector.predict(x))
+    targets = (target.as_dict() for target in detector._targets(y, len(y)))
     targets = (as_target(each["boxes"].tolist(), each["labels"].tolist()) for each in targets)
     return np.array([float(image_score(*pair)) for pair in zip(found, targets, strict=True)])
 
 
 def as_target(boxes, labels):
     boxes, labels = torch.tensor(boxes, dtype=torch.float32).view(-1, 4), torch.tensor(labels, dtype=torch.int64)
-    return Target(boxes, labels, boxes[:0], labels[:0])
+    return Instances(boxes, labels)
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("inf", 6 / 255), (2, 1.0)])
@@ -113,7 +113,7 @@ def test_image_score_falls_with_each_kind_of_harm():
     target, hit, elsewhere = as_target([[0, 0, 10, 10]], [1]), [0.0, 0, 10, 10], [50.0, 50, 60, 60]
 
     def score(boxes, labels, confidences):
-        return float(image_score(Detections(*map(torch.tensor, (boxes, labels, confidences))), target))
+        return float(image_score(Instances(*map(torch.tensor, (boxes, labels, confidences))), target))
 
     assert score([hit], [1], [1.0]) == 1
     assert score([hit], [1], [0.4]) == pytest.approx(0.4)

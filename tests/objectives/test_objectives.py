@@ -3,7 +3,7 @@ import pytest
 import torch
 from robust_det import Candidates, RobustDetector, evaluate
 from robust_det.attacks import APGD
-from robust_det.core.targets import Target
+from robust_det.core.instances import Instances
 from robust_det.objectives import LowerAP, Mislabel, Vanish
 
 import toy
@@ -58,7 +58,7 @@ def slopes(objective, labels, logits):
     boxes, labels = left + torch.tensor([0, 0, 20, 20]), torch.tensor(labels)
     logits = torch.tensor(logits, requires_grad=True)
     table = torch.full((len(labels), 3), -20.0).scatter(1, labels[:, None], logits[:, None])
-    objective(Candidates(boxes, table), Target(boxes, labels, boxes[:0], labels[:0])).backward()
+    objective(Candidates(boxes, table), Instances(boxes, labels)).backward()
     return -logits.grad
 
 
