@@ -1,0 +1,108 @@
+"""COCO's AP from matches, for many weightings of the images at once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+
+from robust_det.metrics.matching import IGNORED_SHIFT, THRESHOLDS, Matches
+
+_RECALLS = np.linspace(0, 1, 101)
+
+
+def average_precision(matches: Sequence[Matches]) -> float:
+    """COCO's AP@[.5:.95] of images in `id_order`, or 0.0 where they hold no object."""
+    return float(mean_ap(class_ap(matches)).sum())
+
+
+def class_ap(
+    matches: Sequence[Matches], weights: np.ndarray | None = None
+) -> dict[int, np.ndarray]:
+    """Each class's AP as (thresholds, resamples), NaN where a resample has none of its objects.
+
+    Args:
+        matches: one for each image, in `id_order`.
+        weights: (images, resamples), how often each image is drawn in each resample. Without
+            them there is one resample, and the figures are pycocotools'.
+    """
+    if not matches:
+        return {}
+    if weights is None:
+        weights = np.ones((len(matches), 1))
+    labels, scores, bits, objects = map(np.concatenate, zip(*matches, strict=True))
+    images = _image_indices([each.labels for each in matches])
+    object_images = _image_indices([each.objects for each in matches])
+
+    per_class = {}
+    for label in np.unique(objects).tolist():
+        rows = np.flatnonzero(labels == label)
+        ranked = rows[np.argsort(-scores[rows], kind="stable")]
+        counts = weights[object_images[objects == label]].sum(0, dtype=np.int64)
+        ap = _one_class(images[ranked], bits[ranked], weights, np.maximum(counts, 1))
+        per_class[label] = np.where(counts > 0, ap, np.nan)
+    return per_class
+
+
+def mean_ap(per_class: dict[int, np.ndarray]) -> np.ndarray:
+    """(resamples,), without those that drew no object at all."""
+    if not per_class:
+        return np.zeros(0)
+    table = np.stack([each.mean(0) for each in per_class.values()])
+    has_objects = ~np.isnan(table).all(0)
+    return np.nanmean(table[:, has_objects], axis=0)
+
+
+def _image_indices(parts: list[np.ndarray]) -> np.ndarray:
+    return np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+
+
+def _one_class(
+    images: np.ndarray, bits: np.ndarray, weights: np.ndarray, objects: np.ndarray
+) -> np.ndarray:
+    """(thresholds, resamples), from a class's detections in order of score."""
+    ap = np.zeros((len(THRESHOLDS), len(objects)))
+    ever_hit = np.flatnonzero(bits % (1 << IGNORED_SHIFT))
+    if not len(ever_hit):
+        return ap
+
+    # Precision is needed at the hits alone, and most detections are false at every threshold.
+    notable = np.flatnonzero(bits[: ever_hit[-1] + 1])
+    ranks = _running_totals(images, weights, notable)
+    copies = weights[images[notable]]
+    bits = bits[notable]
+    recall_steps, starts = _recall_steps(objects)
+
+    for threshold in range(len(THRESHOLDS)):
+        hits = np.flatnonzero(bits >> threshold & 1)
+        if not len(hits):
+            continue
+        counted = ranks[hits]
+        ignored = np.flatnonzero(bits >> (threshold + IGNORED_SHIFT) & 1)
+        if len(ignored):
+            skipped = copies[ignored].cumsum(0)
+            first = hits.searchsorted(ignored[0])
+            counted[first:] -= skipped[ignored.searchsorted(hits[first:]) - 1]
+
+        true = copies[hits].cumsum(0)
+        precision = true / np.maximum(counted, 1)
+        envelope = np.maximum.accumulate(precision[::-1], axis=0)[::-1]
+        reached = recall_steps.take(true.astype(np.intp) + starts)
+        reached[1:] -= reached[:-1]
+        ap[threshold] = np.einsum("hr,hr->r", envelope, reached)
+    return ap / len(_RECALLS)
+
+
+def _running_totals(images: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`weights[images].cumsum(0)[rows]`, without the array of every detection by every resample."""
+    bounds = np.concatenate([[0], rows + 1])
+    ones = np.ones(bounds[-1], weights.dtype)
+    runs = sparse.csr_array((ones, images[: bounds[-1]], bounds), (len(rows), len(weights)))
+    return (runs @ weights).cumsum(0)
+
+
+def _recall_steps(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many of the 101 recalls 0, 1, ... hits reach, and where each resample's row starts."""
+    totals, rows = np.unique(objects, return_inverse=True)
+    recalls = np.arange(totals[-1] + 1) / totals[:, None]
+    steps = _RECALLS.searchsorted(recalls, "right").astype(np.float32)
+    return steps.ravel(), rows * steps.shape[1]

@@ -1,0 +1,91 @@
+"""COCO's 12 figures, equal to pycocotools', from one image at a time."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from robust_det.core.instances import Instances
+from robust_det.metrics.ap import class_ap
+from robust_det.metrics.matching import (
+    MAX_DETECTIONS,
+    THRESHOLDS,
+    Matches,
+    class_ranks,
+    match_by_area,
+    within,
+)
+
+NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+
+_SIZES = ("", "s", "m", "l")  # as the names end
+_AREA_RANGES = np.array([[0, 1e5], [0, 32], [32, 96], [96, 1e5]]) ** 2
+_AT_50, _AT_75 = 0, 5  # in THRESHOLDS
+
+
+def id_order(ids: Sequence[int | str]) -> list[int]:
+    """The positions of the images by id, which is how pycocotools ranks equal scores."""
+    return sorted(range(len(ids)), key=lambda index: (isinstance(ids[index], str), ids[index]))
+
+
+class CocoMetrics:
+    """Gathers images in `id_order`. It keeps their matches, and none of their boxes.
+
+    Args:
+        max_detections: how many detections of a class count in an image. It takes the place of
+            COCO's 100 in every figure, "AR100" included.
+
+    Example:
+        >>> truth = Instances.from_arrays([[0, 0, 8, 8]], [1])
+        >>> metrics = CocoMetrics()
+        >>> metrics.add(Instances.from_arrays([[0, 0, 8, 8]], [1], scores=[0.9]), truth)
+        >>> metrics.figures()["AP"]
+        1.0
+    """
+
+    def __init__(self, max_detections: int = MAX_DETECTIONS) -> None:
+        if max_detections < 1:
+            raise ValueError(f"--max-detections must be 1 or more, not {max_detections}")
+        self.max_detections = max_detections
+        self._matches: dict[str, list[Matches]] = {size: [] for size in _SIZES}
+        self._ranks: list[np.ndarray] = []
+
+    def add(self, found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> None:
+        """The next image's detections and objects."""
+        ranks = class_ranks(found)
+        bits = match_by_area(found, truth, ranks >= self.max_detections, _AREA_RANGES)
+        counted = within(truth, _AREA_RANGES)
+        labels, scores = found.labels.copy(), found.scores.copy()  # a view would keep the boxes
+        for row, size in enumerate(_SIZES):
+            objects = truth.labels[counted[row]]
+            self._matches[size].append(Matches(labels, scores, bits[row], objects))
+        self._ranks.append(ranks)
+
+    def figures(self) -> dict[str, float | None]:
+        """As fractions, under `NAMES`. A figure is None where there is no object of its size."""
+        figures: dict[str, float | None] = dict.fromkeys(NAMES)
+        for size, matches in self._matches.items():
+            per_class = class_ap(matches)
+            if not per_class:
+                continue
+            by_threshold = np.mean(list(per_class.values()), axis=(0, 2))
+            figures[f"AP{size}"] = float(by_threshold.mean())
+            if size:
+                figures[f"AR{size}"] = self._recall(matches, self.max_detections)
+            else:
+                figures["AP50"] = float(by_threshold[_AT_50])
+                figures["AP75"] = float(by_threshold[_AT_75])
+                figures["AR1"] = self._recall(matches, 1)
+                figures["AR10"] = self._recall(matches, 10)
+                figures["AR100"] = self._recall(matches, self.max_detections)
+        return figures
+
+    def _recall(self, matches: list[Matches], cap: int) -> float:
+        """The mean over classes and thresholds, from each image's best `cap` of each class."""
+        labels, _, bits, objects = map(np.concatenate, zip(*matches, strict=True))
+        within_cap = np.concatenate(self._ranks) < cap
+        hits = Counter[int]()
+        for threshold in range(len(THRESHOLDS)):
+            hits.update(labels[within_cap & (bits >> threshold & 1 == 1)].tolist())
+        recalls = [hits[label] / count for label, count in Counter(objects.tolist()).items()]
+        return float(np.mean(recalls)) / len(THRESHOLDS)

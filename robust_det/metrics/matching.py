@@ -1,0 +1,214 @@
+"""One image's detections against its objects: COCO's matches, and what became of each object."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from robust_det.core.instances import CONFIDENT, Instances
+
+THRESHOLDS = np.linspace(0.5, 0.95, 10)
+IGNORED_SHIFT = len(THRESHOLDS)
+MAX_DETECTIONS = 100
+FATES = ("kept", "mislabelled", "mislocalised", "vanished")
+
+_EVERY_THRESHOLD = (1 << len(THRESHOLDS)) - 1
+_ANY_AREA = np.array([[-np.inf, np.inf]])
+_ON_OBJECT = 0.5  # IoU
+_NEAR_OBJECT = 0.1
+
+
+class Matches(NamedTuple):
+    """All that AP needs of one image.
+
+    Args:
+        labels: (N,) the detections' classes.
+        scores: (N,) their scores.
+        bits: (N,) as `match` gives them.
+        objects: (M,) the classes of the image's objects, crowds left out.
+    """
+
+    labels: np.ndarray
+    scores: np.ndarray
+    bits: np.ndarray
+    objects: np.ndarray
+
+
+def match(
+    found: Instances[np.ndarray], truth: Instances[np.ndarray], max_detections: int = MAX_DETECTIONS
+) -> np.ndarray:
+    """For each detection, bit t if it is a hit at `THRESHOLDS[t]`.
+
+    Bit `t + IGNORED_SHIFT` says that it does not count there: it lies in a crowd, or it is not
+    among the best `max_detections` of its class.
+    """
+    over_cap = class_ranks(found) >= max_detections
+    return match_by_area(found, truth, over_cap, _ANY_AREA)[0]
+
+
+def matched(
+    found: Instances[np.ndarray], truth: Instances[np.ndarray], max_detections: int = MAX_DETECTIONS
+) -> Matches:
+    """`match`, with what AP needs beside it."""
+    return Matches(found.labels, found.scores, match(found, truth, max_detections), truth.labels)
+
+
+def match_by_area(
+    found: Instances[np.ndarray],
+    truth: Instances[np.ndarray],
+    over_cap: np.ndarray,
+    area_ranges: np.ndarray,
+) -> np.ndarray:
+    """(ranges, N): the bits of `match`, where only the objects within each range of area count.
+
+    The greedy matchings of all ranges (up to 6) and thresholds run at once, each in its own bit.
+    """
+    shifts = len(THRESHOLDS) * np.arange(len(area_ranges))
+    counted = (_EVERY_THRESHOLD << shifts) @ within(truth, area_ranges)
+
+    iou = _overlaps(found, truth)
+    eligible = (iou >= THRESHOLDS[0]) & _same_class(found, truth) & ~over_cap[:, None]
+    detections, objects = np.nonzero(eligible)
+    iou = iou[detections, objects]
+    thresholds_met = (1 << THRESHOLDS.searchsorted(iou, "right")) - 1
+    met = thresholds_met * (1 << shifts).sum()
+
+    # As in pycocotools, equal scores go in the order given, and an equal IoU to the later object.
+    order = np.lexsort((-objects, -iou, detections, -found.scores[detections]))
+    pairs = np.array([detections, objects, met]).T[order].tolist()
+    assigned = _assign(pairs, counted.tolist(), len(found))
+    hits, ignored = assigned[:, None] >> shifts[:, None] & _EVERY_THRESHOLD
+
+    left_out = over_cap | ~within(found, area_ranges)
+    ignored |= left_out * _EVERY_THRESHOLD & ~hits
+    return (hits | ignored << IGNORED_SHIFT).astype(np.int32)
+
+
+def _assign(pairs: Sequence[Sequence[int]], counted: list[int], detections: int) -> np.ndarray:
+    """(2, N): the bits in which each detection takes an object that counts, and one that does not.
+
+    Args:
+        pairs: a detection, an object and the bits in which they overlap enough, best first.
+        counted: the bits in which each object counts. Crowds are numbered after these objects.
+    """
+    assigned = np.zeros((2, detections), np.int64)
+    taken = [0] * len(counted)
+    for detection, group in groupby(pairs, itemgetter(0)):
+        choices = list(group)
+        hit = ignored = 0
+        for _, index, met in choices:
+            if index < len(counted):
+                won = met & counted[index] & ~(taken[index] | hit)
+                taken[index] |= won
+                hit |= won
+        for _, index, met in choices:
+            won = met & ~(hit | ignored)
+            if index < len(counted):  # a crowd is never used up
+                won &= ~taken[index]
+                taken[index] |= won
+            ignored |= won
+        assigned[0, detection] = hit
+        assigned[1, detection] = ignored
+    return assigned
+
+
+def class_ranks(found: Instances[np.ndarray]) -> np.ndarray:
+    """Each detection's place by score among those of its class, from 0."""
+    order = np.lexsort((-found.scores, found.labels))
+    labels = found.labels[order]
+    ranks = np.empty(len(found), np.int32)
+    ranks[order] = np.arange(len(found)) - labels.searchsorted(labels)
+    return ranks
+
+
+def within(instances: Instances[np.ndarray], area_ranges: np.ndarray) -> np.ndarray:
+    """(ranges, N). Both ends of a range belong to it, and a NaN area is outside none."""
+    areas = _areas(instances.boxes) if instances.areas is None else instances.areas
+    return ~((areas < area_ranges[:, :1]) | (areas > area_ranges[:, 1:]))
+
+
+def fates(
+    found: Instances[np.ndarray], truth: Instances[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """What became of each object (one of `FATES`), and what each detection is.
+
+    A detection is "kept" on an object of its class, "ignored" in a crowd of its class,
+    "mislabelled" on an object of another class, "mislocalised" near an object of its class that
+    would else have vanished, and otherwise "fabricated".
+    """
+    iou = _overlaps(found, truth)
+    same = _same_class(found, truth)
+    crowd = np.arange(iou.shape[1]) >= len(truth)
+    on = iou >= _ON_OBJECT
+
+    objects = np.where(crowd, "ignored", "vanished").astype(object)
+    detections = np.full(len(found), "fabricated", object)
+    for fate, pairs in (
+        ("kept", on & same & ~crowd),
+        ("ignored", on & same & crowd),
+        ("mislabelled", on & ~same & ~crowd),
+        ("mislocalised", (iou >= _NEAR_OBJECT) & same),
+    ):
+        undecided = objects == "vanished"
+        pairs &= (detections == "fabricated")[:, None]
+        if fate == "mislocalised":
+            pairs &= undecided
+        detections[pairs.any(1)] = fate
+        objects[pairs.any(0) & undecided] = fate
+    return objects[~crowd], detections
+
+
+def count_fates(
+    before: Instances[np.ndarray],
+    after: Instances[np.ndarray],
+    truth: Instances[np.ndarray],
+    threshold: float = CONFIDENT,
+    labels: Collection[int] | None = None,
+) -> Counter[str]:
+    """What an attack did to one image, as every table and picture counts it.
+
+    Each of `FATES` counts the objects that were kept `before`, by what they are `after`.
+    "fabricated" counts detections, so it is no part of the number of objects.
+
+    Args:
+        before: the detections on the clean image.
+        after: those on the attacked image.
+        truth: the image's objects.
+        threshold: the score from which a detection counts.
+        labels: the classes that the data labels. A detection of another class may be of a real
+            thing, so it is not counted as fabricated. By default every class counts.
+    """
+    before = before[before.scores >= threshold]
+    after = after[after.scores >= threshold]
+    objects_before, _ = fates(before, truth)
+    objects_after, detections = fates(after, truth)
+
+    counts = Counter(objects_after[objects_before == "kept"].tolist())
+    fabricated = after.labels[detections == "fabricated"].tolist()
+    counts["fabricated"] = sum(labels is None or label in labels for label in fabricated)
+    return counts
+
+
+def _same_class(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
+    return found.labels[:, None] == np.concatenate([truth.labels, truth.crowd_labels])
+
+
+def _overlaps(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
+    """(N, objects + crowds): IoU, or for a crowd the share of the detection that lies inside it."""
+    boxes = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64)
+    x1, y1, x2, y2 = found.boxes.T.astype(np.float64)[:, :, None]
+    width = np.minimum(x2, boxes[:, 2]) - np.maximum(x1, boxes[:, 0])
+    height = np.minimum(y2, boxes[:, 3]) - np.maximum(y1, boxes[:, 1])
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
+
+    own_area = (x2 - x1) * (y2 - y1)
+    union = own_area + _areas(boxes) - shared
+    union[:, len(truth) :] = own_area
+    return np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
+
+
+def _areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
