@@ -1,6 +1,6 @@
 """COCO's AP from matches, for many weightings of the images at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -9,6 +9,13 @@ from robust_det.metrics.matching import IGNORED_SHIFT, THRESHOLDS, Matches
 
 _RECALLS = np.linspace(0, 1, 101)
 
+Precision = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
+"""The precision at each hit, from the hits and the detections down to it, and a threshold's index."""
+
+
+def _precision(true: np.ndarray, counted: np.ndarray, _threshold: int) -> np.ndarray:
+    return true / np.maximum(counted, 1)
+
 
 def average_precision(matches: Sequence[Matches]) -> float:
     """COCO's AP@[.5:.95] of images in `id_order`, or 0.0 where they hold no object."""
@@ -16,7 +23,7 @@ def average_precision(matches: Sequence[Matches]) -> float:
 
 
 def class_ap(
-    matches: Sequence[Matches], weights: np.ndarray | None = None
+    matches: Sequence[Matches], weights: np.ndarray | None = None, precision: Precision = _precision
 ) -> dict[int, np.ndarray]:
     """Each class's AP as (thresholds, resamples), NaN where a resample has none of its objects.
 
@@ -24,6 +31,7 @@ def class_ap(
         matches: one for each image, in `id_order`.
         weights: (images, resamples), how often each image is drawn in each resample. Without
             them there is one resample, and the figures are pycocotools'.
+        precision: another estimate of precision than COCO's.
     """
     if not matches:
         return {}
@@ -38,7 +46,7 @@ def class_ap(
         rows = np.flatnonzero(labels == label)
         ranked = rows[np.argsort(-scores[rows], kind="stable")]
         counts = weights[object_images[objects == label]].sum(0, dtype=np.int64)
-        ap = _one_class(images[ranked], bits[ranked], weights, np.maximum(counts, 1))
+        ap = _one_class(images[ranked], bits[ranked], weights, np.maximum(counts, 1), precision)
         per_class[label] = np.where(counts > 0, ap, np.nan)
     return per_class
 
@@ -57,7 +65,11 @@ def _image_indices(parts: list[np.ndarray]) -> np.ndarray:
 
 
 def _one_class(
-    images: np.ndarray, bits: np.ndarray, weights: np.ndarray, objects: np.ndarray
+    images: np.ndarray,
+    bits: np.ndarray,
+    weights: np.ndarray,
+    objects: np.ndarray,
+    precision: Precision,
 ) -> np.ndarray:
     """(thresholds, resamples), from a class's detections in order of score."""
     ap = np.zeros((len(THRESHOLDS), len(objects)))
@@ -84,8 +96,8 @@ def _one_class(
             counted[first:] -= skipped[ignored.searchsorted(hits[first:]) - 1]
 
         true = copies[hits].cumsum(0)
-        precision = true / np.maximum(counted, 1)
-        envelope = np.maximum.accumulate(precision[::-1], axis=0)[::-1]
+        curve = precision(true, counted, threshold)
+        envelope = np.maximum.accumulate(curve[::-1], axis=0)[::-1]
         reached = recall_steps.take(true.astype(np.intp) + starts)
         reached[1:] -= reached[:-1]
         ap[threshold] = np.einsum("hr,hr->r", envelope, reached)

@@ -1,17 +1,39 @@
-"""A 95% interval for the AP of the population that the images were drawn from."""
+"""A 95% interval for the AP of the population that the images were drawn from.
 
+AP on a sample leans high, and with few objects a class the bootstrap sees only a part of that. So
+the spread comes from the bootstrap, and most of the bias from leaving each hit out of its own
+precision. docs/intervals.md has the reasons and the measured coverage.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
-from robust_det.metrics.ap import average_precision, class_ap, mean_ap
+from robust_det.metrics.ap import class_ap, mean_ap
 from robust_det.metrics.matching import Matches
 
 RESAMPLES = 200
+NOTABLE_BIAS = 0.01
+
+# These three were chosen on the simulators of scripts/interval_coverage.py.
+_BOOTSTRAP_SHARE = 0.5  # of the bootstrap's bias; it stands in for that of COCO's envelope
+_LEAST_BIAS, _MOST_BIAS = 0.5, 1.25  # what the true bias may be, as multiples of the estimate
 
 
 class Interval(NamedTuple):
+    """All as fractions.
+
+    Args:
+        low: at least 0, and at most the sample's AP.
+        high: at most 1, and at least the sample's AP.
+        bias: about how far the sample's AP lies above the population's.
+        samples: the AP of each bootstrap resample that drew an object. The resamples depend on the
+            seed and the number of images alone, so two attacks' samples can be compared in pairs.
+    """
+
     low: float
     high: float
     bias: float
@@ -19,21 +41,65 @@ class Interval(NamedTuple):
 
 
 def interval(matches: Sequence[Matches], seed: int) -> Interval | None:
-    if sum(len(each.objects) > 0 for each in matches) < 2:
+    """The interval, or None unless two or more images hold objects.
+
+    Args:
+        matches: one for each image, in `id_order`.
+        seed: of the resamples.
+    """
+    images_with_objects = sum(len(each.objects) > 0 for each in matches)
+    if images_with_objects < 2:
         return None
-    random = np.random.default_rng(seed % 2**64)
-    samples = mean_ap(class_ap(matches, resample(len(matches), random)))
-    low, high = np.percentile(samples, [2.5, 97.5]).tolist()
-    return Interval(low, high, float(samples.mean()) - average_precision(matches), samples)
+    per_class = class_ap(matches)
+    ap = mean_ap(per_class).item()
+    samples = mean_ap(class_ap(matches, resample(len(matches), seed)))
+
+    own_hits = ap - _held_out_ap(matches, per_class)
+    envelope = _BOOTSTRAP_SHARE * (float(samples.mean()) - ap)
+    bias = min(max(own_hits, 0.0) + max(envelope, 0.0), ap)
+
+    margin = float(stdtrit(images_with_objects - 1, 0.975) * samples.std(ddof=1))
+    # No resample shows what the sample lacks, so at AP 0 or 1 the spread is nil. The rule of three
+    # gives the room that is needed there, toward the middle.
+    unseen = 3 / _effective_size(matches) * (1 - 2 * ap)
+    low = ap - _MOST_BIAS * bias - math.hypot(margin, min(unseen, 0))
+    high = ap - _LEAST_BIAS * bias + math.hypot(margin, max(unseen, 0))
+    return Interval(max(low, 0.0), min(max(high, ap), 1.0), bias, samples)
 
 
 def leans_high(interval: Interval) -> bool:
-    return interval.bias >= 0.01
+    """Whether the bias is a point of AP or more, and so should be stated beside the figure."""
+    return interval.bias >= NOTABLE_BIAS
 
 
-def resample(images: int, random: np.random.Generator, count: int = RESAMPLES) -> np.ndarray:
+def resample(images: int, seed: int, count: int = RESAMPLES) -> np.ndarray:
     """(images, count): how often each image is drawn in each bootstrap resample."""
+    random = np.random.default_rng(seed % 2**32)
     weights = np.empty((images, count), np.float32)
     for column in weights.T:
         column[:] = np.bincount(random.integers(images, size=images), minlength=images)
     return weights
+
+
+def _held_out_ap(matches: Sequence[Matches], per_class: dict[int, np.ndarray]) -> float:
+    """AP in which the precision at a hit is that of the detections above it."""
+    # Nothing is above a class's first detection. The root of AP at that threshold stands in: it is
+    # the precision of a detector whose precision and recall are equal.
+    first = np.sqrt(np.mean(list(per_class.values()), axis=(0, 2)))
+
+    def precision(true: np.ndarray, counted: np.ndarray, threshold: int) -> np.ndarray:
+        above = counted - 1
+        return np.where(above > 0, (true - 1) / np.maximum(above, 1), first[threshold])
+
+    return mean_ap(class_ap(matches, precision=precision)).item()
+
+
+def _effective_size(matches: Sequence[Matches]) -> float:
+    """How many independent objects the mean over classes rests on. Rare classes weigh most."""
+    objects = np.concatenate([each.objects for each in matches])
+    appearances = np.concatenate([np.unique(each.objects) for each in matches])
+    _, objects_of_class = np.unique(objects, return_counts=True)
+    _, images_of_class = np.unique(appearances, return_counts=True)
+    # An image's objects fare neither independently nor all alike, so take the middle.
+    sizes = np.sqrt(objects_of_class * images_of_class)
+    return len(sizes) ** 2 / float((1 / sizes).sum())
