@@ -35,6 +35,7 @@ class Entry:
     boxes: list[Box] = field(default_factory=list)
     path: Path | None = None
     relative: bool = False  # the boxes are fractions of the image
+    upright: bool = True
 
 
 class Classes:
@@ -80,7 +81,7 @@ def assemble(
 
 
 def _sample(entry: Entry, locator: Locator | None, notes: Counter[str]) -> Sample:
-    path, size, upright = entry.path, entry.size, True
+    path, size, upright = entry.path, entry.size, entry.upright
     if locator is not None and path is None:
         path, as_written = locator.find(entry.name)
         if path is None:

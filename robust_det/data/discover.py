@@ -1,6 +1,9 @@
 """Works out what kind of data a path holds."""
 
+import logging
+import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from robust_det.data.voc import read_voc
 from robust_det.data.yolo import read_yolo
 
 SAMPLE = Path(__file__).with_name("photos") / "instances.json"
+logger = logging.getLogger(__name__)
 
 
 def load_dataset(
@@ -54,6 +58,37 @@ def load_dataset(
     raise ValueError(
         f"cannot read {path}; give a COCO .json, a YOLO data.yaml or a folder, unpacked if it is a zip"
     )
+
+
+def as_dataset(
+    data: object, limit: int | None = None, data_classes: Sequence[str | None] | None = None
+) -> Dataset:
+    """Whatever `evaluate` takes as its data.
+
+    Args:
+        data: what `load_dataset` takes, a `Dataset`, or (image, target) pairs.
+        limit: how many images to take.
+        data_classes: the name of each label of the pairs.
+
+    Example:
+        >>> len(as_dataset(None, limit=2))
+        2
+    """
+    if isinstance(data, Dataset):
+        dataset = data.head(limit)
+    elif data is None or isinstance(data, str | os.PathLike):
+        dataset = load_dataset(data and os.fspath(data), limit=limit)
+    else:
+        from robust_det.data.in_memory import from_pairs  # it imports torch
+
+        return from_pairs(data, data_classes, limit)
+    if data_classes is not None:
+        logger.warning(
+            "data_classes has no effect on %s: it is for (image, target) pairs. "
+            "To rename classes, use label_map.",
+            dataset.source,
+        )
+    return dataset
 
 
 def read_folder(path: str | Path, limit: int | None = None) -> Dataset:

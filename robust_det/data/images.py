@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from robust_det.data.text import check_file
+from robust_det.data.text import check_file, reading
 
 MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 1 << 30
@@ -66,7 +66,7 @@ def _pillow_open(path: Path, formats: tuple[str, ...]) -> Image.Image:
 def inspect_image(path: Path) -> tuple[int, int, bool]:
     """The upright width and height, and whether EXIF turned it by a quarter. Proves that the file decodes."""
     with _opened(path) as picture:
-        turned = picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        turned = is_turned(picture)
         width, height = picture.size
         if picture.format == "TIFF":  # Pillow turns these itself
             picture.load()
@@ -76,19 +76,34 @@ def inspect_image(path: Path) -> tuple[int, int, bool]:
     return (height, width, True) if turned else (width, height, False)
 
 
+def is_turned(picture: Image.Image) -> bool:
+    """Whether EXIF turns it by a quarter."""
+    return picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+
+
 def read_pixels(path: Path, upright: bool = True) -> np.ndarray:
-    """(H, W, 3) uint8. Transparency is dropped, as torchvision and OpenCV drop it."""
-    with _opened(path) as picture:
-        picture = ImageOps.exif_transpose(picture) if upright else picture
-        if picture.mode == "F":
-            raise OSError(
-                "its pixels are floating-point, of unknown range; save it with 8 or 16 bits"
-            )
-        if picture.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
-            picture = Image.fromarray(
-                np.rint(np.asarray(picture).clip(0, 65535) / 257).astype(np.uint8)
-            )
-        return np.asarray(picture.convert("RGB"))
+    """An image file as (H, W, 3) uint8.
+
+    Args:
+        path: a JPEG, PNG, BMP, WebP, TIFF, GIF or PPM file.
+        upright: whether to apply its EXIF rotation.
+
+    Example:
+        >>> height, width, _ = read_pixels(Path("cat.jpg")).shape
+    """
+    with _opened(path) as picture, reading(path):
+        return rgb_pixels(picture, upright)
+
+
+def rgb_pixels(picture: Image.Image, upright: bool) -> np.ndarray:
+    """Transparency is dropped, as torchvision and OpenCV drop it."""
+    picture = ImageOps.exif_transpose(picture) if upright else picture
+    if picture.mode == "F":
+        raise ValueError("its pixels are floats of unknown range; save it with 8 or 16 bits")
+    if picture.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
+        levels = np.asarray(picture).clip(0, 65535) / 257
+        picture = Image.fromarray(np.rint(levels).astype(np.uint8))
+    return np.asarray(picture.convert("RGB"))
 
 
 def files_under(folder: Path, suffixes: set[str], depth: int = 8) -> list[Path]:

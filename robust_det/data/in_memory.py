@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,109 +13,207 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from robust_det.core.instances import to_numpy
+from robust_det.core.instances import to_numpy, to_xywh
 from robust_det.core.targets import corner_boxes
 from robust_det.data.assemble import Box, Entry, assemble
-from robust_det.data.dataset import Dataset
-from robust_det.data.text import reading
+from robust_det.data.coco import read_bbox
+from robust_det.data.dataset import Dataset, as_tensor, first
+from robust_det.data.images import is_turned, rgb_pixels
+from robust_det.data.text import counted, flag, identity, number, reading
+
+Size = tuple[int, int]
 
 
 @dataclass(repr=False)
 class PairDataset(Dataset):
+    """Reads each image from the caller's pairs when it is needed."""
+
     pairs: Any = None
-    named: bool = False
-    digests: list[str] = field(default_factory=list)
+    given_classes: Sequence[str | None] = ()  # also those without a box, which `classes` lacks
+    pixel_digests: list[str] = field(default_factory=list)
 
     def image(self, index: int) -> Tensor:
-        image = _as_image(self.pairs[index][0])
-        if _digest(image) != self.digests[index]:
+        pixels, _ = _pixels(self.pairs[index][0], self.samples[index].upright)
+        image = as_tensor(pixels)
+        if _digest(image) != self.pixel_digests[index]:
             raise ValueError(
                 "the data set gave another image this time; turn its random transforms off"
             )
         return image
 
+    def digests(self) -> list[str]:
+        return self.pixel_digests[: len(self)]
+
+    def training_classes(self) -> list[str]:
+        start = 0 if 0 in self.category_ids else 1  # an unused label 0 is the background
+        return [name for name in self.given_classes[start:] if name]
+
 
 def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | None) -> PairDataset:
-    """`classes` names the data's labels. Without it they are numbered, and taken to be the model's own."""
+    """Check the pairs as the same images and boxes in files are checked.
+
+    Args:
+        pairs: a sequence or an iterable of (image, target).
+        classes: the name of each label. Without it they are taken to be the model's own.
+        limit: how many to take.
+
+    Example:
+        >>> data = from_pairs([(image, {"boxes": boxes, "labels": [1]})], [None, "cat"], None)
+    """
+    first([], limit)
     if isinstance(pairs, torch.utils.data.IterableDataset) or not hasattr(pairs, "__getitem__"):
         pairs = list(islice(pairs, limit))
-    entries, digests = [], []
+    entries, digests, peaks = [], [], {}
+    notes = Counter[str]()
     for index in range(len(pairs))[:limit]:
         with reading(f"image {index}"):
-            image, target = pairs[index]
-            image = _as_image(image)
-            entries.append(
-                Entry(index, f"{index:06d}.png", (image.shape[2], image.shape[1]), _boxes(target))
-            )
-            digests.append(_digest(image))
+            image, target = _pair(pairs[index])
+            boxes, stated = _boxes(target), _stated_size(pairs, target)
+            turned = isinstance(image, Image.Image) and is_turned(image)
+            upright = not (turned and stated == image.size != image.size[::-1])
+            pixels, (kind, peak) = _pixels(image, upright)
+            size = pixels.shape[1], pixels.shape[0]
+            if boxes and stated not in (None, size):
+                raise ValueError(
+                    f"its width and height are {size}, but its boxes are for {stated}; "
+                    "resize both or neither"
+                )
+        notes["images turned upright by their EXIF tag"] += turned and upright
+        notes["images labelled without their EXIF rotation, read so"] += not upright
+        entries.append(Entry(index, f"{index:06d}.png", size, boxes, upright=upright))
+        digests.append(_digest(as_tensor(pixels)))
+        peaks[kind] = max(peak, peaks.get(kind, 0))
+    _check_scale(peaks)
+
     used = sorted({box.category for entry in entries for box in entry.boxes})
-    if classes is not None and (unnamed := [n for n in used if n not in range(len(classes))]):
-        raise ValueError(
-            f"the data has label {unnamed[0]}, but only {len(classes)} class names were given"
-        )
     ids: dict[int | str, int] = {label: index for index, label in enumerate(used)}
     for entry in entries:
         entry.boxes = [box._replace(category=ids[box.category]) for box in entry.boxes]
-    names = [str((classes and classes[label]) or label) for label in used]
-    read = assemble(Path(type(pairs).__name__), entries, names, ids, Counter(), None)
-    return PairDataset(**vars(read), pairs=pairs, named=classes is not None, digests=digests)
+    given = () if classes is None else list(classes)
+    names = list(map(str, used)) if classes is None else _names(used, classes)
+    read = assemble(Path(type(pairs).__name__), entries, names, ids, notes, None)
+    fields = vars(replace(read, named=classes is not None))
+    return PairDataset(**fields, pairs=pairs, given_classes=given, pixel_digests=digests)
+
+
+def _pair(item: object) -> tuple[Any, object]:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise ValueError(f"it is a {type(item).__name__}; give an (image, target) pair")
+    return item[0], item[1]
+
+
+def _names(used: list[int], classes: Sequence[str | None]) -> list[str]:
+    if isinstance(classes, str | Mapping):
+        raise ValueError("data_classes must be a list, with the name of label 0 first")
+    if unnamed := [label for label in used if label not in range(len(classes))]:
+        raise ValueError(
+            f"the data has label {unnamed[0]}, but data_classes has only "
+            f"{counted(len(classes), 'classes')}. If the labels count from 1, put None first"
+        )
+    if 0 in used and str(classes[0]).strip("_").lower() in ("none", "", "background"):
+        raise ValueError(
+            f"the data has boxes with label 0, which data_classes calls {classes[0]!r}. "
+            "If the labels count from 0, start with the first real class"
+        )
+    return [str(classes[label] or label) for label in used]
 
 
 def _digest(image: Tensor) -> str:
     return hashlib.sha256(image.numpy().tobytes()).hexdigest()
 
 
-def _as_image(image: Any) -> Tensor:
-    pixels = to_numpy(image.convert("RGB") if isinstance(image, Image.Image) else image)
-    if (
-        pixels.ndim == 3
-        and pixels.shape[2] == 3
-        and not (isinstance(image, Tensor) and len(pixels) == 3)
-    ):
-        pixels = pixels.transpose(2, 0, 1)
-    if pixels.ndim != 3 or len(pixels) not in (1, 3):
-        raise ValueError(f"its shape is {pixels.shape}; give (3, H, W) tensors or PIL images")
-    tensor = torch.from_numpy(pixels.astype(np.float32, order="C")) / (
-        255 if pixels.dtype == np.uint8 else 1
-    )
-    if not (tensor.min() >= -1e-4 and tensor.max() <= 1 + 1e-4):
+def _pixels(image: object, upright: bool) -> tuple[np.ndarray, tuple[str, float]]:
+    """(H, W, 3) uint8; and how the values were read, with the brightest in 8-bit levels."""
+    if isinstance(image, Image.Image):
+        return rgb_pixels(image, upright), ("PIL", 255)
+    values = _channels_last(to_numpy(image), isinstance(image, Tensor))
+    low, high = float(values.min()), float(values.max())
+    if values.dtype.kind in "fb":
+        if not (low >= -1e-4 and high <= 1 + 1e-4):
+            raise ValueError(
+                f"its pixels are outside [0, 1], from {low:.3g} to {high:.3g}; "
+                "give uint8 or floats in [0, 1], not normalised"
+            )
+        kind, levels = "floats", values.astype(np.float32) * 255
+    elif low < 0 or high > 65535:
+        raise ValueError(f"its pixels run from {low:g} to {high:g}; give 8 or 16 unsigned bits")
+    elif values.dtype.kind == "u" and values.itemsize <= 2:
+        kind, levels = values.dtype.name, values if values.itemsize == 1 else values / 257
+    else:  # the type does not tell the depth
+        kind, levels = ("16-bit", values / 257) if high > 255 else ("8-bit", values)
+    pixels = np.rint(levels).astype(np.uint8)  # the stored image has 8 bits
+    return np.broadcast_to(pixels, (*pixels.shape[:2], 3)), (kind, float(levels.max()))
+
+
+def _channels_last(values: np.ndarray, is_tensor: bool) -> np.ndarray:
+    """(H, W, 1) or (H, W, 3). Transparency is dropped, as from files."""
+    given = values.shape
+    values = values[None] if values.ndim == 2 else values
+    is_image = values.ndim == 3 and values.size and values.dtype.kind in "fbiu"
+    if not is_image or min(len(values), values.shape[2]) > 4:
+        raise ValueError(f"its shape is {given}; give (3, H, W) tensors or PIL images")
+    rank = {3: 0, 1: 1, 4: 2, 2: 3}  # the likelier numbers of channels first
+    front, back = (rank.get(values.shape[axis], 4) for axis in (0, 2))
+    if len(given) == 2 or front < back or (front == back and is_tensor):
+        values = values.transpose(1, 2, 0)
+    return values[..., : 3 if values.shape[2] >= 3 else 1]
+
+
+def _check_scale(peaks: dict[str, float]) -> None:
+    if {"8-bit", "16-bit"} <= set(peaks):
         raise ValueError(
-            "its pixels are outside [0, 1]; give uint8 or floats in [0, 1], not normalised"
+            "some images have integers over 255 and some do not, so their depth is unknown; "
+            "give them as uint8 or uint16"
         )
-    return (
-        tensor.expand(3, -1, -1) * 255
-    ).round().contiguous() / 255  # the stored image has 8 bits
+    for kind, peak in peaks.items():
+        if 0 < peak < 1.01:
+            raise ValueError(
+                f"read as {kind}, no pixel is brighter than 1/255. Give uint8 up to 255, "
+                "uint16 up to 65535, or floats up to 1, divided by 255 only once"
+            )
 
 
-def _boxes(target: Any) -> list[Box]:
-    if isinstance(target, list):  # torchvision's CocoDetection
-        return [
-            Box(*a["bbox"], a["category_id"], bool(a.get("iscrowd")), a.get("area")) for a in target
-        ]  # type: ignore
-    if (
-        not isinstance(target, Mapping)
-        or ("boxes" in target) != ("labels" in target)
-        or (
-            "boxes" not in target
-            and set(target) != {"image_id"}  # torchvision's v2 wrapper, for an empty image
-        )
-    ):
+def _stated_size(pairs: object, target: object) -> Size | None:
+    """The width and height that the boxes are for, where they tell."""
+    if isinstance(target, Mapping):
+        canvas = getattr(target.get("boxes"), "canvas_size", None)
+        return canvas and (canvas[1], canvas[0])
+    coco = getattr(pairs, "coco", None)
+    if coco and isinstance(target, list) and target:
+        key = target[0].get("image_id")
+        image = coco.imgs.get(key, {})
+        if target == coco.imgToAnns.get(key) and image.get("width") and image.get("height"):
+            return round(number(image["width"], "width")), round(number(image["height"], "height"))
+    return None
+
+
+def _boxes(target: object) -> list[Box]:
+    if isinstance(target, list) and all(isinstance(each, Mapping) for each in target):
+        return [_coco_box(annotation) for annotation in target]  # torchvision's CocoDetection
+    if isinstance(target, Mapping) and set(target) == {"image_id"}:
+        return []  # torchvision's v2 wrapper, for an empty image
+    if not isinstance(target, Mapping) or not {"boxes", "labels"} <= set(target):
         raise ValueError("its target must be a dict with 'boxes' (xyxy) and 'labels'")
-    boxes, labels = (
-        corner_boxes(target.get("boxes", [])),
-        to_numpy(target.get("labels", [])).reshape(-1),
-    )
-    crowd, areas = (
-        to_numpy(target.get(key, np.zeros(len(boxes)))).reshape(-1) for key in ("iscrowd", "area")
-    )
+    boxes = to_xywh(corner_boxes(target["boxes"]))
+    columns = [target.get(key, np.zeros(len(boxes))) for key in ("labels", "iscrowd", "area")]
+    labels, crowd, areas = (to_numpy(column).reshape(-1).tolist() for column in columns)
     if not len(boxes) == len(labels) == len(crowd) == len(areas):
-        raise ValueError(
-            f"it has {len(boxes)} boxes, but another number of labels, crowd flags or areas"
-        )
-    if not np.isfinite(boxes).all() or (boxes[:, 2:] < boxes[:, :2]).any():
+        count = counted(len(boxes), "boxes")
+        raise ValueError(f"it has {count}, but another number of labels, crowd flags or areas")
+    if not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
         raise ValueError("a box is NaN or inverted; boxes are x1, y1, x2, y2")
-    rows = zip(boxes.tolist(), labels.tolist(), crowd.tolist(), areas.tolist(), strict=True)
-    return [
-        Box(x, y, r - x, b - y, int(label), bool(flag), area)
-        for (x, y, r, b), label, flag, area in rows
-    ]
+    rows = zip(boxes.tolist(), map(_label, labels), map(bool, crowd), areas, strict=True)
+    return [Box._make((*box, *rest)) for box, *rest in rows]
+
+
+def _coco_box(annotation: Mapping[str, object]) -> Box:
+    box = read_bbox(to_numpy(annotation.get("bbox")).tolist())
+    crowd = flag(to_numpy(annotation.get("iscrowd")).item(), "iscrowd")
+    area = number(annotation.get("area") or 0, "area")
+    return Box._make((*box, _label(to_numpy(annotation.get("category_id")).item()), crowd, area))
+
+
+def _label(value: object) -> int:
+    if not isinstance(label := identity(value), int):
+        raise ValueError(f"its label {value!r} is not an integer; name them with data_classes")
+    return label

@@ -1,15 +1,25 @@
 """Matches a data set's classes to a model's labels, by name."""
 
+import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from robust_det.data.dataset import Dataset
-from robust_det.data.text import read_json, read_text, read_yaml
+from robust_det.data.text import counted, identity, read_json, read_text, read_yaml
 
+if TYPE_CHECKING:
+    from robust_det.data.dataset import Dataset, Sample
+
+LabelMap = Mapping[str, str | int | None] | Mapping[int, str | int | None]
+Names = Sequence[str | None]
+
+_COCO_OUTPUTS = 91
+_NO_CLASS = ("", "background", "n/a")
 _SPELLINGS = {
     "aeroplane": "airplane",
     "motorbike": "motorcycle",
@@ -22,125 +32,229 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class ClassMatch:
-    labels: list[int | None]  # the model's label for each class of the data, or None
-    names: list[str | None]  # the model's name for each label
+    """How a data set's classes are scored.
+
+    Args:
+        labels: the model's label for each class of the data, or None.
+        names: the model's name for each label.
+        notes: all that the user should be told, in full.
+        left_out: for each class that is not scored, its number of boxes.
+        assumed: one short sentence, where the numbering was not known from names.
+
+    Example:
+        >>> match_classes(load_dataset(), [None, "cup"], range(1, 2)).left_out["spoon"]
+        1
+    """
+
+    labels: list[int | None]
+    names: list[str | None]
     notes: list[str]
+    left_out: dict[str, int] = field(default_factory=dict)
+    assumed: str | None = None
+
+    def relabel(self, sample: "Sample") -> "Sample":
+        """With the model's labels as its categories, and without the unmatched objects."""
+        table = np.array([-1 if label is None else label for label in self.labels], np.int64)
+        mapped = replace(sample, categories=table[sample.categories])
+        kept = mapped.categories >= 0
+        columns = ("boxes", "categories", "crowd", "areas")
+        return replace(mapped, **{name: getattr(mapped, name)[kept] for name in columns})
 
 
 def match_classes(
-    dataset: Dataset,
-    names: Sequence[str | None] | None,
-    labels: range,
-    label_map: Mapping[str, str | None] | None = None,
+    dataset: "Dataset", names: Names | None, labels: range, label_map: LabelMap | None = None
 ) -> ClassMatch:
-    """`names` are the model's, where it has any. `label_map` renames the data's classes, or drops them."""
-    counts = np.bincount(
-        np.concatenate([s.categories for s in dataset.samples]), minlength=len(dataset.classes)
-    )
-    notes: list[str] = []
-    if names is None:
-        names = _assumed_names(dataset, labels, counts, notes)
-    known: dict[str, int] = {}
+    """Pair the data's classes with a model's.
+
+    Args:
+        names: the model's name for each label, where it has any.
+        labels: the labels that the model can give.
+        label_map: from the data's classes to the model's names or labels; None drops a class.
+
+    Example:
+        >>> match = match_classes(load_dataset(), coco_names(), range(91), {"cup": "bowl"})
+    """
+    guesses: dict[str, str] = {}  # what was assumed, and the detail
+    if not dataset.named:
+        guesses["The data's labels are taken to be the model's own"] = " (see data_classes)."
+        names = names or _numbered(labels)
+    elif names is None:
+        names = _assumed_names(dataset, labels, guesses)
+    by_key: dict[str, list[int]] = {}
     for label in labels:
-        if names[label] and _key(names[label]) != "background":
-            known.setdefault(_key(names[label]), label)
-    exact = {names[label]: label for label in reversed(labels) if _key(names[label]) in known}
-    renamed = {_key(old): new for old, new in (label_map or {}).items()}
-    for old, new in (label_map or {}).items():
-        if _key(old) not in map(_key, dataset.classes):
-            raise ValueError(
-                f"--label-map renames {old!r}, but the data has {_listed(dataset.classes)}"
-            )
-        if new and _key(new) not in known:
-            raise ValueError(f"--label-map gives {new!r}, but the model has {_listed(names)}")
-    wanted = [renamed.get(_key(name), name) for name in dataset.classes]
-    matched = [exact.get(name, known.get(_key(name))) if name else None for name in wanted]
-    left = {
-        name: n
-        for name, label, n in zip(dataset.classes, matched, counts, strict=True)
-        if label is None and n
-    }
-    if left and sum(left.values()) == counts.sum():
+        if _key(names[label]) not in _NO_CLASS:
+            by_key.setdefault(_key(names[label]), []).append(label)
+
+    counts = Counter(n for sample in dataset.samples for n in sample.categories.tolist())
+    matched: list[int | None] = []
+    left_out = Counter[str]()
+    for index, wanted in enumerate(_wanted(dataset, names, by_key, label_map or {})):
+        if isinstance(wanted, str):
+            alike = by_key.get(_key(wanted), [])
+            options = [label for label in alike if names[label] == wanted] or alike
+            if len(options) > 1:
+                options = _among_namesakes(dataset, index, options, counts[index], guesses)
+            wanted = options[0] if options else None
+        matched.append(wanted)
+        if wanted is None and counts[index]:
+            left_out[dataset.classes[index]] += counts[index]
+
+    notes = [guess + detail for guess, detail in guesses.items()]
+    if left_out and left_out.total() == counts.total():
         raise ValueError(
-            f"none of the data's classes ({_listed(list(left))}) is one of the model's ({_listed(names)}). "
-            f"Pair them with --label-map '{next(iter(left))}=MODEL_CLASS,...'"
+            f"none of the data's classes ({_listed(left_out)}) is one of the model's "
+            f"({_listed(names)}). "
+            f"Pair them with --label-map '{next(iter(left_out))}=MODEL_CLASS,...'"
         )
-    if left:
-        listed = ", ".join(f"{name} ({count})" for name, count in left.items())
-        notes.append(
-            f"Left out {sum(left.values())} boxes of classes that the model lacks (see --label-map): {listed}"
-        )
-    return ClassMatch(matched, list(names), notes)
+    if left_out:
+        boxes = counted(left_out.total(), "boxes")
+        each = ", ".join(f"{name} ({count})" for name, count in left_out.items())
+        notes.append(f"Left out {boxes} of classes that the model lacks (see --label-map): {each}")
+    assumed = " ".join(f"{guess}." for guess in guesses) if dataset.labelled else ""
+    return ClassMatch(matched, list(names), notes, dict(left_out), assumed or None)
 
 
-def _assumed_names(
-    dataset: Dataset, labels: range, counts: np.ndarray, notes: list[str]
-) -> list[str | None]:
+def _wanted(
+    dataset: "Dataset", names: Names, by_key: dict[str, list[int]], label_map: LabelMap
+) -> list[str | int | None]:
+    """For each class of the data, the name to look for in the model, or its label, or None."""
+    known = {label for labels in by_key.values() for label in labels}
+    wanted: list[str | int | None] = list(dataset.classes)
+    aliases = [{_key(name)} for name in dataset.classes]
+    if not dataset.named:
+        wanted = [int(name) for name in dataset.classes]
+        for alias, label in zip(aliases, wanted, strict=True):
+            alias.update(key for key, labels in by_key.items() if label in labels)
+    for old, new in label_map.items():
+        renamed = [index for index, alias in enumerate(aliases) if _key(old) in alias]
+        if not renamed and _key(old) not in map(_key, dataset.training_classes()):
+            has = _listed(dataset.classes) or "no labels"
+            raise ValueError(f"--label-map renames {old!r}, but the data has {has}")
+        if new in (None, ""):
+            new = None
+        elif not isinstance(new, str) or _key(new) not in by_key:
+            if identity(new) not in known:
+                raise ValueError(f"--label-map gives {new!r}, but the model has {_listed(names)}")
+            new = identity(new)
+        for index in renamed:
+            wanted[index] = new
+    for each in wanted:
+        if isinstance(each, int) and each not in known:
+            raise ValueError(
+                f"the data has label {each}, which is none of the model's classes; "
+                "name the data's labels with data_classes=[...]"
+            )
+    return wanted
+
+
+def _among_namesakes(
+    dataset: "Dataset", index: int, options: list[int], boxes: int, guesses: dict[str, str]
+) -> list[int]:
+    """Of the model's labels that have one name, the one that stands for this class."""
+    name, ids = dataset.classes[index], dataset.ids_of(index)
+    used = [label for label in options if label not in dataset.unused_ids]
+    if set(ids) == set(options) and len(used) == 1:  # the model has this data's numbering
+        return used
+    # Roboflow's category 0 is the project, and often has the name of a class.
+    real = [label for label in options if label != 0]
+    if boxes and (
+        len(real) > 1 or (set(ids) == set(options) and dataset.unused_ids.isdisjoint(ids))
+    ):
+        raise ValueError(
+            f"the model's labels {_listed(map(str, options))} have one name, so {name!r} could "
+            f"be either. Choose with --label-map '{name}={options[-1]}', or rename with --classes"
+        )
+    if boxes:
+        guesses[f"{name} is taken to be the model's label {real[0]}, not 0"] = (
+            "; both are so named."
+        )
+    return real
+
+
+def _assumed_names(dataset: "Dataset", labels: range, guesses: dict[str, str]) -> Names:
     """For a checkpoint that carries no names."""
-    # An unused first class with id 0 is a tool's background or, from Roboflow, the project's name.
-    placeholder = {0} if dataset.category_ids.get(0) == 0 and not counts[0] else set()
-    placeholder |= {i for i, name in enumerate(dataset.classes) if _key(name) == "background"}
-    real: list[str | None] = [
-        name for i, name in enumerate(dataset.classes) if i not in placeholder
-    ]
-    if len(real) == labels.stop - 1 and dataset.labelled:
-        pairs = [f"{label} = {name}" for label, name in enumerate(real, 1)]
-        notes.append(
-            f"The weights name no classes, so they are taken to be the data's, in order: {', '.join(pairs)}"
-        )
+    real = [name for name in dataset.training_classes() if _key(name) not in _NO_CLASS]
+    if dataset.labelled and len(real) == labels.stop - 1:
+        pairs = ", ".join(f"{label} = {name}" for label, name in enumerate(real, 1))
+        guess = "The weights name no classes, so they are taken to be the data's, in order"
+        guesses[guess] = f": {pairs}"
         return [None, *real]
-    if labels.stop == len(coco_names()):
-        notes.append(
-            "The weights name no classes. They have COCO's 91 outputs, so COCO's names are used."
-        )
+    if labels.stop == _COCO_OUTPUTS:
+        guess = "The weights name no classes, so COCO's names are used"
+        guesses[guess] = ": they have COCO's 91 outputs."
         return coco_names()
     if not dataset.labelled:
-        return [f"class {label}" for label in range(labels.stop)]
+        return _numbered(labels)
     raise ValueError(
-        f"the weights name no classes, and their {labels.stop} outputs are not a background plus the data's "
-        f"{len(real)} classes ({_listed(real)}). Give the model's in order, as --classes name,name,..."
+        f"the weights name no classes, and their {labels.stop} outputs are not a background plus "
+        f"the data's {counted(len(real), 'classes')} ({_listed(real)}). "
+        "Give the model's in order, as --classes name,name,..."
     )
+
+
+def _numbered(labels: range) -> Names:
+    return [f"class {label}" for label in range(labels.stop)]
 
 
 def coco_names() -> list[str | None]:
+    """COCO's name for each of its 91 labels, with None for the unused ones."""
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
     names = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
-    return [None if name in ("N/A", "__background__") else name for name in names]
+    return [None if _key(name) in _NO_CLASS else name for name in names]
 
 
 def read_classes(text: str) -> list[str | None]:
-    """From `a,b,c`, a file with a name on each line, or `coco`."""
+    """A model's class names.
+
+    Args:
+        text: `a,b,c`, a file with a name on each line, or `coco`.
+
+    Example:
+        >>> read_classes("cat,,dog")  # an empty place keeps its label
+        ['cat', None, 'dog']
+    """
     if text == "coco":
         return coco_names()
-    is_file = text.endswith((".txt", ".names")) or (len(text) < 250 and Path(text).is_file())
-    return [
-        name.strip()
-        for name in (read_text(Path(text)).splitlines() if is_file else text.split(","))
-        if name.strip()
-    ]
+    if text.endswith((".txt", ".names")) or _is_file(text):
+        return [line.strip() for line in read_text(Path(text)).splitlines() if line.strip()]
+    return [name.strip() or None for name in text.rstrip(", ").split(",")]
 
 
 def read_label_map(text: str) -> dict[str, str | None]:
-    """From `data=model,data=model`, or a JSON or YAML file of the same pairs."""
-    if "=" in text and not (len(text) < 250 and Path(text).is_file()):
-        pairs = dict(item.partition("=")[::2] for item in text.split(","))
+    """A `label_map`.
+
+    Args:
+        text: `data=model,data=model`, or a JSON or YAML file of the same pairs.
+
+    Example:
+        >>> read_label_map("human=person,auto=")
+        {'human': 'person', 'auto': None}
+    """
+    if "=" in text and not _is_file(text):
+        items = [item for item in text.split(",") if item.strip()]
+        if bare := [item for item in items if "=" not in item]:
+            raise ValueError(f"--label-map has {bare[0]!r} without `=`; write data=model")
+        pairs = dict(item.split("=", 1) for item in items)
     else:
         pairs = (read_json if text.endswith(".json") else read_yaml)(Path(text))
-    if not isinstance(pairs, dict) or not all(
-        isinstance(new, str | None) for new in pairs.values()
-    ):
+    if not isinstance(pairs, dict) or any(isinstance(new, list | dict) for new in pairs.values()):
         raise ValueError(
             f"{text} must map the data's class names to the model's, such as human: person"
         )
-    return {old.strip(): (new or "").strip() or None for old, new in pairs.items()}
+    texts = {old.strip(): "" if new is None else str(new).strip() for old, new in pairs.items()}
+    return {old: new or None for old, new in texts.items()}
 
 
-def _key(name: str | None) -> str:
-    plain = re.sub(r"[\s_-]+", "", (name or "").casefold())
+def _is_file(text: str) -> bool:
+    return os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises on a name too long
+
+
+def _key(name: str | int | None) -> str:
+    plain = re.sub(r"[\s_-]+", "", "" if name is None else str(name).casefold())
     return _SPELLINGS.get(plain, plain)
 
 
-def _listed(names: Sequence[str | None], most: int = 100) -> str:
+def _listed(names: Iterable[str | None], most: int = 100) -> str:
     real = [name for name in names if name]
     return ", ".join(real[:most]) + (f" and {len(real) - most} more" if len(real) > most else "")

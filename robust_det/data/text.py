@@ -15,6 +15,10 @@ MAX_FILE_BYTES = 2 << 30  # COCO's train2017 annotations are 450 MB
 MAX_YAML_BYTES = 4 << 20
 MAX_NESTING = 100
 
+_REGULAR = ("image", "area", "annotation", "detection", "file", "row")
+_SINGULAR = {"boxes": "box", "classes": "class", "categories": "category"}
+_SINGULAR |= {f"{noun}s": noun for noun in _REGULAR}
+
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -114,3 +118,11 @@ def identity(value: Any) -> int | str:
         return value
     text = str(value).strip()
     return int(text.partition(".")[0]) if re.fullmatch(r"[+-]?[0-9]{1,30}(\.0*)?", text) else text
+
+
+def counted(count: int, things: str) -> str:
+    """The count before a plural phrase, which becomes singular for 1."""
+    if count == 1:
+        things = re.sub("|".join(_SINGULAR), lambda word: _SINGULAR[word[0]], things, count=1)
+        things = things.replace(" their ", " its ")
+    return f"{count} {things}"
