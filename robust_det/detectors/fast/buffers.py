@@ -36,9 +36,7 @@ class Mask:
         out = gradient if in_place else empty(*self.shape)
         strips = gradient.reshape(-1).split(_STRIP), out.view(-1).split(_STRIP), self._strips
         for source, target, bits in zip(*strips, strict=True):
-            np.multiply(
-                source.numpy(), np.unpackbits(bits, count=len(source)), out=target.as_dict()
-            )
+            np.multiply(source.numpy(), np.unpackbits(bits, count=len(source)), out=target.numpy())
         return out
 
     def unpacked(self) -> Tensor:

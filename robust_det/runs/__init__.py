@@ -1,0 +1,1 @@
+"""The run folder: its format, its identity, and the processes that share it."""
