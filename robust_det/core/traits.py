@@ -1,0 +1,27 @@
+"""What the rest of the package may ask about an attack, in place of its name."""
+
+from msgspec import Struct
+
+from robust_det.core.options import Count
+
+
+class Traits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Stored with each run, so that a report needs none of the attack's code.
+
+    Args:
+        gradients: it needs the model's gradient.
+        baseline: it is simple, and should not beat an iterative attack.
+        moves_boxes: the objects are elsewhere afterwards.
+        rounds: passes over the data, each of which may read what the earlier ones found.
+        power: what the attacker may do, in words, if no eps bounds it.
+
+    Example:
+        >>> class Blur(Attack):
+        ...     traits = Traits(gradients=False, power="blur each image")
+    """
+
+    gradients: bool = True
+    baseline: bool = False
+    moves_boxes: bool = False
+    rounds: Count = 1
+    power: str = ""
