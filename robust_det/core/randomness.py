@@ -2,12 +2,16 @@
 
 import hashlib
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
+
+GLOBAL_STATE = threading.RLock()
+"""Held while the global generators are seeded, so that threads do not draw from each other's."""
 
 
 def derive_seed(*parts: object) -> int:
@@ -33,17 +37,29 @@ def kept_torch_state(device: torch.device) -> Iterator[None]:
 @contextmanager
 def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
     """Seed the global generators for code that takes no generator, then put them back."""
-    device = torch.device(device)
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with GLOBAL_STATE, seeded_unlocked(seed, torch.device(device)):
+        yield
+
+
+@contextmanager
+def seeded_unlocked(seed: int, device: torch.device) -> Iterator[None]:
+    """For a user's code, which may start threads that need the lock."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()
+        generators.append(torch.cuda.default_generators[device.index or 0])
+    with GLOBAL_STATE:
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        torch_states = [generator.get_state() for generator in generators]
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        for generator in generators:
+            generator.manual_seed(seed)
     try:
-        with kept_torch_state(device):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                with torch.cuda.device(device):
-                    torch.cuda.manual_seed(seed)
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        with GLOBAL_STATE:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            for generator, state in zip(generators, torch_states, strict=True):
+                generator.set_state(state)
