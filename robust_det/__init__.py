@@ -7,7 +7,8 @@ from robust_det.version import __version__
 
 if TYPE_CHECKING:
     from robust_det.api import evaluate, train_patch
-    from robust_det.detectors import Adapter, Candidates, list_models
+    from robust_det.core.instances import Instances
+    from robust_det.detectors import Adapter, Candidates, Detector, list_models
     from robust_det.detectors.conformance import check_adapter
     from robust_det.estimator import RobustDetector
     from robust_det.report.results import Results
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Adapter",
     "Candidates",
+    "Detector",
+    "Instances",
     "Results",
     "RobustDetector",
     "__version__",
@@ -25,9 +28,12 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `robust-det --help` does not wait for torch.
+_PACKAGES = ("attacks", "data", "ops", "report")
 _HOMES = {
     "Adapter": "detectors",
     "Candidates": "detectors",
+    "Detector": "detectors",
+    "Instances": "core.instances",
     "Results": "report.results",
     "RobustDetector": "estimator",
     "check_adapter": "detectors.conformance",
@@ -37,8 +43,12 @@ _HOMES = {
 }
 
 
+def __dir__() -> list[str]:
+    return [*__all__, *_PACKAGES]
+
+
 def __getattr__(name: str) -> Any:
-    if name in ("attacks", "data", "ops", "report"):
+    if name in _PACKAGES:
         return import_module(f"robust_det.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'robust_det' has no attribute {name!r}")

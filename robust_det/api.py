@@ -1,50 +1,50 @@
-"""The two long jobs, as one call each: evaluating a detector and training a patch."""
+"""The long jobs, as one call each."""
 
-import sys
+import logging
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from msgspec.structs import fields
 
 from robust_det.attacks.patch import Placement
-from robust_det.attacks.threat import read_norm
-from robust_det.core.specs import describe
-from robust_det.data import Dataset, load_dataset
-from robust_det.data.in_memory import from_pairs
+from robust_det.core import defaults
+from robust_det.core.messages import shown
+from robust_det.core.options import Natural, check_value
+from robust_det.core.specs import parse_eps, parse_norm
+from robust_det.data.discover import as_dataset
+from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
-from robust_det.evaluation import provenance
+from robust_det.evaluation.launch import Launch
 from robust_det.evaluation.plan import Plan
-from robust_det.evaluation.runner import Runner, Work
-from robust_det.evaluation.worker import Crafter, Worker
-from robust_det.objectives import read_objective
 from robust_det.report.results import Results, rebuild
-from robust_det.runs.distributed import joined, team_size
+from robust_det.runs.distributed import world_size
 from robust_det.runs.folder import RunFolder
-from robust_det.training import patch as patch_training
+from robust_det.runs.schema import AttackSettings
+from robust_det.training.patch import PatchTraining
 
-_GPU_LOADERS = 4
+logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode(False)
+@shown()
 def evaluate(
-    detector: RobustDetector,
-    data: Any = None,
+    detector: RobustDetector | Detector,
+    data: object = None,
     *,
-    attacks: str | Sequence[str] = "apgd",
-    eps: float | str | Sequence[float | str] = "2/255",
-    steps: int = 10,
-    objective: Any = None,
-    norm: Any = "inf",
-    threat: str = "stored",
+    attacks: object = defaults.ATTACK,
+    eps: float | str | Sequence[float | str] = defaults.EPS,
+    steps: int = defaults.STEPS,
+    objective: object = None,
+    norm: str | float = defaults.NORM,
+    threat: str = defaults.THREAT,
     mask: str | None = None,
-    source: RobustDetector | None = None,
+    source: RobustDetector | Detector | None = None,
     patch: str | Path | None = None,
     every_step: bool = False,
+    max_detections: int = defaults.MAX_DETECTIONS,
     limit: int | None = None,
     label_map: Mapping[str, str | None] | None = None,
     data_classes: Sequence[str | None] | None = None,
@@ -54,151 +54,125 @@ def evaluate(
     progress: bool = True,
     command: str | None = None,
 ) -> Results:
-    """Score `detector` on `data`, clean and under each attack, into the run folder `out`.
+    """Score a detector, clean and under each attack. With the same `out`, it resumes.
 
-    `data` is whatever `--data` takes, a `robust_det.data.Dataset`, or any torch `Dataset` of
-    (image, target), whose labels `data_classes` names. The options are those of `robust-det evaluate`;
-    `eps` is for pixels in [0, 1]. Called again with the same `out`, it computes only what is missing.
+    Args:
+        detector: the model as it is deployed.
+        data: whatever `--data` takes, a `robust_det.data.Dataset`, or a torch `Dataset` of
+            (image, target). By default, four bundled photos.
+        attacks: one or a list of: a spec such as "apgd:steps=20" or "module:Name:k=3", an attack
+            object or class of ours or of ART's, or a function. "none" scores clean images only.
+        eps: one budget or several, for pixels in [0, 1]. An attack object keeps its own.
+        steps, objective: for each attack that has them and is not given its own.
+        norm, threat, mask: the threat model: "inf" or 2; "stored" or "resized"; None or "objects".
+        source: for transfer, the only model that the attacker knows.
+        patch: the PNG for the attack "patch".
+        every_step: record AP by step for ART's attacks too.
+        max_detections: how many of a class count in an image.
+        limit: how many images to take from the start.
+        label_map: the model's name for a class of the data, or None to leave it out.
+        data_classes: the name of each label of a torch `Dataset`.
+        save_images: write the attacked images as PNGs.
+        out: the run folder; by default a new one under runs/.
+        loaders: threads that decode images ahead.
+        progress: show progress bars and what was read.
+        command: what the report shows for repeating the run.
+
+    Example:
+        >>> detector = RobustDetector("retinanet_resnet50_fpn")
+        >>> results = evaluate(detector, "labels.json", attacks=["pgd", "auto"], eps="4/255")
+        >>> results["attacks"][1]["metrics"]["AP"]
     """
-    if not isinstance(detector, RobustDetector):
-        raise ValueError(
-            "evaluate takes a RobustDetector; wrap your model as RobustDetector(model)"
-        )
-    if out is None and team_size() > 1:
-        raise ValueError(
-            "several workers need one folder that all of them can reach; give it as --out"
-        )
-    plan, crafted_on = (
-        Plan(steps, objective, read_norm(norm), threat, mask, every_step),
-        source or detector,
+    if out is None and world_size() > 1:
+        raise ValueError("several workers need one folder that all can reach; give it as --out")
+    settings = _checked_settings(
+        steps=steps,
+        norm=parse_norm(norm),
+        threat=threat,
+        mask=mask,
+        every_step=every_step,
+        max_detections=max_detections,
     )
-    specs = [attacks] if isinstance(attacks, str) else attacks
-    budgets = [eps] if isinstance(eps, str | float | int) else eps
-    wanted = plan.rows(specs, budgets, patch, defended=bool(crafted_on.preprocessing_defences))
-    _check_combination(plan, [row.name for row in wanted], source, save_images)
-    if objective is not None:
-        read_objective(objective, crafted_on.classes)
-    built = [(row, plan.attack(row, crafted_on, patch)) for row in wanted if row.name != "auto"]
-
-    dataset = _read(data, limit, data_classes)
-    classes = provenance.match_model(dataset, detector, label_map)
-    truths = provenance.truths_of(dataset, classes)
-    aims = (
-        provenance.truths_of(dataset, provenance.match_model(dataset, source, label_map))
-        if source
-        else truths
+    folder = RunFolder(Path(out).expanduser()) if out else None
+    plan = Plan(
+        detector=_pinned(detector),
+        source=None if source is None else _pinned(source),
+        attacks=_listed(attacks),
+        budgets=[parse_eps(each, settings.norm) for each in _listed(eps)],
+        settings=settings,
+        objective=objective,
+        patch=patch,
+        save_images=check_value(save_images, bool, "evaluate: save_images"),
+        stored=folder.manifest().attacks if folder and folder.started else [],
     )
-    truth = provenance.truth_document(dataset, classes, truths)
-    pngs = [image["png"] for image in truth["images"]]
-    notes = [dataset.summary(), *classes.notes]
-    folder = RunFolder(Path(out).expanduser() if out else _new_folder())
-
-    with joined(detector.device) as team, ExitStack() as held:
-
-        def begin() -> tuple[Any, Work]:
-            settings = _settings(detector, objective) | provenance.data_settings(dataset, truth)
-            settings |= asdict(replace(plan, objective=None)) | {"objective": settings["objective"]}
-            settings["source"] = source and _settings(source, objective)
-            about = {
-                "source": dataset.source,
-                "labelled": dataset.labelled,
-                "boxes": dataset.boxes_read,
-            }
-            held.enter_context(folder.locked())
-            header = {"settings": settings, "data": about | {"notes": notes}}
-            folder.begin(
-                header, provenance.launch_facts(detector, command, team.size), truth, wanted
-            )
-            rows = [row for row in folder.rows() if any(row.same_work(each) for each, _ in built)]
-            return rows, Work.left_in(folder, rows, pngs, save_images)
-
-        if progress and team.leads:
-            print(*notes, f"Writing to {folder.path}", sep="\n", file=sys.stderr)
-        rows, work = team.from_leader(begin)
-        by_key = {row.key: attack for row in rows for each, attack in built if row.same_work(each)}
-        worker = Worker(
-            detector, truths if dataset.labelled else None, Crafter(crafted_on, aims, by_key), plan
-        )
-        loaders = (
-            loaders if loaders is not None else _GPU_LOADERS * (detector.device.type == "cuda")
-        )
-        runner = Runner(worker, folder, rows, pngs if save_images else None)
-        runner.run(dataset, work.share(team.rank, team.size), loaders, progress and team.leads)
-        team.wait()
-        return team.from_leader(lambda: rebuild(folder.path))
+    plan.check()
+    if check_value(loaders, Natural | None, "evaluate: loaders") is None:
+        loaders = defaults.GPU_LOADERS * (plan.detector.device.type == "cuda")
+    dataset = as_dataset(data, limit, data_classes)
+    launch = Launch(plan, dataset, label_map, loaders or 0, progress, command)
+    path = folder.path if folder else _new_folder()
+    return launch.run(RunFolder(path), lambda: rebuild(path))
 
 
 @torch.inference_mode(False)
+@shown()
 def train_patch(
-    detector: RobustDetector,
-    data: Any = None,
+    detector: RobustDetector | Detector,
+    data: object = None,
     *,
     out: str | Path | None = None,
-    size: int = 32,
-    scale: float = Placement.scale,
+    size: int = defaults.PATCH_SIZE,
+    scale: float = defaults.PATCH_SCALE,
     at: tuple[float, float] | None = None,
-    epochs: int = 10,
-    learning_rate: float = 0.1,
-    smoothness: float = 0.02,
-    objective: Any = None,
+    epochs: int = defaults.PATCH_EPOCHS,
+    learning_rate: float = defaults.PATCH_LEARNING_RATE,
+    smoothness: float = defaults.PATCH_SMOOTHNESS,
+    objective: object = None,
     limit: int | None = None,
     label_map: Mapping[str, str | None] | None = None,
     data_classes: Sequence[str | None] | None = None,
     progress: bool = True,
 ) -> Path:
-    """Train a universal patch and return its PNG. The options are those of `robust-det patch`.
+    """Train a universal patch and return its PNG. With the same `out`, it goes on from there.
 
-    Called again with the same `out`, it goes on from where it stopped, also to further `epochs`.
+    Args:
+        detector, data, objective, limit, label_map, data_classes, progress: as for `evaluate`.
+        out: the folder for patch.png; by default a new one under runs/.
+        size: the patch's side in pixels.
+        scale: its side on the image, as a share of the object's, or with `at` of the image's.
+        at: a fixed centre (x, y) as fractions of the image; by default it is on each object.
+        epochs, learning_rate: of Adam, with one image a step.
+        smoothness: the weight of the total variation.
+
+    Example:
+        >>> patch = train_patch(detector, "train.json", epochs=5)
+        >>> evaluate(detector, "test.json", attacks="patch", patch=patch)
     """
-    recipe = patch_training.Recipe(Placement(scale, at), size, learning_rate, smoothness, objective)
-    dataset = _read(data, limit, data_classes)
-    if not dataset.labelled:
-        raise ValueError(f"{dataset.source} has no labels; a patch is trained on labelled images")
-    classes = provenance.match_model(dataset, detector, label_map)
-    truths = provenance.truths_of(dataset, classes)
-    settings = _settings(detector, objective)
-    settings |= provenance.data_settings(
-        dataset, provenance.truth_document(dataset, classes, truths)
+    recipe = Placement(scale, at), size, epochs, learning_rate, smoothness, objective
+    training = PatchTraining(
+        _pinned(detector), as_dataset(data, limit, data_classes), label_map, *recipe
     )
-    folder = Path(out).expanduser() if out else _new_folder()
-    if progress:
-        print(dataset.summary(), *classes.notes, f"Writing to {folder}", sep="\n", file=sys.stderr)
-    return patch_training.train(
-        detector, dataset, truths, recipe, epochs, folder, settings, progress
-    )
+    return training.run(Path(out).expanduser() if out else _new_folder(), progress)
 
 
-def _read(data: Any, limit: int | None, classes: Sequence[str | None] | None) -> Dataset:
-    if data is None or isinstance(data, str | Path):
-        return load_dataset(data, limit=limit)
-    return data.head(limit) if isinstance(data, Dataset) else from_pairs(data, classes, limit)
+def _pinned(detector: object) -> Detector:
+    if isinstance(detector, RobustDetector):
+        detector = detector.detector
+    if not isinstance(detector, Detector):
+        raise ValueError("this takes a RobustDetector; wrap your model as RobustDetector(model)")
+    return detector.pin()
 
 
-def _settings(detector: RobustDetector, objective: Any) -> dict[str, Any]:
-    if objective is None and detector.objective != "training":
-        objective = detector.objective
-    own = {
-        name: getattr(detector, name)
-        for name in ("attack_losses", "seed", "precision", "tuned", "draws")
-    }
-    return (
-        provenance.model_settings(detector) | own | {"objective": objective and describe(objective)}
+def _checked_settings(**given: object) -> AttackSettings:
+    kinds = {field.name: field.type for field in fields(AttackSettings)}
+    return AttackSettings(
+        **{k: check_value(v, kinds[k], f"evaluate: {k}") for k, v in given.items()}
     )
 
 
-def _check_combination(
-    plan: Plan, names: list[str], source: RobustDetector | None, save_images: bool
-) -> None:
-    if plan.threat == "resized" and save_images:
-        raise ValueError(
-            "a PNG cannot hold the resized float image; drop --save-images or --threat resized"
-        )
-    if source is not None and plan.threat == "resized":
-        raise ValueError("two models resize differently, so transfer needs --threat stored")
-    if source is not None and "spatial" in names:
-        raise ValueError(
-            "spatial moves the source model's boxes, so it cannot be transferred; drop --source-model"
-        )
+def _listed(one_or_many: object) -> list:
+    is_many = hasattr(one_or_many, "__iter__") and not isinstance(one_or_many, str | type)
+    return list(one_or_many) if is_many else [one_or_many]  # type: ignore[call-overload]
 
 
 def _new_folder() -> Path:
@@ -207,5 +181,5 @@ def _new_folder() -> Path:
     try:
         Path("runs", name).mkdir()
     except FileExistsError:
-        return Path("runs", Path(tempfile.mkdtemp(prefix=f"{name}_", dir="runs")).name)
+        name = Path(tempfile.mkdtemp(prefix=f"{name}_", dir="runs")).name
     return Path("runs", name)

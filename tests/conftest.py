@@ -33,7 +33,7 @@ def reports_without_figures(request):
     """Drawing takes far longer than a toy run, so only the tests of the report pay for it."""
     with pytest.MonkeyPatch.context() as patch:
         for name in ("_charts", "_gallery") if request.module.__name__ != "test_report" else ():
-            patch.setattr(page, name, lambda *_: "")
+            patch.setattr(page, name, lambda *_: ())
         yield
 
 

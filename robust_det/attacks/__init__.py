@@ -1,9 +1,23 @@
-"""Attacks on a `RobustDetector`. Each is an ART `EvasionAttack` with `generate(x, y)`."""
+"""Attacks on a detector. Each is an ART `EvasionAttack` with `generate(x, y)`."""
 
 from robust_det.attacks.apgd import APGD
+from robust_det.attacks.base import Attack, Batch, PixelAttack
 from robust_det.attacks.black_box import Noise, Square
 from robust_det.attacks.patch import Patch
 from robust_det.attacks.suite import Auto
 from robust_det.attacks.transforms import Color, Spatial
+from robust_det.core.traits import Traits
 
-__all__ = ["APGD", "Auto", "Color", "Noise", "Patch", "Spatial", "Square"]
+__all__ = [
+    "APGD",
+    "Attack",
+    "Auto",
+    "Batch",
+    "Color",
+    "Noise",
+    "Patch",
+    "PixelAttack",
+    "Spatial",
+    "Square",
+    "Traits",
+]

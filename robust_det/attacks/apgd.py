@@ -1,64 +1,46 @@
 """Projected gradient ascent with no step size to choose."""
 
-from typing import Any
+from typing import Literal
 
-from torch import Tensor
-
-from robust_det.attacks.base import PixelAttack
-from robust_det.attacks.loop import Schedule, ascend
+from robust_det.attacks.base import Batch, Batched, PixelAttack
+from robust_det.attacks.loop import Schedule, ascend, by_detections, by_objective
 from robust_det.attacks.outcome import Outcome
-from robust_det.core.instances import Instances
-from robust_det.detectors.pipeline import Pipeline
-from robust_det.estimator import RobustDetector
-from robust_det.objectives import Fabricate, Mislabel
+from robust_det.core import defaults
+from robust_det.core.options import Count, Natural, Share
+from robust_det.core.registry import ATTACKS
+from robust_det.detectors.detector import Detector
 
 
-class APGD(PixelAttack):
-    """The strongest single attack here. It takes `steps` gradients for each of `restarts` runs.
+@ATTACKS.register("apgd")
+class APGD(Batched, PixelAttack):
+    """Gradient ascent with momentum on any objective, keeping the best iterate.
 
-    Every gradient is taken at an image already rounded to 8 bits, and the iterate kept is the one whose
-    real detections are worst. With `keep="objective"` it is the one with the highest objective, which is
-    the default where the aim is not a lower AP: for `fabricate`, and `mislabel` with a chosen class.
+    Every gradient is taken at an image already rounded to 8 bits.
+
+    Args:
+        estimator, eps, norm, quantize: as for `PixelAttack`.
+        steps: gradients for each run.
+        objective: by default the estimator's, or else "ap".
+        momentum: the share of the last step's direction that the next one keeps.
+        random_start: whether the first run starts from noise, as later ones do.
+        restarts: runs in all.
+        keep: the iterate whose "detections" are worst, or whose "objective" is highest. The
+            second is the default for an objective that does not aim at a lower AP.
+
+    Example:
+        >>> attacked = APGD(detector, eps=2 / 255, objective="vanish").generate(x, y)
     """
 
-    attack_params = [  # noqa: RUF012
-        *PixelAttack.attack_params,
-        *("steps", "objective", "momentum", "random_start", "restarts", "keep"),
-    ]
+    steps: Natural = defaults.STEPS
+    objective: object = None
+    momentum: Share = Schedule.momentum
+    random_start: bool = False
+    restarts: Count = 1
+    keep: Literal["detections", "objective"] | None = None
 
-    def __init__(
-        self,
-        estimator: RobustDetector,
-        eps: float | None = None,
-        *,
-        norm: Any = "inf",
-        steps: int = 10,
-        objective: Any = None,
-        momentum: float = Schedule.momentum,
-        random_start: bool = False,
-        restarts: int = 1,
-        keep: str | None = None,
-        quantize: bool = True,
-    ) -> None:
-        super().__init__(estimator, eps, norm=norm, quantize=quantize)
-        self.steps, self.objective, self.momentum = steps, objective, momentum
-        self.random_start, self.restarts, self.keep = random_start, restarts, keep
-        self._schedule()
-
-    def _schedule(self) -> Schedule:
-        if self.keep not in (None, "detections", "objective"):
-            raise ValueError(f"keep must be 'detections' or 'objective', not {self.keep!r}")
-        return Schedule(self.steps, self.restarts, self.random_start, self.momentum)
-
-    def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
-    ) -> list[Outcome]:
-        aim = pipeline.objective
-        beside_ap = isinstance(aim, Fabricate) or (
-            isinstance(aim, Mislabel) and aim.label is not None
-        )
-        by_objective = self.keep == "objective" if self.keep else beside_ap
-        results = ascend(
-            pipeline, self._spaces(images, targets, masks), self._schedule(), by_objective
-        )
-        return [outcome for outcome, _ in results]
+    def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        lowers_ap = getattr(detector.objective, "lowers_ap", True)
+        keep = self.keep or ("detections" if lowers_ap else "objective")
+        judge = by_detections if keep == "detections" else by_objective
+        schedule = Schedule(self.steps, self.restarts, self.random_start, self.momentum)
+        return [outcome for outcome, _ in ascend(detector, self.spaces(batch), schedule, judge)]

@@ -1,110 +1,314 @@
-"""From ART's `generate(x, y)` to tensors on the device, and back."""
+"""What an attack is: declared options, traits, and one method that works on tensors."""
 
+import inspect
 import warnings
-from abc import abstractmethod
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from art.attacks.attack import EvasionAttack
 from torch import Tensor
 
-from robust_det.attacks.outcome import Outcome
-from robust_det.attacks.threat import Ball, PixelSpace, object_mask, read_norm
+from robust_det.attacks.outcome import Outcome, gradient_health
+from robust_det.attacks.threat import Ball, PixelSpace, object_mask
+from robust_det.core import defaults
 from robust_det.core.instances import Instances
-from robust_det.detectors.pipeline import Pipeline
+from robust_det.core.options import Positive, check_fields, check_options, parameters
+from robust_det.core.randomness import image_seed, seeded_unlocked
+from robust_det.core.specs import LEVELS, format_eps, parse_norm, parse_number
+from robust_det.core.traits import Traits
+from robust_det.detectors.batching import grouped
+from robust_det.detectors.detector import Detector, Step
 from robust_det.estimator import RobustDetector
-from robust_det.objectives import LowerAP, read_objective
+from robust_det.estimator.art_estimator import Targets, warn_of_ignored
+from robust_det.estimator.pixels import Images
+from robust_det.metrics.matching import Matches, matched
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+    dataclass_transform = lambda **_: lambda kind: kind  # noqa: E731
 
 
-class DetectorAttack(EvasionAttack):
-    _estimator_requirements = (RobustDetector,)
-    objective: Any = None
+@dataclass(frozen=True)
+class Batch:
+    """The images that one call of `Attack.run` works on. Each list has an entry for each.
 
-    def __init__(self, estimator: RobustDetector) -> None:
-        super().__init__(estimator=estimator)
+    Args:
+        images: (3, H, W) tensors in [0, 1], on the device.
+        targets: their objects, under the model's labels.
+        masks: the pixels that may change, or None for all.
+        lessons: what `Attack.review` made of the earlier rounds; None in the first.
+        round: counted from 0.
 
-    def generate(self, x: Any, y: Any = None, **kwargs: Any) -> Any:
-        """The attacked images, in the type, layout and units of `x`.
+    Example:
+        >>> gradients = detector.gradients(batch.images, batch.targets)
+    """
 
-        Without `y`, the targets are the model's own confident detections. `mask` confines the change:
-        it is "objects", one (H, W) array, or one for each image.
-        """
-        estimator, mask = self.estimator, kwargs.get("mask")
-        with torch.inference_mode(False):
-            images = [image.detach().clamp(0, 1) for image in estimator._pixels.read(x)]
-            targets = estimator._targets(estimator.predict(x) if y is None else y, len(images))
-            if mask is not None and not isinstance(mask, str):
-                mask = estimator._pixels.read_masks(mask, images)
-            outcomes = self._run(estimator._pipeline(), images, targets, mask)
-        if failed := sum(each.nan_gradients + each.zero_gradients for each in outcomes):
-            message = (
-                f"{failed} gradients were NaN or all zero, so these images do not show robustness"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self._finish(outcomes)
-        return estimator._pixels.write_images([each.image for each in outcomes], x)
+    images: list[Tensor]
+    targets: list[Instances]
+    masks: list[Tensor | None]
+    lessons: list
+    round: int = 0
 
-    def _run(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], mask: Any
-    ) -> list[Outcome]:
+    @classmethod
+    def of(cls, images: list[Tensor], targets: list[Instances], mask: object = None) -> "Batch":
+        """`mask` is None, "objects", or a list."""
+        masks: list[Tensor | None] = mask if isinstance(mask, list) else [None] * len(images)
         if isinstance(mask, str):
             if mask != "objects":
                 raise ValueError(f"unknown mask {mask!r}; use 'objects' or arrays")
-            mask = [object_mask(*pair) for pair in zip(images, targets, strict=True)]
-        with torch.enable_grad():
-            return self._attack(
-                self._aimed(pipeline), images, targets, mask or [None] * len(images)
-            )
+            masks = list(map(object_mask, images, targets))
+        return cls(images, targets, masks, [None] * len(images))
 
-    @abstractmethod
-    def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
-    ) -> list[Outcome]: ...
-
-    def _finish(self, outcomes: list[Outcome]) -> None:
-        """A place to keep what `generate` does not return."""
-
-    def _aimed(self, pipeline: Pipeline) -> Pipeline:
-        """The attack's own objective, else the estimator's; the training loss must be asked for."""
-        if self.objective is not None:
-            return replace(
-                pipeline, objective=read_objective(self.objective, self.estimator.classes)
-            )
-        return replace(pipeline, objective=pipeline.objective or LowerAP())
+    def select(self, rows: Sequence[int]) -> "Batch":
+        columns = self.images, self.targets, self.masks, self.lessons
+        return Batch(*([column[row] for row in rows] for column in columns), self.round)  # type: ignore
 
 
-class PixelAttack(DetectorAttack):
-    """`eps` is in the estimator's units, as in ART; by default it is 2 of 255 levels."""
+@dataclass_transform(eq_default=False, kw_only_default=True)
+class _Declared(EvasionAttack):
+    """Makes each subclass a dataclass, whose annotated attributes are its options."""
 
-    attack_params = [*EvasionAttack.attack_params, "eps", "norm", "quantize"]  # noqa: RUF012
+    def __init_subclass__(cls) -> None:
+        if "__init__" not in vars(cls) and inspect.get_annotations(cls):
+            dataclass(cls, eq=False, repr=False, kw_only=True)
+        cls.attack_params = [name for name in parameters(cls) if name != "estimator"]
 
-    def __init__(
-        self,
-        estimator: RobustDetector,
-        eps: float | None = None,
-        *,
-        norm: Any = "inf",
-        quantize: bool = True,
-    ) -> None:
-        super().__init__(estimator)
-        self.eps = self._span * 2 / 255 if eps is None else eps
-        self.norm, self.quantize = norm, quantize
-        self._ball()
+
+class Attack(_Declared):
+    """Subclass this, declare options as annotated attributes, and write `run`.
+
+    It is an ART `EvasionAttack`. For a change bounded by eps, subclass `PixelAttack`.
+
+    Args:
+        estimator: the detector that `generate` attacks. `evaluate` needs none.
+
+    Example:
+        >>> class Darken(Attack):
+        ...     traits = Traits(gradients=False, power="darken each image")
+        ...     factor: float = 0.5
+        ...
+        ...     def run(self, detector, batch):
+        ...         return [image * self.factor for image in batch.images]
+    """
+
+    estimator: RobustDetector = field(default=None, kw_only=False)  # type: ignore[assignment]
+
+    traits: ClassVar[Traits] = Traits()
+    default_objective: ClassVar[object] = "ap"
+    inherits: ClassVar[tuple[str, ...]] = ("eps", "norm", "quantize", "steps", "objective")
+    """The options that it takes from the run, where it has them and they are not given."""
+    controls: ClassVar[tuple[str, ...]] = ()
+    """Attacks that are always run beside it, with the same options."""
+    _estimator_requirements = (RobustDetector,)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.estimator, RobustDetector | None):
+            raise ValueError("an attack takes a RobustDetector; wrap the model in one")
+        self._estimator, self._targeted = self.estimator, False
+        self._summary_writer_arg, self._summary_writer = False, None
+        self._check_params()
+
+    @classmethod
+    def build(
+        cls, estimator: RobustDetector, options: Mapping[str, object], run: Mapping[str, object]
+    ) -> "Attack":
+        """With the options that a user typed, and what it inherits from the `run`."""
+        inherited = {name: run[name] for name in cls.inherits if name in run}
+        inherited = {name: value for name, value in inherited.items() if name in cls.attack_params}
+        checked = check_options(cls, {**inherited, **options}, cls.__name__, given=1)
+        return cls(estimator, **checked)
+
+    def run(self, detector: Detector, batch: Batch) -> Sequence[Tensor | Outcome]:
+        """The attacked images. `detector` has this attack's objective."""
+        raise NotImplementedError(f"{type(self).__name__} must define run(self, detector, batch)")
+
+    def review(self, rounds: list[list[Matches]]) -> object:
+        """What the next round gets as its lesson, from each earlier round's matches."""
+        return None
+
+    def batch_key(self, image: Tensor) -> Hashable:
+        """Images with equal keys share a call of `run`. By default each is alone."""
+        return id(image)
+
+    @property
+    def ball(self) -> Ball | None:
+        """The budget, for pixels in [0, 1], if it has one."""
+        return None
+
+    @property
+    def digest(self) -> str | None:
+        """What tells this attack from another with the same options."""
+        return f"v{self.version}" if hasattr(self, "version") else None
+
+    def uses(self, option: str) -> bool:
+        """Whether this option of the run has any effect on it."""
+        return option in self.inherits and option in self.attack_params
+
+    def members(self, estimator: RobustDetector) -> list[tuple[str, "Attack"]]:
+        """For a suite, the attacks that it chooses among, each with its spec."""
+        return []
+
+    def aim(self, detector: Detector) -> Detector:
+        """The detector that `run` gets."""
+        return self.aimed_at(getattr(self, "objective", None), detector)
+
+    @classmethod
+    def aimed_at(cls, own: object, detector: Detector) -> Detector:
+        """The attack's `own` objective, else one that the detector was given, else the default."""
+        if own is None and detector.objective != "training":
+            return detector
+        return detector.with_objective(cls.default_objective if own is None else own)
+
+    def generate(self, x: Images, y: Targets | None = None, **kwargs: object) -> Images:
+        """The attacked images, in the type, layout and units of `x`.
+
+        Without `y`, the targets are the model's own confident detections. `mask` confines the
+        change: it is "objects", one (H, W) array, or one for each image.
+        """
+        if (estimator := self.estimator) is None:
+            raise ValueError(f"generate needs a detector: write {type(self).__name__}(detector)")
+        mask = kwargs.pop("mask", None)
+        warn_of_ignored(kwargs, "generate")
+        pixels = replace(estimator.pixels, slack=1e-3)  # clipping would count against the budget
+        with torch.inference_mode(False):
+            images = [image.detach().clamp(0, 1) for image in pixels.read(x)]
+            _, targets = estimator.read(x, estimator.predict(x) if y is None else y)
+            if mask is not None and not isinstance(mask, str):
+                mask = pixels.read_masks(mask, images)
+            outcomes = self.run_alone(estimator.detector.pin(), Batch.of(images, targets, mask))
+        self._report(outcomes)
+        return pixels.write_images([each.image for each in outcomes], x)
+
+    def run_alone(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        """Every round, with each image as a data set of its own, and the budget enforced."""
+        outcomes: list[Outcome] = []
+        history: list[list[list[Matches]]] = [[] for _ in batch.images]
+        for index in range(self.traits.rounds):
+            if index:
+                answers = detector.detect([each.image for each in outcomes], "choose")
+                for rounds, found, target in zip(history, answers, batch.targets, strict=True):
+                    rounds.append([matched(found.numpy(), target.numpy())])
+                batch = replace(batch, lessons=list(map(self.review, history)), round=index)
+            earlier, outcomes = outcomes, self.run_round(detector, batch)
+            for outcome, before in zip(outcomes, earlier, strict=False):
+                outcome.add_effort(before)
+            for outcome, image in zip(outcomes, batch.images, strict=True):
+                if self.ball:
+                    outcome.image = self.ball.enforce(outcome.image, image)
+        return outcomes
+
+    def run_round(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        """`run`, seeded by the image, with its gradients counted and its answer checked."""
+        detector, outcomes = self.aim(detector), {}
+        for rows in grouped(map(self.batch_key, batch.images)):
+            part, log = batch.select(rows), list[list[Step]]()
+            watched = replace(detector, on_step=partial(self._watch, part, log))
+            seed = image_seed(part.images[0], detector.seed)
+            given = replace(part, images=[image.clone() for image in part.images])
+            with torch.enable_grad(), seeded_unlocked(seed, detector.device):
+                results = self.run(watched, given)
+            if results is None or len(results) != len(rows):
+                raise ValueError("an attack must return one image for each that it is given")
+            for index, (row, result) in enumerate(zip(rows, results, strict=True)):
+                outcomes[row] = self._outcome(result, part, index, log)
+        return [outcomes[row] for row in range(len(outcomes))]
+
+    def _watch(self, batch: Batch, log: list, targets: list[Instances], steps: list[Step]) -> None:
+        pairs = zip(steps, targets, strict=True)
+        log.append([(gradient_health(step, target), step.detections) for step, target in pairs])
+
+    def _outcome(self, result: object, batch: Batch, index: int, log: list) -> Outcome:
+        image, mask = batch.images[index], batch.masks[index]
+        outcome = result
+        if not isinstance(outcome, Outcome):
+            outcome = Outcome(torch.as_tensor(result).detach().to(image))
+            alone = len(batch.images) == 1
+            mine = [each for call in log for each in (call if alone else [call[index]])]
+            outcome.count([health for health, _ in mine])
+            if seen := [found for _, found in mine if found is not None]:
+                outcome.trace = [*seen, seen[-1]]  # the evaluator scores the last one itself
+        if outcome.image.shape != image.shape or not outcome.image.isfinite().all():
+            raise ValueError("the attack returned an image with NaN in it, or of another shape")
+        if mask is not None:
+            outcome.image = torch.where(mask, outcome.image, image)
+        return outcome
+
+    def _report(self, outcomes: list[Outcome]) -> None:
+        """Say or keep what `generate` does not return."""
+        if failed := sum(each.nan_gradients + each.zero_gradients for each in outcomes):
+            message = f"{failed} gradients were NaN or zero, so these images do not show robustness"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def _check_params(self) -> None:
+        check_fields(self, type(self).__name__)
+        if self.estimator is not None and self.traits.gradients:
+            self.aim(self.estimator.detector)  # which checks the objective
+
+
+class PixelAttack(Attack):
+    """An attack whose change is bounded by eps. What `run` returns is pulled back inside.
+
+    Args:
+        estimator: the detector that `generate` attacks. `evaluate` needs none.
+        eps: in the estimator's units, as in ART; by default 2 of 255 levels. Inside `run`,
+            `self.ball.eps` has it for pixels in [0, 1].
+        norm: "inf" or 2.
+        quantize: whether the change is in whole 8-bit levels.
+
+    Example:
+        >>> class Brighten(PixelAttack):
+        ...     def run(self, detector, batch):
+        ...         return [image + self.ball.eps for image in batch.images]
+    """
+
+    eps: Positive | None = field(default=None, kw_only=False)
+    _: KW_ONLY
+    norm: str | float = defaults.NORM
+    quantize: bool = True
+
+    def __post_init__(self) -> None:
+        if self.eps is None:
+            if parse_norm(self.norm) != "inf":
+                warnings.warn(
+                    "the default eps changes next to nothing in L2; give eps", stacklevel=3
+                )
+            self.eps = self._span * parse_number(defaults.EPS)
+        super().__post_init__()
+
+    @property
+    def ball(self) -> Ball:
+        return Ball(float(self.eps or 0) / self._span, parse_norm(self.norm), self.quantize)
+
+    def spaces(self, batch: Batch, kind: type[PixelSpace] = PixelSpace) -> list[PixelSpace]:
+        """Each image's ball, for the ascent loop."""
+        rows = zip(batch.images, batch.targets, batch.masks, strict=True)
+        return [kind(image, target, self.ball, mask) for image, target, mask in rows]
 
     @property
     def _span(self) -> float:
-        low, high = self.estimator.clip_values
-        return float(high - low)
+        return 1.0 if self.estimator is None else self.estimator.pixels.span
 
-    def _ball(self) -> Ball:
-        return Ball(self.eps / self._span, read_norm(self.norm), self.quantize)
+    def _report(self, outcomes: list[Outcome]) -> None:
+        super()._report(outcomes)
+        if (self.ball.eps - self.ball.radius) * LEVELS > 0.01:
+            used = format_eps(self.ball.radius)
+            message = f"eps is {used} on the 8-bit grid; pass quantize=False to use all of it"
+            warnings.warn(message, stacklevel=3)
 
-    def _spaces(
-        self, images: list[Tensor], targets: list[Instances], masks: list[Any]
-    ) -> list[PixelSpace]:
-        ball = self._ball()
-        return [
-            PixelSpace(x, target, ball, mask)
-            for x, target, mask in zip(images, targets, masks, strict=True)
-        ]
+    def _check_params(self) -> None:
+        super()._check_params()
+        _ = self.ball  # which checks eps and the norm
+
+
+class Batched:
+    """For an attack that keeps each image's result its own, and returns `Outcome`s."""
+
+    def batch_key(self, image: Tensor) -> Hashable:
+        return None
+
+    def _watch(self, batch: Batch, log: list, targets: list[Instances], steps: list[Step]) -> None:
+        pass

@@ -2,69 +2,68 @@
 
 import math
 import random
-from typing import Any
+from typing import Annotated, ClassVar
 
 import torch
+from msgspec import Meta
 from torch import Tensor
 
-from robust_det.attacks.base import PixelAttack
-from robust_det.attacks.outcome import Outcome, image_score
+from robust_det.attacks.base import Batch, Batched, PixelAttack
+from robust_det.attacks.outcome import Outcome
 from robust_det.attacks.threat import PixelSpace
-from robust_det.core.instances import Instances
 from robust_det.core.randomness import image_generator, image_seed
-from robust_det.detectors.pipeline import Pipeline
-from robust_det.estimator import RobustDetector
+from robust_det.core.registry import ATTACKS
+from robust_det.core.traits import Traits
+from robust_det.detectors.detector import Detector
+from robust_det.objectives.image_score import image_score
 
 
-class Noise(PixelAttack):
-    """The baseline: random noise that spends the whole budget."""
+@ATTACKS.register("noise")
+class Noise(Batched, PixelAttack):
+    """Random noise that spends the whole budget.
 
-    def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
-    ) -> list[Outcome]:
-        return [
-            Outcome(
-                space.render(
-                    space.random_extreme(image_generator(space.image, pipeline.seed, "noise"))
-                )[0]
-            )
-            for space in self._spaces(images, targets, masks)
-        ]
+    Args:
+        estimator, eps, norm, quantize: as for `PixelAttack`.
 
-
-class Square(PixelAttack):
-    """Random search on detections alone, with `queries` predictions for each image.
-
-    After Andriushchenko et al.'s Square Attack: from vertical stripes, repaint one square at a time and
-    keep it if the model does worse. The squares fall on the objects and shrink as the budget runs out.
+    Example:
+        >>> noisy = Noise(detector, eps=8 / 255).generate(x, y)
     """
 
-    attack_params = [*PixelAttack.attack_params, "queries"]  # noqa: RUF012
+    traits: ClassVar[Traits] = Traits(gradients=False, baseline=True)
 
-    def __init__(
-        self,
-        estimator: RobustDetector,
-        eps: float | None = None,
-        *,
-        norm: Any = "inf",
-        queries: int = 100,
-        quantize: bool = True,
-    ) -> None:
-        super().__init__(estimator, eps, norm=norm, quantize=quantize)
-        if queries < 2:
-            raise ValueError(f"queries must be 2 or more, not {queries}")
-        self.queries = queries
+    def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        outcomes = []
+        for space in self.spaces(batch):
+            noise = space.random_extreme(image_generator(space.image, detector.seed, "noise"))
+            outcomes.append(Outcome(space.render(noise)[0]))
+        return outcomes
 
-    def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
-    ) -> list[Outcome]:
-        searches = [_Search(space, pipeline.seed) for space in self._spaces(images, targets, masks)]
+
+@ATTACKS.register("square")
+class Square(Batched, PixelAttack):
+    """Black-box random search, on detections alone.
+
+    After Andriushchenko et al.'s Square Attack: from vertical stripes, repaint one square at a time
+    and keep it if the model does worse. The squares fall on the objects and shrink as it goes.
+
+    Args:
+        estimator, eps, norm, quantize: as for `PixelAttack`.
+        queries: predictions for each image.
+
+    Example:
+        >>> attacked = Square(detector, eps=8 / 255, queries=50).generate(x, y)
+    """
+
+    traits: ClassVar[Traits] = Traits(gradients=False, baseline=True)
+    queries: Annotated[int, Meta(ge=2)] = 100
+
+    def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        searches = [_Search(space, detector.seed) for space in self.spaces(batch)]
         for query in range(self.queries):
             trials = [
-                search.propose(query / self.queries) if query else search.best
-                for search in searches
+                each.propose(query / self.queries) if query else each.best for each in searches
             ]
-            answers = pipeline.detect(trials, draw=query, tuned=True)
+            answers = detector.detect(trials, draw=query, fast=True)
             for search, trial, found in zip(searches, trials, answers, strict=True):
                 search.judge(trial, image_score(found, search.space.target))
         return [Outcome(search.best, queries=self.queries) for search in searches]

@@ -1,17 +1,19 @@
 """The one gradient-ascent loop. Images, gradients and scores stay on the device until it ends."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from robust_det.attacks.outcome import Outcome, gradient_faults, moved_score
+from robust_det.attacks.outcome import Outcome, gradient_health
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import image_generator
-from robust_det.detectors.pipeline import Pipeline, Step
+from robust_det.detectors.detector import Detector, Step
+from robust_det.objectives import Objective
+from robust_det.objectives.image_score import moved_score
 
 
 class Space(Protocol):
@@ -33,6 +35,23 @@ class Space(Protocol):
         """Step uphill by `size` times the space's radius, staying inside."""
 
 
+Judge = Callable[[Step, Instances, Space], Tensor]
+"""Scores an iterate, given where its objects are. The lowest is kept, and of equals the latest."""
+
+
+def by_detections(step: Step, target: Instances, space: Space) -> Tensor:
+    assert step.detections is not None
+    return moved_score(step.detections, target, space.target)
+
+
+def by_objective(step: Step, target: Instances, space: Space) -> Tensor:
+    return -step.value
+
+
+def last_iterate(step: Step, target: Instances, space: Space) -> Tensor:
+    return torch.zeros_like(step.value)
+
+
 @dataclass(frozen=True)
 class Schedule:
     steps: int
@@ -42,11 +61,10 @@ class Schedule:
     first_size: float = 1.0
     last_size: float = 0.3
 
-    def __post_init__(self) -> None:
-        if self.steps < 0 or self.restarts < 1 or not 0 <= self.momentum <= 1:
-            raise ValueError(
-                "steps must be 0 or more, restarts 1 or more, and momentum from 0 to 1"
-            )
+    @classmethod
+    def constant(cls, steps: int, size: float, random_start: bool = False) -> "Schedule":
+        """Plain PGD's."""
+        return cls(steps, 1, random_start, momentum=0, first_size=size, last_size=size)
 
     def size(self, step: int) -> float:
         """Falls on a cosine: large steps to explore, small ones to settle."""
@@ -54,7 +72,7 @@ class Schedule:
         return self.last_size + (self.first_size - self.last_size) * fall
 
 
-class _Climber:
+class _Search:
     """One image's way up."""
 
     def __init__(self, space: Space, seed: int) -> None:
@@ -64,8 +82,7 @@ class _Climber:
         self.best_score = torch.full((), torch.inf, device=space.image.device)
         self.seen: list[Instances] = []
         self.improved: list[Tensor] = []
-        self.values: list[Tensor] = []
-        self.faults: list[Tensor] = []
+        self.health: list[Tensor] = []
 
     def restart(self, random: bool) -> None:
         self.point = self.space.start(self.generator if random else None)
@@ -75,48 +92,54 @@ class _Climber:
         self.point = self.point.detach().requires_grad_()
         return self.space.render(self.point)
 
-    def judge(self, found: Instances, target: Instances, value: Tensor | None) -> None:
-        score = moved_score(found, target, self.space.target) if value is None else -value
+    def judge(self, step: Step, score: Tensor) -> None:
         better = score <= self.best_score
         self.best = torch.where(better, self.point.detach(), self.best)
         self.best_score = torch.where(better, score, self.best_score)
-        self.seen.append(found)
+        assert step.detections is not None
+        self.seen.append(step.detections)
         self.improved.append(better)
 
-    def advance(
-        self, image: Tensor, target: Instances, step: Step, momentum: float, size: float
-    ) -> None:
-        self.values.append(step.value)
-        self.faults.append(gradient_faults(step.gradient, target))
+    def advance(self, image: Tensor, step: Step, momentum: float, size: float) -> None:
         (gradient,) = torch.autograd.grad(image, self.point, step.gradient.nan_to_num(0, 0, 0))
         self.velocity = momentum * self.velocity + gradient / gradient.abs().mean().clamp(min=1e-30)
         self.point = self.space.advance(self.point.detach(), self.velocity, size)
 
     def outcome(self) -> Outcome:
-        outcome = Outcome(*self.space.render(self.best), queries=len(self.seen) - len(self.faults))
+        image, target = self.space.render(self.best)
+        outcome = Outcome(image, None if target is self.space.target else target)
         for found, improved in zip(self.seen, torch.stack(self.improved).tolist(), strict=True):
             outcome.trace.append(found if improved or not outcome.trace else outcome.trace[-1])
-        outcome.count(self.values, self.faults)
+        outcome.count(self.health)
+        outcome.queries = len(self.seen) - len(self.health)
         return outcome
 
 
 def ascend(
-    pipeline: Pipeline, spaces: Sequence[Space], schedule: Schedule, by_objective: bool = False
+    detector: Detector,
+    spaces: Sequence[Space],
+    schedule: Schedule,
+    judge: Judge = by_detections,
+    objective_at: Callable[[float], Objective] | None = None,
 ) -> list[tuple[Outcome, Tensor]]:
-    """Each image's best iterate and its point: best by the real detections, or else by the objective."""
-    climbers = [_Climber(space, pipeline.seed) for space in spaces]
-    for run in range(schedule.restarts if climbers else 0):
-        for climber in climbers:
-            climber.restart(schedule.random_start or run > 0)
+    """Each image's best iterate, and its point.
+
+    `objective_at` gives an objective that changes as a run goes from 0 to 1.
+    """
+    searches = [_Search(space, detector.seed) for space in spaces]
+    for run in range(schedule.restarts if searches else 0):
+        for search in searches:
+            search.restart(schedule.random_start or run > 0)
         for index in range(schedule.steps + 1):
-            images, targets = map(
-                list, zip(*(climber.render() for climber in climbers), strict=True)
-            )
-            last = index == schedule.steps
-            steps = pipeline.step(images, targets, detections=True, gradient=not last)
-            for climber, image, target, step in zip(climbers, images, targets, steps, strict=True):
-                assert step.detections is not None
-                climber.judge(step.detections, target, step.value if by_objective else None)
-                if not last:
-                    climber.advance(image, target, step, schedule.momentum, schedule.size(index))
-    return [(climber.outcome(), climber.best) for climber in climbers]
+            if objective_at is not None:
+                progress = min(index / max(schedule.steps - 1, 1), 1)
+                detector = replace(detector, objective=objective_at(progress))
+            images, targets = map(list, zip(*(search.render() for search in searches), strict=True))
+            climbs = index < schedule.steps
+            steps = detector.step(images, targets, detections=True, gradient=climbs)
+            for search, image, target, step in zip(searches, images, targets, steps, strict=True):
+                search.judge(step, judge(step, target, search.space))
+                if climbs:
+                    search.health.append(gradient_health(step, target))
+                    search.advance(image, step, schedule.momentum, schedule.size(index))
+    return [(search.outcome(), search.best) for search in searches]

@@ -1,24 +1,21 @@
-"""What an attack returns for an image, and the measure by which one result is worse than another."""
+"""What an attack made of one image, and what that cost."""
 
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou
 
 from robust_det.core.instances import Instances
-from robust_det.objectives import in_crowd
+from robust_det.detectors.detector import Step
 
-_FALSE_ALARM_WEIGHT = 0.05
+_SPENT = 1e-6  # an objective this near 0 has nothing left to gain
 
 
 @dataclass
 class Outcome:
     image: Tensor
-    target: Instances | None = None  # where the objects now are, if the attack can move them
-    trace: list[Instances] = field(
-        default_factory=list
-    )  # of the result so far, after 0, 1, ... steps
+    target: Instances | None = None  # where the objects now are, if the attack moves them
+    trace: list[Instances] = field(default_factory=list)  # detections after 0, 1, ... steps
     values: list[float] = field(default_factory=list)  # the objective at each gradient
     gradients: int = 0
     nan_gradients: int = 0
@@ -26,47 +23,22 @@ class Outcome:
     queries: int = 0  # forward passes beyond those of the gradients
     parameters: dict[str, float] = field(default_factory=dict)
 
-    def count(self, values: list[Tensor], faults: list[Tensor]) -> None:
-        """Take in what `gradient_faults` and the objective gave at each step."""
-        self.gradients += len(faults)
-        if faults:
-            self.values += torch.stack(values).tolist()
-            nan, zero = torch.stack(faults).sum(0).tolist()
-            self.nan_gradients += nan
-            self.zero_gradients += zero
+    def count(self, health: list[Tensor]) -> None:
+        """Take in what `gradient_health` gave at each step."""
+        self.gradients += len(health)
+        if health:
+            values, nan, zero = torch.stack(health).T.tolist()
+            self.values += values
+            self.nan_gradients += int(sum(nan))
+            self.zero_gradients += int(sum(zero))
+
+    def add_effort(self, other: "Outcome") -> None:
+        for name in ("gradients", "nan_gradients", "zero_gradients", "queries"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
 
 
-def gradient_faults(gradient: Tensor, target: Instances) -> Tensor:
-    """Whether it is NaN and whether it is zero. An image without objects may leave nothing to attack."""
-    return torch.stack([~gradient.isfinite().all(), ~gradient.any() & (len(target) > 0)])
-
-
-def moved_score(found: Instances, moved: Instances, original: Instances) -> Tensor:
-    """`image_score`, with objects that left the frame counted as found, so that hiding labels gains nothing."""
-    kept = len(moved) / len(original) if len(original) else 1.0
-    return kept * image_score(found, moved) + (1 - kept)
-
-
-def image_score(found: Instances, target: Instances) -> Tensor:
-    """How well the model does on one image, for an attack to minimise.
-
-    It is the image's own AP with each hit weighted by its score, since a faint hit ranks low among other
-    images' detections. Confident false detections outrank other images' hits, so they take off a little.
-    """
-    boxes, labels, scores = found.boxes, found.labels, found.scores
-    same_class = labels == target.labels[:, None]
-    iou = box_iou(target.boxes, boxes.to(target.boxes.dtype)) * same_class
-    counted = ~in_crowd(boxes, labels, target) | (iou >= 0.5).any(0)
-    false = counted & ~(iou >= 0.5).any(0) & (same_class.any(0) if len(target) else True)
-    alarms = _FALSE_ALARM_WEIGHT * (scores.square() * false).sum() / 100
-    if not len(target) or not len(scores):
-        return -alarms
-    thresholds = torch.linspace(0.5, 0.95, 10, device=scores.device)[:, None, None]
-    nearest = (iou == iou.amax(0)) & (iou >= thresholds)  # a detection finds one object at most
-    best = (nearest * scores).amax(2)  # (thresholds, objects)
-    siblings = target.labels == target.labels[:, None]
-    rank = ((scores >= best[..., None]) & same_class & counted).sum(2)
-    hits = ((best[:, None, :] >= best[..., None]) & siblings).sum(2)
-    credit = (best * hits / rank.maximum(hits)).mean(0)
-    weights = 1 / siblings.sum(1)
-    return (credit * weights).sum() / weights.sum() - alarms
+def gradient_health(step: Step, target: Instances) -> Tensor:
+    """The objective, whether the gradient is NaN, and whether it is zero with something to gain."""
+    nan = ~step.gradient.isfinite().all()
+    zero = ~step.gradient.any() & (step.value.abs() > _SPENT) & (len(target) > 0)
+    return torch.stack([step.value, nan, zero])

@@ -2,9 +2,9 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,15 +13,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from robust_det import ops
-from robust_det.attacks.base import DetectorAttack
+from robust_det.attacks.base import Attack, Batch, Batched
 from robust_det.attacks.outcome import Outcome
-from robust_det.core.files import replacing
+from robust_det.core import defaults
+from robust_det.core.files import replacing, sha256
 from robust_det.core.instances import Instances
+from robust_det.core.options import Positive, Share
 from robust_det.core.randomness import image_generator
+from robust_det.core.registry import ATTACKS
+from robust_det.core.traits import Traits
 from robust_det.data.images import read_pixels
-from robust_det.detectors.pipeline import Pipeline
+from robust_det.detectors.detector import Detector
 from robust_det.detectors.transform import resize
-from robust_det.estimator import RobustDetector
 
 _PNG_KEY = "robust_det.placement"
 _DEGREES, _SHIFT, _ZOOM, _COLOR = 10.0, 0.1, 0.1, 0.1
@@ -34,10 +37,11 @@ class Placement:
     `at` is that spot's centre (x, y) as fractions of the image, and `scale` is then of the shorter side.
     """
 
-    scale: float = 0.3
+    scale: float = defaults.PATCH_SCALE
     at: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "at", self.at and tuple(self.at))
         if not 0 < self.scale <= 1 or (
             self.at and (len(self.at) != 2 or not all(0 <= v <= 1 for v in self.at))
         ):
@@ -94,41 +98,61 @@ def save_patch(patch: Tensor, placement: Placement, path: Path) -> None:
         Image.fromarray(pixels).save(scratch, "PNG", pnginfo=notes)
 
 
-class Patch(DetectorAttack):
-    """Applies the patch in an image file, placed as it was in training unless `scale` or `at` is given.
+@ATTACKS.register("patch")
+class Patch(Batched, Attack):
+    """Pastes the patch in an image file, placed as it was in training.
 
-    With `random`, noise of the same size takes its place: covering an object lowers AP by itself.
+    Args:
+        estimator: the detector that `generate` attacks.
+        file: the patch, as `train_patch` writes it.
+        scale, at: another size, or another fixed spot.
+        random: noise takes the patch's place, since covering an object lowers AP by itself.
+
+    Example:
+        >>> attacked = Patch(detector, "runs/patch/patch.png").generate(x, y)
     """
 
-    def __init__(
-        self,
-        estimator: RobustDetector,
-        file: str | Path,
-        *,
-        scale: float | None = None,
-        at: tuple[float, float] | None = None,
-        random: bool = False,
-    ) -> None:
-        super().__init__(estimator)
-        self.patch = torch.from_numpy(np.array(read_pixels(Path(file)))).permute(2, 0, 1) / 255
-        with Image.open(file) as picture:
-            stored = json.loads(picture.info.get(_PNG_KEY, "{}"))
-        self.placement = Placement(
-            scale or stored.get("scale", Placement.scale), at or stored.get("at")
-        )
-        if random:
-            self.patch = random_patch(max(self.patch.shape[1:]), estimator.seed)
+    file: str | Path | None = field(default=None, kw_only=False)
+    scale: Positive | None = None
+    at: tuple[Share, Share] | None = None
+    random: bool = False
 
-    def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
-    ) -> list[Outcome]:
-        if any(mask is not None for mask in masks):
+    traits: ClassVar[Traits] = Traits(gradients=False, power="paste a patch on each image")
+    inherits: ClassVar[tuple[str, ...]] = ("file",)
+    controls: ClassVar[tuple[str, ...]] = ("random-patch",)
+
+    @property
+    def digest(self) -> str:
+        return sha256(Path(str(self.file)))
+
+    def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        if any(mask is not None for mask in batch.masks):
             raise ValueError("a patch has its own placement; drop the mask")
-        return [
-            Outcome(
-                self.placement.paste(
-                    self.patch.to(x), x, target, image_generator(x, pipeline.seed)
-                ).clamp(0, 1)
-            )
-            for x, target in zip(images, targets, strict=True)
-        ]
+        patch = (
+            random_patch(max(self.patch.shape[1:]), detector.seed) if self.random else self.patch
+        )
+        outcomes = []
+        for image, target in zip(batch.images, batch.targets, strict=True):
+            generator = image_generator(image, detector.seed)
+            pasted = self.placement.paste(patch.to(image), image, target, generator)
+            outcomes.append(Outcome(pasted.clamp(0, 1)))
+        return outcomes
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        if self.file is None:
+            raise ValueError("--attack patch needs --patch FILE; `robust-det patch` trains one")
+        self.patch = torch.from_numpy(np.array(read_pixels(Path(self.file)))).permute(2, 0, 1) / 255
+        with Image.open(self.file) as picture:
+            stored = json.loads(picture.info.get(_PNG_KEY, "{}"))
+        scale = self.scale or stored.get("scale", Placement.scale)
+        self.placement = Placement(scale, self.at or stored.get("at"))
+
+
+@ATTACKS.register("random-patch")
+class RandomPatch(Patch):
+    """Noise in the patch's place; it is run beside every `patch`."""
+
+    random: bool = True
+
+    controls: ClassVar[tuple[str, ...]] = ()

@@ -1,64 +1,63 @@
 """A fixed set of attacks, and the worst that any of them does to each image."""
 
-from typing import Any
+from typing import Literal
 
-from torch import Tensor
-
-from robust_det.attacks.apgd import APGD
-from robust_det.attacks.base import DetectorAttack, PixelAttack
-from robust_det.attacks.black_box import Noise, Square
-from robust_det.attacks.bridge import ArtAttack, art_class
-from robust_det.attacks.outcome import Outcome, image_score
-from robust_det.attacks.threat import Ball
-from robust_det.core.instances import Instances
-from robust_det.core.specs import parse_options
-from robust_det.detectors.pipeline import Pipeline
+from robust_det.attacks.base import Attack, Batch, Batched, PixelAttack
+from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.resolve import resolve_attack
+from robust_det.core.registry import ATTACKS
+from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
+from robust_det.metrics.matching import matched
+from robust_det.metrics.selection import View, choose
+from robust_det.objectives.image_score import image_score
 
-SUITE_VERSION = 1
-"""Published figures cite this. Any change to the members, or to how they work, makes a new version."""
-SUITE = (
-    "apgd:objective=ap,steps=20",
-    "apgd:objective=vanish,steps=10",
-    "apgd:objective=mislocalise,steps=10",
-    "fgsm:objective=training",
-    "square:queries=30",
-    "noise",
-)
-_OURS = {"apgd": APGD, "square": Square, "noise": Noise}
-
-
-def pixel_attack(
-    estimator: RobustDetector, name: str, ball: Ball, **options: Any
-) -> DetectorAttack:
-    if name not in _OURS:
-        return ArtAttack(estimator, art_class(name), ball, **options)
-    low, high = estimator.clip_values
-    return _OURS[name](
-        estimator, ball.eps * float(high - low), norm=ball.norm, quantize=ball.quantize, **options
-    )
+SUITES = {
+    1: (
+        "apgd:objective=ap,steps=20",
+        "apgd:objective=vanish,steps=10",
+        "apgd:objective=mislocalise,steps=10",
+        "fgsm:objective=training",
+        "square:queries=30",
+        "noise",
+    ),
+}
+"""Published figures cite a version. Any change to a member, or to how it works, makes a new one."""
 
 
-class Auto(PixelAttack):
-    """Runs the suite and keeps, for each image, the result with the lowest `image_score`."""
+@ATTACKS.register("auto")
+class Auto(Batched, PixelAttack):
+    """The suite: several attacks, and for each image the one that does most harm.
 
-    def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
-    ) -> list[Outcome]:
-        ball = self._ball()
-        worst = [Outcome(image) for image in images]
-        lowest = [float("inf")] * len(images)
-        for name, options in map(parse_options, SUITE):
-            outcomes = pixel_attack(self.estimator, name, ball, **options)._run(
-                pipeline, images, targets, masks
-            )
-            attacked = [
-                ball.enforce(each.image, image)
-                for each, image in zip(outcomes, images, strict=True)
+    Args:
+        estimator, eps, norm, quantize: as for `PixelAttack`.
+        version: of the suite.
+
+    Example:
+        >>> attacked = Auto(detector, eps=4 / 255).generate(x, y)
+    """
+
+    version: Literal[1] = 1
+
+    def members(self, estimator: RobustDetector) -> list[tuple[str, Attack]]:
+        ball = self.ball
+        run = {"eps": ball.eps, "norm": ball.norm, "quantize": ball.quantize}
+        return [resolve_attack(spec, estimator, run) for spec in SUITES[self.version]]
+
+    def aim(self, detector: Detector) -> Detector:
+        return detector  # each member has its own objective
+
+    def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        members = self.members(RobustDetector.around(detector))
+        results = [attack.run_alone(detector, batch) for _, attack in members]
+        worst = []
+        for target, outcomes in zip(batch.targets, zip(*results, strict=True), strict=True):
+            views = [
+                [View(matched(found.numpy(), target.numpy()), float(image_score(found, target)))]
+                for found in detector.detect([each.image for each in outcomes], "choose")
             ]
-            for i, found in enumerate(pipeline.detect(attacked, draw="choose")):
-                worst[i].nan_gradients += outcomes[i].nan_gradients
-                worst[i].zero_gradients += outcomes[i].zero_gradients
-                if (score := float(image_score(found, targets[i]))) < lowest[i]:
-                    lowest[i], worst[i].image = score, attacked[i]
+            (member,) = choose(views, self.version, whole_set=False)
+            worst.append(Outcome(outcomes[member].image))
+            for outcome in outcomes:
+                worst[-1].add_effort(outcome)
         return worst

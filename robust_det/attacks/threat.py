@@ -2,21 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from robust_det.core.instances import Instances
-
-LEVELS = 255
-
-
-def read_norm(norm: Any) -> str:
-    name = str(norm).lower().removeprefix("l").removesuffix(".0")
-    if name not in ("inf", "2"):
-        raise ValueError(f"unknown norm {norm!r}; use 'inf' or 2")
-    return name
+from robust_det.core.specs import LEVELS, whole_levels
 
 
 @dataclass(frozen=True)
@@ -30,6 +21,11 @@ class Ball:
     def __post_init__(self) -> None:
         if not 0 < self.eps < math.inf:
             raise ValueError(f"eps must be above 0, not {self.eps}")
+        if self.norm == "inf" and self.eps >= 1:
+            raise ValueError(
+                f"eps covers the whole pixel range ({self.eps:g} times). It is in the units of "
+                f"clip_values, so for pixels in [0, 1] write {self.eps:g} / 255."
+            )
         if self.quantize and self.eps * LEVELS < 1 - 1e-3:
             raise ValueError(
                 f"eps {self.eps:.3g} is under one 8-bit level, so a stored image could not change. "
@@ -38,9 +34,9 @@ class Ball:
 
     @property
     def radius(self) -> float:
-        """The part of eps that the grid can use. The slack lets 0.00784 stand for 2/255."""
+        """The part of eps that the grid can use."""
         whole = self.quantize and self.norm == "inf"
-        return math.floor(self.eps * LEVELS + 1e-3) / LEVELS if whole else self.eps
+        return whole_levels(self.eps) / LEVELS if whole else self.eps
 
     def size(self, delta: Tensor) -> Tensor:
         return delta.abs().amax() if self.norm == "inf" else delta.norm()

@@ -1,104 +1,96 @@
 """Each image's worst bounded rotation, shift and scale, or colour change."""
 
-from abc import abstractmethod
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Annotated, ClassVar
 
+import numpy as np
 import torch
+from msgspec import Meta
 from torch import Tensor
 from torchvision.ops import box_area, clip_boxes_to_image
 
 from robust_det import ops
-from robust_det.attacks.base import DetectorAttack
-from robust_det.attacks.loop import Schedule, ascend
-from robust_det.attacks.outcome import Outcome, moved_score
-from robust_det.attacks.threat import LEVELS
+from robust_det.attacks.base import Attack, Batch, Batched
+from robust_det.attacks.loop import Schedule, ascend, by_detections
+from robust_det.attacks.outcome import Outcome
 from robust_det.core.instances import Instances
+from robust_det.core.options import Count, Natural, NonNegative
 from robust_det.core.randomness import image_generator
-from robust_det.detectors.pipeline import Pipeline
-from robust_det.estimator import RobustDetector
+from robust_det.core.registry import ATTACKS
+from robust_det.core.specs import LEVELS
+from robust_det.core.traits import Traits
+from robust_det.detectors.detector import Detector
 
+Bound = Annotated[float, Meta(ge=0, lt=1)]
 _VISIBLE = 0.8  # an object with less of its box in the frame is ignored: neither a hit nor a miss
 _FILL = 0.5
 
 
-class TransformAttack(DetectorAttack):
-    """Gradient ascent on a few bounded parameters, from the `restarts` worst of `corners` extreme settings.
+class TransformAttack(Batched, Attack):
+    """Gradient ascent on a few bounded parameters, from the worst of some extreme settings.
 
-    Runs beyond the corners start at random, so `corners=0, steps=0` is a random search of `restarts` draws.
-    After `generate`, `parameters` holds each image's choice, and `targets` its boxes where they now are.
+    Runs beyond the corners start at random, so `corners=0, steps=0` is a random search.
     """
 
-    def __init__(
-        self,
-        estimator: RobustDetector,
-        bounds: dict[str, float],
-        corners: int,
-        schedule: Schedule,
-        objective: Any,
-    ) -> None:
-        super().__init__(estimator)
-        if not isinstance(corners, int) or corners < 0:
-            raise ValueError(f"corners must be a whole number, 0 or more; got {corners!r}")
-        if not all(
-            bound >= 0 and (bound < 1 or name == "degrees") for name, bound in bounds.items()
-        ):
-            raise ValueError(
-                f"bounds must be 0 or more and, but for degrees, under 1; got {bounds}"
-            )
-        self.bounds, self.objective = bounds, objective
-        self.corners, self.schedule = min(corners, 2 ** len(bounds)), schedule
+    corners: Natural = 8
+    steps: Natural = 3
+    restarts: Count = 2
+    objective: object = None
+
+    inherits: ClassVar[tuple[str, ...]] = ("objective",)
+    schedule: ClassVar[Schedule]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.parameters: list[dict[str, float]] = []
-        self.targets: list[dict[str, Any]] = []
+        self.targets: list[dict[str, np.ndarray]] = []
 
-    @abstractmethod
-    def _transform(
+    @property
+    def bounds(self) -> dict[str, float]:
+        raise NotImplementedError
+
+    def transform(
         self, image: Tensor, target: Instances, values: Tensor
-    ) -> tuple[Tensor, Instances]: ...
+    ) -> tuple[Tensor, Instances]:
+        raise NotImplementedError
 
-    def _attack(
-        self, pipeline: Pipeline, images: list[Tensor], targets: list[Instances], masks: list[Any]
-    ) -> list[Outcome]:
-        if any(mask is not None for mask in masks):
+    def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        if any(mask is not None for mask in batch.masks):
             raise ValueError("a transform acts on the whole image; drop the mask")
-        spaces = [_Cube(image, target, self) for image, target in zip(images, targets, strict=True)]
-        for space in spaces:
-            space.starts += self._corners_worst_first(pipeline, space)
+        cubes = [_Cube(*pair, self) for pair in zip(batch.images, batch.targets, strict=True)]
+        for cube in cubes:
+            cube.starts += self._corners_worst_first(detector, cube)
+        schedule = replace(self.schedule, steps=self.steps, restarts=self.restarts)
         outcomes = []
-        for outcome, point in ascend(pipeline, spaces, self.schedule):
+        for outcome, point in ascend(detector, cubes, schedule):
             pairs = zip(self.bounds.items(), point.tolist(), strict=True)
             outcome.parameters = {name: bound * value for (name, bound), value in pairs}
-            outcome.trace, outcome.values = (
-                [],
-                [],
-            )  # each step had other boxes, and each run its own curve
-            outcome.queries += self.corners
+            outcome.trace, outcome.values = [], []  # each step had other boxes
+            outcome.queries += min(self.corners, 2 ** len(self.bounds))
             outcomes.append(outcome)
         return outcomes
 
-    def _corners_worst_first(self, pipeline: Pipeline, cube: "_Cube") -> list[Tensor]:
+    def run_alone(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        outcomes = super().run_alone(detector, batch)
+        self.parameters = [outcome.parameters for outcome in outcomes]
+        self.targets = [
+            (target if outcome.target is None else outcome.target).as_dict()
+            for outcome, target in zip(outcomes, batch.targets, strict=True)
+        ]
+        return outcomes
+
+    def _corners_worst_first(self, detector: Detector, cube: "_Cube") -> list[Tensor]:
         """The worst case tends to lie near a corner, and the gradient is too local to lead there."""
         if not self.corners:
             return []
         every = torch.cartesian_prod(*[cube.image.new_tensor([-1, 1])] * len(self.bounds))
-        generator = image_generator(cube.image, pipeline.seed, "corners")
-        corners = every[
-            torch.randperm(len(every), generator=generator, device=every.device)[: self.corners]
-        ]
+        generator = image_generator(cube.image, detector.seed, "corners")
+        order = torch.randperm(len(every), generator=generator, device=every.device)
+        corners = every[order[: self.corners]]
         images, targets = map(list, zip(*map(cube.render, corners), strict=True))
-        scores = []
-        for step, target in zip(
-            pipeline.step(images, targets, detections=True, gradient=False), targets, strict=True
-        ):
-            assert step.detections is not None
-            scores.append(moved_score(step.detections, target, cube.target))
+        steps = detector.step(images, targets, detections=True, gradient=False)
+        scores = [by_detections(*pair, cube) for pair in zip(steps, targets, strict=True)]
         return list(corners[torch.stack(scores).argsort(stable=True)])
-
-    def _finish(self, outcomes: list[Outcome]) -> None:
-        self.parameters = [outcome.parameters for outcome in outcomes]
-        self.targets = [
-            outcome.target.as_dict() for outcome in outcomes if outcome.target is not None
-        ]
 
 
 @dataclass
@@ -121,44 +113,54 @@ class _Cube:
 
     def render(self, point: Tensor) -> tuple[Tensor, Instances]:
         values = point * point.new_tensor(list(self.attack.bounds.values()))
-        image, target = self.attack._transform(self.image, self.target, values)
+        image, target = self.attack.transform(self.image, self.target, values)
         return (image.detach() * LEVELS).round().clamp(0, LEVELS) / LEVELS + (
             image - image.detach()
         ), target
 
 
+@ATTACKS.register("spatial")
 class Spatial(TransformAttack):
-    """Rotation within `degrees`, and shift and scale within those fractions of the image."""
+    """The worst rotation, shift and scale.
 
-    def __init__(
-        self,
-        estimator: RobustDetector,
-        *,
-        degrees: float = 10.0,
-        shift: float = 0.05,
-        scale: float = 0.1,
-        corners: int = 8,
-        steps: int = 3,
-        restarts: int = 2,
-        objective: Any = None,
-    ) -> None:
-        bounds = {"degrees": degrees, "shift_x": shift, "shift_y": shift, "scale": scale}
-        # Small steps, because a detector's answer changes with every few pixels of movement.
-        schedule = Schedule(
-            steps, restarts, random_start=True, momentum=0.5, first_size=0.1, last_size=0.02
-        )
-        super().__init__(estimator, bounds, corners, schedule, objective)
+    After `generate`, `parameters` holds each image's choice, and `targets` its moved boxes.
 
-    def _transform(
+    Args:
+        estimator: the detector that `generate` attacks.
+        degrees: the largest rotation.
+        shift, scale: the largest, as fractions of the image.
+        corners: extreme settings that are tried first.
+        steps, restarts: gradients for each run, and runs.
+        objective: by default the estimator's, or else "ap".
+
+    Example:
+        >>> attack = Spatial(detector, degrees=5)
+        >>> attacked, moved = attack.generate(x, y), attack.targets
+    """
+
+    degrees: NonNegative = 10.0
+    shift: Bound = 0.05
+    scale: Bound = 0.1
+
+    traits: ClassVar[Traits] = Traits(
+        moves_boxes=True, power="rotate, shift and scale each image within bounds"
+    )
+    # Small steps, because a detector's answer changes with every few pixels of movement.
+    schedule: ClassVar[Schedule] = Schedule(0, 1, True, 0.5, first_size=0.1, last_size=0.02)
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        shifts = {"shift_x": self.shift, "shift_y": self.shift}
+        return {"degrees": self.degrees, **shifts, "scale": self.scale}
+
+    def transform(
         self, image: Tensor, target: Instances, values: Tensor
     ) -> tuple[Tensor, Instances]:
         size = list(image.shape[1:])
-        angle, shift, scale = values[0], values[1:3] * values.new_tensor(size[::-1]), 1 + values[3]
+        motion = values[0], values[1:3] * values.new_tensor(size[::-1]), 1 + values[3], 0.0
         with torch.no_grad():
-            moved = target.with_boxes(
-                lambda b: ops.affine_boxes(b, size, angle, shift, scale, 0.0, ellipse=True)
-            )
-        return ops.affine(image, angle, shift, scale, 0.0, fill=_FILL), in_frame(moved, size)
+            moved = target.with_boxes(lambda b: ops.affine_boxes(b, size, *motion, ellipse=True))
+        return ops.affine(image, *motion, fill=_FILL), in_frame(moved, size)
 
 
 def in_frame(target: Instances, size: list[int]) -> Instances:
@@ -176,32 +178,37 @@ def in_frame(target: Instances, size: list[int]) -> Instances:
     )
 
 
+@ATTACKS.register("color")
 class Color(TransformAttack):
-    """Factors of brightness, contrast, saturation and gamma within 1 ± their bounds, and a turn of the hue."""
+    """The worst change of brightness, contrast, saturation, hue and gamma.
 
-    def __init__(
-        self,
-        estimator: RobustDetector,
-        *,
-        brightness: float = 0.3,
-        contrast: float = 0.3,
-        saturation: float = 0.5,
-        hue: float = 0.1,
-        gamma: float = 0.3,
-        corners: int = 8,
-        steps: int = 3,
-        restarts: int = 2,
-        objective: Any = None,
-    ) -> None:
-        bounds = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
-        schedule = Schedule(
-            steps, restarts, random_start=True, momentum=0.5, first_size=0.8, last_size=0.2
-        )
-        super().__init__(
-            estimator, bounds | {"hue": hue, "gamma": gamma}, corners, schedule, objective
-        )
+    After `generate`, `parameters` holds each image's choice.
 
-    def _transform(
+    Args:
+        estimator: the detector that `generate` attacks.
+        brightness, contrast, saturation, gamma: each factor stays within 1 ± this.
+        hue: the largest turn.
+        corners, steps, restarts, objective: as for `Spatial`.
+
+    Example:
+        >>> attacked = Color(detector, hue=0).generate(x, y)
+    """
+
+    brightness: Bound = 0.3
+    contrast: Bound = 0.3
+    saturation: Bound = 0.5
+    hue: Bound = 0.1
+    gamma: Bound = 0.3
+
+    traits: ClassVar[Traits] = Traits(power="change each image's colours within bounds")
+    schedule: ClassVar[Schedule] = Schedule(0, 1, True, 0.5, first_size=0.8, last_size=0.2)
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        names = "brightness", "contrast", "saturation", "hue", "gamma"
+        return {name: getattr(self, name) for name in names}
+
+    def transform(
         self, image: Tensor, target: Instances, values: Tensor
     ) -> tuple[Tensor, Instances]:
         brightness, contrast, saturation, hue, gamma = values

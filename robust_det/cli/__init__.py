@@ -2,6 +2,7 @@
 
 import errno
 import io
+import logging
 import os
 import shlex
 import sys
@@ -9,29 +10,31 @@ from collections.abc import Sequence
 
 from robust_det.cli import commands
 from robust_det.cli.arguments import parser
+from robust_det.core.messages import shown
 
+logger = logging.getLogger(__name__)
 _BAD_INPUT, _INTERRUPTED = 2, 130
 _RESUME = "What has finished is kept, and the same command with the same --out goes on from there."
 
 
+@shown(always=True)
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    args = parser().parse_args(argv)
-    args.command_line = shlex.join(["robust-det", *argv])
+    flags = vars(parser().parse_args(argv))
+    command = flags.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # a name that the terminal lacks must not cost the table
-    resumes = args.command in ("evaluate", "patch")
+        # A name that the terminal lacks must not cost the table.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    resume = _RESUME if command in ("evaluate", "patch") else ""
     try:
-        return getattr(commands, args.command)(args)
+        return getattr(commands, command)(flags, shlex.join(["robust-det", *argv]))
     except KeyboardInterrupt:
-        print("\nInterrupted.", _RESUME * resumes, file=sys.stderr)
+        logger.error("\nInterrupted. %s", resume)
         return _INTERRUPTED
     except (ValueError, OSError, ImportError) as error:
         if os.environ.get("ROBUST_DET_TRACEBACK"):
             raise
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        advice = f". Make room on the disk. {_RESUME * resumes}" if full else ""
-        print(f"robust-det: error: {error}{advice}", file=sys.stderr)
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = f". Make room on the disk. {resume}" if is_full else ""
+        logger.error("robust-det: error: %s%s", error, advice)
         return _BAD_INPUT

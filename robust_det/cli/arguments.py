@@ -1,235 +1,139 @@
-"""Every flag of every command."""
+"""Every flag of every command. A flag that is not given is left out, so the library's default holds."""
 
 import argparse
 from collections.abc import Callable
-from typing import Any
 
+from robust_det.core import defaults
+from robust_det.core.registry import ATTACKS, DEFENSES, OBJECTIVES, READERS
 from robust_det.core.specs import parse_number
 from robust_det.version import __version__
 
+Add = Callable[..., object]
+
 
 def parser() -> argparse.ArgumentParser:
-    main = argparse.ArgumentParser(
-        "robust-det", description="How far a detector's accuracy falls under attack."
-    )
+    description = "How far a detector's accuracy falls under attack."
+    main = argparse.ArgumentParser("robust-det", description=description)
     main.add_argument("--version", action="version", version=f"robust-det {__version__}")
     commands = main.add_subparsers(dest="command", required=True)
-    for name, summary, sections in (
-        (
-            "evaluate",
-            "score a model on clean and attacked images",
-            (_model, _data, _classes, _attack, _run),
-        ),
-        ("score", "COCO's 12 figures for a COCO results file", (_data, _score)),
-        ("patch", "train one universal patch on a data set", (_model, _data, _classes, _patch)),
-        ("report", "rebuild a run's report, compare runs, or export their table", (_report,)),
-        ("models", "list the models that can be named", ()),
+    for name, summary, *sections in (
+        ("evaluate", "score a model, clean and attacked", _model, _data, _attack, _scoring, _run),
+        ("score", "COCO's 12 figures for a COCO results file", _data, _scoring, _score),
+        ("patch", "train one universal patch on a data set", _model, _data, _patch),
+        ("report", "rebuild a run's report, compare runs, or export their table", _report),
+        ("models", "list the models that can be named"),
     ):
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
         for section in sections:
-            section(command.add_argument_group(section.__name__[1:]).add_argument)
+            section(_adder(command.add_argument_group(section.__name__[1:])))
     return main
 
 
-def _model(add: Callable[..., Any]) -> None:
-    add(
-        "--model",
-        required=True,
-        metavar="NAME",
-        help="see `robust-det models`; or a folder, or module:factory",
-    )
-    add(
-        "--weights",
-        default="DEFAULT",
-        metavar="FILE",
-        help="a checkpoint, or `none` for random weights",
-    )
-    add(
-        "--min-size",
-        type=_at_least(1),
-        metavar="N",
-        help="resize the shorter side to N (default: the model's)",
-    )
-    add("--max-size", type=_at_least(1), metavar="N", help="but the longer side to no more than N")
-    add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
-    add("--batch-size", type=_at_least(1), metavar="N", help="default: 8 on a GPU, 1 on the CPU")
-    add(
-        "--precision",
-        default="fp32",
-        choices=("fp32", "bf16", "fp16"),
-        help="of attack steps; never of scoring",
-    )
-    add("--no-tuning", action="store_true", help="take gradients through the stock layers")
-    add(
-        "--defense",
-        action="append",
-        metavar="NAME",
-        help="jpeg, smoothing, squeezing, gaussian or module:name",
-    )
-    add(
-        "--draws",
-        type=_at_least(1),
-        default=4,
-        metavar="N",
-        help="draws of a random defense a gradient (default: 4)",
-    )
-    add("--seed", type=_at_least(0), default=0, metavar="N")
+def _adder(group: argparse._ArgumentGroup) -> Add:
+    def add(flag: str, value: object, text: str, default: object = None, **options: object) -> None:
+        """`value` is the name of the flag's value, its choices, a type of number, or bool."""
+        if value is bool:
+            options["action"] = "store_true"
+        elif isinstance(value, tuple):
+            options["choices"] = value
+        elif callable(value):
+            options = {"type": value, "metavar": "N"} | options
+        else:
+            options["metavar"] = value
+        shown = text if default is None else f"{text} (default: {default})"
+        group.add_argument(flag, help=shown, **options)  # type: ignore[arg-type]
+
+    return add
 
 
-def _data(add: Callable[..., Any]) -> None:
-    add(
-        "--data",
-        metavar="PATH",
-        help="COCO JSON, VOC folder, data.yaml, images or coco-val2017 (default: a sample)",
-    )
-    add("--images", metavar="DIR", help="where the images are, if not beside the labels")
-    add("--split", metavar="NAME", help="of a data.yaml (default: val and test)")
-    add("--limit", type=_at_least(1), metavar="N", help="the first N images")
+def _model(add: Add) -> None:
+    add("--model", "NAME", "see `robust-det models`; a folder; or module:factory", required=True)
+    add("--weights", "FILE", "a checkpoint, or `none` for random weights")
+    add("--classes", "NAMES", "a checkpoint's classes in order: a,b,c, a text file, or `coco`")
+    add("--label-map", "PAIRS", "data=model,data=model, or a JSON or YAML file of such pairs")
+    add("--min-size", _COUNT, "resize the shorter side to N", "the model's")
+    add("--max-size", _COUNT, "but the longer side to no more than N")
+    add("--device", "D", "auto, cpu, cuda or cuda:N")
+    add("--batch-size", _COUNT, "images at once", f"{defaults.GPU_BATCH_SIZE} on a GPU, else 1")
+    add("--precision", ("fp32", "bf16", "fp16"), "of attack steps; never of scoring")
+    add("--no-tuning", bool, "take gradients through the stock layers")
+    add("--defense", "NAME", f"{DEFENSES.choices()}, with {_OPTIONS}", action="append")
+    add("--draws", _COUNT, "draws of a random defense for each gradient", defaults.DRAWS)
+    add("--seed", _NATURAL, "for anchor sampling, random starts and random defenses", 0)
 
 
-def _classes(add: Callable[..., Any]) -> None:
-    add(
-        "--classes",
-        metavar="NAMES",
-        help="a checkpoint's classes in order: a,b,c or a text file, or `coco`",
-    )
-    add(
-        "--label-map",
-        metavar="PAIRS",
-        help="data=model,data=model or a JSON or YAML file of such pairs",
-    )
+def _data(add: Add) -> None:
+    formats = ", ".join(READERS)
+    add("--data", "PATH", f"labels ({formats}), a folder, or coco-val2017", "a sample")
+    add("--images", "DIR", "where the images are, if not beside the labels")
+    add("--split", "NAME", "of a data.yaml", "val and test")
+    add("--limit", _COUNT, "the first N images")
 
 
-def _objective(add: Callable[..., Any]) -> None:
-    names = "training, ap, vanish, fabricate, mislabel, mislocalise or module:function"
-    add(
-        "--objective",
-        metavar="NAME",
-        help=f"{names} (default: training for ART's attacks, else ap)",
-    )
+def _objective(add: Add) -> None:
+    add("--objective", "NAME", OBJECTIVES.choices(), "training for ART's attacks, else ap")
 
 
-def _attack(add: Callable[..., Any]) -> None:
-    names = "none, pgd, fgsm, apgd, square, noise, auto, spatial, color, patch or an ART class"
-    add(
-        "--attack",
-        action="append",
-        metavar="NAME",
-        help=f"{names}, with NAME:key=value options (default: apgd)",
-    )
+def _attack(add: Add) -> None:
+    attacks = f"{ATTACKS.choices()}, with {_OPTIONS}"
+    add("--attack", "NAME", attacks, defaults.ATTACK, action="append", dest="attacks")
     add(
         "--eps",
+        "EPS",
+        "the budget, for pixels in [0, 1]; may repeat",
+        defaults.EPS,
         action="append",
-        metavar="2/255",
-        help="budget for pixels in [0, 1]; may repeat (default: 2/255)",
     )
-    add(
-        "--steps",
-        type=_at_least(1),
-        default=10,
-        metavar="N",
-        help="gradients an image (default: 10)",
-    )
+    add("--steps", _COUNT, "gradients an image", defaults.STEPS)
     _objective(add)
-    add("--norm", default="inf", choices=("inf", "2"))
-    add("--mask", choices=("objects",), help="change only the pixels inside the objects' boxes")
-    add(
-        "--threat",
-        default="stored",
-        choices=("stored", "resized"),
-        help="the 8-bit image, or the resized floats",
-    )
-    add(
-        "--source-model",
-        metavar="NAME",
-        help="craft the attacks on this model, and score them on --model",
-    )
-    add("--source-weights", default="DEFAULT", metavar="FILE")
-    add("--source-classes", metavar="NAMES")
-    add("--patch", metavar="FILE", help="the PNG for --attack patch")
-    add(
-        "--every-step",
-        action="store_true",
-        help="record AP by step for ART's attacks too, at one more pass a step",
-    )
+    add("--norm", ("inf", "2"), "of the budget", defaults.NORM)
+    add("--mask", ("objects",), "change only the pixels inside the objects' boxes")
+    add("--threat", ("stored", "resized"), "the 8-bit image, or resized floats", defaults.THREAT)
+    add("--source-model", "NAME", "craft the attacks on this model, and score them on --model")
+    add("--source-weights", "FILE", "its checkpoint")
+    add("--source-classes", "NAMES", "its classes")
+    add("--patch", "FILE", "the PNG for --attack patch")
+    add("--every-step", bool, "record AP by step for ART's attacks too, at one more pass a step")
 
 
-def _run(add: Callable[..., Any]) -> None:
-    add(
-        "--out",
-        metavar="DIR",
-        help="the run folder; an existing one is resumed (default: a new one under runs/)",
-    )
-    add("--save-images", action="store_true", help="write the attacked images as PNGs")
-    add(
-        "--loaders",
-        type=_at_least(0),
-        metavar="N",
-        help="processes that decode images (default: 4 on a GPU, else 0)",
-    )
-    add(
-        "--fail-under",
-        type=_percent,
-        metavar="AP",
-        help="exit with 1 if an attack leaves under AP percent",
-    )
+def _scoring(add: Add) -> None:
+    counted = "detections of a class that count in an image"
+    add("--max-detections", _at_least(10), counted, defaults.MAX_DETECTIONS)
 
 
-def _score(add: Callable[..., Any]) -> None:
-    add("--detections", required=True, metavar="FILE")
-    add("--json", action="store_true", help="print the figures as JSON, as fractions")
+def _run(add: Add) -> None:
+    add("--out", "DIR", "the run folder; an existing one is resumed", "a new one under runs/")
+    add("--save-images", bool, "write the attacked images as PNGs")
+    add("--loaders", _NATURAL, "threads that decode images", f"{defaults.GPU_LOADERS} on a GPU")
+    add("--fail-under", _percent, "exit with 1 if an attack leaves less, in percent", metavar="AP")
 
 
-def _patch(add: Callable[..., Any]) -> None:
-    add(
-        "--size",
-        type=_at_least(2),
-        default=32,
-        metavar="N",
-        help="the patch's side in pixels (default: 32)",
-    )
-    add(
-        "--scale",
-        type=_number,
-        default=0.3,
-        help="its side as a share of the object's, or the image's (default: 0.3)",
-    )
-    add(
-        "--at",
-        type=_number,
-        nargs=2,
-        metavar=("X", "Y"),
-        help="a fixed centre, as fractions (default: each object)",
-    )
-    add("--epochs", type=_at_least(1), default=10, metavar="N", help="default: 10")
-    add("--learning-rate", type=_number, default=0.1, metavar="RATE", help="default: 0.1")
-    add(
-        "--smoothness",
-        type=_number,
-        default=0.02,
-        metavar="WEIGHT",
-        help="of the total variation (default: 0.02)",
-    )
+def _score(add: Add) -> None:
+    add("--detections", "FILE", "in COCO's results format", required=True)
+    add("--json", bool, "print the figures as JSON, as fractions")
+
+
+def _patch(add: Add) -> None:
+    add("--size", _at_least(2), "the patch's side in pixels", defaults.PATCH_SIZE)
+    add("--scale", _number, "its side over the object's, or the image's", defaults.PATCH_SCALE)
+    add("--at", _number, "a fixed centre, as fractions", "each object", nargs=2, metavar=("X", "Y"))
+    add("--epochs", _COUNT, "passes over the data", defaults.PATCH_EPOCHS)
+    add("--learning-rate", _number, "of Adam", defaults.PATCH_LEARNING_RATE)
+    add("--smoothness", _number, "the weight of the total variation", defaults.PATCH_SMOOTHNESS)
     _objective(add)
-    add(
-        "--out",
-        metavar="DIR",
-        help="for patch.png; an existing one is resumed (default: a new one under runs/)",
-    )
+    add("--out", "DIR", "for patch.png; an existing one is resumed", "a new one under runs/")
 
 
-def _report(add: Callable[..., Any]) -> None:
-    add("runs", nargs="+", metavar="RUN")
-    add(
-        "--format",
-        choices=("html", "markdown", "csv", "latex"),
-        help="default: by the ending of --out, else html",
-    )
-    add(
-        "--out",
-        metavar="FILE",
-        help="default: the run's report.html, comparison.html, or standard output",
-    )
+def _report(add: Add) -> None:
+    add("runs", "RUN", "run folders", nargs="+")
+    add("--format", ("html", "markdown", "csv", "latex"), "of the table", "by --out, else html")
+    add("--out", "FILE", "where it goes", "report.html, comparison.html, or standard output")
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -257,3 +161,7 @@ def _percent(text: str) -> float:
             f"{text} is ambiguous; AP is in percent here, so write {value * 100:g} or {text}%"
         )
     return value / 100
+
+
+_COUNT, _NATURAL = _at_least(1), _at_least(0)
+_OPTIONS = "NAME:key=value options; may repeat"

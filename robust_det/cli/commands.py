@@ -1,122 +1,114 @@
-"""Hands the parsed arguments to the library. Cheap checks come first, and imports as late as possible."""
+"""Hands the flags to the library. Cheap checks come first, and imports as late as possible.
+
+Each command takes the flags that were given, and passes on those that it does not use up.
+"""
 
 import json
+import logging
 import os
-import sys
-from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from robust_det.cli.allocator import keep_freed_memory
+from robust_det.core import defaults
+from robust_det.core.files import write_text
 from robust_det.core.specs import parse_eps
 
+if TYPE_CHECKING:
+    from robust_det.data import Dataset
+    from robust_det.estimator import RobustDetector
+
+Flags = dict[str, Any]
+logger = logging.getLogger(__name__)
 _GATE_FAILED = 1
+_ENDINGS = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".tex": "latex"}
+_OF_THE_DETECTOR = ("min_size", "max_size", "device", "batch_size", "precision", "draws", "seed")
 
 
-def evaluate(args: Namespace) -> int:
-    eps = [parse_eps(each, args.norm) for each in args.eps or ["2/255"]]
-    if not args.source_model and (args.source_weights != "DEFAULT" or args.source_classes):
+def evaluate(flags: Flags, command: str) -> int:
+    for each in flags.get("eps", ()):
+        parse_eps(each, flags.get("norm", defaults.NORM))
+    if "source_model" not in flags and flags.keys() & {"source_weights", "source_classes"}:
         raise ValueError("--source-weights and --source-classes need --source-model")
-    data = _dataset(args)
-    detector = _detector(args, args.model, args.weights, args.classes)
-    source = args.source_model and _detector(
-        args, args.source_model, args.source_weights, args.source_classes
-    )
+    gate, data = flags.pop("fail_under", None), _dataset(flags)
+    shared = _detector_options(flags)
+    detector = _detector(flags, shared)
+    if "source_model" in flags:
+        flags["source"] = _detector(flags, shared, "source_")
 
     from robust_det import api
 
-    names = (
-        "steps",
-        "objective",
-        "norm",
-        "threat",
-        "mask",
-        "patch",
-        "every_step",
-        "save_images",
-        "out",
-        "loaders",
-    )
-    results = api.evaluate(
-        detector,
-        data,
-        attacks=args.attack or "apgd",
-        eps=eps,
-        source=source,
-        label_map=_label_map(args),
-        command=args.command_line,
-        **{name: getattr(args, name) for name in names},
-    )
+    results = api.evaluate(detector, data, command=command, **flags)
     if os.environ.get("RANK", "0") != "0":
         return 0
     print(f"\n{results}\n\nReport: {results.path / 'report.html'}")
-    reasons = results.shortfalls(args.fail_under)
+    reasons = results.shortfalls(gate)
     for reason in reasons:
-        print(f"robust-det: failed: {reason}", file=sys.stderr)
+        logger.error("robust-det: failed: %s", reason)
     return _GATE_FAILED if reasons else 0
 
 
-def score(args: Namespace) -> int:
-    from robust_det.evaluation.coco_metrics import score_file
+def score(flags: Flags, command: str) -> int:
+    from robust_det.metrics.score_file import score_file
 
-    dataset = _dataset(args, with_images=False)
-    figures = score_file(dataset, Path(args.detections), limited=args.limit is not None)
-    print(dataset.summary(), file=sys.stderr)
-    lines = (
-        f"{name:<6}{'n/a' if value is None else format(value, '.3f'):>6}"
-        for name, value in figures.items()
-    )
-    print(json.dumps(figures) if args.json else "\n".join(lines))
+    limited, cap = "limit" in flags, flags.get("max_detections", defaults.MAX_DETECTIONS)
+    dataset = _dataset(flags, with_images=False)
+    figures, notes = score_file(dataset, Path(flags["detections"]), limited, cap)
+    if cap != defaults.MAX_DETECTIONS:
+        notes.append(f"Up to {cap} detections of a class count in an image, not COCO's 100.")
+    logger.info(dataset.summary())
+    if "json" in flags:
+        for note in notes:  # on stderr, so that the JSON stays the 12 figures
+            logger.warning(note)
+        print(json.dumps(figures))
+        return 0
+    for name, value in figures.items():
+        print(f"{name:<6}{'n/a' if value is None else format(value, '.3f'):>6}")
+    print("".join(f"\n{note}\n" for note in notes), end="")
     return 0
 
 
-def patch(args: Namespace) -> int:
-    data = _dataset(args)
-    detector = _detector(args, args.model, args.weights, args.classes)
+def patch(flags: Flags, command: str) -> int:
+    data = _dataset(flags)
+    detector = _detector(flags, _detector_options(flags))
 
     from robust_det import api
 
-    names = ("out", "size", "scale", "epochs", "learning_rate", "smoothness", "objective")
-    options = {name: getattr(args, name) for name in names}
-    path = api.train_patch(
-        detector, data, at=args.at and tuple(args.at), label_map=_label_map(args), **options
-    )
-    print(
-        f"Saved {path}. Score it on other images with: robust-det evaluate --attack patch --patch {path} ..."
-    )
+    path = api.train_patch(detector, data, **flags)
+    print(f"Saved {path}. Score it on other images with:")
+    print(f"robust-det evaluate --attack patch --patch {path} ...")
     return 0
 
 
-def report(args: Namespace) -> int:
-    from robust_det.core.files import write_text
-    from robust_det.report.results import comparison, differences, rebuild
+def report(flags: Flags, command: str) -> int:
+    from robust_det.report.comparison import comparison, differences
+    from robust_det.report.results import rebuild, recompute
 
-    endings = {".md": "markdown", ".csv": "csv", ".tex": "latex"}
-    kind = args.format or endings.get(Path(args.out or "").suffix, "html")
-    runs = [rebuild(Path(run)) for run in args.runs]
-    for difference in differences(runs):
-        print(f"Not comparable: {difference}", file=sys.stderr)
-    if kind != "html" and not args.out:
-        print(comparison(runs, kind), end="")
-        return 0
-    path = Path(args.out or (runs[0].path / "report.html" if len(runs) == 1 else "comparison.html"))
-    if args.out or len(runs) > 1:
-        write_text(path, comparison(runs, kind))
-    print(comparison(runs, "text"), f"Wrote {path}", sep="\n")
+    paths, out = list(map(Path, flags["runs"])), "out" in flags and Path(flags["out"])
+    kind = _report_format(flags.get("format"), out or None, paths)
+    if kind == "html" and len(paths) == 1 and not out:
+        runs, out = [rebuild(paths[0])], paths[0] / "report.html"
+    else:
+        runs = list(map(recompute, paths))
+        for difference in differences(runs):
+            logger.warning("Not comparable: %s", difference)
+        if kind != "html" and not out:
+            print(comparison(runs, kind), end="")
+            return 0
+        out = out or Path("comparison.html")
+        write_text(out, comparison(runs, kind))
+    print(comparison(runs, "text"), f"Wrote {out}", sep="\n\n")
     return 0
 
 
-def models(args: Namespace) -> int:
+def models(flags: Flags, command: str) -> int:
+    from tabulate import tabulate
+
     from robust_det.detectors import list_models
 
-    needs = {
-        "torchvision": "",
-        "transformers": "the hf extra",
-        "ultralytics": "the yolo extra (AGPL-3.0)",
-    }
-    print(f"{'model':<42}{'COCO AP':>8}  needs")
-    for model in list_models():
-        print(f"{model.name:<42}{model.published_ap or '':>8}  {needs[model.library]}".rstrip())
+    needs = {"transformers": "the hf extra", "ultralytics": "the yolo extra (AGPL-3.0)"}
+    rows = [(each.name, each.published_ap, needs.get(each.library)) for each in list_models()]
+    print(tabulate(rows, ["model", "COCO AP", "needs"], "plain", floatfmt=".1f"))
     print(
         "\nAlso: other ids and folders of these Hugging Face architectures, Ultralytics .pt files,"
     )
@@ -124,39 +116,56 @@ def models(args: Namespace) -> int:
     return 0
 
 
-def _dataset(args: Namespace, with_images: bool = True) -> Any:
-    from robust_det.data import load_dataset
+def _report_format(given: str | None, out: Path | None, runs: list[Path]) -> str:
+    if out is None:
+        return given or "html"
+    for run in runs:
+        inside = out.resolve().is_relative_to(run.resolve())
+        if inside and out.suffix in (".json", ".jsonl", ".png"):
+            raise ValueError(f"{out} could replace a part of the run; write it elsewhere")
+    ending = out.suffix.lower()
+    by_ending = _ENDINGS.get(ending)
+    is_free = given and ending in ("", ".txt")
+    if not (is_free or (by_ending and given in (None, by_ending)) or (not given and not ending)):
+        raise ValueError(
+            f"cannot write {given or 'a report'} as {out.name}; end --out in .html, .md, .csv or "
+            ".tex, to suit --format"
+        )
+    return given or by_ending or "html"
 
+
+def _dataset(flags: Flags, with_images: bool = True) -> "Dataset":
+    from robust_det.data import load_dataset
+    from robust_det.data.labels import read_label_map
+
+    if "label_map" in flags:
+        flags["label_map"] = read_label_map(flags["label_map"])
     return load_dataset(
-        args.data, args.images, args.limit, split=args.split, with_images=with_images
+        **_taken(flags, "data", "images", "limit", "split"), with_images=with_images
     )
 
 
-def _label_map(args: Namespace) -> Any:
-    from robust_det.data.labels import read_label_map
+def _detector_options(flags: Flags) -> Flags:
+    renamed = {
+        "tuned": not flags.pop("no_tuning", False),
+        "preprocessing_defences": flags.pop("defense", None),
+    }
+    return _taken(flags, *_OF_THE_DETECTOR) | renamed
 
-    return args.label_map and read_label_map(args.label_map)
 
-
-def _detector(args: Namespace, model: str, weights: str, classes: str | None) -> Any:
+def _detector(flags: Flags, shared: Flags, prefix: str = "") -> "RobustDetector":
     keep_freed_memory()
-    os.environ.setdefault(
-        "TRANSFORMERS_VERBOSITY", "error"
-    )  # missing weights are refused, so its report is noise
 
     from robust_det.data.labels import read_classes
     from robust_det.estimator import RobustDetector
-    from robust_det.runs.distributed import own_device
 
-    return RobustDetector(
-        model,
-        weights=None if weights.lower() == "none" else weights,
-        classes=read_classes(classes) if classes else None,
-        device=own_device(args.device),
-        tuned=not args.no_tuning,
-        preprocessing_defences=args.defense,
-        **{
-            name: getattr(args, name)
-            for name in ("min_size", "max_size", "batch_size", "precision", "draws", "seed")
-        },
-    )
+    own: Flags = {}
+    if weights := flags.pop(prefix + "weights", None):
+        own["weights"] = None if weights.lower() == "none" else weights
+    if classes := flags.pop(prefix + "classes", None):
+        own["classes"] = read_classes(classes)
+    return RobustDetector(flags.pop(prefix + "model"), **own, **shared)
+
+
+def _taken(flags: Flags, *names: str) -> Flags:
+    return {name: flags.pop(name) for name in names if name in flags}

@@ -1,17 +1,18 @@
-"""The small notations that users type: `8/255`, `name:key=value,...` and `package.module:attribute`."""
+"""The notations that users type: `8/255`, `name:key=value,...` and `package.module:name`."""
 
 import ast
 import importlib
 import math
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-CONFIDENT = 0.5
-"""The score from which a detection stands in for a label, or counts in a rate or a picture."""
+from robust_det.core.registry import Registry
 
-_REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+LEVELS = 255
+_REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
 
 
 def parse_number(text: str | float) -> float:
@@ -23,6 +24,13 @@ def parse_number(text: str | float) -> float:
     if not math.isfinite(number):
         raise ValueError(f"{text!r} is not a number; write a decimal or a fraction such as 8/255")
     return number
+
+
+def parse_norm(norm: str | float) -> str:
+    name = str(norm).lower().removeprefix("l").removesuffix(".0")
+    if name not in ("inf", "2"):
+        raise ValueError(f"unknown norm {norm!r}; use 'inf' or 2")
+    return name
 
 
 def parse_eps(text: str | float, norm: str) -> float:
@@ -37,46 +45,73 @@ def parse_eps(text: str | float, norm: str) -> float:
     return eps
 
 
+def whole_levels(eps: float) -> int:
+    """The 8-bit levels within an L-infinity budget. The slack lets 0.00784 stand for 2/255."""
+    return math.floor(eps * LEVELS + 1e-3)
+
+
 def format_eps(eps: float | None, norm: str | None = "inf") -> str:
     if eps is None:
         return ""
-    levels = eps * 255
-    return (
-        f"{levels:.4g}/255"
-        if norm == "inf" and abs(levels - round(levels, 2)) < 1e-6
-        else f"{eps:.4g}"
-    )
+    levels = eps * LEVELS
+    in_levels = norm == "inf" and abs(levels - round(levels, 2)) < 1e-6
+    return f"{levels:.4g}/255" if in_levels else f"{eps:.4g}"
 
 
-def parse_options(text: str) -> tuple[str, dict[str, Any]]:
-    """Split `name:key=value,key=value`. Values are Python literals, fractions or bare words."""
-    name, _, rest = text.partition(":")
-    options = {}
-    for item in filter(None, re.split(r",(?=\s*\w+\s*=)", rest)):
-        key, equals, value = item.partition("=")
-        if not equals:
-            raise ValueError(f"cannot read {item!r} in {text!r}; write {name}:key=value,key=value")
-        options[key.strip()] = _literal(value.strip())
-    return name.strip(), options
+class Spec(NamedTuple):
+    """`name:key=value,key=value`. Values are Python literals, fractions or bare words."""
+
+    name: str
+    options: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, text: str, registry: Registry | None = None) -> "Spec":
+        """Unless `registry` has it, the name may be `package.module:name`."""
+        name, _, rest = text.partition(":")
+        reference = re.fullmatch(rf"({_REFERENCE})(?::(.*))?", text)
+        if reference and name not in (registry or ()):
+            name, rest = reference[1], reference[2] or ""
+        options = {}
+        for item in filter(None, re.split(r",(?=\s*\w+\s*=)", rest)):
+            key, equals, value = (part.strip() for part in item.partition("="))
+            if not equals or key in options:
+                raise ValueError(
+                    f"cannot read {item!r} in {text!r}; write {name}:key=value,key=value, "
+                    "with each key once"
+                )
+            options[key] = _literal(value)
+        return cls(name.strip(), options)
+
+    def resolve(self, registry: Registry) -> Any:
+        """The class, function or object that the name stands for."""
+        if self.name in registry:
+            return registry[self.name]
+        if is_reference(self.name):
+            return resolve_reference(self.name)
+        raise registry.unknown(self.name)
+
+    def __str__(self) -> str:
+        options = ",".join(f"{key}={value}" for key, value in self.options.items())
+        return f"{self.name}:{options}" if options else self.name
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"[\d.]+/[\d.]+", text):
         return parse_number(text)
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 
 def is_reference(text: str) -> bool:
-    return _REFERENCE.fullmatch(text) is not None and not Path(text).exists()
+    return re.fullmatch(_REFERENCE, text) is not None and not Path(text).exists()
 
 
 def resolve_reference(text: str) -> Any:
-    """Import `package.module:attribute`, also from the working directory, as `python -m` would."""
+    """Import `package.module:name`, also from the working directory, as `python -m` would."""
     module, _, attribute = text.partition(":")
     here = str(Path.cwd())
     sys.path.append(here)
@@ -96,7 +131,7 @@ def resolve_reference(text: str) -> Any:
 
 
 def describe(thing: Any) -> str:
-    """A name for a string, function or object that stays the same from one process to the next."""
+    """A name for people, the same in every process. It does not prove that two things are alike."""
     if isinstance(thing, str):
         return thing
     if hasattr(thing, "__qualname__"):
@@ -106,6 +141,11 @@ def describe(thing: Any) -> str:
     return f"{type(thing).__name__}({_plain_items(getattr(thing, '__dict__', {}))})"
 
 
-def _plain_items(items: dict[str, Any]) -> str:
+def _plain_items(items: Mapping[str, object]) -> str:
     plain = (bool, int, float, str, tuple)
-    return ", ".join(f"{k}={v!r}" for k, v in items.items() if isinstance(v, plain) and k[0] != "_")
+    shown = {key: value for key, value in items.items() if isinstance(value, plain)}
+    return ", ".join(f"{key}={value!r}" for key, value in shown.items() if key[0] != "_")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

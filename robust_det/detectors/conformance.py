@@ -1,27 +1,33 @@
 """Says what is wrong with an adapter."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from robust_det.core.candidates import Candidates
 from robust_det.core.randomness import seeded
 from robust_det.data import load_dataset
-from robust_det.detectors import Adapter, Candidates
+from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.frozen import FrozenCopies
 from robust_det.detectors.transform import resize
-from robust_det.detectors.twin import Twins
 
 
-def check_adapter(adapter: Any, images: Any = None) -> list[str]:
+def check_adapter(adapter: object, images: Sequence[Tensor] | None = None) -> list[str]:
     """Each fault found, with its mend; an empty list if there is none.
 
-    `images` are (3, H, W) tensors in [0, 1] on which the model finds something. By default they are
-    two of the bundled photos.
+    Args:
+        adapter: an `Adapter`, or a detector around one.
+        images: (3, H, W) tensors in [0, 1] on which the model finds something. By default, two of
+            the bundled photos.
+
+    Example:
+        >>> check_adapter(RobustDetector("retinanet_resnet50_fpn"))
+        []
     """
-    adapter = getattr(adapter, "_adapter", adapter)
+    adapter = getattr(getattr(adapter, "detector", adapter), "adapter", adapter)
     if not isinstance(adapter, Adapter):
         return [
             f"{type(adapter).__name__} must be an instance of a subclass of robust_det.Adapter."
@@ -37,8 +43,9 @@ def check_adapter(adapter: Any, images: Any = None) -> list[str]:
             for n, size in enumerate([(192, 256), (256, 224)])
         ]
     weight = next(adapter.model.parameters(), torch.empty(0, device="cpu"))
-    twin = copy.copy(adapter)
-    twin.model = Twins(adapter.model, weight.device).get(tuned=False)
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    frozen = copy.copy(adapter)
+    frozen.model = FrozenCopies(adapter.model, weight.device).stock()
     faults = [
         f"The adapter keeps a module in self.{name}, which attacks cannot freeze or move: put it inside self.model."
         for name, value in vars(adapter).items()
@@ -47,7 +54,9 @@ def check_adapter(adapter: Any, images: Any = None) -> list[str]:
     with seeded(0, weight.device), torch.inference_mode(False), torch.enable_grad():
         try:
             for image in images:
-                for fault in _faults(twin, torch.as_tensor(image).to(weight).clone()):
+                for fault in _faults(
+                    frozen, torch.as_tensor(image).to(weight.device, dtype).clone()
+                ):
                     faults.append(fault)  # one by one, so that those before an error are kept
         except Exception as error:
             faults.append(f"The adapter raised {type(error).__name__}: {error}")

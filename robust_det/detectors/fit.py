@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import derive_seed, seeded
-from robust_det.detectors.pipeline import Pipeline
+from robust_det.detectors.detector import Detector
 
 
 def default_optimizer(model: nn.Module) -> torch.optim.Optimizer:
@@ -20,7 +19,7 @@ def default_optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def train_epoch(
-    pipeline: Pipeline,
+    detector: Detector,
     optimizer: torch.optim.Optimizer,
     images: list[Tensor],
     targets: list[Instances],
@@ -29,19 +28,21 @@ def train_epoch(
     epoch: int,
 ) -> float:
     """One shuffled pass, returning the mean loss. A batch's gradient is summed up image by image."""
-    generator = torch.Generator().manual_seed(derive_seed(pipeline.seed, epoch))
+    if any(weight.element_size() < 4 for weight in detector.adapter.model.parameters()):
+        raise ValueError("fit needs weights in float32; call model.float() first")
+    generator = torch.Generator().manual_seed(derive_seed(detector.seed, epoch))
     order = torch.randperm(len(images), generator=generator, device="cpu")
     losses = []
-    with _trainable(pipeline.adapter.model, optimizer, pipeline.device):
+    with _trainable(detector.adapter.model, optimizer, detector.device):
         for batch in order.split(batch_size):
             if drop_last and len(batch) < batch_size:
                 break
             optimizer.zero_grad()
             for index in batch.tolist():
-                with seeded(derive_seed(pipeline.seed, epoch, index), pipeline.device):
-                    image = pipeline.defend(images[index].to(pipeline.device), epoch)
-                    (terms,) = pipeline.adapter.losses([image], [targets[index]])
-                loss = pipeline.total(terms)
+                with seeded(derive_seed(detector.seed, epoch, index), detector.device):
+                    image = detector.defend(images[index].to(detector.device), epoch)
+                    (terms,) = detector.adapter.losses([image], [targets[index]])
+                loss = detector.total(terms)
                 if not loss.isfinite():
                     raise ValueError(
                         f"image {index}: the training loss is {loss.item()}; lower the learning rate"
@@ -53,7 +54,9 @@ def train_epoch(
 
 
 @contextmanager
-def _trainable(model: nn.Module, optimizer: Any, device: torch.device) -> Iterator[None]:
+def _trainable(
+    model: nn.Module, optimizer: torch.optim.Optimizer, device: torch.device
+) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     home = next(model.parameters()).device
     model.to(device).train()

@@ -1,6 +1,7 @@
-"""`RobustDetector`: the one place that knows ART's estimator conventions."""
+"""`RobustDetector`: ART's face on a `Detector`."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,55 +9,77 @@ from typing import Any
 
 import numpy as np
 import torch
+from art.defences.preprocessor.preprocessor import Preprocessor
 from art.estimators.estimator import BaseEstimator, LossGradientsMixin, NeuralNetworkMixin
 from art.estimators.object_detection.object_detector import ObjectDetectorMixin
-from art.preprocessing.standardisation_mean_std import (
-    StandardisationMeanStd,
-    StandardisationMeanStdPyTorch,
-)
+from art.preprocessing import standardisation_mean_std as standardisation
 from torch import Tensor
 
+from robust_det.core import defaults
 from robust_det.core.instances import Instances
+from robust_det.core.options import Count, check_value
 from robust_det.core.randomness import seeded
 from robust_det.core.specs import describe
 from robust_det.core.targets import read_targets
-from robust_det.defenses import Stage, read_defense
+from robust_det.defenses import read_defense
+from robust_det.defenses.stage import Stage
+from robust_det.detectors.batching import Batching
+from robust_det.detectors.detector import Detector, Transform
+from robust_det.detectors.devices import choose_device
 from robust_det.detectors.fit import default_optimizer, train_epoch
-from robust_det.detectors.pipeline import PRECISIONS, Batching, Pipeline, check_loss_names
 from robust_det.detectors.registry import load_adapter
 from robust_det.detectors.transform import normalize
-from robust_det.detectors.twin import Twins
-from robust_det.estimator.pixels import Pixels
-from robust_det.objectives import Objective, read_objective
+from robust_det.estimator.pixels import Images, Pixels
 
-_GPU_BATCH_SIZE = 8
+Targets = Sequence[Mapping[str, object]] | np.ndarray
+_DEFAULT_MODEL = "fasterrcnn_resnet50_fpn"
+_STANDARDISATIONS = (
+    standardisation.StandardisationMeanStd,
+    standardisation.StandardisationMeanStdPyTorch,
+)
+# ART's own attacks pass these to every estimator.
+_ART_KEYWORDS = {"training_mode", "standardise_output", "batch_size", "reduction", "verbose"}
 
 
 class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin, BaseEstimator):
-    """An object detector that ART's attacks accept. docs/api.md describes every option.
+    """An object detector that ART's attacks accept. Only `fit` ever changes the model.
 
-    `model` is a name from `list_models()`, a Hugging Face id or folder, an Ultralytics `.pt` file,
-    `package.module:factory`, a module, or an `Adapter`. Only `fit` ever changes it.
+    Args:
+        model: a name from `list_models()`, a Hugging Face id or folder, an Ultralytics `.pt` file,
+            `package.module:factory`, a module, or an `Adapter`.
+        weights: a checkpoint for a named model, or None for random weights.
+        classes: the name of each label, where the weights do not tell them.
+        min_size, max_size: the model's resize.
+        clip_values, channels_first: the units and layout of the images.
+        objective: what the loss is: "training", an objective's name, or a function.
+        attack_losses: the training losses that are summed; by default all.
+        preprocessing: (mean, std), applied before the model's own normalisation.
+        preprocessing_defences: ART's preprocessors, their names, or functions.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        batch_size: by default 8 on a GPU and 1 on the CPU.
+        precision: of gradients, and never of scores: "fp32", "bf16", "fp16" or "auto".
+        tuned: whether gradients run through fast layers.
+        draws: of a random defense, for each gradient.
+        seed: for anchor sampling, random starts and random defenses.
+        optimizer: for `fit`.
+        input_shape, device_type, postprocessing_defences: as in ART.
+
+    Example:
+        >>> detector = RobustDetector("retinanet_resnet50_fpn", min_size=320)
+        >>> x = np.zeros((1, 3, 120, 160), np.float32)
+        >>> gradient = detector.loss_gradient(x, [{"boxes": [[10, 20, 70, 100]], "labels": [1]}])
     """
 
     estimator_params = (
         *BaseEstimator.estimator_params,
         *NeuralNetworkMixin.estimator_params,
-        *(
-            "attack_losses",
-            "objective",
-            "optimizer",
-            "input_shape",
-            "seed",
-            "tuned",
-            "precision",
-            "draws",
-        ),
+        *("attack_losses", "objective", "optimizer", "input_shape"),
+        *("seed", "tuned", "precision", "draws"),
     )
 
     def __init__(
         self,
-        model: Any = "fasterrcnn_resnet50_fpn",
+        model: object = _DEFAULT_MODEL,
         *,
         weights: str | Path | None = "DEFAULT",
         classes: Sequence[str | None] | None = None,
@@ -64,53 +87,73 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         max_size: int | None = None,
         clip_values: tuple[float, float] | None = (0, 1),
         channels_first: bool = True,
-        objective: str | Objective = "training",
+        objective: object = "training",
         attack_losses: Sequence[str] | None = None,
-        preprocessing: Any = None,
-        preprocessing_defences: Any = None,
+        preprocessing: object = None,
+        preprocessing_defences: object = None,
         device: str | torch.device = "auto",
         batch_size: int | None = None,
         precision: str = "fp32",
         tuned: bool = True,
-        draws: int = 4,
+        draws: int = defaults.DRAWS,
         seed: int = 0,
         optimizer: torch.optim.Optimizer | None = None,
         input_shape: tuple[int, ...] | None = None,
         device_type: str | None = None,
         postprocessing_defences: None = None,
     ) -> None:
-        self._device = _choose_device("cpu" if device_type == "cpu" else device)
-        if batch_size is not None and batch_size < 1:
-            raise ValueError(f"batch_size must be 1 or more, not {batch_size}")
-        model = "fasterrcnn_resnet50_fpn" if model is None else model
-        with seeded(seed), torch.inference_mode(False):
-            self._adapter = load_adapter(model, weights, min_size, max_size, classes)
-        if isinstance(model, str | Path):
-            self._adapter.model.eval().to(self._device)
-        name = str(model) if isinstance(model, str | Path) else describe(type(model))
-        sizes = {"min_size": min_size, "max_size": max_size}
-        self._origin: dict[str, Any] = {"model": name, "weights": weights and str(weights), **sizes}
-        self._twins = Twins(self._adapter.model, self._device)
-        self._batching = Batching(
-            batch_size or (_GPU_BATCH_SIZE if self._device.type == "cuda" else 1)
-        )
+        device = choose_device("cpu" if device_type == "cpu" else device)
+        batch_size = check_value(batch_size, Count | None, "the detector: batch_size")
+        channels_first = check_value(channels_first, bool, "the detector: channels_first")
+        model = _DEFAULT_MODEL if model is None else model
+        with seeded(check_value(seed, int, "the detector: seed")), torch.inference_mode(False):
+            adapter = load_adapter(model, weights, min_size, max_size, classes)
+        is_named = isinstance(model, str | Path)
+        if is_named:
+            adapter.model.eval().to(device)
+        about = {
+            "model": str(model) if is_named else describe(type(model)),
+            "weights": weights and str(weights),
+            "min_size": min_size,
+            "max_size": max_size,
+        }
+        batching = Batching(batch_size or (defaults.GPU_BATCH_SIZE if device.type == "cuda" else 1))
+        self._bare = Detector(adapter, device, about=about, batching=batching)
+        self._fixed: Detector | None = None
         self._input_shape = input_shape or ((3, -1, -1) if channels_first else (-1, -1, 3))
         self._epochs_trained = 0
         self.objective, self.attack_losses, self.optimizer = objective, attack_losses, optimizer
         self.seed, self.tuned, self.precision, self.draws = seed, tuned, precision, draws
         super().__init__(
-            model=self._adapter.model,
+            model=adapter.model,
             clip_values=(0, 1) if clip_values is None else clip_values,
             channels_first=channels_first,
             preprocessing=preprocessing,
-            preprocessing_defences=_read_defenses(preprocessing_defences),
+            preprocessing_defences=_read_defenses(preprocessing_defences) or None,
             postprocessing_defences=postprocessing_defences,
         )
         self._check_params()
 
+    @classmethod
+    def around(cls, detector: Detector, **conventions: Any) -> "RobustDetector":
+        """ART's face on this very detector, in the given units, layout and input shape."""
+        estimator = cls(detector.adapter, device=detector.device, **conventions)
+        estimator._fixed = detector
+        return estimator
+
+    @property
+    def detector(self) -> Detector:
+        """The `Detector` with the current settings, for work on tensors."""
+        return self._fixed or self._configured("apply_predict").with_objective(self.objective)
+
+    @property
+    def pixels(self) -> Pixels:
+        """Converts between this estimator's images and the detector's."""
+        return Pixels(self.channels_first, *self._range, self.device, self._bare.dtype)
+
     @property
     def device(self) -> torch.device:
-        return self._device
+        return self._bare.device
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -122,135 +165,126 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
 
     @property
     def classes(self) -> list[str | None] | None:
-        """The class name of each label, where the model or the caller has told them."""
-        return self._adapter.classes
+        """The name of each label, where the model or the caller has told them."""
+        return self._bare.classes
+
+    @property
+    def labels(self) -> range:
+        return self._bare.labels
 
     def predict(
-        self, x: Any, batch_size: int | None = None, **kwargs: Any
+        self, x: Images, batch_size: int | None = None, **kwargs: object
     ) -> list[dict[str, np.ndarray]]:
         """Each image's `boxes` (xyxy), `labels` and `scores`, from the model as it is deployed."""
-        pipeline = self._pipeline()
-        if batch_size is not None and 0 < batch_size < self._batching.size:
-            pipeline = replace(pipeline, batching=Batching(batch_size))
+        warn_of_ignored(kwargs, "predict")
+        detector = self.detector
+        if batch_size is not None and 0 < batch_size < detector.batching.size:
+            detector = replace(detector, batching=Batching(batch_size))
+        draw = "attack" if self._fixed else "score"
         with torch.no_grad():
-            return [found.as_dict() for found in pipeline.detect(self._pixels.read(x))]
+            return [found.as_dict() for found in detector.detect(self.pixels.read(x), draw)]
 
-    def loss_gradient(self, x: Any, y: Any, **kwargs: Any) -> Any:
+    def loss_gradient(self, x: Images, y: Targets, **kwargs: object) -> Images:
         """The gradient of `compute_loss` at `x`, in the type, layout and units of `x`."""
+        warn_of_ignored(kwargs, "loss_gradient")
         with torch.inference_mode(False), torch.no_grad():
-            images = self._pixels.read(x)
-            return self._pixels.write_gradients(
-                self._gradients(images, self._targets(y, len(images))), x
-            )
+            gradients = self.detector.gradients(*self.read(x, y))
+            return self.pixels.write_gradients(gradients, x)
 
-    def compute_loss(self, x: Any, y: Any, **kwargs: Any) -> Any:
-        """The objective summed over the images: a tensor on the graph of a tensor `x`, else a NumPy scalar."""
-        pipeline, terms = self._terms(x, y)
-        return _for_caller(torch.stack([pipeline.total(each) for each in terms]).sum(), x)
+    def compute_loss(self, x: Images, y: Targets, **kwargs: object) -> Tensor | np.floating:
+        """The objective summed over the images: on the graph of a tensor `x`, else a scalar."""
+        warn_of_ignored(kwargs, "compute_loss")
+        return _summed(list(map(self.detector.total, self._losses(x, y))), x)
 
-    def compute_losses(self, x: Any, y: Any, **kwargs: Any) -> dict[str, Any]:
+    def compute_losses(
+        self, x: Images, y: Targets, **kwargs: object
+    ) -> dict[str, Tensor | np.floating]:
         """Every named term, summed over the images."""
-        terms = self._terms(x, y)[1]
-        return {
-            name: _for_caller(torch.stack([each[name] for each in terms]).sum(), x)
-            for name in terms[0]
-        }
+        warn_of_ignored(kwargs, "compute_losses")
+        losses = self._losses(x, y)
+        return {name: _summed([each[name] for each in losses], x) for name in losses[0]}
 
     def fit(
         self,
-        x: Any,
-        y: Any,
+        x: Images,
+        y: Targets,
         batch_size: int = 128,
         nb_epochs: int = 10,
         drop_last: bool = False,
-        scheduler: Any = None,
-        **kwargs: Any,
+        scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
+        **kwargs: object,
     ) -> list[float]:
-        """Train the model in place with `optimizer` (by default AdamW). Returns each epoch's mean loss."""
-        pipeline = replace(self._pipeline(fitting=True), objective=None)
+        """Train the model in place with `optimizer` (AdamW). Returns each epoch's mean loss."""
+        warn_of_ignored(kwargs, "fit")
+        detector = self._configured("apply_fit")
         with torch.inference_mode(False), torch.no_grad():
-            images = replace(self._pixels, device=torch.device("cpu")).read(x)
+            images = replace(self.pixels, device=torch.device("cpu")).read(x)
             targets = self._targets(y, len(images))
         self.optimizer = self.optimizer or default_optimizer(self.model)
+        one_epoch = partial(train_epoch, detector, self.optimizer, images, targets, batch_size)
         history = []
         for _ in range(nb_epochs):
             self._epochs_trained += 1
-            epoch = self._epochs_trained
-            history.append(
-                train_epoch(pipeline, self.optimizer, images, targets, batch_size, drop_last, epoch)
-            )
+            history.append(one_epoch(drop_last, self._epochs_trained))
             if scheduler is not None:
                 scheduler.step()
         return history
 
     def get_activations(
-        self, x: Any, layer: Any, batch_size: int, framework: bool = False
+        self, x: Images, layer: int | str, batch_size: int, framework: bool = False
     ) -> np.ndarray:
-        raise NotImplementedError(
-            "like ART's own detectors, RobustDetector does not expose activations"
-        )
+        raise NotImplementedError("like ART's own detectors, RobustDetector has no activations")
+
+    def read(self, x: Images, y: Targets) -> tuple[list[Tensor], list[Instances]]:
+        """Checked copies of ART's arguments, as the `Detector` takes them."""
+        images = self.pixels.read(x)
+        return images, self._targets(y, len(images))
 
     def __repr__(self) -> str:
-        return f"RobustDetector({self._origin['model']!r}, device='{self._device}')"
-
-    # The rest is for this package's attacks and evaluator, which work on tensors.
+        return f"Robust{self._bare!r}"
 
     @property
-    def _pixels(self) -> Pixels:
-        low, high = (float(bound) for bound in self.clip_values)
-        weights = (each.dtype for each in self.model.parameters() if each.is_floating_point())
-        return Pixels(self.channels_first, low, high, self._device, next(weights, torch.float32))
+    def _range(self) -> tuple[float, float]:
+        return float(self.clip_values[0]), float(self.clip_values[1])
 
-    def _targets(self, y: Any, count: int) -> list[Instances]:
-        return read_targets(y, count, self._adapter.labels, self._device, self._pixels.dtype)
+    def _targets(self, y: Targets, count: int) -> list[Instances]:
+        return read_targets(y, count, self.labels, self.device, self._bare.dtype)
 
-    def _gradients(self, images: list[Tensor], targets: list[Instances]) -> list[Tensor]:
-        return [step.gradient for step in self._pipeline().step(images, targets)]
-
-    def _terms(self, x: Any, y: Any) -> tuple[Pipeline, list[dict[str, Tensor]]]:
-        pipeline, images = self._pipeline(), self._pixels.read(x)
-        if not images:
+    def _losses(self, x: Images, y: Targets) -> list[dict[str, Tensor]]:
+        if not (losses := self.detector.losses(*self.read(x, y))):
             raise ValueError("x holds no images")
-        return pipeline, pipeline.terms(images, self._targets(y, len(images)))
+        return losses
 
-    def _pipeline(self, fitting: bool = False) -> Pipeline:
-        """The current settings and weights."""
-        self._twins.refresh()
-        pixels = self._pixels
-        stage = partial(
-            Stage, channels_first=self.channels_first, clip_values=(pixels.low, pixels.high)
-        )
-        defenses = _read_defenses(self.preprocessing_defences) or []
-        preprocessing: Any = self.preprocessing and stage(self.preprocessing)
-        if isinstance(self.preprocessing, StandardisationMeanStd | StandardisationMeanStdPyTorch):
-            mean, std = (
-                np.ravel(part).tolist()
-                for part in (self.preprocessing.mean, self.preprocessing.std)
-            )
-            preprocessing = partial(normalize, mean=mean, std=std)
-        return Pipeline(
-            self._adapter,
-            self._twins,
-            self._device,
-            pixels.dtype,
-            self._batching,
-            objective=read_objective(self.objective, self.classes),
+    def _configured(self, applies: str) -> Detector:
+        defenses = _read_defenses(self.preprocessing_defences)
+        defenses = [each for each in defenses if getattr(each, applies)]
+        about = {
+            "objective": self.objective,
+            "preprocessing": self.preprocessing and describe(self.preprocessing),
+            "defenses": [describe(getattr(each, "function", each)) for each in defenses],
+        }
+        return replace(
+            self._bare,
             attack_losses=_loss_names(self.attack_losses),
-            defenses=[
-                stage(each)
-                for each in defenses
-                if (each.apply_fit if fitting else each.apply_predict)
-            ],
-            preprocessing=preprocessing,
+            defenses=[Stage(each, self.channels_first, self._range) for each in defenses],
+            preprocessing=self._preprocessing(),
             seed=self.seed,
-            tuned=self.tuned,
+            tuned=check_value(self.tuned, bool, "the detector: tuned"),
             precision=self.precision,
             draws=self.draws,
+            about={**self._bare.about, **about},
         )
+
+    def _preprocessing(self) -> Transform | None:
+        step = self.preprocessing
+        if isinstance(step, _STANDARDISATIONS):
+            mean, std = np.ravel(step.mean).tolist(), np.ravel(step.std).tolist()
+            return partial(normalize, mean=mean, std=std)
+        return step and Stage(step, self.channels_first, self._range)
 
     def _check_params(self) -> None:
         super()._check_params()
-        if self.model is not self._adapter.model:
+        if self.model is not self._bare.adapter.model:
             raise ValueError("a RobustDetector keeps its model; make a new one for another model")
         if self.postprocessing_defences:
             raise ValueError(
@@ -258,47 +292,27 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             )
         if np.ndim(self.clip_values) != 1:
             raise ValueError("clip_values must be two numbers, such as (0, 1) or (0, 255)")
-        if self.precision not in PRECISIONS:
-            raise ValueError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
-        if self.draws < 1:
-            raise ValueError(f"draws must be 1 or more, not {self.draws}")
-        read_objective(self.objective, self.classes)
-        if (chosen := _loss_names(self.attack_losses)) and self._adapter.loss_names:
-            check_loss_names(chosen, self._adapter.loss_names)
+        _ = self.detector  # which checks the rest
+
+
+def warn_of_ignored(keywords: Mapping[str, object], call: str) -> None:
+    if ignored := sorted(keywords.keys() - _ART_KEYWORDS):
+        warnings.warn(f"{call} has no option {', '.join(ignored)}, and ignores it", stacklevel=3)
 
 
 def _loss_names(names: Sequence[str] | None) -> tuple[str, ...] | None:
-    if names is not None and not len(names):
-        raise ValueError("attack_losses is empty; name at least one loss, or pass None for all")
-    return None if names is None else (names,) if isinstance(names, str) else tuple(names)
-
-
-def _read_defenses(defenses: Any) -> list[Any] | None:
-    if defenses is None:
+    if names is None:
         return None
-    return [
-        read_defense(each)
-        for each in (defenses if isinstance(defenses, list | tuple) else [defenses])
-    ]
+    if not len(names):
+        raise ValueError("attack_losses is empty; name at least one loss, or pass None for all")
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _for_caller(value: Tensor, x: Any) -> Any:
-    return value if isinstance(x[0], Tensor) else value.detach().cpu().numpy()[()]
+def _read_defenses(defenses: object) -> list[Preprocessor]:
+    listed = defenses if isinstance(defenses, list | tuple) else [defenses]
+    return [read_defense(each) for each in listed if each is not None]
 
 
-def _choose_device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise ValueError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N") from None
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"the device {name} is not supported; use auto, cpu, cuda or cuda:N")
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs. Use the device cpu."
-        )
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+def _summed(values: list[Tensor], x: Images) -> Tensor | np.floating:
+    total = torch.stack(values).sum()
+    return total if isinstance(x[0], Tensor) else total.detach().cpu().numpy()[()]

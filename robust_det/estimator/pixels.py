@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+Images = Any
+"""An array or tensor of images, or a list or object array of images of mixed sizes."""
+
 
 @dataclass(frozen=True)
 class Pixels:
@@ -15,8 +18,13 @@ class Pixels:
     high: float
     device: torch.device
     dtype: torch.dtype
+    slack: float = 0.5  # of the range; patch attacks and noise stray a little, other units more
 
-    def read(self, x: Any) -> list[Tensor]:
+    @property
+    def span(self) -> float:
+        return self.high - self.low
+
+    def read(self, x: Images) -> list[Tensor]:
         """Copies of the images. Those of a tensor stay attached to its graph."""
         if not hasattr(x, "__len__") or (
             getattr(x, "ndim", 4) != 4 and getattr(x, "dtype", None) != np.dtype("O")
@@ -27,7 +35,7 @@ class Pixels:
             )
         return [self._read_image(image, index) for index, image in enumerate(x)]
 
-    def read_masks(self, mask: Any, images: list[Tensor]) -> list[Tensor]:
+    def read_masks(self, mask: Images, images: list[Tensor]) -> list[Tensor]:
         """A mask for each image, or one for all; each is (H, W) or is laid out like an image."""
         dimensions = getattr(mask, "ndim", 0)
         one = dimensions == 2 or (dimensions == 3 and mask.shape[1:] != tuple(images[0].shape[1:]))
@@ -59,16 +67,16 @@ class Pixels:
             read.append(each)
         return read
 
-    def write_images(self, images: list[Tensor], like: Any) -> Any:
-        return self._write([image * (self.high - self.low) + self.low for image in images], like)
+    def write_images(self, images: list[Tensor], like: Images) -> Images:
+        return self._write([image * self.span + self.low for image in images], like)
 
-    def write_gradients(self, gradients: list[Tensor], like: Any) -> Any:
-        return self._write([gradient / (self.high - self.low) for gradient in gradients], like)
+    def write_gradients(self, gradients: list[Tensor], like: Images) -> Images:
+        return self._write([gradient / self.span for gradient in gradients], like)
 
     def _layout(self, batch: str = "") -> str:
         return f"{batch}{'3, H, W' if self.channels_first else 'H, W, 3'}"
 
-    def _read_image(self, image: Any, index: int) -> Tensor:
+    def _read_image(self, image: object, index: int) -> Tensor:
         tensor = _as_tensor(image)
         if (
             tensor.ndim != 3
@@ -82,18 +90,25 @@ class Pixels:
         tensor = (tensor if self.channels_first else tensor.permute(2, 0, 1)).to(
             self.device, self.dtype
         )
-        unit = ((tensor - self.low) / (self.high - self.low)).contiguous()
-        peak = float(unit.detach().abs().amax())
-        if not np.isfinite(peak):
+        unit = ((tensor - self.low) / self.span).contiguous()
+        lowest, highest = torch.stack(unit.detach().aminmax()).tolist()
+        if not np.isfinite([lowest, highest]).all():
             raise ValueError(f"image {index}: its pixels hold NaN or infinity")
-        if peak > 4:  # patch attacks stray a little; this much is another unit
+        if lowest < -self.slack or highest > 1 + self.slack:
+            seen = [self.low + each * self.span for each in (lowest, highest)]
             raise ValueError(
-                f"image {index}: pixels reach {float(tensor.detach().abs().amax()):g}, far outside "
-                f"clip_values ({self.low:g}, {self.high:g}); for 8-bit pixels pass clip_values=(0, 255)"
+                f"image {index}: its pixels run from {seen[0]:.4g} to {seen[1]:.4g}, outside "
+                f"clip_values ({self.low:g}, {self.high:g}). For 8-bit pixels pass "
+                "clip_values=(0, 255), and do not normalise them: the model does that itself."
+            )
+        if self.span > 100 and 0 < highest * self.span <= 1 and (tensor % 1).any():
+            raise ValueError(
+                f"image {index}: its pixels are fractions of 1, but clip_values is "
+                f"({self.low:g}, {self.high:g}); pass clip_values=(0, 1), or scale the images"
             )
         return unit
 
-    def _write(self, tensors: list[Tensor], like: Any) -> Any:
+    def _write(self, tensors: list[Tensor], like: Images) -> Images:
         images = [
             _like(
                 tensor.detach() if self.channels_first else tensor.detach().permute(1, 2, 0),
@@ -113,7 +128,7 @@ class Pixels:
         return mixed
 
 
-def _as_tensor(image: Any) -> Tensor:
+def _as_tensor(image: object) -> Tensor:
     if isinstance(image, Tensor):
         plain = image.as_subclass(Tensor)
         return plain.clone() if plain.is_inference() else plain
@@ -124,7 +139,7 @@ def _as_tensor(image: Any) -> Tensor:
     )
 
 
-def _like(tensor: Tensor, original: Any) -> Any:
+def _like(tensor: Tensor, original: object) -> Images:
     """In the original's type, unless that is an integer, which could not hold the values."""
     if isinstance(original, Tensor):
         return tensor.to(

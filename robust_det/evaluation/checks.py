@@ -1,184 +1,206 @@
-"""Signs that a robust AP is too high because the attack failed, and not because the model is robust."""
+"""Signs that a robust AP is too high because the attack failed. Each says only what it has shown."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import permutations
-from typing import Any
 
 import numpy as np
 
-from robust_det.core.specs import format_eps
+from robust_det.core.specs import counted, format_eps
+from robust_det.runs.results import Check, Entry, Figures, Summary
 
-Entry = dict[str, Any]
-_WEAK = ("fgsm", "FastGradientMethod", "noise", "square", "SquareAttack")
+INVALIDATING = ("failures", "gradients", "masking", "effect")
+"""A run that fails one of these fails every gate."""
 _NOTICEABLE = 0.01  # one point of AP
 
 
-def title(entry: Entry) -> str:
-    """How the tables and the checks name an attack."""
-    return entry["spec"] + " (defense-unaware)" * entry["unaware"]
-
-
-def full_title(entry: Entry) -> str:
-    return title(entry) + (f" at {format_eps(entry['eps'], entry['norm'])}" if entry["eps"] else "")
-
-
-def single_attacks(results: Mapping[str, Any]) -> list[Entry]:
-    """Every attack, with a suite's members in its place."""
-    return [each for entry in results["attacks"] for each in entry.get("members", [entry])]
-
-
-def self_checks(results: dict[str, Any], resampled: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-    """`passed` is None where the run lacks the attacks that a check compares."""
-    attacks = single_attacks(results)
-    adaptive = [
-        each for each in attacks if not each["unaware"] and each["metrics"]["AP"] is not None
-    ]
-    suites = [entry for entry in results["attacks"] if "members" in entry]
+def self_checks(
+    summary: Summary, resampled: Mapping[str, np.ndarray], rejected: Sequence[str]
+) -> list[Check]:
+    attacks = [each for entry in summary.attacks for each in entry.members or [entry]]
+    # A crashed attack leaves no detections, and must not pass for a strong one.
+    scored = [each for each in attacks if each.metrics["AP"] is not None and not each.failed]
+    adaptive = [each for each in scored if not each.unaware]
     iterative = [
-        each for each in adaptive if each["name"] not in _WEAK and each["gradients"] and each["eps"]
+        each for each in adaptive if each.gradients and each.eps and not each.traits.baseline
+    ]
+    strongest = {each.eps: each for each in sorted(iterative, key=lambda each: -each.ap)}
+    suites = [entry for entry in summary.attacks if entry.members and not entry.failed]
+    return [
+        _failures(summary, attacks),
+        _records(rejected),
+        _gradients(attacks),
+        _masking(attacks),
+        _effect(summary.attacks),
+        _budget(attacks),
+        _convergence(list(strongest.values())),
+        _weaker_attacks(scored, strongest, resampled),
+        _rising_eps([*adaptive, *suites], resampled),
+        _repeatability(summary),
     ]
 
-    def beats(low: Entry, high: Entry) -> bool:
-        """By a noticeable margin, and in nine of ten resamples of the images."""
-        ours, theirs = resampled[low["key"]], resampled[high["key"]]
-        steady = len(ours) != len(theirs) or not len(ours) or np.mean(ours < theirs) >= 0.9
-        return bool(steady and _ap(high) - _ap(low) > _NOTICEABLE)
 
-    strongest = {each["eps"]: each for each in sorted(iterative, key=_ap, reverse=True)}
-    rivals = [
-        (each, strongest[each["eps"]])
+def _verdict(name: str, problems: Iterable[str], all_clear: str) -> Check:
+    message = " ".join(problems)
+    return Check(name, not message, message or all_clear)
+
+
+def _failures(summary: Summary, attacks: list[Entry]) -> Check:
+    passes: list[tuple[str, Figures]] = [("the clean pass", summary.clean_details)]
+    passes += [(each.title, each) for each in attacks]
+    problems = [
+        f"{len(each.failed)} of {counted(summary.images, 'image')} failed in {name} and count as "
+        f"all missed; the first is {each.failed[0].image} ({each.failed[0].error}). "
+        "The same command tries them again."
+        for name, each in passes
+        if each.failed
+    ]
+    if summary.unfinished:
+        problems.append(f"Not finished, and so left out: {', '.join(summary.unfinished)}.")
+    return _verdict("failures", problems, "Every image was scored.")
+
+
+def _records(rejected: Sequence[str]) -> Check:
+    problems = [f"{counted(len(rejected), 'record')} left out: {each}." for each in rejected[:1]]
+    return _verdict("records", problems, "No record is damaged or out of place.")
+
+
+def _gradients(attacks: list[Entry]) -> Check:
+    if not any(each.gradients for each in attacks):
+        return Check("gradients", None, "No attack took a gradient.")
+    problems = (
+        f"Of {each.gradients} gradients in {each.title}, {each.nan_gradients} were NaN and "
+        f"{each.zero_gradients} were zero: its AP does not show robustness. Look for a step that "
+        "rounds or detaches, and try --attack square."
         for each in attacks
-        if (each["name"] in _WEAK or each["unaware"]) and each["eps"] in strongest
-    ]
-    sweeps = [
-        (small, large)
-        for small, large in permutations([*adaptive, *suites], 2)
-        if small["spec"] == large["spec"] and 0 < (small["eps"] or 0) < (large["eps"] or 0)
-    ]
-    checks = (
-        ("failures", True, _failures(results, attacks), "Every image was scored."),
-        (
-            "gradients",
-            any(each["gradients"] for each in attacks),
-            _gradients(attacks),
-            "No gradient was NaN or zero.",
-        ),
-        (
-            "budget",
-            attacks,
-            _strays(attacks),
-            "Every attack stayed within its budget and the pixel range.",
-        ),
-        (
-            "convergence",
-            iterative,
-            _unconverged(list(strongest.values())),
-            "The strongest attack had levelled off.",
-        ),
-        (
-            "weaker attacks",
-            rivals,
-            _upsets(rivals, beats),
-            "No simpler attack beat the iterative one.",
-        ),
-        ("rising eps", sweeps, _rises(sweeps, beats), "AP did not rise with eps."),
-        ("repeatability", True, _unrepeatable(results), "The model gave the same answer twice."),
+        if each.nan_gradients or each.zero_gradients
     )
-    verdicts = []
-    for name, applies, findings, all_clear in checks:
-        problems = list(findings)
-        message = " ".join(problems) or (all_clear if applies else _NEEDS[name])
-        verdicts.append(
-            {"name": name, "passed": not problems if applies else None, "message": message}
-        )
-    return verdicts
+    return _verdict("gradients", problems, "No gradient was NaN or zero.")
 
 
-_NEEDS = {
-    "gradients": "No attack took a gradient.",
-    "budget": "No attack was run.",
-    "convergence": "It needs an iterative attack.",
-    "weaker attacks": "It needs fgsm, noise or square beside an iterative attack; auto has them all.",
-    "rising eps": "It needs two values of eps.",
-}
+def _masking(attacks: list[Entry]) -> Check:
+    if all(each.masked is None for each in attacks):
+        return Check("masking", None, "No gradient was compared with the objective's change.")
+    problems = (
+        f"A step along the gradient of {each.title} did no better than noise, or not what the "
+        "gradient predicts: it is masked, and the AP does not show robustness. Give the step that "
+        "hides it a gradient, or use --attack square or --source-model."
+        for each in attacks
+        if each.masked
+    )
+    return _verdict("masking", problems, "On the images tried, the gradient led uphill.")
 
 
-def _ap(entry: Entry) -> float:
-    return entry["metrics"]["AP"] or 0.0
+def _effect(attacks: list[Entry]) -> Check:
+    if not attacks:
+        return Check("effect", None, "No attack was run.")
+    problems = (
+        f"{each.title} changed no pixel of any image with a detected object, so its AP does not show "
+        "robustness. Look for steps under half an 8-bit level, or an objective that does no harm."
+        for each in attacks
+        if "no pixel changed" in each.faults
+    )
+    return _verdict("effect", problems, "Every attack changed pixels.")
 
 
-def _failures(results: dict[str, Any], attacks: list[Entry]) -> Iterator[str]:
-    passes = [
-        ("the clean pass", results["clean_details"]),
-        *((full_title(each), each) for each in attacks),
+def _budget(attacks: list[Entry]) -> Check:
+    if not attacks:
+        return Check("budget", None, "No attack was run.")
+    problems = (
+        f"{each.title} left its budget or the pixel range on {counted(each.strayed, 'image')}, "
+        "which were pulled back."
+        for each in attacks
+        if each.strayed
+    )
+    return _verdict(
+        "budget", problems, "Every attack stayed within its budget and the pixel range."
+    )
+
+
+def _convergence(attacks: list[Entry]) -> Check:
+    measured = [
+        each for each in attacks if each.ap_by_step or len(each.objective_by_step or ()) > 2
     ]
-    for name, entry in passes:
-        if failed := entry["failed"]:
-            yield (
-                f"{len(failed)} of {results['images']} images failed in {name} and count as all missed; "
-                f"the first is {failed[0]['image']} ({failed[0]['error']}). The same command tries them again."
-            )
-    if results["unfinished"]:
-        yield f"Not finished, and so left out: {', '.join(results['unfinished'])}."
+    if not measured:
+        return Check("convergence", None, "It needs an attack of several steps.")
+    problems = (
+        f"{each.title} was still improving at its last step, so more --steps would leave less AP."
+        for each in filter(_is_improving, measured)
+    )
+    all_clear = (
+        f"The last steps of {_listed(measured)} added little. Another attack may leave less."
+    )
+    return _verdict("convergence", problems, all_clear)
 
 
-def _gradients(attacks: list[Entry]) -> Iterator[str]:
-    for each in attacks:
-        if each["nan_gradients"] or each["zero_gradients"]:
-            yield (
-                f"Of {each['gradients']} gradients in {full_title(each)}, {each['nan_gradients']} were NaN and "
-                f"{each['zero_gradients']} were zero: its AP does not show robustness. Look for a step that "
-                "rounds or detaches, and try --attack square."
-            )
+def _is_improving(attack: Entry) -> bool:
+    if curve := attack.ap_by_step:
+        last_fifth = max((len(curve) - 1) // 5, 1)
+        earlier = curve[-1 - last_fifth]
+        return earlier - curve[-1] > max(_NOTICEABLE, 0.1 * earlier)
+    values = attack.objective_by_step or []
+    usual_gain = (values[-1] - values[0]) / (len(values) - 1)
+    return attack.ap > _NOTICEABLE and values[-1] - values[-2] > usual_gain / 2 > 0
 
 
-def _strays(attacks: list[Entry]) -> Iterator[str]:
-    for each in attacks:
-        if each["strayed"]:
-            count = each["strayed"]
-            yield f"{full_title(each)} left its budget or the pixel range on {count} images, which were pulled back."
+def _weaker_attacks(
+    attacks: list[Entry],
+    strongest: Mapping[float | None, Entry],
+    resampled: Mapping[str, np.ndarray],
+) -> Check:
+    rivals = [each for each in attacks if each.traits.baseline or each.unaware]
+    pairs = [(each, strongest[each.eps]) for each in rivals if each.eps in strongest]
+    if not pairs:
+        needs = "It needs fgsm, noise or square beside an iterative attack; auto has them all."
+        return Check("weaker attacks", None, needs)
+    problems = (
+        f"{weak.title} left {100 * weak.ap:.1f} AP, less than the {100 * strong.ap:.1f} of "
+        f"{strong.spec}: the gradients mislead the attack. Report the lower figure."
+        for weak, strong in pairs
+        if _beats(weak, strong, resampled)
+    )
+    all_clear = f"The iterative attack was not beaten by {_listed(weak for weak, _ in pairs)}."
+    return _verdict("weaker attacks", problems, all_clear)
 
 
-def _unconverged(attacks: list[Entry]) -> Iterator[str]:
-    for each in attacks:
-        by_step, values = each["ap_by_step"], each["objective_by_step"]
-        if by_step:
-            earlier = by_step[-1 - max((len(by_step) - 1) // 5, 1)]
-            improving = earlier - by_step[-1] > max(_NOTICEABLE, 0.1 * earlier)
-        elif values and len(values) > 1:
-            usual_gain = (values[-1] - values[0]) / (len(values) - 1)
-            improving = _ap(each) > _NOTICEABLE and values[-1] - values[-2] > usual_gain / 2 > 0
-        else:
-            improving = False
-        if improving:
-            yield f"{full_title(each)} was still improving at its last step, so more --steps would leave less AP."
+def _rising_eps(attacks: list[Entry], resampled: Mapping[str, np.ndarray]) -> Check:
+    sweeps = list(_sweeps(attacks))
+    if not sweeps:
+        return Check("rising eps", None, "It needs two values of eps.")
+    problems = (
+        f"{large.title} left {100 * large.ap:.1f} AP, more than the {100 * small.ap:.1f} at "
+        f"{format_eps(small.eps, small.norm)}: the attack fails at the larger budget."
+        for small, large in sweeps
+        if _beats(small, large, resampled)
+    )
+    return _verdict("rising eps", problems, "AP did not rise noticeably with eps.")
 
 
-def _upsets(
-    rivals: list[tuple[Entry, Entry]], beats: Callable[[Entry, Entry], bool]
-) -> Iterator[str]:
-    for weak, strong in rivals:
-        if beats(weak, strong):
-            yield (
-                f"{full_title(weak)} left {100 * _ap(weak):.1f} AP, less than the {100 * _ap(strong):.1f} of "
-                f"{title(strong)}: the gradients mislead the attack. Report the lower figure."
-            )
+def _sweeps(attacks: list[Entry]) -> Iterator[tuple[Entry, Entry]]:
+    for small, large in permutations(attacks, 2):
+        same = (small.spec, small.suite_version) == (large.spec, large.suite_version)
+        if same and 0 < (small.eps or 0) < (large.eps or 0):
+            yield small, large
 
 
-def _rises(
-    sweeps: list[tuple[Entry, Entry]], beats: Callable[[Entry, Entry], bool]
-) -> Iterator[str]:
-    for small, large in sweeps:
-        if beats(small, large):
-            yield (
-                f"{full_title(large)} left {100 * _ap(large):.1f} AP, more than the {100 * _ap(small):.1f} at "
-                f"{format_eps(small['eps'], small['norm'])}: the attack fails at the larger budget."
-            )
+def _repeatability(summary: Summary) -> Check:
+    problem = (
+        "The model answered differently when asked twice, so each figure is one draw. "
+        "Repeat with another --seed; behind a random defense, raise --draws as well."
+    )
+    if len(summary.clean_details.failed) == summary.images:
+        return Check("repeatability", None, "No image was scored.")
+    problems = [] if summary.clean_details.repeatable else [problem]
+    return _verdict("repeatability", problems, "The model gave the same answer twice.")
 
 
-def _unrepeatable(results: dict[str, Any]) -> Iterator[str]:
-    if not results["clean_details"]["repeatable"]:
-        yield (
-            "The model answered differently when asked twice, so each figure is one draw. "
-            "Repeat with another --seed; behind a random defense, raise --draws as well."
-        )
+def _beats(low: Entry, high: Entry, resampled: Mapping[str, np.ndarray]) -> bool:
+    """By a noticeable margin, and in nine of ten resamples of the images."""
+    ours, theirs = resampled[low.key], resampled[high.key]
+    steady = len(ours) != len(theirs) or not len(ours) or np.mean(ours < theirs) >= 0.9
+    return bool(steady and high.ap - low.ap > _NOTICEABLE)
+
+
+def _listed(attacks: Iterable[Entry]) -> str:
+    return ", ".join(
+        dict.fromkeys(each.name + " (defense-unaware)" * each.unaware for each in attacks)
+    )

@@ -1,121 +1,206 @@
-"""From the attacks that the user names to rows of work, and from a row to its attack."""
+"""From what the user asks for to jobs, with everything checked before any work."""
 
-import difflib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from robust_det.attacks import Color, Patch, Spatial
-from robust_det.attacks.base import DetectorAttack
-from robust_det.attacks.bridge import SHORT_NAMES, ArtAttack, art_class, takes
-from robust_det.attacks.suite import SUITE, SUITE_VERSION, pixel_attack
-from robust_det.attacks.threat import Ball
-from robust_det.core.files import sha256
-from robust_det.core.specs import parse_eps, parse_options
-from robust_det.data.text import check_file
+import msgspec
+
+from robust_det.attacks.base import Attack
+from robust_det.attacks.resolve import resolve_attack
+from robust_det.core import defaults
+from robust_det.core.registry import ATTACKS
+from robust_det.core.specs import Spec, format_eps, parse_number
+from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
-from robust_det.runs.folder import Row
+from robust_det.runs.identity import deployment, identify
+from robust_det.runs.schema import AttackSettings, Job
 
-_BUDGETED = ("apgd", "auto", "square", "noise")
-_TRANSFORMS = {"spatial": Spatial, "color": Color}
-_NAMES = ("none", *SHORT_NAMES, *_BUDGETED, *_TRANSFORMS, "patch")
+logger = logging.getLogger(__name__)
+Task = tuple[Job, Attack]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What every attack of a run shares."""
+    """`stored` are the jobs in the run folder, whose versions a bare name keeps meaning."""
 
-    steps: int = 10
-    objective: Any = None
-    norm: str = "inf"
-    threat: str = "stored"
-    mask: str | None = None
-    every_step: bool = False
+    detector: Detector
+    source: Detector | None
+    attacks: Sequence[object]
+    budgets: Sequence[float]
+    settings: AttackSettings
+    objective: object = None
+    patch: str | Path | None = None
+    save_images: bool = False
+    stored: Sequence[Job] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        if self.steps < 1:
-            raise ValueError(f"steps must be 1 or more, not {self.steps}")
-        if self.threat not in ("stored", "resized"):
-            raise ValueError(f"unknown threat model {self.threat!r}; use stored or resized")
-        if self.mask not in (None, "objects"):
-            raise ValueError(f"unknown mask {self.mask!r}; use objects")
+    @property
+    def attacked(self) -> Detector:
+        """The model that attacks are crafted on."""
+        return self.source or self.detector
 
-    def rows(
-        self, attacks: Sequence[str], eps: Sequence[Any], patch: str | Path | None, defended: bool
-    ) -> list[Row]:
-        budgets = [parse_eps(each, self.norm) for each in eps]
-        rows: list[Row] = []
-        if patch is not None and not any(spec.startswith("patch") for spec in attacks):
-            raise ValueError("--patch needs --attack patch")
-        for spec in attacks:
-            name, options = parse_options(spec)
-            if name == "patch":
-                rows += _patch_rows(spec, patch)
-            elif name != "none":
-                _check_name(name)
-                if name == "auto" and options:
-                    raise ValueError("auto is a fixed suite and takes no options")
-                own = [parse_eps(options["eps"], self.norm)] if "eps" in options else budgets
-                for budget in own if name in _BUDGETED or _art_takes_eps(name) else [None]:
-                    if name == "auto":
-                        rows += [
-                            Row(member, budget, member=True, digest=f"v{SUITE_VERSION}")
-                            for member in SUITE
-                        ]
-                    rows.append(
-                        Row(spec, budget, digest=f"v{SUITE_VERSION}" if name == "auto" else None)
-                    )
-                    if defended and name not in ("noise", "square"):
-                        rows.append(Row(SUITE[0] if name == "auto" else spec, budget, unaware=True))
-        return rows
+    @cached_property
+    def tasks(self) -> list[Task]:
+        tasks: list[Task] = []
+        for given in self.attacks:
+            for eps in self.budgets if given != "none" else ():
+                for job, attack in self._tasks_of(given, eps):
+                    same = next((each for old, each in tasks if old.work == job.work), None)
+                    if same is None:
+                        tasks.append((job, attack))
+                    elif not isinstance(given, str) and _differ(same, attack):
+                        raise ValueError(
+                            f"two different attacks are both called {job.spec}; rename one"
+                        )
+        return tasks
 
-    def ball(self, row: Row) -> Ball | None:
-        return (
-            None if row.eps is None else Ball(row.eps, self.norm, quantize=self.threat == "stored")
-        )
-
-    def attack(
-        self, row: Row, estimator: RobustDetector, patch: str | Path | None
-    ) -> DetectorAttack:
-        name, options = parse_options(row.spec)
-        options.pop("eps", None)
-        if "norm" in options:
-            raise ValueError(f"{row.spec}: the norm belongs to the whole run; give it with --norm")
-        aim, ball = {"objective": self.objective}, self.ball(row)
-        try:
-            if name in ("patch", "random-patch"):
-                return Patch(estimator, patch or "", random=name != "patch", **options)
-            if name in _TRANSFORMS:
-                return _TRANSFORMS[name](estimator, **aim | options)
-            if art_class(name):
-                options = aim | {"steps": self.steps, "every_step": self.every_step} | options
-            elif name == "apgd":
-                options = aim | {"steps": self.steps} | options
-            if ball is None:
-                return ArtAttack(estimator, art_class(name), None, **options)
-            return pixel_attack(estimator, name, ball, **options)
-        except TypeError as error:
+    def check(self) -> None:
+        """Refuse what cannot work, and warn of what has no effect."""
+        if self.objective is not None:
+            self.attacked.with_objective(self.objective)
+        if not self.budgets:
+            raise ValueError("eps is empty; give at least one budget, such as 2/255")
+        if self.settings.threat == "resized" and self.save_images:
             raise ValueError(
-                f"bad option in {row.spec} ({error}); docs/attacks.md lists them"
-            ) from None
+                "a PNG cannot hold the resized float image; drop --save-images or --threat resized"
+            )
+        if self.settings.threat == "resized" and self.source:
+            raise ValueError("two models resize differently, so transfer needs --threat stored")
+        for job, attack in self.tasks:
+            self._check_task(job, attack)
+        if self.patch is not None and not any(attack.uses("file") for _, attack in self.tasks):
+            raise ValueError("--patch needs --attack patch")
+        for option in self._of_no_effect():
+            flag = "--" + option.replace("_", "-")
+            logger.warning("%s has no effect on this run's attacks, and is ignored", flag)
+
+    def _tasks_of(self, given: object, eps: float) -> Iterator[Task]:
+        spec, attack = self._resolve(given, eps)
+        members = attack.members(self._estimator)
+        job = self._job(spec, attack, suite=bool(members))
+        for name, member in members:
+            yield self._job(name, member, member=True, digest=job.digest, eps=job.eps), member
+        yield job, attack
+        for control in attack.controls:
+            control_spec = control + spec.removeprefix(job.name)
+            twin = ATTACKS[control](self._estimator, **_options(attack))
+            yield self._job(control_spec, twin), twin
+        if self.attacked.defenses and attack.traits.gradients:
+            name, main = members[0] if members else (spec, attack)
+            yield self._job(name, main, unaware=True), main
+
+    def _resolve(self, given: object, eps: float) -> tuple[str, Attack]:
+        run = {
+            **msgspec.structs.asdict(self.settings),
+            "eps": eps,
+            "quantize": self.settings.threat == "stored",
+            "objective": self.objective,
+            "file": self.patch,
+        }
+        spec, attack = resolve_attack(given, self._estimator, run)
+        if isinstance(given, str) and hasattr(attack, "version") and "version=" not in given:
+            name, options = Spec.parse(given, ATTACKS)
+            held = [job.digest for job in self.stored if job.name == name and not job.member]
+            if held and held[0]:
+                versioned = Spec(name, {**options, "version": held[0].removeprefix("v")})
+                attack = resolve_attack(str(versioned), self._estimator, run)[1]
+        return spec, attack
+
+    @cached_property
+    def _estimator(self) -> RobustDetector:
+        return RobustDetector.around(self.attacked)
+
+    def _job(self, spec: str, attack: Attack, **fields: object) -> Job:
+        job = Job(spec, attack.ball and attack.ball.eps, digest=attack.digest, traits=attack.traits)
+        own = job.options
+        uses = [each for each in ("steps", "objective", "every_step") if attack.uses(each)]
+        uses = [each for each in uses if each not in own and not fields.get("member")]
+        return msgspec.structs.replace(job, uses=(*uses, *["mask"] * bool(attack.ball)), **fields)
+
+    def _check_task(self, job: Job, attack: Attack) -> None:
+        if job.traits.gradients:
+            needs = "losses" if attack.aim(self.attacked).objective == "training" else "candidates"
+            self.attacked.require(needs, job.spec)  # type: ignore[arg-type]
+        if self.source and job.traits.moves_boxes:
+            raise ValueError(
+                f"{job.name} moves the source model's boxes, so it cannot be transferred; "
+                "drop --source-model"
+            )
+        if attack.estimator is not None and not _alike(attack.estimator.detector, self.attacked):
+            raise ValueError(
+                f"{job.spec} is built on another estimator than the one that this run attacks, with "
+                "other weights, defenses or settings. Build it on that one; for transfer, pass source=."
+            )
+        if (ball := attack.ball) is None:
+            return
+        if ball.norm != self.settings.norm:
+            raise ValueError(
+                f"{job.spec} has the norm {ball.norm}, and the run {self.settings.norm}; "
+                f"pass norm={ball.norm!r} to evaluate"
+            )
+        if ball.quantize != (self.settings.threat == "stored"):
+            raise ValueError(
+                f"{job.spec} has quantize={ball.quantize}, which is at odds with the threat model "
+                f"{self.settings.threat!r}; stored images are on the 8-bit grid, and resized ones not"
+            )
+        if ball.norm == "2" and abs(ball.eps - parse_number(defaults.EPS)) < 1e-9:
+            raise ValueError(
+                f"in the L2 norm, eps {format_eps(ball.eps)} moves four values of an image by one "
+                "level, which tests nothing. Give an --eps for the whole image's change, such as 1."
+            )
+
+    def _of_no_effect(self) -> list[str]:
+        jobs, usual = [job for job, _ in self.tasks], AttackSettings()
+        names = "steps", "mask", "every_step"
+        given = [name for name in names if getattr(self.settings, name) != getattr(usual, name)]
+        given += ["objective"] * (self.objective is not None)
+        unused = [name for name in given if not any(name in job.uses for job in jobs)]
+        aims = [each.aim(self.attacked) for job, each in self.tasks if job.traits.gradients]
+        is_usual_eps = list(self.budgets) == [parse_number(defaults.EPS)]
+        idle = {
+            "eps": not is_usual_eps and not any(job.eps in self.budgets for job in jobs),
+            "norm": self.settings.norm != usual.norm and not any(job.eps for job in jobs),
+            "source_model": self.source and not jobs,
+            "draws": self.attacked.draws != defaults.DRAWS and not self.attacked.is_random,
+            "attack_losses": self.attacked.attack_losses
+            and not any(aim.objective == "training" for aim in aims),
+        }
+        return unused + [name for name, is_idle in idle.items() if is_idle]
+
+    def tasks_in(self, jobs: Sequence[Job]) -> list[Task]:
+        """Those of a run folder's jobs that this plan asks for, each with its attack."""
+        return [(job, each) for job in jobs for new, each in self.tasks if job.work == new.work]
 
 
-def _art_takes_eps(name: str) -> bool:
-    return art_class(name) is not None and takes(art_class(name), "eps")
+def attack_identity(attack: Attack) -> dict[str, object]:
+    """Its class and the options that differ from their defaults. The job holds the budget."""
+    options = _options(attack)
+    return {"class": type(attack)} | {
+        name: value
+        for name, value in options.items()
+        if name not in ("eps", "norm", "budget", "file", "objective")
+    }
 
 
-def _check_name(name: str) -> None:
-    if name not in _NAMES and art_class(name) is None:
-        close = difflib.get_close_matches(name.lower(), _NAMES, 1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise ValueError(
-            f"unknown attack {name!r}.{hint} Use {', '.join(_NAMES)}, or the name of an ART class."
-        )
+def _options(attack: Attack) -> dict[str, object]:
+    if "__dataclass_fields__" not in vars(type(attack)) and "__init__" in vars(type(attack)):
+        return dict(vars(attack))
+    options = {name: getattr(attack, name) for name in attack.attack_params}
+    return {k: v for k, v in options.items() if v != getattr(type(attack), k, None)}
 
 
-def _patch_rows(spec: str, patch: str | Path | None) -> list[Row]:
-    if patch is None:
-        raise ValueError("--attack patch needs --patch FILE; `robust-det patch` trains one")
-    check_file(Path(patch))
-    return [Row(each, digest=sha256(Path(patch))) for each in (spec, f"random-{spec}")]
+def _differ(one: Attack, other: Attack) -> bool:
+    def hashes(attack: Attack) -> object:
+        return identify({"": (attack_identity(attack), getattr(attack, "objective", None))})
+
+    return hashes(one) != hashes(other)
+
+
+def _alike(one: Detector, other: Detector) -> bool:
+    def hashes(detector: Detector) -> object:
+        settings = detector.objective, detector.attack_losses, detector.seed
+        return identify({"": (deployment(detector), settings)})
+
+    return one.copies is other.copies or hashes(one) == hashes(other)

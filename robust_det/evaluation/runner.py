@@ -1,166 +1,207 @@
-"""Streams a data set through a worker, storing each image's result as it finishes."""
+"""Runs a plan in phases: the clean pass, then each round of the attacks. Each result is stored at once."""
 
 import heapq
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from robust_det.core.files import replacing
-from robust_det.data.dataset import Dataset
+from robust_det.core.specs import LEVELS
+from robust_det.detectors.batching import grouped
+from robust_det.detectors.devices import check_alive
 from robust_det.detectors.transform import resize
+from robust_det.evaluation.plan import Task
 from robust_det.evaluation.summary import WORST_SHOWN
-from robust_det.evaluation.worker import Case, Worker, failure
-from robust_det.runs.folder import CLEAN, Record, Records, Row, RunFolder
+from robust_det.evaluation.worker import Round, Scene, Worker
+from robust_det.runs.distributed import ProcessGroup
+from robust_det.runs.folder import RunFolder
+from robust_det.runs.records import Place, Records, attackers_view
+from robust_det.runs.schema import CLEAN, Job, Record
 
 _PREVIEW_SIDE = 480
+_CLEAN_PASS = Round(Job(CLEAN, key=CLEAN))
+Result = tuple[Record, Tensor | None]
 
 
 @dataclass
-class Work:
-    """What is left to do: the keys that each image lacks, and the clean scores known so far."""
+class Phase:
+    """What is left of one pass over the data."""
 
-    keys: dict[int, list[str]]
-    clean_scores: dict[int, float]
-
-    @classmethod
-    def left_in(
-        cls, folder: RunFolder, rows: list[Row], pngs: list[str], save_images: bool
-    ) -> "Work":
-        done, keys = Records(folder).done, defaultdict(list)
-        for index, png in enumerate(pngs):
-            for key in (CLEAN, *(row.key for row in rows)):
-                lacks_png = (
-                    save_images and key != CLEAN and not folder.image_path(key, png).exists()
-                )
-                if index not in done[key] or lacks_png:
-                    keys[index].append(key)
-        return cls(dict(keys), done[CLEAN])
-
-    def share(self, rank: int, workers: int) -> "Work":
-        return Work(dict(list(self.keys.items())[rank::workers]), self.clean_scores)
-
-
-class _Decoder(torch.utils.data.Dataset):
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
-
-    def __getitem__(self, index: int) -> tuple[int, Tensor | str]:
-        try:
-            return index, self.dataset.image(index)
-        except (OSError, ValueError) as error:
-            return index, str(error)
-
-
-def load_batches(
-    dataset: Dataset, batches: list[list[int]], loaders: int
-) -> Iterator[list[tuple[int, Any]]]:
-    """Each index with its image, or with the reason why it has none. `loaders` processes decode ahead."""
-    # Given no generator, a DataLoader draws from the global one.
-    options = {"collate_fn": list, "num_workers": loaders, "generator": torch.Generator()}
-    return iter(DataLoader(_Decoder(dataset), batch_sampler=batches, **options))  # type: ignore[arg-type]
+    rounds: list[Round] = field(default_factory=list)
+    missing: dict[str, set[int]] = field(default_factory=dict)  # the images that each round lacks
+    blocked: dict[tuple[str, int], str] = field(default_factory=dict)  # by an earlier round's error
+    clean_scores: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass
 class Runner:
     worker: Worker
     folder: RunFolder
-    rows: list[Row]
-    pngs: list[str] | None  # None saves no images
+    records: Records
+    tasks: list[Task]
+    pngs: list[str]
+    loaders: int
+    progress: bool
     _worst: dict[str, list[tuple[float, int]]] = field(default_factory=lambda: defaultdict(list))
 
-    def run(self, dataset: Dataset, work: Work, loaders: int, progress: bool) -> None:
-        passes: dict[str, Any] = {CLEAN: self.worker.clean}
-        passes |= {row.key: partial(self.worker.attack, row) for row in self.rows}
-        bar = tqdm(
-            desc="evaluating",
-            total=len(work.keys),
-            unit="image",
-            disable=not (progress and work.keys),
-        )
-        with self.folder.appending() as append, bar:
-            for batch in load_batches(dataset, self._batches(dataset, list(work.keys)), loaders):
-                cases = []
-                for index, image in batch:
-                    if isinstance(case := self._prepared(index, image), Case):
-                        cases.append(case)
-                    else:
-                        for key in work.keys[index]:
-                            append(failure(key, index, case))
-                for key, run in passes.items():
-                    for case, record, image in _isolated(
-                        key, run, [c for c in cases if key in work.keys[c.index]]
-                    ):
-                        if key == CLEAN:
-                            work.clean_scores[case.index] = record["score"]
-                        elif image is not None:
-                            self._save_pictures(
-                                key, case, image, work.clean_scores[case.index] - record["score"]
-                            )
+    def run(self, group: ProcessGroup) -> None:
+        count = max((job.traits.rounds for job, _ in self.tasks), default=0)
+        titles = [f"round {n + 1} of {count}" if count > 1 else "attacking" for n in range(count)]
+        phases = {"clean": self._clean_phase}
+        phases |= {title: partial(self._attack_phase, n) for n, title in enumerate(titles)}
+        with self.records.appending() as append:
+            for title, plan_phase in phases.items():
+                self._run_phase(title, group.broadcast(plan_phase), group, append)
+
+    def _clean_phase(self) -> Phase:
+        return Phase([_CLEAN_PASS], {CLEAN: self._lacking(self.records.refresh().places(CLEAN))})
+
+    def _attack_phase(self, index: int) -> Phase:
+        clean = self.records.refresh().places(CLEAN)
+        phase = Phase(clean_scores={image: place.score for image, place in clean.items()})
+        for job, attack in self.tasks:
+            if job.suite or index >= job.traits.rounds:
+                continue
+            *earlier, (basis, places) = list(self.records.rounds(job))[: index + 1]
+            missing = self._lacking(places)
+            if self.worker.plan.save_images and index == job.traits.rounds - 1:
+                paths = (self.folder.image_path(job.key, png) for png in self.pngs)
+                missing |= {image for image, path in enumerate(paths) if not path.exists()}
+            if not missing:
+                continue
+            lesson = attack.review([self._matches(each) for _, each in earlier]) if index else None
+            phase.rounds.append(turn := Round(job, index, basis, lesson))
+            phase.missing[turn.key] = missing
+            for image, place in earlier[-1][1].items() if earlier else ():
+                if place.failed:
+                    phase.blocked[turn.key, image] = str(self.records.read(place).error)
+        return phase
+
+    def _lacking(self, places: dict[int, Place]) -> set[int]:
+        return {n for n in range(len(self.pngs)) if n not in places or places[n].failed}
+
+    def _matches(self, places: dict[int, Place]) -> list:
+        """What the attacker saw of a round, in an order that owes nothing to the data's."""
+        worker, seen = self.worker, []
+        for image in sorted(places, key=lambda image: places[image].digest):
+            if not places[image].failed:
+                record = self.records.read(places[image])
+                own = record.truth and record.truth.instances()
+                truth = worker.dataset.objects(image, worker.classes) if own is None else own
+                seen.append(attackers_view(record, truth.labels).matches)
+        return seen
+
+    def _run_phase(
+        self, title: str, phase: Phase, group: ProcessGroup, append: Callable[[Record], None]
+    ) -> None:
+        batches = self._batches(sorted(set().union(*phase.missing.values())))
+        batches = batches[group.rank :: group.size]
+        total = sum(map(len, batches))
+        shown = self.progress and group.is_main and total
+        with tqdm(desc=title, total=total, unit="image", disable=not shown) as bar:
+            for scenes in self._loaded(batches):
+                for turn in phase.rounds:
+                    for record, image in self._results(turn, phase, scenes):
+                        record.basis = turn.basis
+                        if image is not None and turn.key == turn.job.key != CLEAN:
+                            drop = phase.clean_scores[record.image] - record.score
+                            self._save_pictures(turn.key, scenes[record.image], image, drop)
                         append(record)  # last, so that a record vouches for its pictures
-                bar.update(len(batch))
+                bar.update(len(scenes))
 
-    def _prepared(self, index: int, image: Tensor | str) -> Case | BaseException | str:
+    def _results(
+        self, turn: Round, phase: Phase, scenes: dict[int, Scene | Exception]
+    ) -> Iterator[Result]:
+        ready = []
+        for index in filter(phase.missing[turn.key].__contains__, scenes):
+            scene = phase.blocked.get((turn.key, index), scenes[index])
+            if isinstance(scene, Scene):
+                ready.append(scene)
+            else:
+                yield Record.failure(turn.key, index, scene), None
+        if ready:
+            yield from self._isolated(turn, ready)
+
+    def _isolated(self, turn: Round, scenes: list[Scene]) -> list[Result]:
+        """A failure costs only the image that caused it."""
         try:
-            return image if isinstance(image, str) else self.worker.prepare(index, image)
+            if turn.key == CLEAN:
+                return list(self.worker.clean(scenes))
+            attack = next(attack for job, attack in self.tasks if job.key == turn.job.key)
+            return list(self.worker.attack(turn, attack, scenes))
         except Exception as error:
-            return error
+            check_alive(self.worker.scoring.device)
+            if len(scenes) == 1:
+                return [(Record.failure(turn.key, scenes[0].index, error), None)]
+        return [result for scene in scenes for result in self._isolated(turn, [scene])]
 
-    def _batches(self, dataset: Dataset, indices: list[int]) -> list[list[int]]:
-        pipeline, buckets = self.worker.scoring, defaultdict(list)
-        size = pipeline.batching.size
-        for index in indices:
-            sample = dataset.samples[index]
-            buckets[size > 1 and pipeline.batch_key(sample.height, sample.width)].append(index)
+    def _batches(self, images: list[int]) -> list[list[int]]:
+        """Full ones, since the whole set is grouped by padded size first."""
+        detector, samples = self.worker.plan.attacked, self.worker.dataset.samples
+        size = detector.batching.limit
+        groups = grouped(detector.batch_key(samples[n].height, samples[n].width) for n in images)
         return [
-            bucket[start : start + size]
-            for bucket in buckets.values()
-            for start in range(0, len(bucket), size)
+            [images[position] for position in group[start : start + size]]
+            for group in groups
+            for start in range(0, len(group), size)
         ]
 
-    def _save_pictures(self, key: str, case: Case, image: Tensor, drop: float) -> None:
-        if self.pngs is not None:
-            _save_png(image, self.folder.image_path(key, self.pngs[case.index]))
+    def _loaded(self, batches: list[list[int]]) -> Iterator[dict[int, Scene | Exception]]:
+        """Threads decode the next batch while this one is worked on."""
+        read = self.worker.dataset.image
+        with ThreadPoolExecutor(max(self.loaders, 1)) as pool:
+
+            def start(batch: list[int]) -> dict[int, Callable[[], Tensor]]:
+                if not self.loaders:
+                    return {index: partial(read, index) for index in batch}
+                futures: dict[int, Future] = {index: pool.submit(read, index) for index in batch}
+                return {index: future.result for index, future in futures.items()}
+
+            ahead = deque(map(start, batches[:1]))
+            for following in [*batches[1:], []] if batches else ():
+                ahead.append(start(following))
+                yield {index: self._scene(index, get) for index, get in ahead.popleft().items()}
+
+    def _scene(self, index: int, get_image: Callable[[], Tensor]) -> Scene | Exception:
+        try:
+            return self.worker.prepare(index, get_image())
+        except Exception as error:
+            check_alive(self.worker.scoring.device)
+            return error
+
+    def _save_pictures(
+        self, key: str, scene: Scene | Exception, image: Tensor, drop: float
+    ) -> None:
+        assert isinstance(scene, Scene)
+        if self.worker.plan.save_images:
+            _save_png(image, self.folder.image_path(key, self.pngs[scene.index]))
         # Whatever is among the worst of the whole run was among this worker's worst when it met it.
-        self._worst[key] = heapq.nlargest(WORST_SHOWN, [*self._worst[key], (drop, -case.index)])
-        if (drop, -case.index) in self._worst[key]:
-            _save_png(_preview(case.image, image), self.folder.preview_path(key, case.index))
-
-
-def _isolated(
-    key: str, run: Callable[..., Any], cases: list[Case]
-) -> list[tuple[Case, Record, Tensor | None]]:
-    """A failure costs only the image that caused it."""
-    try:
-        results = zip(cases, run(cases) if cases else [], strict=True)
-        return [(case, record, image) for case, (record, image) in results]
-    except Exception as error:
-        if len(cases) == 1:
-            return [(cases[0], failure(key, cases[0].index, error), None)]
-    return [result for case in cases for result in _isolated(key, run, [case])]
+        self._worst[key] = heapq.nlargest(WORST_SHOWN, [*self._worst[key], (drop, -scene.index)])
+        if (drop, -scene.index) in self._worst[key]:
+            _save_png(_preview(scene.image, image), self.folder.preview_path(key, scene.index))
 
 
 def _preview(clean: Tensor, attacked: Tensor) -> Tensor:
     """Both side by side, small. The change is sampled, because averaging would cancel it."""
+    clean, attacked = clean.cpu(), attacked.cpu()
     scale = min(_PREVIEW_SIDE / max(clean.shape[1:]), 1)
-    size = [max(round(side * scale), 1) for side in clean.shape[1:]]
-    small = (resize(clean, size[0], size[1], antialias=True) * 255).round() / 255
-    return torch.cat(
-        [small, small + F.interpolate((attacked - clean)[None], size)[0]], dim=2
-    ).clamp(0, 1)
+    height, width = (max(round(side * scale), 1) for side in clean.shape[1:])
+    small = (resize(clean, height, width, antialias=True) * LEVELS).round() / LEVELS
+    change = F.interpolate((attacked - clean)[None], (height, width))[0]
+    return torch.cat([small, small + change], dim=2).clamp(0, 1)
 
 
 def _save_png(image: Tensor, path: Path) -> None:
+    pixels: np.ndarray = (image * LEVELS).round().byte().permute(1, 2, 0).cpu().numpy()
     with replacing(path) as scratch:
-        Image.fromarray((image * 255).round().byte().permute(1, 2, 0).cpu().numpy()).save(
-            scratch, "PNG"
-        )
+        Image.fromarray(pixels).save(scratch, "PNG")

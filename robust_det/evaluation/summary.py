@@ -1,217 +1,243 @@
-"""From a run folder's records to results.json and the COCO files. It needs neither the model nor the data."""
+"""From a run folder's records to its figures. It needs neither the model nor the data."""
 
 import heapq
-import shutil
-from typing import Any
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
+from msgspec.structs import asdict, replace
 
-from robust_det.core.files import replacing, write_json
-from robust_det.evaluation.bootstrap import class_ap, mean_ap, resample
+from robust_det.core.specs import LEVELS, counted, format_eps, whole_levels
 from robust_det.evaluation.checks import self_checks
-from robust_det.evaluation.coco_metrics import coco_metrics, id_order
-from robust_det.evaluation.matching import Truth
-from robust_det.evaluation.scored import COUNTS, Scored
-from robust_det.runs.folder import CLEAN, FORMAT, Records, Row, RunFolder
+from robust_det.evaluation.exports import Exports
+from robust_det.evaluation.tally import EFFORT, Tally
+from robust_det.metrics.ap import class_ap
+from robust_det.metrics.coco import id_order
+from robust_det.metrics.interval import interval, leans_high
+from robust_det.metrics.score_file import cap_note
+from robust_det.metrics.selection import View, choose
+from robust_det.runs.folder import RunFolder
+from robust_det.runs.records import Place, Records, attackers_view
+from robust_det.runs.results import CleanDetails, Entry, Failure, Figures, Summary
+from robust_det.runs.schema import CLEAN, AttackSettings, Job
 
 WORST_SHOWN = 4
+_FEWEST_L2_LEVELS = 100  # squared; under this, an L2 budget moves next to nothing
 
 
-def summarise(folder: RunFolder) -> dict[str, Any]:
-    results = _Summary(folder).results()
-    write_json(folder.path / "results.json", results, indent=1)
-    return results
+def summarise(folder: RunFolder, export: bool = True) -> Summary:
+    """With `export`, it also writes the COCO files, and drops the previews that are not needed."""
+    return _Summariser(folder, export).summary()
 
 
-class _Summary:
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.manifest, self.records = folder, folder.manifest(), Records(folder)
-        self.settings, self.truth = self.manifest["settings"], folder.truth()
-        self.order = id_order([image["id"] for image in self.truth["images"]])
-        self.images = [self.truth["images"][index] for index in self.order]
-        self.categories = {category["label"]: category for category in self.truth["categories"]}
-        if not self._finished(CLEAN):
-            done = f"{self.records.count(CLEAN)} of {len(self.order)}"
-            raise ValueError(
-                f"{folder.path} has {done} images so far; run its evaluate command again to finish"
-            )
-        # Every attack is scored on the same resamples, so that their differences can be judged too.
-        self.weights = resample(len(self.order), self.settings["seed"] % 2**32)
+class _Summariser:
+    def __init__(self, folder: RunFolder, export: bool) -> None:
+        self.manifest, truth = folder.manifest(), folder.truth()
+        self.settings = self.manifest.settings
+        self.records = Records(folder, self.manifest).refresh()
+        self.exports = Exports(folder, truth) if export else None
+        self.images = truth.images
+        self.order = id_order([image.id for image in truth.images])
+        self.names = {category.label: category.name for category in truth.categories}
+        # Every attack is scored on the same resamples, so that differences can be judged too.
         self.resampled: dict[str, np.ndarray] = {}
-        self.clean = self._gather(
-            [CLEAN] * len(self.order), [Truth.from_json(image) for image in self.images]
+        places = self.records.places(CLEAN)
+        if len(places) < len(self.order):
+            cause = "".join(f" ({each})" for each in self.records.rejected[:1])
+            raise ValueError(
+                f"{folder.path} has {len(places)} of {len(self.order)} images so far{cause}; "
+                "run its evaluate command again to finish"
+            )
+        truths = [truth.images[index].instances() for index in self.order]
+        self.clean = self._tally(CLEAN, self._ordered(places), truths)
+        self.clean_metrics = self.clean.coco.figures()
+
+    def summary(self) -> Summary:
+        clean = asdict(self._figures(CLEAN, self.clean))
+        jobs = [job for job in self.manifest.attacks if not job.member]
+        finished = [job for job in jobs if all(map(self._is_finished, self._members(job) or [job]))]
+        launches = self.manifest.launches
+        summary = Summary(
+            format=self.manifest.format,
+            images=len(self.order),
+            boxes=self.manifest.data.boxes,
+            clean=self.clean_metrics,
+            clean_details=CleanDetails(**clean, repeatable=self.clean.repeatable),
+            attacks=[self._suite(job) if job.suite else self._single(job) for job in finished],
+            unfinished=[job.key for job in jobs if job not in finished],
+            settings=self._effective_settings(),
+            data=self.manifest.data,
+            notes=self._notes(),
+            commands=list(dict.fromkeys(each.command for each in launches if each.command)),
+            checks=[],
+            **{name: value for name, value in asdict(launches[-1]).items() if name != "command"},
         )
+        summary.checks = self_checks(summary, self.resampled, self.records.rejected)
+        return summary
 
-    def results(self) -> dict[str, Any]:
-        clean = self._figures(CLEAN, self.clean)
-        attacks, unfinished = [], []
-        rows = self.folder.rows()
-        for row in (row for row in rows if not row.member):
-            members = [
-                m
-                for m in rows
-                if m.member and row.name == "auto" and (m.eps, m.digest) == (row.eps, row.digest)
-            ]
-            if not all(self._finished(each.key) for each in members or [row]):
-                unfinished.append(row.key)
-            else:
-                attacks.append(
-                    self._suite(row, members, clean) if members else self._single(row, clean)
-                )
-        launches = self.manifest["launches"]
-        results = {
-            "format": FORMAT,
-            "images": len(self.order),
-            "boxes": self.manifest["data"]["boxes"],
-            "clean": clean.pop("metrics"),
-            "clean_details": clean
-            | {"repeatable": all(facts.get("repeatable", True) for facts in self.clean.facts)},
-            "attacks": attacks,
-            "unfinished": unfinished,
-            "settings": self.settings,
-            "data": self.manifest["data"],
-            "commands": list(
-                dict.fromkeys(each["command"] for each in launches if each["command"])
-            ),
-            **{name: value for name, value in launches[-1].items() if name != "command"},
-        }
-        return results | {"checks": self_checks(results, self.resampled)}
+    def _effective_settings(self) -> object:
+        """An option that no attack used is not shown as if it had been."""
+        usual = asdict(AttackSettings()) | {"objective": None}
+        used = {option for job in self.manifest.attacks for option in job.uses}
+        unused = {"steps", "objective", "mask", "every_step"} - used
+        return replace(self.settings, **{name: usual[name] for name in unused})
 
-    def _finished(self, key: str) -> bool:
-        return self.records.count(key) == len(self.order)
+    def _notes(self) -> list[str]:
+        notes = [*self.manifest.notes, cap_note(self.clean.truths, self.settings.max_detections)]
+        if self.settings.max_detections != AttackSettings().max_detections:
+            cap = self.settings.max_detections
+            notes.append(f"Up to {cap} detections of a class count in an image, not COCO's 100.")
+        if not self.manifest.data.labelled:
+            notes.append("UNLABELLED: the model is scored against its own confident detections.")
+        return [note for note in notes if note]
 
-    def _gather(self, keys: list[str], truths: list[Truth] | None = None) -> Scored:
-        records = (
-            self.records.read(key, index) for key, index in zip(keys, self.order, strict=True)
-        )
-        return Scored.gather(records, truths or self.clean.truths)
-
-    def _single(self, row: Row, clean: dict[str, Any]) -> dict[str, Any]:
-        scored = self._gather([row.key] * len(self.order))
-        return self._entry(row, scored, clean) | {"worst": self._worst(row.key, scored)}
-
-    def _suite(self, row: Row, members: list[Row], clean: dict[str, Any]) -> dict[str, Any]:
-        """Each image's lowest image_score. AP is no sum over images, so one member alone may still do better."""
-        entries = [self._single(member, clean) for member in members]
-        done = self.records.done
-        keys = [
-            min((m.key for m in members), key=lambda key: done[key].get(i, -np.inf))
-            for i in self.order
+    def _members(self, suite: Job) -> list[Job]:
+        jobs = self.manifest.attacks if suite.suite else []
+        return [
+            job for job in jobs if job.member and (job.eps, job.digest) == (suite.eps, suite.digest)
         ]
-        scored, best = (
-            self._gather(keys),
-            min(entries, key=lambda entry: entry["metrics"]["AP"] or 0),
+
+    def _is_finished(self, job: Job) -> bool:
+        return all(len(places) == len(self.order) for _, places in self.records.rounds(job))
+
+    def _ordered(self, places: dict[int, Place]) -> list[Place]:
+        return [places[index] for index in self.order]
+
+    def _rounds(self, job: Job) -> list[list[Place]]:
+        return [self._ordered(places) for _, places in self.records.rounds(job)]
+
+    def _tally(self, key: str, places: Sequence[Place], truths: Sequence) -> Tally:
+        tally = Tally(self.settings.max_detections, self.names)
+        with self.exports.writing(key) if self.exports else nullcontext() as export:
+            for record, truth in zip(map(self.records.read, places), truths, strict=True):
+                tally.add(record, truth)
+                if export:
+                    export(record)
+        return tally
+
+    def _single(self, job: Job) -> Entry:
+        *earlier, last = self._rounds(job)
+        tally = self._tally(job.key, last, self.clean.truths)
+        for places in earlier:
+            for place in places:
+                tally.add_effort(self.records.read(place))
+        entry = self._entry(job, tally)
+        entry.worst = self._worst(tally)
+        if self.exports:
+            self.exports.keep_previews(job.key, entry.worst)
+        return entry
+
+    def _suite(self, job: Job) -> Entry:
+        members = self._members(job)
+        entries = [self._single(member) for member in members]
+        places = [self._rounds(member)[-1] for member in members]
+        views, blind = zip(*map(self._views, places), strict=True)
+        chosen = choose(views, version=int(str(job.digest).removeprefix("v")))
+        picked = [places[member][position] for position, member in enumerate(chosen)]
+        entry = self._entry(job, self._tally(job.key, picked, self.clean.truths))
+        for name in EFFORT:
+            setattr(entry, name, sum(getattr(member, name) for member in entries))
+        entry.masked = max(
+            (each.masked for each in entries if each.masked is not None), default=None
         )
-        if scored.ap() > (best["metrics"]["AP"] or 0) - 1e-6:
-            keys = [best["key"]] * len(keys)
-            scored = self._gather(keys)
-        for key, image in zip(keys, self.images, strict=True):
-            if (saved := self.folder.image_path(key, image["png"])).exists():
-                with replacing(self.folder.image_path(row.key, image["png"])) as scratch:
-                    shutil.copyfile(saved, scratch)
-        return self._entry(row, scored, clean) | {
-            **{name: sum(entry[name] for entry in entries) for name in COUNTS},
-            "ap_by_step": None,
-            "objective_by_step": None,
-            "worst": [],
-            "suite_version": row.digest,
-            "members": [entry | {"chosen": keys.count(entry["key"])} for entry in entries],
-        }
-
-    def _entry(self, row: Row, scored: Scored, clean: dict[str, Any]) -> dict[str, Any]:
-        figures = self._figures(row.key, scored)
-        before, after = clean["metrics"]["AP"], figures["metrics"]["AP"]
-        if (self.folder.path / "images" / row.key).is_dir():
-            self._write_annotations(row.key, scored)
-        return {
-            "name": row.name,
-            "spec": row.spec,
-            "key": row.key,
-            "norm": None if row.eps is None else self.settings["norm"],
-            "eps": row.eps,
-            "unaware": row.unaware,
-            **figures,
-            "retained": after / before if before and after is not None else None,
-            "ap_by_step": scored.ap_by_step(),
-            "objective_by_step": scored.objective_by_step(),
-            **scored.effort(),
-        }
-
-    def _figures(self, key: str, scored: Scored) -> dict[str, Any]:
-        samples = self.resampled[key] = mean_ap(
-            class_ap(scored.truths, scored.matches, self.weights)
+        entry.faults = list(dict.fromkeys(entry.faults + [f for m in entries for f in m.faults]))
+        if not all(blind) and (self.settings.source or not self.clean.repeatable):
+            entry.notes.append(
+                "its members were chosen by the scored answers, which the attacker cannot see, "
+                "so it may be too low"
+            )
+        members_with_counts = [
+            replace(each, chosen=chosen.count(n)) for n, each in enumerate(entries)
+        ]
+        return replace(
+            entry,
+            ap_by_step=None,
+            objective_by_step=None,
+            suite_version=job.digest,
+            members=members_with_counts,
         )
-        per_class = class_ap(scored.truths, scored.matches)
-        self._write_detections(key, scored)
-        pairs = zip(self.images, scored.facts, strict=True)
-        return {
-            "metrics": coco_metrics(scored.truths, scored.found),
-            "interval": np.percentile(samples, [2.5, 97.5]).tolist() if len(samples) else None,
-            "per_class": {
-                self.categories[label]["name"]: float(ap.mean()) for label, ap in per_class.items()
-            },
-            "rates": scored.rates(self.clean, list(self.categories)),
-            "failed": [
-                {"image": image["name"], "error": facts["error"]}
-                for image, facts in pairs
-                if "error" in facts
-            ],
-            "detections": f"detections/{key}.json",
-        }
 
-    def _worst(self, key: str, scored: Scored) -> list[int]:
-        """The images whose image_score fell most. The previews of the others are no longer needed."""
-        pairs = zip(self.clean.facts, scored.facts, strict=True)
+    def _views(self, places: Sequence[Place]) -> tuple[list[View], bool]:
+        """And whether the attacker's own view was stored for each image."""
+        views, blind = [], True
+        for record, truth in zip(map(self.records.read, places), self.clean.truths, strict=True):
+            views.append(attackers_view(record, truth.labels))
+            blind &= bool(record.view or record.error)
+        return views, blind
+
+    def _entry(self, job: Job, tally: Tally) -> Entry:
+        metrics = tally.coco.figures()
+        before, after = self.clean_metrics["AP"], metrics["AP"]
+        entry = Entry(
+            **asdict(self._figures(job.key, tally)),
+            name=job.name,
+            spec=job.spec,
+            key=job.key,
+            norm=None if job.eps is None else self.settings.norm,
+            eps=job.eps,
+            unaware=job.unaware,
+            metrics=metrics,
+            retained=after / before if before and after is not None else None,
+            ap_by_step=tally.ap_by_step(),
+            objective_by_step=tally.objective_by_step(),
+            norms=tally.norms(),
+            worst=[],
+            traits=job.traits,
+            masked=2 * sum(tally.masked) > len(tally.masked) if tally.masked else None,
+            **{name: tally.effort[name] for name in EFFORT},
+        )
+        self._qualify(entry, job, tally)
+        return entry
+
+    def _qualify(self, entry: Entry, job: Job, tally: Tally) -> None:
+        if entry.nan_gradients or entry.zero_gradients:
+            entry.faults.append("NaN or zero gradients")
+        if entry.masked:
+            entry.faults.append("masked gradients")
+        rows = zip(tally.sizes["linf"], tally.scores, self.clean.scores, strict=True)
+        scored = [
+            (size == 0, (before or 0) > 0) for size, score, before in rows if score is not None
+        ]
+        entry.unchanged = sum(same for same, _ in scored)
+        at_stake = [same for same, had_hits in scored if had_hits]
+        if not job.member:  # which may rightly leave the work to another member
+            if entry.unchanged and all(at_stake or [same for same, _ in scored]):
+                entry.faults.append("no pixel changed")
+            elif any(at_stake):
+                entry.notes.append(f"it left {counted(sum(at_stake), 'image')} unchanged")
+        if job.eps and self.settings.norm == "2" and (job.eps * LEVELS) ** 2 < _FEWEST_L2_LEVELS:
+            entry.notes.append(f"this L2 budget is under {_FEWEST_L2_LEVELS} values by one level")
+        if job.eps and (self.settings.norm, self.settings.threat) == ("inf", "stored"):
+            used = whole_levels(job.eps) / LEVELS
+            if (job.eps - used) * LEVELS > 0.01:
+                entry.notes.append(f"on the 8-bit grid, this eps is {format_eps(used)}")
+
+    def _figures(self, key: str, tally: Tally) -> Figures:
+        bounds = interval(tally.matches, self.settings.seed)
+        self.resampled[key] = bounds.samples if bounds else np.zeros(0)
+        per_class = class_ap(tally.matches)
+        figures = Figures(
+            interval=bounds and [bounds.low, bounds.high],
+            bias=bounds and bounds.bias,
+            per_class={self.names[label]: float(ap.mean()) for label, ap in per_class.items()},
+            rates=tally.rates(self.clean),
+            failed=[Failure(self.images[n].name, error) for n, error in tally.errors.items()],
+            detections=f"detections/{key}.json",
+        )
+        if figures.failed:
+            figures.faults.append("images failed")
+        if bounds and leans_high(bounds):
+            points = f"{100 * bounds.bias:.0f}"
+            figures.notes.append(f"so few objects a class bias AP upward, by about {points}")
+        return figures
+
+    def _worst(self, tally: Tally) -> list[int]:
+        """The images whose image score fell most."""
         drops = [
-            (a["score"] - b["score"], -b["image"])
-            for a, b in pairs
-            if "error" not in a and "error" not in b
-        ]
-        worst = [-index for _, index in heapq.nlargest(WORST_SHOWN, drops)]
-        for path in (self.folder.path / "previews").glob("*.png"):
-            owner, _, index = path.stem.rpartition("-")
-            if owner == key and int(index) not in worst:
-                path.unlink()
-        return worst
-
-    def _write_detections(self, key: str, scored: Scored) -> None:
-        detections = [
-            {
-                "image_id": image["id"],
-                "category_id": self.categories[label]["id"],
-                "bbox": box,
-                "score": score,
-            }
-            for image, found in zip(self.images, scored.found, strict=True)
-            for box, label, score in zip(
-                *(part.tolist() for part in vars(found).values()), strict=True
+            (before - after, -index)
+            for index, before, after in zip(
+                self.order, self.clean.scores, tally.scores, strict=True
             )
-            if label in self.categories
+            if before is not None and after is not None
         ]
-        write_json(self.folder.path / "detections" / f"{key}.json", detections)
-
-    def _write_annotations(self, key: str, scored: Scored) -> None:
-        """Labels for the saved PNGs, which is how those of an attack that moves the objects are scored again."""
-        images, annotations = [], list[dict[str, Any]]()
-        for image, truth in zip(self.images, scored.truths, strict=True):
-            images.append(
-                {
-                    "file_name": f"{key}/{image['png']}",
-                    **{k: image[k] for k in ("id", "width", "height")},
-                }
-            )
-            for box, label, crowd, area in zip(*truth.to_json().values(), strict=True):
-                ids = {
-                    "id": len(annotations) + 1,
-                    "image_id": image["id"],
-                    "category_id": self.categories[label]["id"],
-                }
-                annotations.append(ids | {"bbox": box, "area": area, "iscrowd": int(crowd)})
-        categories = [{"id": each["id"], "name": each["name"]} for each in self.categories.values()]
-        document = {
-            "info": {},
-            "images": images,
-            "annotations": annotations,
-            "categories": categories,
-        }
-        write_json(self.folder.path / "images" / f"{key}.json", document)
+        return [-index for _, index in heapq.nlargest(WORST_SHOWN, drops)]

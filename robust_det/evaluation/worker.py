@@ -1,214 +1,234 @@
-"""Attacks and scores a batch of images. It trusts no attack: it measures and rounds each result itself."""
+"""Attacks and scores a batch of images. It trusts no attack: it measures and rounds each result."""
 
 import math
 import time
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from msgspec.structs import replace as amended
 from torch import Tensor
 
-from robust_det.attacks.base import DetectorAttack
-from robust_det.attacks.outcome import Outcome, image_score
-from robust_det.attacks.threat import LEVELS, Ball
-from robust_det.core.instances import Instances
-from robust_det.core.specs import CONFIDENT
-from robust_det.data.dataset import from_corners
-from robust_det.detectors.pipeline import Pipeline
+from robust_det.attacks.base import Attack, Batch
+from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.threat import Ball
+from robust_det.core.instances import CONFIDENT, Instances, from_xywh, to_xywh
+from robust_det.core.specs import LEVELS, describe
+from robust_det.data.dataset import Dataset
+from robust_det.data.labels import ClassMatch
+from robust_det.detectors.detector import Detector
 from robust_det.detectors.transform import scale_boxes
-from robust_det.estimator import RobustDetector
-from robust_det.evaluation.matching import Found, Truth, match
 from robust_det.evaluation.plan import Plan
-from robust_det.runs.folder import CLEAN, Record, Row
+from robust_det.evaluation.slope import checked_objective, is_masked
+from robust_det.metrics.matching import match
+from robust_det.objectives.image_score import image_score
+from robust_det.runs.schema import CLEAN, Answer, AttackersView, Job, Objects, Record
 
-_ASKED_TWICE = 2  # the first so many images show whether the model repeats itself
+_ASKED_TWICE = 2  # images that show whether the model repeats itself
+_SLOPE_CHECKED = 3  # images that show whether the gradient is masked
 
 
 @dataclass(frozen=True)
-class Case:
+class Labelled:
+    """An image's objects under one model's labels."""
+
+    truth: Instances[np.ndarray]  # in the stored image's pixels, as records are
+    target: Instances[Tensor]  # in those of the image that is attacked
+
+
+@dataclass(frozen=True)
+class Scene:
     """An image as the threat model sees it."""
 
     index: int
     image: Tensor
-    size: tuple[int, ...]  # as stored; records use these coordinates
-    truth: Truth
-    target: Instances  # under the scored model's labels
-    aim: Instances  # under those of the model that the attack is crafted on
+    stored_size: tuple[int, ...]
+    scored: Labelled
+    attacked: Labelled  # for the model that attacks are crafted on
+    masked: dict[object, bool | None] = field(default_factory=dict)  # for each objective
 
 
 @dataclass(frozen=True)
-class Crafter:
-    """The model that attacks are crafted on: the scored one, or another for transfer."""
+class Round:
+    """One pass of one attack over the data."""
 
-    detector: RobustDetector
-    truths: list[Truth]
-    attacks: dict[str, DetectorAttack]
+    job: Job
+    index: int = 0
+    basis: str = ""
+    lesson: object = None
+
+    @property
+    def key(self) -> str:
+        return self.job.round_key(self.index)
 
 
 class Worker:
     def __init__(
-        self, detector: RobustDetector, truths: list[Truth] | None, crafter: Crafter, plan: Plan
+        self, plan: Plan, dataset: Dataset, classes: ClassMatch, source_classes: ClassMatch
     ) -> None:
-        """Without `truths`, each model's own confident detections stand in for labels."""
-        self.detector, self.truths, self.crafter, self.plan = detector, truths, crafter, plan
-        self.transfer = crafter.detector is not detector
-        self.scoring = replace(detector._pipeline(), resizes=plan.threat == "stored")
-        self.crafting = crafter.detector._pipeline() if self.transfer else self.scoring
+        self.plan = plan
+        self.dataset = dataset
+        self.classes, self.source_classes = classes, source_classes
+        self.scoring = replace(plan.detector, resizes=plan.settings.threat == "stored")
+        self.attacked = plan.source or self.scoring
+        with_objects = (
+            index
+            for index in range(len(dataset))
+            if not dataset.labelled or len(dataset.objects(index, source_classes))
+        )
+        self.probed = [index for index, _ in zip(with_objects, range(_SLOPE_CHECKED), strict=False)]
 
-    def prepare(self, index: int, stored: Tensor) -> Case:
-        image = stored.to(self.scoring.device, self.scoring.dtype)
-        if self.plan.threat == "resized":
+    def prepare(self, index: int, stored: Tensor) -> Scene:
+        image, size = stored.to(self.scoring.device, self.scoring.dtype), tuple(stored.shape[1:])
+        if not self.scoring.resizes:
             image = self.scoring.adapter.resize(image).clamp(0, 1)
-        size = tuple(stored.shape[1:])
 
-        def labelled(
-            detector: RobustDetector, pipeline: Pipeline, truths: Any
-        ) -> tuple[Truth, Instances]:
-            if self.truths is None:
-                found = _as_found(pipeline.detect([image])[0], image, size)
-                found = found.where(
-                    (found.scores >= CONFIDENT) & (found.boxes[:, 2:] > 0.01).all(1)
-                )
-                truth = Truth.from_json({"boxes": found.boxes, "labels": found.labels})
-            else:
-                truth = truths[index]
-            (target,) = detector._targets([truth.as_target()], 1)
-            return truth, target.with_boxes(lambda boxes: scale_boxes(boxes, size, image.shape[1:]))
+        def labelled(detector: Detector, classes: ClassMatch) -> Labelled:
+            if self.dataset.labelled:
+                truth = self.dataset.objects(index, classes)
+            else:  # the model's own confident detections stand in
+                found = _as_stored(detector.detect([image], "score")[0], image, size)
+                has_area = (to_xywh(found.boxes)[:, 2:] > 0.01).all(1)
+                found = found[(found.scores >= CONFIDENT) & has_area]
+                truth = Instances(found.boxes, found.labels)
+            (target,) = detector.targets([truth])
+            return Labelled(truth, _rescaled(target, size, image.shape[1:]))
 
-        truth, target = labelled(self.detector, self.scoring, self.truths)
-        aim = (
-            labelled(self.crafter.detector, self.crafting, self.crafter.truths)[1]
-            if self.transfer
-            else target
-        )
-        return Case(index, image, size, truth, target, aim)
+        scored = labelled(self.scoring, self.classes)
+        attacked = labelled(self.attacked, self.source_classes) if self.plan.source else scored
+        return Scene(index, image, size, scored, attacked)
 
-    def clean(self, cases: list[Case]) -> list[tuple[Record, Tensor]]:
+    def clean(self, scenes: list[Scene]) -> list[tuple[Record, Tensor]]:
+        answers = self.scoring.detect([scene.image for scene in scenes], "score")
         results = []
-        for case, found in zip(
-            cases, self.scoring.detect([case.image for case in cases]), strict=True
-        ):
-            record = self._record(CLEAN, case, found, None)
-            if case.index < _ASKED_TWICE:
-                (again,) = self.scoring.detect([case.image], draw="again")
-                same_count = again.scores.shape == found.scores.shape
-                record["repeatable"] = same_count and torch.allclose(
-                    again.scores, found.scores, atol=1e-3
-                )
-            results.append((record, case.image))
+        for scene, found in zip(scenes, answers, strict=True):
+            record = self._record(CLEAN, scene, found)
+            if scene.index < _ASKED_TWICE:
+                (again,) = self.scoring.detect([scene.image], "again")
+                same = len(again) == len(found)
+                record.repeatable = same and torch.allclose(again.scores, found.scores, atol=1e-3)
+            results.append((record, scene.image))
         return results
 
-    def attack(self, row: Row, cases: list[Case]) -> list[tuple[Record, Tensor]]:
-        pipeline = replace(self.crafting, defenses=()) if row.unaware else self.crafting
-        ball, started = self.plan.ball(row), time.perf_counter()
-        images, aims = [case.image.clone() for case in cases], [case.aim for case in cases]
-        outcomes = self.crafter.attacks[row.key]._run(
-            pipeline, images, aims, ball and self.plan.mask
-        )
-        seconds = (time.perf_counter() - started) / len(cases)
-        images = [
-            self._allowed(each.image, case.image, ball)
-            for each, case in zip(outcomes, cases, strict=True)
-        ]
-        results = []
-        for case, outcome, image, found in zip(
-            cases, outcomes, images, self.scoring.detect(images), strict=True
-        ):
-            moved = outcome.target if outcome.target is not case.aim else None
-            record = self._record(row.key, case, found, moved) | _facts(
-                outcome, image, case.image, ball
-            )
-            if outcome.trace and not self.transfer and not row.unaware:
-                record["steps"] = _steps(outcome.trace, case)
-            results.append((record | {"seconds": round(seconds, 4)}, image))
-        return results
+    def attack(
+        self, turn: Round, attack: Attack, scenes: list[Scene]
+    ) -> list[tuple[Record, Tensor]]:
+        detector = self.detector_of(turn.job)
+        clean = [scene.image for scene in scenes]
+        targets = [scene.attacked.target for scene in scenes]
+        batch = Batch.of(clean, targets, attack.ball and self.plan.settings.mask)
+        batch = replace(batch, lessons=[turn.lesson] * len(scenes), round=turn.index)
+        started = time.perf_counter()
+        outcomes = attack.run_round(detector, batch)
+        seconds = round((time.perf_counter() - started) / len(scenes), 4)
+
+        pairs = zip(outcomes, clean, strict=True)
+        images = [self._allowed(outcome.image, image, attack.ball) for outcome, image in pairs]
+        answers = self.scoring.detect(images, "score")
+        sees_the_score = detector is self.scoring and not detector.is_random
+        chooses = turn.job.member or turn.index < turn.job.traits.rounds - 1
+        views = detector.detect(images, "choose") if chooses and not sees_the_score else None
+
+        records = []
+        for n, (scene, outcome, image) in enumerate(zip(scenes, outcomes, images, strict=True)):
+            moved = outcome.target if turn.job.traits.moves_boxes else None
+            record = self._record(turn.key, scene, answers[n], moved)
+            record = amended(record, **_effort(outcome, image, scene.image, attack.ball))
+            record.basis, record.seconds = turn.basis, seconds
+            if views:
+                record.view = self._view(views[n], scene)
+            if detector is self.scoring:
+                record.steps = self._steps(outcome.trace, scene)
+            if outcome.gradients and scene.index in self.probed and not turn.job.unaware:
+                record.masked = self._is_masked(attack.aim(detector), scene)
+            records.append(record)
+        return list(zip(records, images, strict=True))
+
+    def detector_of(self, job: Job) -> Detector:
+        return replace(self.attacked, defenses=()) if job.unaware else self.attacked
+
+    def _is_masked(self, detector: Detector, scene: Scene) -> bool | None:
+        detector = checked_objective(detector)
+        name = describe(detector.objective), getattr(detector.objective, "__code__", None)
+        if name not in scene.masked:
+            scene.masked[name] = is_masked(detector, scene.image, scene.attacked.target)
+        return scene.masked[name]
 
     def _allowed(self, attacked: Tensor, image: Tensor, ball: Ball | None) -> Tensor:
-        if attacked.shape != image.shape or not attacked.isfinite().all():
-            raise ValueError("the attack returned an image with NaN in it, or of another shape")
         attacked = (ball.enforce(attacked, image) if ball else attacked).detach().clamp(0, 1)
-        if self.plan.threat == "resized":
+        if not self.scoring.resizes:
             return attacked
-        # Divided on the CPU in float32, so that these are the very values that reading the PNG gives.
+        # Divided on the CPU in float32, so that these are the very values that the PNG gives.
         return ((attacked * LEVELS).round().byte().cpu() / LEVELS).to(image).contiguous()
 
     def _record(
-        self, key: str, case: Case, detections: Instances, moved: Instances | None
+        self, key: str, scene: Scene, detections: Instances, moved: Instances | None = None
     ) -> Record:
-        if not (detections.boxes.isfinite().all() and detections.scores.isfinite().all()):
+        found, truth = _as_stored(detections, scene.image, scene.stored_size), scene.scored.truth
+        if not (np.isfinite(found.boxes).all() and np.isfinite(found.scores).all()):
             raise ValueError("the model's detections hold NaN or infinity")
-        found, truth = _as_found(detections, case.image, case.size), case.truth
+        objects = None if self.dataset.labelled else Objects.of(truth)
         if moved is not None:
-            target = moved.with_boxes(
-                lambda boxes: scale_boxes(boxes, case.image.shape[1:], case.size)
-            ).as_dict()
-            boxes = from_corners(target["boxes"]).round(3)
-            truth = Truth.from_json(
-                {"boxes": boxes, "labels": target["labels"], "crowd": target["iscrowd"]}
-            )
-        record = {
-            "attack": key,
-            "image": case.index,
-            **{name: part.tolist() for name, part in vars(found).items()},
-        }
-        record["matches"] = match(found, truth).tolist()
-        record["score"] = float(image_score(detections, case.target if moved is None else moved))
-        if moved is not None or self.truths is None:
-            record |= {"truth": truth.to_json(), "moved": moved is not None}
-        return record
+            objects = Objects.of(_rescaled(moved, scene.image.shape[1:], scene.stored_size).numpy())
+            truth = objects.instances()
+        return Record(
+            *self._answer(found, truth),
+            attack=key,
+            image=scene.index,
+            boxes=to_xywh(found.boxes).round(3).tolist(),
+            score=float(image_score(detections, scene.scored.target if moved is None else moved)),
+            truth=objects,
+            moved=moved is not None,
+        )
+
+    def _view(self, detections: Instances, scene: Scene) -> AttackersView:
+        found, known = _as_stored(detections, scene.image, scene.stored_size), scene.attacked
+        score = float(image_score(detections, known.target))
+        return AttackersView(*self._answer(found, known.truth), known.truth.labels.tolist(), score)
+
+    def _steps(self, trace: list[Instances], scene: Scene) -> list[Answer | None]:
+        """Before each step; None repeats the entry before. After the last are the record's own."""
+        steps: list[Answer | None] = []
+        for detections, before in zip(trace[:-1], [None, *trace], strict=False):
+            if detections is before:
+                steps.append(None)
+                continue
+            found = _as_stored(detections, scene.image, scene.stored_size)
+            found = found[np.isfinite(found.scores)]
+            steps.append(Answer(*self._answer(found, scene.scored.truth)))
+        return steps
+
+    def _answer(self, found: Instances, truth: Instances) -> tuple[list, list, list]:
+        bits = match(found, truth, self.plan.settings.max_detections)
+        return found.labels.tolist(), found.scores.tolist(), bits.tolist()
 
 
-def failure(key: str, index: int, error: BaseException | str) -> Record:
-    """No detections, so that the image counts as lost and never as robust."""
-    message = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-    empty: Record = {name: [] for name in ("boxes", "labels", "scores", "matches")}
-    return {"attack": key, "image": index, **empty, "score": -1.0, "error": message[:500]}
+def _rescaled(objects: Instances, old: tuple[int, ...], new: tuple[int, ...]) -> Instances:
+    return objects.with_boxes(lambda boxes: scale_boxes(boxes, old, new))
 
 
-def _as_found(detections: Instances, image: Tensor, size: tuple[int, ...]) -> Found:
+def _as_stored(
+    detections: Instances, image: Tensor, size: tuple[int, ...]
+) -> Instances[np.ndarray]:
     """Rounded as the records are, so that every figure comes from the numbers that are stored."""
-    boxes = scale_boxes(detections.boxes.double().cpu(), image.shape[1:], size)
-    scores = detections.scores.double().cpu().numpy().round(9)
-    return Found(
-        from_corners(boxes.numpy()).round(3),
-        detections.labels.cpu().numpy().astype(np.int64),
-        scores,
-    )
+    found = _rescaled(
+        detections.to(torch.device("cpu"), torch.float64), image.shape[1:], size
+    ).numpy()
+    boxes = from_xywh(to_xywh(found.boxes).round(3))
+    return Instances.from_arrays(boxes, found.labels, found.scores.round(9))
 
 
-def _facts(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Ball | None) -> Record:
-    delta = attacked.double() - image.double()
+def _effort(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Ball | None) -> dict:
+    change = attacked.double() - image.double()
     strayed = outcome.image.amin() < -1e-4 or outcome.image.amax() > 1 + 1e-4
     if ball is not None:
-        strayed = (
-            strayed
-            or ball.size(outcome.image - image) > max(ball.eps, ball.radius) * (1 + 1e-3) + 1e-6
-        )
+        limit = max(ball.eps, ball.radius) * (1 + 1e-3) + 1e-6
+        strayed = strayed or ball.size(outcome.image - image) > limit
+    copied = "gradients", "nan_gradients", "zero_gradients", "queries", "parameters"
     return {
-        "linf": float(delta.abs().amax()),
-        "l2": float(delta.norm()),
+        "linf": float(change.abs().amax()),
+        "l2": float(change.norm()),
         "strayed": bool(strayed),
         "values": [value if math.isfinite(value) else None for value in outcome.values],
-        **{
-            name: getattr(outcome, name)
-            for name in ("gradients", "nan_gradients", "zero_gradients", "queries")
-        },
-        **({"parameters": outcome.parameters} if outcome.parameters else {}),
+        **{name: getattr(outcome, name) for name in copied},
     }
-
-
-def _steps(trace: list[Instances], case: Case) -> list[Record | None]:
-    """The matches before each step; None repeats the entry before. The last step's are the record's own."""
-    steps: list[Record | None] = []
-    for detections, before in zip(trace[:-1], [None, *trace], strict=False):
-        if detections is before:
-            steps.append(None)
-            continue
-        found = _as_found(detections, case.image, case.size)
-        found = found.where(np.isfinite(found.scores))
-        matches = match(found, case.truth).tolist()
-        steps.append(
-            {"labels": found.labels.tolist(), "scores": found.scores.tolist(), "matches": matches}
-        )
-    return steps

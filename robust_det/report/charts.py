@@ -1,15 +1,14 @@
 """Charts of a run's results. Each takes `Results`, or the contents of results.json."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator
 from itertools import cycle
-from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from robust_det.core.specs import format_eps
-from robust_det.evaluation.checks import Entry, full_title, single_attacks, title
 from robust_det.report.canvas import (
     BLUE,
     GREEN,
@@ -21,16 +20,25 @@ from robust_det.report.canvas import (
     Canvas,
     literal,
 )
+from robust_det.report.entries import Stored, faults, single_attacks, strongest, title
+from robust_det.report.prose import full_title
 
 _MOST_CURVES = 12
 
 
-def plot_ap_by_eps(results: Mapping[str, Any]) -> Figure:
-    """AP against the budget for each attack, with 95% intervals."""
+def plot_ap_by_eps(results: Stored) -> Figure:
+    """AP against the budget for each attack, with 95% intervals.
+
+    Args:
+        results: of `evaluate`.
+
+    Example:
+        >>> plot_ap_by_eps(evaluate(detector, eps=["1/255", "2/255"])).savefig("eps.png")
+    """
     curves = defaultdict(list)
     for entry in results["attacks"]:
-        if entry["eps"] and entry["interval"]:
-            curves[title(entry)].append(entry)
+        if entry["eps"] and entry["metrics"]["AP"] is not None:
+            curves[title(entry) + " (FAULTY)" * bool(faults(entry))].append(entry)
     if not curves:
         raise ValueError("no attack in this run has an eps")
     figure, axes = _chart(
@@ -47,8 +55,9 @@ def plot_ap_by_eps(results: Mapping[str, Any]) -> Figure:
         axes.plot(
             eps, [100 * point["metrics"]["AP"] for point in points], label=literal(name), **style
         )
-        low, high = ([100 * point["interval"][side] for point in points] for side in (0, 1))
-        axes.fill_between(eps, low, high, color=style["color"], alpha=0.13, linewidth=0)
+        if all(point["interval"] for point in points):
+            low, high = ([100 * point["interval"][side] for point in points] for side in (0, 1))
+            axes.fill_between(eps, low, high, color=style["color"], alpha=0.13, linewidth=0)
     ticks = sorted({entry["eps"] for entries in curves.values() for entry in entries})
     axes.set_xticks(
         [0, *ticks], ["clean", *(format_eps(tick, results["settings"]["norm"]) for tick in ticks)]
@@ -56,8 +65,15 @@ def plot_ap_by_eps(results: Mapping[str, Any]) -> Figure:
     return _finished(figure, axes)
 
 
-def plot_ap_by_step(results: Mapping[str, Any]) -> Figure:
-    """AP after each step, for apgd, and for ART's attacks if they ran with `every_step`."""
+def plot_ap_by_step(results: Stored) -> Figure:
+    """AP after each step, for apgd, and for ART's attacks if they ran with `every_step`.
+
+    Args:
+        results: of `evaluate`.
+
+    Example:
+        >>> plot_ap_by_step(evaluate(detector, attacks="apgd")).savefig("steps.png")
+    """
     entries = [entry for entry in single_attacks(results) if entry["ap_by_step"]]
     if not entries:
         raise ValueError(
@@ -72,10 +88,17 @@ def plot_ap_by_step(results: Mapping[str, Any]) -> Figure:
     return _finished(figure, axes)
 
 
-def plot_class_drop(
-    results: Mapping[str, Any], attack: str | None = None, most: int = 15
-) -> Figure:
-    """The `most` classes that lose most AP to the attack with this key; by default, to the strongest."""
+def plot_class_drop(results: Stored, attack: str | None = None, most: int = 15) -> Figure:
+    """The classes that lose most AP.
+
+    Args:
+        results: of `evaluate`.
+        attack: an attack's key; by default, the strongest's.
+        most: how many classes to show.
+
+    Example:
+        >>> plot_class_drop(results, "apgd", most=5).savefig("classes.png")
+    """
     entry = strongest([each for each in results["attacks"] if attack in (None, each["key"])])
     if entry is None or not entry["per_class"]:
         raise ValueError(
@@ -107,18 +130,14 @@ def plot_class_drop(
     return figure
 
 
-def strongest(entries: list[Entry]) -> Entry | None:
-    return min(entries, key=lambda entry: entry["metrics"]["AP"] or 0, default=None)
-
-
-def _styles() -> Any:
+def _styles() -> Iterator[Stored]:
     for color, marker in zip(
         cycle((BLUE, VERMILLION, GREEN, ORANGE, PINK, SKY, GREY)), cycle("osD^v"), strict=False
     ):
         yield {"color": color, "marker": marker, "markersize": 4.5, "clip_on": False}
 
 
-def _chart(heading: str, x_label: str) -> tuple[Figure, Any]:
+def _chart(heading: str, x_label: str) -> tuple[Figure, Axes]:
     figure = Canvas(5, 3.2)
     axes = figure.subplots()
     axes.set(title=heading, xlabel=x_label, ylabel="AP (%)")
@@ -127,7 +146,7 @@ def _chart(heading: str, x_label: str) -> tuple[Figure, Any]:
     return figure, axes
 
 
-def _finished(figure: Figure, axes: Any) -> Figure:
+def _finished(figure: Figure, axes: Axes) -> Figure:
     axes.set_ylim(bottom=0)
     figure.set_figheight(figure.get_figheight() + 0.2 * len(axes.lines))
     figure.legend(loc="outside lower center", frameon=False, fontsize=9)

@@ -3,146 +3,99 @@
 import base64
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
-from html import escape
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
+import jinja2
 import numpy as np
+from matplotlib.figure import Figure
 
 from robust_det.data.images import read_pixels
-from robust_det.evaluation.checks import full_title, single_attacks
-from robust_det.evaluation.matching import Found, Truth
 from robust_det.report import charts, prose, tables
+from robust_det.report.canvas import Canvas
+from robust_det.report.entries import Stored, single_attacks, strongest
 from robust_det.report.pictures import plot_attack
-from robust_det.runs.folder import CLEAN, Records, RunFolder
+from robust_det.runs.folder import RunFolder
+from robust_det.runs.records import Records
+from robust_det.runs.schema import CLEAN
 
-_MOST_CLASSES = 300
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("robust_det.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
+_TEMPLATES.globals.update(prose=prose, tables=tables)
+_CHARTS = {
+    "AP against eps": charts.plot_ap_by_eps,
+    "AP by step": charts.plot_ap_by_step,
+    "AP of each class, clean and attacked": charts.plot_class_drop,
+}
 
 
-def run_page(results: Mapping[str, Any], folder: RunFolder) -> str:
+class Picture(NamedTuple):
+    caption: str
+    wide: str
+    tall: str
+
+
+def render(template: str, **values: object) -> str:
+    return _TEMPLATES.get_template(template).render(values)
+
+
+def run_page(results: Stored, folder: RunFolder) -> str:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such names in full
-        sections = {
-            "Curves": _charts(results),
-            "Worst-hit images": "".join(_gallery(results, folder)),
-        }
-    sections["AP by class"] = _classes(results)
-    sections["Data"] = "".join(
-        f"<pre>{escape(note[:4000])}</pre>" for note in results["data"]["notes"]
-    )
-    sections["To repeat this run"] = _provenance(results)
-    body = "".join(
-        f"<h2>{heading}</h2>{content}" for heading, content in sections.items() if content
-    )
-    return document(f"Robustness of {results['settings']['model']}", headline(results) + body)
+        figures = {"charts": dict(_charts(results)), "gallery": list(_gallery(results, folder))}
+    shown = "started", "device", "hardware", "workers", "weights_file_sha256"
+    launch = {name: results[name] for name in shown} | results["versions"]
+    classes = tables.class_cells(results)
+    return render("run.html", results=results, classes=classes, launch=launch, **figures)
 
 
-def document(heading: str, body: str) -> str:
-    style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(heading)}</title><style>{style}</style></head>"
-        f"<body><h1>{escape(heading)}</h1>{body}</body></html>\n"
-    )
-
-
-def headline(results: Mapping[str, Any]) -> str:
-    kinds = {True: "passed", False: "failed", None: "skipped"}
-    checks = "".join(
-        f'<li class="{kinds[check["passed"]]}"><b>{check["name"]}: {prose.VERDICTS[check["passed"]]}.</b> '
-        f"{escape(check['message'])}</li>"
-        for check in results["checks"]
-    )
-    return (
-        f"<p>{escape(prose.threat_model(results))}</p>{tables.as_html(tables.cells(results))}"
-        f'<p class="note">{prose.LEGEND}</p><h2>Self-checks</h2><ul class="checks">{checks}</ul>'
-    )
-
-
-def _source(figure: Any, dpi: int) -> str:
+def _source(figure: Figure, dpi: int) -> str:
+    assert isinstance(figure, Canvas)
     return f"data:{figure.mime};base64,{base64.b64encode(figure.encoded(dpi)).decode()}"
 
 
-def _charts(results: Mapping[str, Any]) -> str:
-    images = []
-    for plot, text in (
-        (charts.plot_ap_by_eps, "AP against eps"),
-        (charts.plot_ap_by_step, "AP by step"),
-        (charts.plot_class_drop, "AP of each class, clean and attacked"),
-    ):
+def _charts(results: Stored) -> Iterator[tuple[str, str]]:
+    for text, plot in _CHARTS.items():
         with contextlib.suppress(ValueError):  # this run has nothing for that chart
-            images.append(
-                f'<figure><img alt="{text}" src="{_source(plot(results), 150)}"></figure>'
-            )
-    return f'<div class="charts">{"".join(images)}</div>' if images else ""
+            yield text, _source(plot(results), 150)  # type: ignore[operator]
 
 
-def _gallery(results: Mapping[str, Any], folder: RunFolder) -> Iterator[str]:
-    entry = charts.strongest([each for each in single_attacks(results) if each["worst"]])
+def _gallery(results: Stored, folder: RunFolder) -> Iterator[Picture]:
+    entry = strongest(each for each in single_attacks(results) if each["worst"])
     if entry is None:
         return
-    yield '<p class="note">Detections that score 0.5 or more, marked by what the attack did to each object.</p>'
-    records, truth = Records(folder), folder.truth()
+    manifest, truth = folder.manifest(), folder.truth()
+    records = Records(folder, manifest).refresh()
+    job = next(job for job in manifest.attacks if job.key == entry["key"])
+    *_, (_, attacked_places) = records.rounds(job)
     for index in entry["worst"]:
-        if not (path := folder.preview_path(entry["key"], index)).exists():
+        if not (path := folder.preview_path(job.key, index)).exists():
             continue
-        image, (clean, attacked) = truth["images"][index], np.split(read_pixels(path), 2, axis=1)
-        before, after = (records.read(key, index) for key in (CLEAN, entry["key"]))
-        boxed = [Found.from_json(record).as_prediction() for record in (before, after)]
-        boxed.append(Truth.from_json(after.get("truth", image)).as_target())
-        for each in boxed:
-            each["boxes"] *= [clean.shape[1] / image["width"], clean.shape[0] / image["height"]] * 2
-        options = {
-            "truth": boxed[2] if after.get("moved") else None,
-            "classes": truth["model_classes"],
+        image, (clean, attacked) = truth.images[index], np.split(read_pixels(path) / 255, 2, axis=1)
+        before, after = (
+            records.read(each[index]) for each in (records.places(CLEAN), attacked_places)
+        )
+        shrink = np.tile([clean.shape[1] / image.width, clean.shape[0] / image.height], 2)
+        was, now, objects = (
+            each.with_boxes(shrink.__mul__).as_dict()
+            for each in (
+                before.detections(),
+                after.detections(),
+                (after.truth or image).instances(),
+            )
+        )
+        options: Stored = {
+            "truth": objects,
+            "moved": after.moved,
+            "labels": [category.label for category in truth.categories],
+            "classes": truth.model_classes,
         }
         wide, tall = (
-            _source(
-                plot_attack(clean / 255, attacked / 255, *boxed[:2], vertical=vertical, **options),
-                110,
-            )
+            _source(plot_attack(clean, attacked, was, now, vertical=vertical, **options), 110)
             for vertical in (False, True)
         )
-        caption = escape(f"{image['name']}, under {full_title(entry)}")
-        yield (
-            f'<figure><figcaption>{caption}</figcaption><picture><source media="(max-width: 640px)" '
-            f'srcset="{tall}"><img alt="{caption}" src="{wide}"></picture></figure>'
-        )
-
-
-def _classes(results: Mapping[str, Any]) -> str:
-    names = list(results["clean_details"]["per_class"])
-    columns = [results["clean_details"], *results["attacks"]]
-    table = [["class", "clean", *map(full_title, results["attacks"])]]
-    for name in names[:_MOST_CLASSES]:
-        table.append(
-            [
-                name,
-                *(
-                    f"{100 * c['per_class'][name]:.1f}" if name in c["per_class"] else "-"
-                    for c in columns
-                ),
-            ]
-        )
-    shown = f"{len(table) - 1} of {len(names)} classes"
-    return f"<details><summary>{shown}</summary>{tables.as_html(table)}</details>" if names else ""
-
-
-def _provenance(results: Mapping[str, Any]) -> str:
-    def listed(facts: Mapping[str, Any]) -> str:
-        pairs = ((name, value) for name, value in facts.items() if value not in (None, [], {}))
-        return (
-            "<dl>"
-            + "".join(f"<dt>{escape(n)}</dt><dd>{escape(str(v))}</dd>" for n, v in pairs)
-            + "</dl>"
-        )
-
-    commands = "".join(f"<pre>{escape(command)}</pre>" for command in results["commands"][-20:])
-    launch = {
-        name: results[name]
-        for name in ("started", "device", "hardware", "workers", "weights_file_sha256")
-    }
-    settings = f"<details><summary>Every setting</summary>{listed(results['settings'])}</details>"
-    return commands + listed(launch | results["versions"]) + settings
+        yield Picture(f"{image.name}, under {prose.full_title(entry)}", wide, tall)

@@ -1,19 +1,22 @@
 """An attack on one image, and the gradient behind it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib import patheffects
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
+from matplotlib.transforms import Bbox
+from numpy.typing import ArrayLike
 from scipy.ndimage import gaussian_filter
 
-from robust_det.core.specs import CONFIDENT
-from robust_det.data.dataset import from_corners
-from robust_det.evaluation.matching import Found, Truth, fates
+from robust_det.core.instances import CONFIDENT, Instances, to_numpy, to_xywh
+from robust_det.metrics.matching import count_fates, fates
 from robust_det.report.canvas import ORANGE, PINK, SKY, VERMILLION, YELLOW, Canvas, literal
 
 # Each fate has its own line too, so that colour is never the only sign.
@@ -29,48 +32,57 @@ _Mark = tuple[np.ndarray, str, str]  # box, fate, label
 
 
 def plot_attack(
-    clean: Any,
-    attacked: Any,
-    before: Mapping[str, Any],
-    after: Mapping[str, Any],
+    clean: ArrayLike,
+    attacked: ArrayLike,
+    before: Mapping[str, ArrayLike],
+    after: Mapping[str, ArrayLike],
     *,
-    truth: Mapping[str, Any] | None = None,
+    truth: Mapping[str, ArrayLike] | None = None,
+    moved: bool = False,
+    labels: Collection[int] | None = None,
     classes: Sequence[str | None] | None = None,
     threshold: float = CONFIDENT,
     vertical: bool = False,
 ) -> Figure:
-    """The clean image, the attacked one and the magnified change, with the detections from `threshold` up.
+    """The clean image, the attacked one and the magnified change.
 
-    `before` and `after` are `predict`'s answers. The attacked image's boxes are marked by what became of
-    the objects: those in `truth`, or else those found before.
+    As the tables do, the legend counts what became of the objects that were found before.
+
+    Args:
+        clean, attacked: one image each, as (3, H, W) or (H, W, 3).
+        before, after: `predict`'s answers on them.
+        truth: the image's target. By default, the detections before stand in for it.
+        moved: `truth` has the boxes where an attack has moved them, and all of them count.
+        labels: those that the data has; a detection of another is not counted as fabricated.
+        classes: the name of each label.
+        threshold: the score from which a detection counts.
+        vertical: one panel above the other, for a narrow screen.
+
+    Example:
+        >>> before, after = detector.predict([x[0], attacked[0]])
+        >>> plot_attack(x[0], attacked[0], before, after).savefig("attack.png")
     """
     clean, attacked = _as_rgb(clean, clean), _as_rgb(attacked, clean)
     was, now = _confident(before, threshold), _confident(after, threshold)
-    if truth is None:
-        objects = Truth.from_json({"boxes": was.boxes, "labels": was.labels})
-    else:
-        crowd = _array(truth.get("iscrowd", np.zeros(len(truth["labels"]))))
-        boxes = from_corners(_array(truth["boxes"]))
-        objects = Truth.from_json(
-            {"boxes": boxes, "labels": _array(truth["labels"]), "crowd": crowd}
-        )
+    objects = was if truth is None else _instances(truth)
+    found_before = replace(objects, scores=np.ones(len(objects))) if moved else was
+    counts = count_fates(found_before, now, objects, threshold, labels)
 
     def name(label: int) -> str:
         return literal(classes[label] or label if classes and label < len(classes) else label, 18)
 
-    def marks(found: Found, kinds: Any) -> list[_Mark]:
+    def marks(found: Instances, kinds: Iterable[str]) -> list[_Mark]:
         rows = zip(found.boxes, kinds, found.labels, found.scores, strict=True)
         return [
             (box, kind, f"{name(label)} {score:.2f}")
             for box, kind, label, score in rows
-            if kind in _STYLES
+            if kind in _STYLES and (kind != "fabricated" or labels is None or label in labels)
         ]
 
-    lost, kinds = fates(now, objects)
-    rows = zip(objects.boxes, lost, objects.labels, strict=True)
-    changed = marks(now, kinds) + [
-        (box, fate, name(label)) for box, fate, label in rows if fate == "vanished"
-    ]
+    outcomes, kinds = fates(now, objects)
+    gone = objects[(outcomes == "vanished") & (fates(found_before, objects)[0] == "kept")]
+    changed = marks(now, kinds)
+    changed += zip(gone.boxes, ["vanished"] * len(gone), map(name, gone.labels), strict=True)
     change = attacked - clean
     peak = max(float(np.abs(change).max()), 1e-9)
 
@@ -90,15 +102,22 @@ def plot_attack(
         panels, (clean, attacked, 0.5 + change / (5 * peak)), titles, strict=True
     ):
         _show(panel, pixels, title)
-    _legend(figure, Counter(fate for _, fate, _ in changed), columns=2 if vertical else 5)
+    _legend(figure, counts, columns=2 if vertical else 5)
     figure.draw_without_rendering()  # fixes the layout, so that labels can be measured
     _draw(panels[0], marks(was, ["kept"] * len(was.labels)))
     _draw(panels[1], changed)
     return figure
 
 
-def plot_gradient(image: Any, gradient: Any) -> Figure:
-    """The image beside a heat map of how much each pixel moves the objective."""
+def plot_gradient(image: ArrayLike, gradient: ArrayLike) -> Figure:
+    """The image beside a heat map of how much each pixel moves the objective.
+
+    Args:
+        image, gradient: one each, as (3, H, W) or (H, W, 3).
+
+    Example:
+        >>> plot_gradient(x[0], detector.loss_gradient(x, y)[0]).savefig("gradient.png")
+    """
     image = _as_rgb(image, image)
     heat = gaussian_filter(np.abs(_channels_last(gradient)).sum(2), max(image.shape) / 300)
     figure = Canvas(8.4, 3.7 * min(image.shape[0] / image.shape[1], 1.3) + 0.4, photo=True)
@@ -113,31 +132,33 @@ def plot_gradient(image: Any, gradient: Any) -> Figure:
     return figure
 
 
-def _array(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-
-
-def _channels_last(image: Any) -> np.ndarray:
-    array = _array(image).astype(np.float32)
+def _channels_last(image: ArrayLike) -> np.ndarray:
+    array = to_numpy(image).astype(np.float32)
     array = array[0] if array.ndim == 4 and len(array) == 1 else array
     if array.ndim != 3 or 3 not in (array.shape[0], array.shape[2]):
         raise ValueError(f"expected one image as (3, H, W) or (H, W, 3), not {array.shape}")
     return array if array.shape[2] == 3 else array.transpose(1, 2, 0)
 
 
-def _as_rgb(image: Any, scale_like: Any) -> np.ndarray:
-    return (_channels_last(image) / (255 if _array(scale_like).max() > 2 else 1)).clip(0, 1)
+def _as_rgb(image: ArrayLike, scale_like: ArrayLike) -> np.ndarray:
+    return (_channels_last(image) / (255 if to_numpy(scale_like).max() > 2 else 1)).clip(0, 1)
 
 
-def _confident(prediction: Mapping[str, Any], threshold: float) -> Found:
-    found = Found(
-        from_corners(_array(prediction["boxes"])),
-        *(_array(prediction[k]) for k in ("labels", "scores")),
+def _instances(given: Mapping[str, ArrayLike]) -> Instances:
+    boxes, labels, scores, crowd = (
+        to_numpy(given[key]) if key in given else None
+        for key in ("boxes", "labels", "scores", "iscrowd")
     )
-    return found.where(np.argsort(-found.scores)[: int((found.scores >= threshold).sum())])
+    assert boxes is not None and labels is not None
+    return Instances.from_arrays(boxes, labels, scores, crowd=crowd)
 
 
-def _show(panel: Any, pixels: np.ndarray, title: str) -> None:
+def _confident(prediction: Mapping[str, ArrayLike], threshold: float) -> Instances:
+    found = _instances(prediction)
+    return found[np.argsort(-found.scores)[: (found.scores >= threshold).sum()]]
+
+
+def _show(panel: Axes, pixels: np.ndarray, title: str) -> None:
     panel.imshow(pixels.clip(0, 1), extent=(0, pixels.shape[1], pixels.shape[0], 0))
     panel.set_title(title, fontsize=11)
     panel.set_axis_off()
@@ -163,15 +184,15 @@ def _legend(figure: Figure, counts: Counter[str], columns: int) -> None:
     )
 
 
-def _draw(panel: Any, marks: list[_Mark]) -> None:
+def _draw(panel: Axes, marks: list[_Mark]) -> None:
     """Real objects are labelled first, and a label that would cover another is moved or left out."""
-    drawn, taken = Counter[str](), list[Any]()
+    drawn, taken = Counter[str](), list[Bbox]()
     outline = [patheffects.withStroke(linewidth=2.6, foreground="black", alpha=0.6)]
     for box, fate, label in sorted(marks, key=lambda mark: mark[1] == "fabricated"):
         drawn[fate] += 1
         if drawn[fate] > _MOST_BOXES:
             continue
-        (color, line), (x, y, width, height) = _STYLES[fate], box
+        (color, line), (x, y, width, height) = _STYLES[fate], to_xywh(box)[0]
         style: Any = (
             {"linewidth": 1.0, "zorder": 1}
             if fate == "fabricated"

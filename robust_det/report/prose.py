@@ -1,47 +1,64 @@
-"""A run's threat model and verdicts, in words."""
+"""A run's threat model, verdicts and caveats, in words."""
 
-from collections.abc import Mapping
-from typing import Any
+import textwrap
+from collections import defaultdict
 
-from robust_det.core.specs import format_eps
+from robust_det.core.specs import counted, format_eps
+from robust_det.report.entries import Stored, named_entries, title
 
 LEGEND = (
-    "AP is COCO's, in percent, with a bootstrap interval over images. Vanished, mislocalised and mislabelled are "
-    "shares of the objects that the clean model finds with a score of 0.5; fabricated is false detections per image."
+    "AP is COCO's, in percent; the interval is for the population that the images came from. "
+    "Retained is AP over clean AP. Vanished, mislocalised and mislabelled are shares of the objects "
+    "that the clean model finds with a score of 0.5. Fabricated (false detections) and gradients "
+    "are for an image."
 )
 VERDICTS = {True: "ok", False: "WARNING", None: "not run"}
-_BOUNDED_OTHERWISE = {
-    "spatial": "rotate, shift and scale each image within bounds",
-    "color": "change each image's colours within bounds",
-    "patch": "paste a patch on each image",
-}
+_WIDTH = 110
 
 
-def threat_model(results: Mapping[str, Any]) -> str:
+def wrapped(text: str, indent: int = 0) -> str:
+    return textwrap.fill(text, _WIDTH, subsequent_indent=" " * indent, break_on_hyphens=False)
+
+
+def full_title(entry: Stored) -> str:
+    return title(entry) + (f" at {format_eps(entry['eps'], entry['norm'])}" if entry["eps"] else "")
+
+
+def notes(results: Stored) -> list[str]:
+    """Whatever qualifies the figures, but for the self-checks."""
+    rows = defaultdict(list)
+    for name, entry in named_entries(results):
+        budget = f" at {format_eps(entry['eps'], entry['norm'])}" if entry["eps"] else ""
+        for note in entry.get("notes", ()) if "chosen" not in entry else ():
+            rows[note].append(name + budget)
+    own = [f"{', '.join(names)}: {note}." for note, names in rows.items()]
+    return [*results.get("notes", ()), *own]
+
+
+def warnings(results: Stored) -> list[str]:
+    return [f"Warning: {each['message']}" for each in results["checks"] if each["passed"] is False]
+
+
+def threat_model(results: Stored) -> str:
     settings, attacks = results["settings"], results["attacks"]
-    sentence = f"{settings['model']} on {results['images']} images of {results['data']['source']}"
+    sentence = f"{settings['model']} on {counted(results['images'], 'image')}"
+    sentence += f" of {results['data']['source']}"
     if not results["data"]["labelled"]:
-        sentence += " (UNLABELLED: scored against its own confident detections)"
-    if settings["defenses"]:
-        sentence += (
-            f", behind {' and '.join(each.partition('(')[0] for each in settings['defenses'])}"
-        )
+        sentence += " (UNLABELLED)"
+    if defenses := [each.partition("(")[0] for each in settings["defenses"]]:
+        sentence += f", behind {' and '.join(defenses)}"
     if not attacks:
         return f"{sentence}, not attacked."
-    powers = list(
-        {_BOUNDED_OTHERWISE.get(a["name"], f"run {a['name']}") for a in attacks if not a["eps"]}
-        - {"run random-patch"}
-    )
-    if budgets := sorted({attack["eps"] for attack in attacks if attack["eps"]}):
-        image = (
-            "stored 8-bit image"
-            if settings["threat"] == "stored"
-            else "resized floating-point image"
-        )
+    powers = {
+        entry.get("traits", {}).get("power") or f"run {entry['name']}"
+        for entry in attacks
+        if not entry["eps"]
+    }
+    if budgets := sorted({entry["eps"] for entry in attacks if entry["eps"]}):
+        is_stored = settings["threat"] == "stored"
+        image = "stored 8-bit image" if is_stored else "resized floating-point image"
+        image += " inside the objects' boxes" * bool(settings["mask"])
         amounts = " or ".join(format_eps(eps, settings["norm"]) for eps in budgets)
-        inside = " inside the objects' boxes" * bool(settings["mask"])
-        powers.append(
-            f"change each {image}{inside} by up to {amounts} in the L-{settings['norm']} norm"
-        )
-    knows = f"knows only {settings['source']['model']}" if settings["source"] else "knows the model"
-    return f"{sentence}: the attacker {knows} and may {', or '.join(sorted(powers))}."
+        powers.add(f"change each {image} by up to {amounts} in the L-{settings['norm']} norm")
+    knows = f"only {settings['source']['model']}" if settings["source"] else "the model"
+    return f"{sentence}: the attacker knows {knows} and may {', or '.join(sorted(powers))}."

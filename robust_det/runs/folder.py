@@ -1,64 +1,72 @@
-"""The run folder, format 1. docs/run-folder.md describes it."""
+"""The run folder: its manifest, its lock, and where its files go."""
 
+import hashlib
 import json
-import os
+import re
 import uuid
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
+import msgspec
 from filelock import FileLock, Timeout
+from msgspec.structs import replace
 
-from robust_det.data.text import read_json
 from robust_det.core.files import write_json
 from robust_det.core.specs import format_eps
-
-FORMAT = 1
-CLEAN = "clean"
-Record = dict[str, Any]
-# These shape attacks alone, so they may change for as long as the folder holds none.
-_ATTACK_SETTINGS = ("steps", "objective", "attack_losses", "norm", "mask", "every_step", "precision", "source")
+from robust_det.data.text import read_json
+from robust_det.runs import format1
+from robust_det.runs.schema import CLEAN, FORMAT, Job, Manifest, Truth, validated
 
 
-@dataclass(frozen=True)
-class Row:
-    """One attack at one budget: a row of the table. `key` names its records and files."""
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
-    spec: str
-    eps: float | None = None
-    unaware: bool = False  # crafted without the defense
-    member: bool = False  # part of the suite
-    digest: str | None = None  # of the patch file, or the suite's version
-    key: str = ""
 
-    @property
-    def name(self) -> str:
-        return self.spec.partition(":")[0]
+def write_sealed(path: Path, value: object) -> None:
+    """With a hash of its contents, by which an edit shows. It is no defense against forgery."""
+    contents = msgspec.to_builtins(value)
+    write_json(path, contents | {"seal": json_digest(contents)}, indent=1)
 
-    def same_work(self, other: "Row") -> bool:
-        return replace(self, key="") == replace(other, key="")
+
+def read_sealed(path: Path) -> tuple[dict, bool]:
+    """The contents, and whether they are as they were written. Format 1 has no seal."""
+    stored = read_json(path)
+    if not isinstance(stored, dict) or stored.get("format") not in range(1, FORMAT + 1):
+        raise ValueError(
+            f"{path} is not in a run format that this release knows: its `format` is not 1 to "
+            f"{FORMAT}. If a later release wrote it, open it with that."
+        )
+    seal = stored.pop("seal", None)
+    return stored, seal == json_digest(stored) or (seal is None and stored["format"] == 1)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def manifest(self) -> dict[str, Any]:
-        if not (self.path / "run.json").is_file():
+    @property
+    def started(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def manifest(self) -> Manifest:
+        if not self.started:
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")
-        manifest = read_json(self.path / "run.json")
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise ValueError(f"{self.path} is not in run format {FORMAT}; open it with the release that wrote it")
-        return manifest
+        stored, intact = read_sealed(self.path / "run.json")
+        manifest = validated(stored, Manifest, self.path / "run.json")
+        if not intact:
+            raise _edited(self.path / "run.json")
+        return format1.migrate(manifest) if manifest.format == 1 else manifest
 
-    def rows(self) -> list[Row]:
-        return [Row(**row) for row in self.manifest()["attacks"]]
+    def truth(self) -> Truth:
+        stored = read_json(self.path / "truth.json")
+        truth = validated(stored, Truth, self.path / "truth.json")
+        if json_digest(stored) != self.manifest().settings.data_names_and_classes_sha256:
+            raise _edited(self.path / "truth.json")
+        return truth
 
-    def truth(self) -> dict[str, Any]:
-        return read_json(self.path / "truth.json")
+    def save(self, manifest: Manifest) -> None:
+        write_sealed(self.path / "run.json", manifest)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -70,105 +78,81 @@ class RunFolder:
         try:
             lock.acquire()
         except Timeout:
-            raise ValueError(f"another run is writing to {self.path}; wait for it, or give another --out") from None
+            raise ValueError(
+                f"another run is writing to {self.path}; wait for it, or give another --out"
+            ) from None
         try:
             yield
         finally:
             lock.release()
 
-    def begin(self, header: dict[str, Any], launch: dict[str, Any], truth: dict[str, Any], rows: list[Row]) -> None:
-        """Start a run, or check that this launch continues the one here. Adds the rows that are new."""
-        known: list[Row] = []
-        launches = []
-        if (self.path / "run.json").exists():
-            known, stored = self.rows(), self.manifest()
-            launches = stored["launches"]
-            check_settings(self.path, stored["settings"], header["settings"], () if known else _ATTACK_SETTINGS)
-        elif any(
-            not entry.name.startswith(".")
-            for entry in self.path.iterdir()
-            if entry.suffix not in (".log", ".out", ".err")
-        ):
-            raise ValueError(f"{self.path} holds other files and no run; give a new or empty folder as --out")
-        several = len({row.eps for row in rows} - {None}) > 1
-        for row in rows:
-            if not any(map(row.same_work, known)):
-                known.append(replace(row, key=_new_key(row, known, several)))
-        manifest = {"format": FORMAT, **header, "attacks": [asdict(row) for row in known]}
-        write_json(self.path / "run.json", manifest | {"launches": [*launches, launch]}, indent=1)
-        write_json(self.path / "truth.json", truth)
+    def check_unused(self) -> None:
+        """A scheduler's logs may be there before the run is."""
+        for entry in self.path.iterdir():
+            if not entry.name.startswith(".") and entry.suffix not in (".log", ".out", ".err"):
+                raise ValueError(
+                    f"{self.path} holds other files and no run; give a new or empty folder as --out"
+                )
 
-    @contextmanager
-    def appending(self) -> Iterator[Callable[[Record], None]]:
-        """Each worker of each launch has a file of its own, so nothing is ever written after a torn line."""
-        (self.path / "records").mkdir(exist_ok=True)
-        path = self.path / "records" / f"{uuid.uuid4().hex[:12]}.jsonl"
-        with path.open("xb") as file:
-
-            def append(record: Record) -> None:
-                file.write(json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-
-            yield append
-        if not path.stat().st_size:
-            path.unlink()
+    def own(self, name: str) -> Path:
+        """A subfolder that may be written to, which a link to elsewhere is not."""
+        if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
+            raise ValueError(f"{self.path / name} is a link out of the run folder; remove the link")
+        return self.path / name
 
     def image_path(self, key: str, png: str) -> Path:
         return self.path / "images" / key / png
 
     def preview_path(self, key: str, image: int) -> Path:
-        return self.path / "previews" / f"{key}-{image}.png"
+        return self.own("previews") / f"{key}-{image}.png"
 
 
-class Records:
-    """An index of a folder's records. They are read on demand, so that one attack's are in memory at a time."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._places: dict[str, dict[int, tuple[Path, int]]] = defaultdict(dict)
-        self.done: dict[str, dict[int, float]] = defaultdict(dict)  # each finished image's image_score
-        for path in sorted((folder.path / "records").glob("*.jsonl"), key=lambda p: (p.stat().st_mtime, p)):
-            with path.open("rb") as file:
-                offset = 0
-                for line in file:
-                    self._add(line, path, offset)
-                    offset += len(line)
-
-    def _add(self, line: bytes, path: Path, offset: int) -> None:
-        try:
-            record = json.loads(line)
-            key, image = record["attack"], record["image"]
-        except (ValueError, KeyError, TypeError):
-            return  # torn by a kill or a full disk; the image is simply done again
-        if image not in self.done[key] or "error" not in record:
-            self._places[key][image] = path, offset
-        if "error" not in record:
-            self.done[key][image] = record["score"]
-
-    def count(self, key: str) -> int:
-        return len(self._places[key])
-
-    def read(self, key: str, image: int) -> Record:
-        path, offset = self._places[key][image]
-        with path.open("rb") as file:
-            file.seek(offset)
-            return json.loads(file.readline())
+def with_jobs(known: Sequence[Job], wanted: Sequence[Job]) -> list[Job]:
+    """The known jobs, and then the wanted ones that are new, each with a key and an id."""
+    jobs = list(known)
+    several_eps = len({job.eps for job in wanted} - {None}) > 1
+    for job in wanted:
+        if all(job.work != each.work for each in jobs):
+            jobs.append(replace(job, key=_new_key(job, jobs, several_eps), id=new_id()))
+    return jobs
 
 
-def check_settings(path: Path, stored: dict[str, Any], wanted: dict[str, Any], free: tuple[str, ...] = ()) -> None:
-    stored, wanted = json.loads(json.dumps([stored, wanted]))
-    changed = [name for name in stored | wanted if stored.get(name) != wanted.get(name) and name not in free]
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def check_settings(
+    path: Path,
+    stored: Mapping[str, object],
+    wanted: Mapping[str, object],
+    free: Collection[str] = (),
+) -> None:
+    old, new = json.loads(json.dumps([stored, wanted]))
+    changed = [name for name in old | new if old.get(name) != new.get(name) and name not in free]
     if changed:
-        listed = "".join(f"\n  {name}: was {stored.get(name)}, now {wanted.get(name)}" for name in changed)
+        listed = "".join(
+            f"\n  {name}: was {old.get(name)}, now {new.get(name)}" for name in changed
+        )
         raise ValueError(
-            f"{path} holds a run with other settings:{listed}\nRepeat its settings, or give another --out."
+            f"{path} holds a run with other settings:{listed}\n"
+            "Repeat its settings, or give another --out."
         )
 
 
-def _new_key(row: Row, known: list[Row], several_eps: bool) -> str:
-    """The attack's name, with its eps and then a number where the name alone would not tell rows apart."""
-    taken = {CLEAN, *(each.key for each in known)}
-    key = "auto-" * row.member + row.name + "-unaware" * row.unaware
-    if row.eps is not None and (several_eps or any(k.key == key and k.eps != row.eps for k in known)):
-        key += "-eps" + format_eps(row.eps).replace("/", "_")
-    return next(each for each in (key, *(f"{key}-{n}" for n in range(2, len(taken) + 3))) if each not in taken)
+def _edited(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} has been edited, or is from another run, so the records no longer vouch for it. "
+        "Restore it, or use a new --out."
+    )
+
+
+def _new_key(job: Job, known: list[Job], several_eps: bool) -> str:
+    """The attack's name, with its eps and then a number where the name is not enough."""
+    taken = {CLEAN, *(each.key.lower() for each in known)}
+    name = re.sub(r"[^\w-]", "_", job.name.rpartition(":")[2])[:60].lstrip("-") or "attack"
+    key = "auto-" * job.member + name + "-unaware" * job.unaware
+    at_other_eps = any(each.key == key and each.eps != job.eps for each in known)
+    if job.eps is not None and (several_eps or at_other_eps):
+        key += "-eps" + format_eps(job.eps).replace("/", "_")
+    numbered = (f"{key}-{number}" for number in range(2, len(taken) + 3))
+    return next(each for each in (key, *numbered) if each.lower() not in taken)

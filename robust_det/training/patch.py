@@ -1,126 +1,133 @@
 """Trains one universal patch on a data set."""
 
+import logging
 import math
 import warnings
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from robust_det.attacks.base import Attack
 from robust_det.attacks.patch import Placement, save_patch
 from robust_det.core.files import replacing
+from robust_det.core.options import Count, NonNegative, Positive, check_fields
 from robust_det.core.randomness import derive_seed
 from robust_det.data.dataset import Dataset
-from robust_det.detectors.pipeline import Pipeline
-from robust_det.estimator import RobustDetector
-from robust_det.evaluation.matching import Truth
-from robust_det.objectives import LowerAP, read_objective
+from robust_det.data.labels import match_classes
+from robust_det.data.truth import truth_document
+from robust_det.detectors.detector import Detector
+from robust_det.runs import provenance
 from robust_det.runs.folder import RunFolder, check_settings
+from robust_det.runs.identity import changed_paths, deployment, identify
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Recipe:
+@dataclass
+class PatchTraining:
+    """Adam, one image a step. The state is saved after each, so that a later call goes on."""
+
+    detector: Detector
+    dataset: Dataset
+    label_map: Mapping[str, str | None] | None
     placement: Placement
-    size: int
-    learning_rate: float
-    smoothness: float
-    objective: Any
+    size: Count
+    epochs: Count
+    learning_rate: Positive
+    smoothness: NonNegative
+    objective: object
 
     def __post_init__(self) -> None:
-        if self.size < 2 or self.learning_rate <= 0 or self.smoothness < 0:
+        check_fields(self, "train_patch", ("size", "epochs", "learning_rate", "smoothness"))
+        detector, dataset = self.detector, self.dataset
+        detector.require("candidates", "training a patch")
+        self.aimed = Attack.aimed_at(self.objective, detector)
+        self.classes = match_classes(dataset, detector.classes, detector.labels, self.label_map)
+        self.usable = [
+            index
+            for index in range(len(dataset))
+            if self.placement.at or len(dataset.objects(index, self.classes))
+        ]
+        if not dataset.labelled or not self.usable:
             raise ValueError(
-                "a patch needs a size of 2 or more, a learning rate above 0 and a smoothness of 0 or more"
+                f"{dataset.source} has no labels; a patch is trained on labelled images"
             )
 
-
-def train(
-    detector: RobustDetector,
-    dataset: Dataset,
-    truths: list[Truth],
-    recipe: Recipe,
-    epochs: int,
-    out: Path,
-    settings: dict[str, Any],
-    progress: bool,
-) -> Path:
-    """Adam, one image a step. The state is saved after each, so that a later call goes on from there."""
-    pipeline = detector._pipeline()
-    aim = (
-        read_objective(recipe.objective, detector.classes)
-        if recipe.objective
-        else pipeline.objective or LowerAP()
-    )
-    pipeline = replace(pipeline, objective=aim)
-    usable = [i for i, truth in enumerate(truths) if recipe.placement.at or not truth.crowd.all()]
-    if not usable or epochs < 1:
-        raise ValueError("a patch needs at least one epoch, and labelled objects to be placed on")
-    settings = settings | {
-        name: value for name, value in asdict(recipe).items() if name != "objective"
-    }
-    patch = torch.full(
-        (3, recipe.size, recipe.size), 0.5, device=pipeline.device, dtype=pipeline.dtype
-    )
-    optimizer = torch.optim.Adam([patch.requires_grad_()], recipe.learning_rate, maximize=True)
-    with RunFolder(out).locked(), torch.enable_grad():
-        state = {"settings": settings, "step": 0, "failed": 0}
-        if (out / "state.pt").exists():
-            state = torch.load(out / "state.pt", map_location="cpu", weights_only=True)
-            check_settings(out, state["settings"], settings)
-            patch.data.copy_(state["patch"])
-            optimizer.load_state_dict(state["optimizer"])
-        elif (out / "patch.png").exists():
-            raise ValueError(f"{out} holds a patch.png but no training state; give another --out")
-        start, total = state["step"], epochs * len(usable)
-        for step in tqdm(
-            range(start, total), "training", total, initial=start, unit="step", disable=not progress
-        ):  # type: ignore
-            epoch, position = divmod(step, len(usable))
-            order = torch.Generator().manual_seed(derive_seed(pipeline.seed, epoch))
-            index = usable[torch.randperm(len(usable), generator=order, device="cpu")[position]]
-            (target,) = detector._targets([truths[index].as_target()], 1)
-            draws = torch.Generator(pipeline.device).manual_seed(
-                derive_seed(pipeline.seed, "patch", step)
+    def run(self, out: Path, progress: bool) -> Path:
+        if progress:
+            logger.info(
+                "\n".join([self.dataset.summary(), *self.classes.notes, f"Writing to {out}"])
             )
-            image = recipe.placement.paste(patch, dataset.image(index).to(patch), target, draws)
-            state["failed"] += not _climb(
-                patch, optimizer, _gradient(pipeline, patch, image, target), recipe
-            )  # type: ignore
-            state |= {
-                "step": step + 1,
-                "patch": patch.detach(),
-                "optimizer": optimizer.state_dict(),
-            }
-            with replacing(out / "state.pt") as scratch, scratch.open("wb") as file:
-                torch.save(state, file)
-            save_patch(patch, recipe.placement, out / "patch.png")
-        save_patch(patch, recipe.placement, out / "patch.png")
-    if state["failed"]:
-        warnings.warn(
-            f"{state['failed']} of {state['step']} gradients were NaN or zero",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return out / "patch.png"
+        shape, detector = (3, self.size, self.size), self.detector
+        patch = torch.full(shape, 0.5, device=detector.device, dtype=detector.dtype)
+        optimizer = torch.optim.Adam([patch.requires_grad_()], self.learning_rate, maximize=True)
+        with RunFolder(out).locked(), torch.enable_grad():
+            state = self._resumed(out, patch, optimizer)
+            done, total = state["step"], self.epochs * len(self.usable)
+            bar = {"initial": done, "unit": "step", "disable": not progress}
+            for step in tqdm(range(done, total), "training", total, **bar):
+                state["failed"] += not self._climb(patch, optimizer, self._gradient(patch, step))
+                state.update(step=step + 1, patch=patch.detach(), optimizer=optimizer.state_dict())
+                with replacing(out / "state.pt") as scratch, scratch.open("wb") as file:
+                    torch.save(state, file)
+                save_patch(patch, self.placement, out / "patch.png")
+            save_patch(patch, self.placement, out / "patch.png")
+        if state["failed"]:
+            message = f"{state['failed']} of {state['step']} gradients were NaN or zero"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return out / "patch.png"
 
+    def _resumed(self, out: Path, patch: Tensor, optimizer: torch.optim.Optimizer) -> dict:
+        truth = truth_document(self.dataset, self.classes)
+        settings = {
+            **msgspec.to_builtins(provenance.model_settings(self.detector, self.objective)),
+            **msgspec.to_builtins(provenance.data_settings(self.dataset, truth)),
+            **{name: getattr(self, name) for name in ("size", "learning_rate", "smoothness")},
+            "placement": asdict(self.placement),
+        }
+        identity = identify(deployment(self.detector) | {"objective": self.aimed.objective})
+        hashes = {"code": identity.code, "values": identity.values}
+        if not (out / "state.pt").exists():
+            if (out / "patch.png").exists():
+                raise ValueError(
+                    f"{out} holds a patch.png but no training state; give another --out"
+                )
+            return {"settings": settings, "step": 0, "failed": 0, **hashes}
+        state = torch.load(out / "state.pt", map_location="cpu", weights_only=True)
+        check_settings(out, state["settings"], settings)
+        for kind, now in hashes.items():
+            if changed := changed_paths(state.get(kind, {}), now, ()):
+                raise ValueError(
+                    f"{changed[0]} has changed since {out} was begun; give another --out"
+                )
+        patch.data.copy_(state["patch"])
+        optimizer.load_state_dict(state["optimizer"])
+        return state
 
-def _gradient(pipeline: Pipeline, patch: Tensor, image: Tensor, target: Any) -> Tensor:
-    (step,) = pipeline.step([image], [target])
-    return torch.autograd.grad(image, patch, step.gradient)[0]
+    def _gradient(self, patch: Tensor, step: int) -> Tensor:
+        seed, (epoch, position) = self.detector.seed, divmod(step, len(self.usable))
+        order = torch.Generator().manual_seed(derive_seed(seed, epoch))
+        index = self.usable[
+            torch.randperm(len(self.usable), generator=order, device="cpu")[position]
+        ]
+        (target,) = self.detector.targets([self.dataset.objects(index, self.classes)])
+        draws = torch.Generator(patch.device).manual_seed(derive_seed(seed, "patch", step))
+        image = self.placement.paste(patch, self.dataset.image(index).to(patch), target, draws)
+        return torch.autograd.grad(image, patch, self.aimed.gradients([image], [target]))[0]
 
-
-def _climb(
-    patch: Tensor, optimizer: torch.optim.Optimizer, gradient: Tensor, recipe: Recipe
-) -> bool:
-    """Each gradient is scaled to length 1, so that every image counts alike and `smoothness` has one meaning."""
-    length = float(gradient.norm())
-    if not 0 < length < math.inf:
-        return False
-    variation = patch.diff(dim=1).abs().sum() + patch.diff(dim=2).abs().sum()
-    (roughness,) = torch.autograd.grad(variation / math.sqrt(patch.numel()), patch)
-    patch.grad = gradient / length - recipe.smoothness * roughness
-    optimizer.step()
-    patch.data.clamp_(0, 1)
-    return True
+    def _climb(self, patch: Tensor, optimizer: torch.optim.Optimizer, gradient: Tensor) -> bool:
+        """Each gradient has length 1, so that images count alike and `smoothness` has one meaning."""
+        length = float(gradient.norm())
+        if not 0 < length < math.inf:
+            return False
+        variation = patch.diff(dim=1).abs().sum() + patch.diff(dim=2).abs().sum()
+        (roughness,) = torch.autograd.grad(variation / math.sqrt(patch.numel()), patch)
+        patch.grad = gradient / length - self.smoothness * roughness
+        optimizer.step()
+        patch.data.clamp_(0, 1)
+        return True

@@ -5,10 +5,10 @@ from art.attacks.attack import EvasionAttack
 from hypothesis import given
 from hypothesis import strategies as st
 from robust_det.attacks import APGD, Auto, Color, Noise, Spatial, Square
-from robust_det.attacks.outcome import image_score
 from robust_det.attacks.threat import Ball
 from robust_det.attacks.transforms import in_frame
 from robust_det.core.instances import Instances
+from robust_det.objectives.image_score import image_score
 
 import toy
 
@@ -17,7 +17,7 @@ PIXEL_ATTACKS = [APGD, Square, Noise, Auto]
 
 def scores(detector, x, y):
     found = (Instances(*map(torch.from_numpy, each.values())) for each in detector.predict(x))
-    targets = (target.as_dict() for target in detector._targets(y, len(y)))
+    targets = (target.as_dict() for target in detector.detector.targets(y))
     targets = (as_target(each["boxes"].tolist(), each["labels"].tolist()) for each in targets)
     return np.array([float(image_score(*pair)) for pair in zip(found, targets, strict=True)])
 
@@ -98,7 +98,7 @@ def test_a_failed_attack_warns(make):
         APGD(make(toy.Toy(lambda x: x.detach())), steps=2).generate(*toy.batch(1))
 
 
-@given(seed=st.integers(0, 999), eps=st.floats(0.004, 3), norm=st.sampled_from(["inf", "2"]))
+@given(seed=st.integers(0, 999), eps=st.floats(0.004, 0.99), norm=st.sampled_from(["inf", "2"]))
 def test_enforcing_a_ball_is_safe_and_settles(seed, eps, norm):
     generator, ball = torch.Generator().manual_seed(seed), Ball(eps, norm)
     image = torch.randint(256, (3, 9, 11), generator=generator) / 255

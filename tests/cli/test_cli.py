@@ -74,7 +74,7 @@ def test_models(capsys):
         ("--attack=pdg", "Did you mean pgd?"),
         ("--attack=apgd:stepz=3", "bad option"),
         ("--attack=apgd:steps=many", "bad option"),
-        ("--attack=pgd:wrong=3", "refuses these options"),
+        ("--attack=pgd:wrong=3", "it has no 'wrong'"),
         ("--attack=patch", "needs --patch"),
         ("--objective=nothing", "unknown objective"),
         ("--defense=magic", "unknown defense"),

@@ -8,7 +8,7 @@ import torch
 from art.attacks.evasion import ProjectedGradientDescent
 from robust_det import check_adapter, list_models
 from robust_det.attacks import APGD
-from robust_det.objectives import OBJECTIVES
+from robust_det.core.registry import OBJECTIVES
 from torchvision.ops import box_iou
 
 import zoo

@@ -112,7 +112,7 @@ def test_the_box_tower_gives_the_same_loss_from_a_crop(boxes, make):
     x = torch.rand(1, 3, 128, 128).numpy()
     y = [{"boxes": np.array(boxes, np.float32).reshape(-1, 4), "labels": np.ones(len(boxes), int)}]
     tuned, plain = (make(model, attack_losses=["bbox_regression"], tuned=switch) for switch in (True, False))
-    assert holds(tuned._pipeline()._adapter(tuned=True).model, box_tower.LazyBoxHead)
+    assert holds(tuned.detector._adapter(fast=True).model, box_tower.LazyBoxHead)
     wanted = plain.loss_gradient(x, y)
     assert wanted.any() == bool(boxes)
     np.testing.assert_allclose(tuned.loss_gradient(x, y), wanted, atol=1e-3 * np.abs(wanted).max())
@@ -139,7 +139,7 @@ def test_whole_models_agree_on_gradient_signs(build, objective, make):
     ours, wanted = tuned.loss_gradient(x, y), plain.loss_gradient(x, y)
     assert np.mean((np.sign(ours) == np.sign(wanted))[wanted != 0]) >= 0.995  # a shallow model sees only so far
     for detector, fused in ((tuned, True), (plain, False)):
-        twin = detector._pipeline()._adapter(tuned=True).model
+        twin = detector.detector._adapter(fast=True).model
         assert holds(twin, resnet.FrozenStage) == fused and holds(twin, nn.Conv2d) != fused
     assert not holds(model, conv.FrozenConv)
 

@@ -73,7 +73,7 @@ def test_a_model_that_answers_differently_twice(run):
 
 
 def test_an_attack_that_cheats_is_pulled_back_and_named(run, monkeypatch):
-    monkeypatch.setattr(APGD, "_attack", lambda self, pipeline, images, *_: [Outcome(x * 0) for x in images])
+    monkeypatch.setattr(APGD, "run", lambda self, detector, batch: [Outcome(x * 0) for x in batch.images])
     results, warnings = run()
     assert "left its budget or the pixel range on 8 images" in warnings["budget"]
     assert results["attacks"][0]["norms"]["linf"]["max"] == pytest.approx(6 / 255, abs=1e-6)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from robust_det import Results, RobustDetector, evaluate, report
 from robust_det.cli import main
-from robust_det.report.results import comparison, differences
+from robust_det.report.comparison import comparison, differences
 
 import toy
 

@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import toy
-
 from robust_det import Results, cli, evaluate
 from robust_det.runs.folder import RunFolder
+
+import toy
 
 TESTS = Path(__file__).parents[1]
 FLAGS = ["evaluate", "--model=toy:slow", "--device=cpu", "--attack=apgd", "--attack=noise", "--steps=2"]
@@ -97,7 +97,7 @@ def test_two_torchrun_workers_with_one_killed_give_the_figures_of_one(data, want
         os.kill(int(workers[-1]), signal.SIGKILL)
         message = process.stderr.read()
     assert process.returncode == 0, message
-    assert [launch["workers"] for launch in RunFolder(tmp_path / "run").manifest()["launches"]] == [2, 2]
+    assert [launch.workers for launch in RunFolder(tmp_path / "run").manifest().launches] == [2, 2]
     assert cli.main(evaluate_some) == 0  # one worker finds nothing left to do
     assert figures(Results(tmp_path / "run")) == wanted
     assert len(lines(tmp_path / "run")) == 24 * 3
@@ -126,7 +126,7 @@ def test_a_further_attack_or_eps_computes_only_what_is_new(make, squares, tmp_pa
     evaluate(detector, squares, attacks="noise", out=tmp_path)
     passes.clear()
     results = evaluate(detector, squares, attacks="noise", eps=["2/255", "4/255"], out=tmp_path)
-    assert len(passes) == 8 and len(results["attacks"]) == 2
+    assert len(passes) == 8 + 2 and len(results["attacks"]) == 2
 
 
 def test_changes_are_refused_by_name(make, squares, tmp_path):

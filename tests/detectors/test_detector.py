@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from robust_det import attacks, evaluate, train_patch
-from robust_det.objectives import OBJECTIVES
+from robust_det.core.registry import OBJECTIVES
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 

@@ -1,0 +1,254 @@
+"""Runs ART's attack classes, stepping around the faults that they have with detectors."""
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from art.attacks import evasion
+from art.attacks.attack import EvasionAttack
+from torch import Tensor
+
+from robust_det.attacks.base import Attack, Batch
+from robust_det.attacks.threat import Ball, PixelSpace
+from robust_det.core import defaults
+from robust_det.core.instances import Instances
+from robust_det.core.options import Count, Share, check_options, parameters
+from robust_det.core.randomness import image_generator, seeded
+from robust_det.core.registry import ATTACKS
+from robust_det.core.specs import parse_norm
+from robust_det.core.traits import Traits
+from robust_det.detectors.detector import Detector, Step
+from robust_det.estimator import RobustDetector
+from robust_det.objectives.image_score import image_score
+
+_PGD, _FGM = evasion.ProjectedGradientDescent, evasion.FastGradientMethod
+_OWN_OPTIONS = ("steps", "objective", "every_step", "random_start", "scale")
+_TRAITS = {
+    _FGM: Traits(baseline=True),
+    evasion.SquareAttack: Traits(gradients=False, baseline=True),
+}
+
+
+def art_class(name: str) -> type | None:
+    kind = getattr(evasion, name, None)
+    return kind if isinstance(kind, type) and issubclass(kind, EvasionAttack) else None
+
+
+class ArtClass(Attack):
+    """Builds `kind` for each batch, on an estimator of NCHW images in [0, 1]."""
+
+    kind: Any = None
+    budget: Ball | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    steps: Count = defaults.STEPS
+    objective: object = None
+    every_step: bool = False
+    random_start: bool = False
+    scale: Share = defaults.PATCH_SCALE
+
+    default_objective: ClassVar[object] = "training"
+    inherits: ClassVar[tuple[str, ...]] = ("steps", "objective", "every_step")
+
+    @classmethod
+    def build(
+        cls,
+        estimator: RobustDetector,
+        options: Mapping[str, object],
+        run: Mapping[str, Any],
+        kind: Any = None,
+    ) -> "ArtClass":
+        kind, theirs = kind or cls.kind, dict(options)
+        if not cls.is_estimator_valid(estimator, kind._estimator_requirements or ()):
+            raise ValueError(f"{kind.__name__} does not accept an object detector; see docs/art.md")
+        takes = parameters(kind)
+        if theirs.pop("num_random_init", 0):
+            theirs["random_start"] = True
+        ours = {name: run[name] for name in cls.inherits if name in run}
+        ours |= {name: theirs.pop(name) for name in _OWN_OPTIONS if name in theirs.keys() - takes}
+        budget = Ball(run["eps"], run["norm"], run["quantize"]) if "eps" in takes else None
+        attack = cls(estimator, kind=kind, budget=budget, options=theirs, **ours)
+        if unused := [name for name in ours if name in options and not attack.uses(name)]:
+            raise ValueError(f"{unused[0]} has no effect on {kind.__name__}; drop it")
+        with seeded(0):
+            attack._build(RobustDetector.around(estimator.detector, input_shape=(3, 256, 256)), 1)
+        return attack
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return _TRAITS.get(self.kind, Traits())
+
+    @property
+    def ball(self) -> Ball | None:
+        return self.budget
+
+    def uses(self, option: str) -> bool:
+        takes = parameters(self.kind)
+        return {
+            "steps": bool({"max_iter", "steps"} & takes.keys() - self.options.keys()),
+            "objective": self.traits.gradients,
+            "every_step": self.traits.gradients,
+            "random_start": self.kind in (_PGD, _FGM),
+            "scale": "scale" in parameters(getattr(self.kind, "apply_patch", self.kind)),
+        }.get(option, False)
+
+    def batch_key(self, image: Tensor) -> Hashable:
+        # ART projects mixed sizes channel by channel, and its random attacks draw once for a batch.
+        is_arts_own = self.kind.__module__.startswith("art.")
+        return image.shape if is_arts_own and issubclass(self.kind, (_PGD, _FGM)) else id(image)
+
+    def run(self, detector: Detector, batch: Batch) -> Sequence[Tensor]:
+        detector = replace(detector, traces=self.every_step)
+        estimator = RobustDetector.around(detector, input_shape=tuple(batch.images[0].shape))
+        y = np.array([target.as_dict() for target in batch.targets])
+        if self.random_start:
+            return list(self._from_random_start(estimator, batch, y))
+        return list(self._generate(self._build(estimator, len(y)), torch.stack(batch.images), y))
+
+    def _watch(self, batch: Batch, log: list, targets: list[Instances], steps: list[Step]) -> None:
+        super()._watch(batch, log, targets, steps)
+        for step, mask in zip(steps, batch.masks, strict=False):
+            if mask is not None and mask.shape[1:] == step.gradient.shape[1:]:
+                step.gradient.mul_(mask)  # ART's FGM would ignore a mask
+
+    def _arguments(self, estimator: RobustDetector, count: int) -> dict[str, object]:
+        takes, ball = parameters(self.kind), self.budget
+        offered: dict[str, object] = {"verbose": False, "max_iter": self.steps, "steps": self.steps}
+        if "patch_shape" in takes:  # ART's default learning rate assumes pixels of 0 to 255
+            offered |= {"patch_shape": (3, 40, 40), "learning_rate": 5 / 255, "targeted": False}
+        if ball is not None:
+            if ball.norm != "inf" and "norm" not in takes:
+                raise ValueError(f"{self.kind.__name__} is for the norm inf alone")
+            steps = max(self.options.get("max_iter", self.steps), 1)
+            offered["eps"] = ball.eps
+            offered["eps_step"] = ball.eps if self.kind is _FGM else 2.5 * ball.eps / steps
+            offered["norm"] = np.inf if ball.norm == "inf" else 2
+        if self.kind is evasion.SquareAttack:
+            short, long = sorted(estimator.input_shape[1:])
+            offered["p_init"] = 0.8 * short / long  # its first square would not fit a wide image
+            offered["loss"] = lambda x, y: _scores(estimator, x, y)
+            offered["adv_criterion"] = lambda found, y: np.zeros(len(y), bool)
+        arguments = {name: value for name, value in offered.items() if name in takes}
+        # ART's momentum breaks when a batch is split.
+        return arguments | self.options | ({"batch_size": count} if "batch_size" in takes else {})
+
+    def _build(self, estimator: RobustDetector, count: int, **changes: object) -> Any:
+        name = self.kind.__name__
+        arguments = check_options(self.kind, self._arguments(estimator, count), name, given=1)
+        if arguments.get("targeted"):
+            raise ValueError(f"a targeted {name} would move towards the true labels; drop targeted")
+        try:
+            return self.kind(estimator, **arguments | changes)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} refuses these options: {error}") from None
+
+    def _generate(self, attack: Any, images: Tensor, y: np.ndarray) -> Tensor:
+        x = images.cpu().numpy().astype(np.float32)
+        return images.new_tensor(np.asarray(_generate(attack, x, y, self.scale)))
+
+    def _from_random_start(self, estimator: RobustDetector, batch: Batch, y: np.ndarray) -> Tensor:
+        """ART refuses a random start for a detector, so it takes one step at a time from ours."""
+        assert self.budget is not None
+        ball, seed = replace(self.budget, quantize=False), estimator.detector.seed
+        starts = []
+        for image, target, mask in zip(batch.images, batch.targets, batch.masks, strict=True):
+            generator = image_generator(image, seed, "start")
+            starts.append(image + PixelSpace(image, target, ball, mask).start(generator))
+        current, iterates = torch.stack(starts), self.kind is _PGD
+        attack = self._build(estimator, len(y), **({"max_iter": 1} if iterates else {}))
+        for _ in range(self.options.get("max_iter", self.steps) if iterates else 1):
+            moved = zip(self._generate(attack, current, y), batch.images, strict=True)
+            current = torch.stack([old + ball.project(new - old, old) for new, old in moved])
+        return current
+
+
+class ArtInstance(Attack):
+    """An attack that the user has built. It keeps its own options, units and layout."""
+
+    instance: Any
+    quantize: bool = True
+
+    default_objective: ClassVar[object] = "training"
+    inherits: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return _TRAITS.get(type(self.instance), Traits())
+
+    @property
+    def ball(self) -> Ball | None:
+        if (eps := getattr(self.instance, "eps", None)) is None:
+            return None
+        if np.ndim(eps):
+            raise ValueError("an eps for each pixel or image cannot be enforced; give one number")
+        norm = parse_norm(getattr(self.instance, "norm", "inf"))
+        return Ball(float(eps) / self.estimator.pixels.span, norm, self.quantize)
+
+    def run(self, detector: Detector, batch: Batch) -> Sequence[Tensor]:
+        own, pixels = self.estimator, self.estimator.pixels
+        x = pixels.write_images(batch.images, np.zeros((1, 1, 1, 1), np.float32))
+        conventions = {"clip_values": own.clip_values, "channels_first": own.channels_first}
+        estimator = RobustDetector.around(detector, input_shape=x.shape[1:], **conventions)
+        # A copy for each image, so that neither the user's object nor a later image is affected.
+        attack = copy.deepcopy(self.instance, {id(own): estimator})
+        y = np.array([target.as_dict() for target in batch.targets])
+        attacked = _generate(attack, x, y, defaults.PATCH_SCALE)
+        return replace(pixels, slack=np.inf).read(attacked)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        if getattr(self.instance, "targeted", False):
+            raise ValueError("a targeted attack would move towards the true labels; drop targeted")
+
+
+def _generate(attack: Any, x: np.ndarray, y: np.ndarray, scale: float) -> np.ndarray:
+    if not hasattr(attack, "apply_patch"):
+        return attack.generate(x=x, y=y)
+    if isinstance(attack, evasion.RobustDPatch):
+        attack.generate(x=x)  # it refuses true labels
+    else:
+        attack.generate(x=x, y=list(map(_as_prediction, y)))
+    placed = {"scale": scale} if "scale" in parameters(attack.apply_patch) else {}
+    return attack.apply_patch(x, **placed)
+
+
+def _scores(estimator: RobustDetector, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    images, targets = estimator.read(x, y)
+    found = estimator.detector.detect(images, draw=0, fast=True)
+    return np.array([float(score) for score in map(image_score, found, targets)])
+
+
+def _as_prediction(target: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    real = ~target["iscrowd"]
+    boxes, labels = target["boxes"][real], target["labels"][real]
+    return {"boxes": boxes, "labels": labels, "scores": np.ones(len(labels))}
+
+
+@ATTACKS.register("fgsm")
+class FGSM(ArtClass):
+    """ART's `FastGradientMethod`: one step of the whole budget."""
+
+    kind: Any = _FGM
+
+
+@ATTACKS.register("pgd")
+class PGD(ArtClass):
+    """ART's `ProjectedGradientDescent`, stepping by 2.5 eps / steps."""
+
+    kind: Any = _PGD
+
+
+@ATTACKS.register("bim")
+class BIM(ArtClass):
+    """ART's `BasicIterativeMethod`."""
+
+    kind: Any = evasion.BasicIterativeMethod
+
+
+@ATTACKS.register("mim")
+class MIM(ArtClass):
+    """ART's `MomentumIterativeMethod`."""
+
+    kind: Any = evasion.MomentumIterativeMethod

@@ -1,0 +1,120 @@
+"""From whatever a user gives as an attack to an `Attack`, and to the spec that names it."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field
+from typing import Any
+
+from art.attacks.attack import EvasionAttack
+from torch import Tensor
+
+from robust_det.attacks.art_classes import ArtClass, ArtInstance, art_class
+from robust_det.attacks.base import Attack, Batch, PixelAttack
+from robust_det.core.options import check_options, parameters
+from robust_det.core.registry import ATTACKS
+from robust_det.core.specs import Spec, describe, parse_eps
+from robust_det.detectors.detector import Detector
+from robust_det.estimator import RobustDetector
+
+_OF_THE_THREAT = ("eps", "norm", "quantize")
+_OF_NO_EFFECT = ("verbose", "batch_size", "summary_writer", "targeted")
+
+
+class FunctionAttack(PixelAttack):
+    """`function(detector, images, targets, **options)`, which returns the attacked images."""
+
+    function: Callable[..., Sequence[Tensor]]
+    options: Mapping[str, object] = field(default_factory=dict)
+    objective: object = None
+    steps: int | None = None
+
+    def uses(self, option: str) -> bool:
+        return option == "objective" or option in parameters(self.function)
+
+    def run(self, detector: Detector, batch: Batch) -> Sequence[Tensor]:
+        return self.function(detector, batch.images, batch.targets, **self._arguments())
+
+    def _arguments(self) -> dict[str, object]:
+        offered = {"eps": self.ball.eps, "norm": self.ball.norm, "steps": self.steps}
+        taken = {name: value for name, value in offered.items() if self.uses(name)}
+        return check_options(self.function, taken | dict(self.options), _name(self.function), 3)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        if len(parameters(self.function)) < 3:
+            raise ValueError(
+                f"the attack {_name(self.function)} must take (detector, images, targets)"
+            )
+        self._arguments()
+
+
+def resolve_attack(
+    given: object, estimator: RobustDetector, run: Mapping[str, Any]
+) -> tuple[str, Attack]:
+    """`run` has the options that an attack inherits, with eps for pixels in [0, 1]."""
+    spec = Spec("", {})
+    thing: Any = given
+    if isinstance(given, str):
+        spec = Spec.parse(given, ATTACKS)
+        thing = art_class(spec.name) or spec.resolve(ATTACKS)
+    if isinstance(thing, EvasionAttack):
+        if spec.options:
+            raise ValueError(f"{spec.name} is built already; name its class to give it options")
+        return _built(thing, run)
+    if not callable(thing):
+        raise ATTACKS.unknown(given)
+    options = dict(spec.options)
+    if fixed := options.keys() & {"norm", "quantize"}:
+        raise ValueError(f"{given}: {min(fixed)} belongs to the whole run; use --norm or --threat")
+    if "eps" in options:
+        run = {**run, "eps": parse_eps(options.pop("eps"), run["norm"])}
+    attack = _build(thing, estimator, options, run)
+    if "eps" in spec.options and attack.ball is None:
+        raise ValueError(f"{given}: {spec.name} has no eps; drop it")
+    return given if isinstance(given, str) else _name(thing), attack
+
+
+def _build(
+    kind: Any, estimator: RobustDetector, options: dict[str, object], run: Mapping[str, Any]
+) -> Attack:
+    if not isinstance(kind, type):
+        ours = {"function": kind, "options": options}
+        if "objective" in options.keys() - parameters(kind):
+            ours["objective"] = options.pop("objective")
+        return FunctionAttack.build(estimator, ours, run)
+    if issubclass(kind, Attack):
+        return kind.build(estimator, options, run)
+    if issubclass(kind, EvasionAttack):
+        return ArtClass.build(estimator, options, run, kind)
+    raise ValueError(
+        f"{_name(kind)} must subclass robust_det.attacks.Attack or ART's EvasionAttack"
+    )
+
+
+def _built(attack: Any, run: Mapping[str, Any]) -> tuple[str, Attack]:
+    """Its spec has each option that the name alone would not give."""
+    usual = {name: each.default for name, each in parameters(type(attack)).items()}
+    if isinstance(attack, Attack):
+        usual |= {name: value for name, value in run.items() if attack.uses(name)}
+        result = copy.copy(attack)
+    elif isinstance(attack.estimator, RobustDetector):
+        usual |= {name: None for name in ("max_iter", "steps") if name in usual}
+        result = ArtInstance(attack.estimator, instance=attack, quantize=run["quantize"])
+    else:
+        raise ValueError(
+            f"this {type(attack).__name__} is built on a {type(attack.estimator).__name__}; "
+            "build it on the RobustDetector that is evaluated"
+        )
+    options = {}
+    for name in list(usual)[1:]:
+        value = getattr(attack, name, usual[name])
+        shown = value if isinstance(value, int | float | tuple | None) else _name(value)
+        if name not in _OF_THE_THREAT + _OF_NO_EFFECT and str(value) != str(usual[name]):
+            options[name] = shown
+    return str(Spec(_name(type(attack)), options)), result
+
+
+def _name(thing: object) -> str:
+    if isinstance(thing, type | str) or hasattr(thing, "__name__"):
+        return ATTACKS.name_of(thing) or str(getattr(thing, "__name__", thing)).strip("<>")
+    return describe(thing).rpartition(":")[2]

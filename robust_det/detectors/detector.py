@@ -1,0 +1,326 @@
+"""Defenses, model and objective joined up, on lists of (3, H, W) tensors in [0, 1]."""
+
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from robust_det.core import defaults
+from robust_det.core.candidates import Candidates
+from robust_det.core.instances import Instances
+from robust_det.core.options import Count, check_value
+from robust_det.core.randomness import derive_seed, image_seed, seeded
+from robust_det.core.targets import read_targets
+from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.batching import Batching
+from robust_det.detectors.devices import without_tf32
+from robust_det.detectors.frozen import FrozenCopies
+from robust_det.objectives import Objective, read_objective
+
+T = TypeVar("T")
+Capability = Literal["detect", "candidates", "losses", "features"]
+Transform = Callable[[Tensor], Tensor]
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FP16_SCALES = (2.0**12, 2.0**4, 2.0**20)
+
+
+class Step(NamedTuple):
+    """What one forward and backward pass tells about an image."""
+
+    value: Tensor
+    gradient: Tensor
+    detections: Instances | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detector:
+    """A detector as attacks see it. `RobustDetector(...).detector` gives one.
+
+    Images are lists of (3, H, W) tensors in [0, 1] on `device`, and targets are `Instances` under
+    the model's labels. An image's result never depends on the others in the list.
+
+    Args:
+        adapter: the model, behind its family's adapter.
+        device: where it runs.
+        objective: what `loss` and `gradients` are of.
+
+    Example:
+        >>> detector = RobustDetector("fasterrcnn_resnet50_fpn").detector
+        >>> images = [torch.rand(3, 240, 320, device=detector.device)]
+        >>> targets = detector.targets([{"boxes": [[10, 20, 70, 100]], "labels": [1]}])
+        >>> (gradient,) = detector.with_objective("vanish").gradients(images, targets)
+    """
+
+    adapter: Adapter
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    objective: Objective = "training"
+    attack_losses: tuple[str, ...] | None = None
+    defenses: Sequence[Transform] = ()
+    preprocessing: Transform | None = None
+    seed: int = 0
+    tuned: bool = True
+    precision: str = "fp32"
+    draws: int = defaults.DRAWS
+    resizes: bool = True  # False for images that have been through `adapter.resize` already
+    same_draws: bool = False  # a random defense draws alike for every image
+    pinned: bool = False  # trusts that the caller leaves the model as it is
+    about: Mapping[str, object] = field(default_factory=dict)  # how the user named it all
+    batching: Batching = field(default_factory=lambda: Batching(1))
+    copies: FrozenCopies = None  # type: ignore[assignment]
+    on_step: Callable[[list[Instances], list[Step]], None] | None = None  # after each gradient
+    traces: bool = False  # every step has detections, for `on_step` to record
+
+    def __post_init__(self) -> None:
+        if self.copies is None:
+            object.__setattr__(self, "copies", FrozenCopies(self.adapter.model, self.device))
+        if self.precision not in PRECISIONS:
+            raise ValueError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
+        check_value(self.draws, Count, "the detector: draws")
+        if self.attack_losses and self.adapter.loss_names:
+            _check_loss_names(self.attack_losses, self.adapter.loss_names)
+
+    def __repr__(self) -> str:
+        return f"Detector({self.name!r}, device='{self.device}')"
+
+    @property
+    def name(self) -> str:
+        return str(self.about.get("model", type(self.adapter).__name__))
+
+    @property
+    def classes(self) -> list[str | None] | None:
+        """The name of each label, where the model or the caller has told them."""
+        return self.adapter.classes
+
+    @property
+    def labels(self) -> range:
+        return self.adapter.labels
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the pixels: at least float32, since half precision cannot hold every 8-bit level."""
+        weights = (
+            each.dtype for each in self.adapter.model.parameters() if each.is_floating_point()
+        )
+        return torch.promote_types(next(weights, torch.float32), torch.float32)
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        """What the adapter can do, of "detect", "candidates", "losses" and "features"."""
+        names: tuple[Capability, ...] = ("detect", "candidates", "losses", "features")
+        kind = type(self.adapter)
+        own = {name for name in names if getattr(kind, name) is not getattr(Adapter, name)}
+        return frozenset(own | set(names[:3]) if "candidates" in own else own)
+
+    def require(self, capability: Capability, purpose: str) -> None:
+        if capability not in self.capabilities:
+            raise ValueError(
+                f"{purpose} needs the model's {capability}, which {self.name} does not give. "
+                f"Write {capability}() in its adapter, or use an attack that only asks, such as square."
+            )
+
+    def with_objective(self, objective: object) -> "Detector":
+        """The same detector, with an objective given by its name or as a function."""
+        return replace(self, objective=read_objective(objective, self.classes, self.labels))
+
+    def pin(self) -> "Detector":
+        """A detector that takes the model as it is now, and does not check it again on each call."""
+        self._refresh()
+        return replace(self, pinned=True)
+
+    def targets(self, y: Sequence[object]) -> list[Instances]:
+        """Checked copies of torchvision's or ART's target dicts, on the device."""
+        return read_targets(y, len(y), self.labels, self.device, self.dtype)
+
+    def detect(
+        self, images: list[Tensor], draw: object = "attack", fast: bool = False
+    ) -> list[Instances]:
+        """The deployed model's answers. `draw` names a draw of a random defense."""
+        self.require("detect", "detecting")
+
+        def run(batch: list[int]) -> list[Instances]:
+            seed = derive_seed(self.seed, draw)
+            with torch.no_grad(), seeded(seed, self.device), without_tf32(self.device):
+                inputs = [self.defend(images[i], draw) for i in batch]
+                return self._adapter(fast).detect(inputs)
+
+        return self._in_batches(images, run)
+
+    def candidates(self, images: list[Tensor]) -> list[Candidates]:
+        """Boxes and logits before thresholding and NMS, attached to the graph of `images`."""
+        return self._attached("candidates", images)
+
+    def features(self, images: list[Tensor]) -> list[list[Tensor]]:
+        """Each image's backbone maps, attached to the graph of `images`."""
+        return self._attached("features", images)
+
+    def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
+        """Each image's named terms of the objective, attached to the graph of `images`."""
+
+        def run(batch: list[int]) -> list[dict[str, Tensor]]:
+            return self._forward([images[i] for i in batch], [targets[i] for i in batch], 0)[0]
+
+        return self._in_batches(images, run)
+
+    def total(self, terms: Mapping[str, Tensor]) -> Tensor:
+        """The sum of one image's terms that attacks maximise."""
+        chosen = (self.objective == "training" and self.attack_losses) or tuple(terms)
+        _check_loss_names(chosen, tuple(terms))
+        return torch.stack([terms[name] for name in chosen]).sum()
+
+    def gradients(self, images: list[Tensor], targets: list[Instances]) -> list[Tensor]:
+        """The objective's gradient at each image."""
+        return [step.gradient for step in self.step(images, targets)]
+
+    def step(
+        self,
+        images: list[Tensor],
+        targets: list[Instances],
+        detections: bool = False,
+        gradient: bool = True,
+    ) -> list[Step]:
+        """The objective's value and gradient, averaged over draws where a defense is random.
+
+        Without `gradient` there is no backward pass, and the gradients are zeros.
+        """
+        detections = detections or self.traces
+
+        def run(batch: list[int]) -> list[Step]:
+            mine = [images[i] for i in batch], [targets[i] for i in batch]
+            if not gradient:
+                with torch.no_grad():
+                    return self._step(*mine, 0, detections, 1.0)
+            count = self.draws if self.is_random else 1
+            draws = [self._guarded_step(*mine, n, detections and n == 0) for n in range(count)]
+            return [_mean(steps) for steps in zip(*draws, strict=True)]
+
+        with torch.inference_mode(False), torch.enable_grad():
+            steps = self._in_batches(images, run)
+        if gradient and self.on_step is not None:
+            self.on_step(targets, steps)
+        return steps
+
+    def defend(self, image: Tensor, draw: object) -> Tensor:
+        """The image as the model gets it."""
+        if self.defenses:
+            seed = self.seed, draw
+            own = derive_seed(*seed) if self.same_draws else image_seed(image, *seed)
+            with seeded(own, self.device):
+                for defense in self.defenses:
+                    image = defense(image)
+        return image if self.preprocessing is None else self.preprocessing(image)
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether a defense is."""
+        if not self.defenses:
+            return False
+        probe = torch.linspace(0, 1, 3 * 64 * 64, device=self.device, dtype=self.dtype)
+        draws = (self.defend(probe.view(3, 64, 64), draw) for draw in range(8))
+        first = next(draws)
+        return any(not torch.equal(first, other) for other in draws)
+
+    def batch_key(self, height: int, width: int) -> Hashable:
+        """Images with equal keys may share a batch."""
+        return self.batching.limit > 1 and self._adapter(fast=False).batch_key(height, width)
+
+    def _attached(self, capability: Capability, images: list[Tensor]) -> list:
+        self.require(capability, "this attack")
+
+        def run(batch: list[int]) -> list:
+            inputs = [self.defend(images[i], 0) for i in batch]
+            with seeded(self.seed, self.device):
+                return getattr(self._adapter(fast=True), capability)(inputs)
+
+        return self._in_batches(images, run)
+
+    def _guarded_step(
+        self, images: list[Tensor], targets: list[Instances], draw: int, detect: bool
+    ) -> list[Step]:
+        """Where float16 underflows or overflows, try other loss scales and then float32."""
+        if self.precision != "fp16":  # the others have float32's range
+            return self._step(images, targets, draw, detect, 1.0)
+        steps = self._step(images, targets, draw, detect, _FP16_SCALES[0])
+        attempts = [(self, scale) for scale in _FP16_SCALES[1:]]
+        attempts.append((replace(self, precision="fp32"), 1.0))
+        for i in range(len(steps)):
+            for detector, scale in attempts:
+                if self._survived(steps[i].gradient):
+                    break
+                (steps[i],) = detector._step([images[i]], [targets[i]], draw, detect, scale)
+        return steps
+
+    def _survived(self, gradient: Tensor) -> bool:
+        # A strong downscale reads only some pixels, and the others rightly have no gradient.
+        read = min(self._adapter(fast=False).resize(gradient).numel(), gradient.numel())
+        return bool(gradient.isfinite().all() & (gradient.count_nonzero() > read // 2))
+
+    def _step(
+        self, images: list[Tensor], targets: list[Instances], draw: int, detect: bool, scale: float
+    ) -> list[Step]:
+        leaves = [image.detach().clone().requires_grad_() for image in images]
+        half = PRECISIONS[self.precision]
+        terms, candidates = self._forward(leaves, targets, draw, half)
+        values = torch.stack([self.total(each) for each in terms])
+        gradients: Sequence[Tensor] = [torch.zeros_like(leaf) for leaf in leaves]
+        if values.requires_grad:
+            gradients = torch.autograd.grad(values.sum() * scale, leaves, materialize_grads=True)
+        found: Sequence[Instances | None] = [None] * len(images)
+        if detect:
+            found = [each.detections() for each in candidates] or self.detect(images, draw, True)
+        rows = zip(values.detach(), gradients, found, strict=True)
+        return [Step(value, gradient / scale, answer) for value, gradient, answer in rows]
+
+    def _forward(
+        self,
+        images: list[Tensor],
+        targets: list[Instances],
+        draw: int,
+        half: torch.dtype | None = None,
+    ) -> tuple[list[dict[str, Tensor]], list[Candidates]]:
+        self.require("losses" if self.objective == "training" else "candidates", "a gradient")
+        adapter = self._adapter(fast=True, half=half)
+        inputs = [self.defend(image, draw) for image in images]
+        with seeded(self.seed, self.device):
+            with torch.autocast(self.device.type, half, enabled=half is not None):
+                if self.objective == "training":
+                    return adapter.losses(inputs, targets), []
+                candidates = adapter.candidates(inputs)
+            values = [self.objective(*pair) for pair in zip(candidates, targets, strict=True)]
+        if any(not isinstance(value, Tensor) or value.numel() != 1 for value in values):
+            raise ValueError("an objective must return one number, as a tensor, for each image")
+        return [{"objective": value.reshape(())} for value in values], candidates
+
+    def _adapter(self, fast: bool, half: torch.dtype | None = None) -> Adapter:
+        adapter = copy.copy(self.adapter)
+        adapter.model = self.copies.fast(half) if fast and self.tuned else self.copies.stock()
+        if not self.resizes:
+            adapter.resize = lambda image: image  # type: ignore[method-assign]
+        return adapter
+
+    def _refresh(self) -> None:
+        if not self.pinned:
+            self.copies.refresh()
+
+    def _in_batches(self, images: list[Tensor], run: Callable[[list[int]], list[T]]) -> list[T]:
+        self._refresh()
+        keys = [len(images) > 1 and self.batch_key(*image.shape[1:]) for image in images]
+        return self.batching.run(keys, run)
+
+
+def _check_loss_names(chosen: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in chosen if name not in known]:
+        raise ValueError(
+            f"unknown loss {unknown[0]!r} in attack_losses; this model has {', '.join(known)}"
+        )
+
+
+def _mean(steps: Sequence[Step]) -> Step:
+    if len(steps) == 1:
+        return steps[0]
+    values, gradients, found = zip(*steps, strict=True)
+    return Step(torch.stack(values).mean(), torch.stack(gradients).mean(0), found[0])

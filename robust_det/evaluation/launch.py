@@ -1,0 +1,114 @@
+"""One launch of a plan: opens the run folder, runs what is missing, and hands over to the summary."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from msgspec.structs import asdict
+
+from robust_det.data.dataset import Dataset
+from robust_det.data.labels import ClassMatch, match_classes
+from robust_det.data.truth import TruthDocument, truth_document
+from robust_det.detectors.detector import Detector
+from robust_det.evaluation.plan import Plan
+from robust_det.evaluation.resuming import Resumption
+from robust_det.evaluation.runner import Runner
+from robust_det.evaluation.worker import Worker
+from robust_det.runs import provenance
+from robust_det.runs.distributed import joined
+from robust_det.runs.folder import RunFolder
+from robust_det.runs.records import Records
+from robust_det.runs.schema import FORMAT, DataFacts, Manifest, Settings
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Launch:
+    plan: Plan
+    dataset: Dataset
+    label_map: Mapping[str, str | None] | None
+    loaders: int
+    progress: bool
+    command: str | None
+
+    def __post_init__(self) -> None:
+        self.classes = self._match(self.plan.detector)
+        source_classes = self._match(self.plan.source) if self.plan.source else self.classes
+        self.worker = Worker(self.plan, self.dataset, self.classes, source_classes)
+
+    def run(self, folder: RunFolder, finish: Callable[[], T]) -> T:
+        """`finish` runs on the main process, once every worker is done."""
+        truth = truth_document(self.dataset, self.classes)
+        resumption = Resumption(folder, self.worker)
+        with joined() as group, ExitStack() as held:
+
+            def begin() -> Manifest:
+                if self.progress:
+                    logger.info("\n".join([*self._data_notes(), f"Writing to {folder.path}"]))
+                held.enter_context(folder.locked())
+                manifest = resumption.begin(self._manifest(truth, group.size), truth)
+                held.callback(_quietly, resumption.end)
+                return manifest
+
+            manifest = group.broadcast(begin)
+            tasks = self.plan.tasks_in(manifest.attacks)
+            pngs = [image["png"] for image in truth["images"]]
+            records = Records(folder, manifest)
+            Runner(self.worker, folder, records, tasks, pngs, self.loaders, self.progress).run(
+                group
+            )
+            return group.broadcast(finish)
+
+    def _match(self, detector: Detector) -> ClassMatch:
+        return match_classes(self.dataset, detector.classes, detector.labels, self.label_map)
+
+    def _data_notes(self) -> list[str]:
+        return [self.dataset.summary(), *self.classes.notes]
+
+    def _manifest(self, truth: TruthDocument, workers: int) -> Manifest:
+        plan, dataset = self.plan, self.dataset
+        settings = Settings(
+            **asdict(provenance.model_settings(plan.detector, plan.objective)),
+            **asdict(provenance.data_settings(dataset, truth)),
+            **asdict(plan.settings),
+            source=plan.source and provenance.model_settings(plan.source, plan.objective),
+        )
+        facts = DataFacts(dataset.source, dataset.labelled, dataset.boxes_read, self._data_notes())
+        launch = provenance.launch_facts(plan.detector, self.command, workers)
+        return Manifest(FORMAT, settings, facts, [], [launch], self._qualifiers(truth))
+
+    def _qualifiers(self, truth: TruthDocument) -> list[str]:
+        """What must stand beside every figure."""
+        adapter, notes = self.plan.detector.adapter, []
+        if left_out := self.classes.left_out:
+            listed = ", ".join(f"{name} ({count})" for name, count in left_out.items())
+            notes.append(f"Not scored, with their numbers of boxes: {listed}. See --label-map.")
+        if self.plan.source and (unknown := self.worker.source_classes.left_out.keys() - left_out):
+            notes.append(
+                f"The source model lacks, and so does not attack: {', '.join(sorted(unknown))}."
+            )
+        notes += filter(None, [self.classes.assumed])
+        most = max(image["crowd"].count(False) for image in truth["images"])
+        if adapter.max_detections and most > adapter.max_detections:
+            notes.append(
+                f"The model reports at most {adapter.max_detections} detections an image, and an image "
+                f"has {most} objects. Raise the model's own cap, and --max-detections with it."
+            )
+        if any(
+            each.is_floating_point() and each.element_size() < 4
+            for each in adapter.model.parameters()
+        ):
+            notes.append("The weights are in half precision, and were run in float32.")
+        if self.plan.detector.about.get("weights", "given") is None:
+            notes.append("The weights are random.")
+        return [*notes, *adapter.notes]
+
+
+def _quietly(step: Callable[[], None]) -> None:
+    """After a full disk or a dead GPU, that error is the one to show."""
+    with suppress(OSError, RuntimeError):
+        step()

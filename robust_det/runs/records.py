@@ -1,0 +1,168 @@
+"""The records of a run: appended one by one, and indexed so that few are in memory at a time."""
+
+import hashlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from robust_det.core.files import sha256
+from robust_det.metrics.matching import Matches
+from robust_det.metrics.selection import View
+from robust_det.runs.folder import RunFolder, new_id
+from robust_det.runs.schema import CLEAN, Answer, Job, Manifest, Record
+
+_SEAL = re.compile(rb',"seal":"([0-9a-f]{16})"\}')
+_SEAL_LENGTH = len(b',"seal":""}') + 16
+_DECODER = msgspec.json.Decoder(Record)
+
+
+class _Head(msgspec.Struct):
+    """What the index needs of a record."""
+
+    attack: str
+    image: int
+    score: float
+    scores: msgspec.Raw
+    matches: msgspec.Raw
+    view: msgspec.Raw = msgspec.Raw(b"")
+    basis: str = ""
+    error: str | None = None
+
+
+class Place(NamedTuple):
+    path: Path
+    offset: int
+    score: float
+    failed: bool
+    digest: bytes  # of what later rounds read
+
+
+def as_matches(answer: Answer, objects: np.ndarray) -> Matches:
+    labels, bits = np.array(answer.labels, np.int32), np.array(answer.matches, np.int32)
+    return Matches(labels, np.array(answer.scores, np.float64), bits, objects)
+
+
+def attackers_view(record: Record, objects: np.ndarray) -> View:
+    """`objects` are the labels of the image's own."""
+    seen = record.view or record
+    objects = np.array(record.view.objects, np.int64) if record.view else objects
+    return View(as_matches(seen, objects), seen.score, record.error is not None)
+
+
+class Records:
+    """`rejected` names the lines that are damaged or belong to another run, which count as missing."""
+
+    def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
+        self._folder = folder.path / "records"
+        self._manifest = manifest
+        self._ids = {CLEAN: manifest.id}
+        for job in manifest.attacks:
+            self._ids |= {job.round_key(index): job.id for index in range(job.traits.rounds)}
+        self._places: dict[tuple[str, str], dict[int, Place]] = defaultdict(dict)
+        self._read_up_to: dict[Path, tuple[int, int]] = defaultdict(lambda: (0, 0))
+        self.rejected: list[str] = []
+
+    def refresh(self) -> "Records":
+        """Index what has been written since the last call."""
+        for path in sorted(self._folder.glob("*.jsonl"), key=self._age):
+            is_old = self._is_format_1(path)
+            offset, number = self._read_up_to[path]
+            with path.open("rb") as file:
+                file.seek(offset)
+                # A last line without its end was torn by a kill or a full disk.
+                while (line := file.readline()).endswith(b"\n"):
+                    number += 1
+                    if problem := line.strip() and self._add(line.strip(), path, offset, is_old):
+                        self.rejected.append(f"records/{path.name}, line {number}, {problem}")
+                    offset += len(line)
+            self._read_up_to[path] = offset, number
+        return self
+
+    def places(self, key: str, basis: str = "") -> dict[int, Place]:
+        return self._places[key, basis]
+
+    def rounds(self, job: Job) -> Iterator[tuple[str, dict[int, Place]]]:
+        """Each round's basis and records. Those made from other earlier rounds are stale."""
+        basis = ""
+        for index in range(job.traits.rounds):
+            places = self.places(job.round_key(index), basis)
+            yield basis, places
+            digests = b"".join(places[image].digest for image in sorted(places))
+            basis = hashlib.sha256(basis.encode() + digests).hexdigest()[:16]
+
+    def read(self, place: Place) -> Record:
+        with place.path.open("rb") as file:
+            file.seek(place.offset)
+            return _DECODER.decode(file.readline())
+
+    @contextmanager
+    def appending(self) -> Iterator[Callable[[Record], None]]:
+        """Each worker has a new file, so nothing is ever written after a torn line."""
+        self._folder.mkdir(exist_ok=True)
+        path = self._folder / f"{len(self._manifest.launches):04d}-{new_id()}.jsonl"
+        with path.open("xb") as file:
+
+            def append(record: Record) -> None:
+                body = msgspec.json.encode(record)[:-1]
+                file.write(b'%s,"seal":"%s"}\n' % (body, self._seal(record.attack, body)))
+                file.flush()
+                os.fsync(file.fileno())
+
+            yield append
+        if not path.stat().st_size:
+            path.unlink()
+
+    def _seal(self, key: str, body: bytes) -> bytes:
+        secret = f"{self._manifest.id}/{self._ids.get(key)}".encode()
+        return hashlib.sha256(secret + body).hexdigest()[:16].encode()
+
+    def _age(self, path: Path) -> object:
+        """Today's files start with their launch's number."""
+        is_numbered = re.match(r"\d{4,}-", path.name) is not None
+        return is_numbered, 0 if is_numbered else path.stat().st_mtime, path.name
+
+    def _is_format_1(self, path: Path) -> bool:
+        if self._manifest.format == 1:
+            return True
+        known = self._manifest.unsealed
+        return path.name in known and sha256(path) == known[path.name]
+
+    def _add(self, line: bytes, path: Path, offset: int, is_old: bool) -> str | None:
+        seal = _SEAL.fullmatch(line[-_SEAL_LENGTH:])
+        try:
+            head = msgspec.json.decode(line, type=_Head)
+            is_ours = seal and seal[1] == self._seal(head.attack, line[:-_SEAL_LENGTH])
+            record = None if is_ours else _DECODER.decode(line)
+        except msgspec.DecodeError as error:
+            return f"is damaged ({error})"
+        if record and (seal or not is_old or not self._is_plausible(record)):
+            return "has been edited, or is from another run"
+        digest = hashlib.sha256(b"".join([head.scores, head.matches, head.view])).digest()[:8]
+        place = Place(path, offset, head.score, head.error is not None, digest)
+        places = self.places(head.attack, head.basis)
+        earlier = places.get(head.image)
+        if earlier and not earlier.failed:
+            if place.failed:
+                return None
+            if record and earlier.digest != digest:  # no seal tells which of them is this run's
+                raise ValueError(
+                    f"{path} and {earlier.path} disagree on image {head.image} under "
+                    f"{head.attack}; remove the one that is from another run"
+                )
+        places[head.image] = place
+        return None
+
+    def _is_plausible(self, record: Record) -> bool:
+        """All that can be checked without a seal."""
+        settings = self._manifest.settings
+        eps = next((job.eps for job in self._manifest.attacks if job.key == record.attack), None)
+        size = (record.linf if settings.norm == "inf" else record.l2) or 0
+        in_budget = eps is None or size <= eps * 1.002 + 1e-5
+        return in_budget and record.attack in self._ids and record.image < settings.images
