@@ -12,7 +12,7 @@ from robust_det.cli import main
 from robust_det.cli.arguments import parser
 from robust_det.data import discover
 from robust_det.data.labels import coco_names
-from robust_det.detectors import huggingface, registry
+from robust_det.detectors import huggingface, registry, torchvision_base
 
 import zoo
 
@@ -39,7 +39,7 @@ def stand_ins(tmp_path, monkeypatch):
         folder = shutil.copytree(discover.SAMPLE.parent, tmp_path / name)
         (folder / discover.SAMPLE.name).write_text(json.dumps(document))
     monkeypatch.setattr(registry, "_adapt", lambda model, *_, adapt=registry._adapt: adapt(model, *small(model), None))
-    monkeypatch.setattr(registry, "build", torchvision)
+    monkeypatch.setattr(torchvision_base, "build", torchvision)
     monkeypatch.setattr(huggingface, "load", hugging_face)
     monkeypatch.setattr(discover, "read_val2017", lambda *_: discover.load_dataset(limit=1))
     monkeypatch.chdir(tmp_path)

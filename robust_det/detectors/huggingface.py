@@ -1,9 +1,11 @@
-"""Hugging Face's `AutoModelForObjectDetection`, resized and scored as its own processor does it."""
+"""Hugging Face's `AutoModelForObjectDetection`, resized and scored as its processor does it."""
 
 import copy
 import inspect
+import logging
 import re
-from collections.abc import Hashable
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,59 +14,92 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_convert
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
-from robust_det.detectors.adapter import Adapter
+from robust_det.core.registry import FAMILIES
+from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
 from robust_det.detectors.torchvision_base import at_least_float32
-from robust_det.detectors.transform import normalize, resize, scale_boxes
+from robust_det.detectors.transform import constant, luma, normalize, resize, scale_boxes
 
 _RESAMPLING = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 
 
 class _KeepAttached(TorchFunctionMode):
-    """RT-DETR and its kin detach their queries and boxes to steady training, which hides part of the gradient."""
+    """RT-DETR and its kin detach their queries and boxes, which hides part of the gradient."""
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, function: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
+    ) -> object:
         if function is Tensor.detach and torch.is_grad_enabled():
             return args[0]
         return function(*args, **kwargs or {})
 
 
-class HuggingFaceAdapter(Adapter):
-    model: Any
+@FAMILIES.register("huggingface")
+class HuggingFaceAdapter(Family):
+    library, needs = "transformers", "the hf extra"
+    priority = -1  # it takes any id, folder or model that no other family wants
+    # One example of each architecture; any other id or folder of these works too.
+    names = (
+        "facebook/detr-resnet-50",
+        "microsoft/conditional-detr-resnet-50",
+        "SenseTime/deformable-detr",
+        "hustvl/yolos-tiny",
+        "PekingU/rtdetr_r18vd",
+        "ustc-community/dfine-nano-coco",
+    )
 
-    def __init__(
-        self,
-        model: Any,
-        processor: Any = None,
-        min_size: int | None = None,
-        max_size: int | None = None,
-    ) -> None:
+    @classmethod
+    def loads(cls, name: str, weights: Weights) -> bool:
+        return Path(name).is_dir() or ("/" in name and not Path(name).is_file())
+
+    @classmethod
+    def load(cls, name: str, weights: Weights) -> tuple[object, None]:
+        if weights != "DEFAULT":
+            raise ValueError(f"{name} brings its own weights; drop --weights")
+        return load(name), None
+
+    def __init__(self, model: Any, options: Options) -> None:
         names = [model.config.id2label.get(label) for label in range(model.config.num_labels)]
         unnamed = all(re.fullmatch(r"LABEL_\d+", str(name)) for name in names)
-        super().__init__(
-            model, len(names) if unnamed else [None if n == "N/A" else n for n in names]
-        )
-        self.processor = _with_sizes(processor or _processor_of(model), min_size, max_size)
-        if self.processor.resample not in _RESAMPLING:
+        classes = [None if name == "N/A" else name for name in names]
+        super().__init__(model, len(names) if unnamed else classes)
+        self.processor = _with_sizes(options.processor or _processor_of(model), options)
+        if (resample := self.processor.resample) not in _RESAMPLING:
+            raise ValueError(f"the processor's resample={resample} has no gradient; use 2 or 3")
+        self._grey = takes_grey(model)
+        if self._grey and any(len(set(values)) > 1 for values in self._statistics()):
             raise ValueError(
-                f"the processor's resample={self.processor.resample} has no gradient; use 2 or 3"
+                "this model takes one channel, but its processor normalises three; "
+                "give the processor the one image_mean and image_std that it was trained with"
             )
-        self._sizes: dict[tuple[int, int], tuple[int, int]] = {}
+        if canvas := _canvas_of(self.processor):
+            self.notes = (
+                f"The processor pads images to {canvas['width']}x{canvas['height']}, so boxes are "
+                "read as fractions of that canvas, which is how transformers trains. "
+                "Weights that were trained without a canvas need a processor without pad_size.",
+            )
+        self._cached_sizes: dict[Hashable, tuple[int, int]] = {}
+
+    @property
+    def max_detections(self) -> int | None:  # type: ignore[override]
+        parameters = inspect.signature(self.processor.post_process_object_detection).parameters
+        if "top_k" in parameters and parameters["top_k"].default:
+            return parameters["top_k"].default
+        config = self.model.config
+        return getattr(config, "num_queries", getattr(config, "num_detection_tokens", None))
 
     def resize(self, image: Tensor) -> Tensor:
-        size = self._resized_size(image.shape[1], image.shape[2])
+        size = self._resized_size(*image.shape[1:])
         return resize(image, *size, _RESAMPLING[self.processor.resample], antialias=True)
 
     def batch_key(self, height: int, width: int) -> Hashable:
-        return tuple(self.resize(torch.empty(1, height, width, device="meta")).shape)
+        return self._padded_size(*self.resized_size(height, width))
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         inputs = self._inputs(images)
@@ -73,8 +108,9 @@ class HuggingFaceAdapter(Adapter):
         found = []
         for image, logits, boxes in zip(images, outputs.logits, outputs.pred_boxes, strict=True):
             logits, boxes = at_least_float32(logits), at_least_float32(boxes)
-            postprocess = partial(self._postprocess, logits, boxes, image.shape[1:])
-            corners = scale_boxes(box_convert(boxes, "cxcywh", "xyxy"), (1, 1), image.shape[1:])
+            extent = self._extent(*image.shape[1:])
+            postprocess = partial(self._postprocess, logits, boxes, extent)
+            corners = scale_boxes(box_convert(boxes, "cxcywh", "xyxy"), (1, 1), extent)
             if logits.shape[1] > len(self.labels):
                 found.append(Candidates.from_softmax(corners, logits, -1, postprocess))
             else:
@@ -86,15 +122,13 @@ class HuggingFaceAdapter(Adapter):
         return [self._loss(*pair) for pair in zip(images, targets, strict=True)]
 
     def _loss(self, image: Tensor, target: Instances) -> dict[str, Tensor]:
-        boxes = box_convert(scale_boxes(target.boxes, image.shape[1:], (1, 1)), "xyxy", "cxcywh")
-        outputs = self.model(
-            **self._inputs([image]), labels=[{"class_labels": target.labels, "boxes": boxes}]
-        )
-        terms = {
-            name: value for name, value in outputs.loss_dict.items() if name.startswith("loss")
-        }
+        corners = scale_boxes(target.boxes, self._extent(*image.shape[1:]), (1, 1))
+        labels = {"class_labels": target.labels, "boxes": box_convert(corners, "xyxy", "cxcywh")}
+        outputs = self.model(**self._inputs([image]), labels=[labels])
+        reported = outputs.loss_dict
+        terms = {name: value for name, value in reported.items() if name.startswith("loss")}
         weighted = {name: value * self._weight(name) for name, value in terms.items()}
-        # Some models report their terms before weighting, some after. Ours must add up to their loss.
+        # Some models report their terms before weighting, some after. Ours add up to their loss.
         for option in (weighted, terms):
             total = torch.stack(list(option.values())).sum().to(outputs.loss.dtype)
             if torch.isclose(total, outputs.loss, rtol=1e-4, equal_nan=True):
@@ -105,46 +139,60 @@ class HuggingFaceAdapter(Adapter):
         return getattr(self.model.config, f"{name.split('_')[1]}_loss_coefficient", 1)
 
     def _inputs(self, images: list[Tensor]) -> dict[str, Tensor]:
-        processor = self.processor
-        gain = 255 * (processor.rescale_factor if processor.do_rescale else 1)
-        pixels = torch.stack([self.resize(image) for image in images]) * gain
-        if processor.do_normalize:
-            pixels = normalize(pixels, list(processor.image_mean), list(processor.image_std))
-        inputs = {
-            "pixel_values": pixels,
-            "pixel_mask": torch.ones_like(pixels[:, 0], dtype=torch.int64),
-        }
-        if processor.do_pad and (padded := getattr(processor, "pad_size", None)):
-            padding = (0, padded["width"] - pixels.shape[3], 0, padded["height"] - pixels.shape[2])
-            inputs = {name: F.pad(value, padding) for name, value in inputs.items()}
-        if "pixel_mask" not in inspect.signature(self.model.forward).parameters:
-            del inputs["pixel_mask"]
+        pixels, masks = zip(*map(self._prepare, images), strict=True)
+        inputs = {"pixel_values": torch.stack(pixels)}
+        if "pixel_mask" in inspect.signature(self.model.forward).parameters:
+            inputs["pixel_mask"] = torch.stack(masks)
         return inputs
 
-    def _resized_size(self, height: int, width: int) -> tuple[int, int]:
-        """Processors round in ways of their own, so ask this one."""
-        if (height, width) not in self._sizes:
-            blank = Image.fromarray(np.zeros((height, width, 3), np.uint8))
-            with torch.device("cpu"):
-                pixels = self.processor(
-                    images=blank, do_pad=False, do_normalize=False, do_rescale=False
-                )
-            self._sizes[height, width] = tuple(pixels["pixel_values"][0].shape[-2:])
-        return self._sizes[height, width]
+    def _prepare(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """The pixels on their canvas, and the mask of those that are no padding."""
+        gain = 255 * (self.processor.rescale_factor if self.processor.do_rescale else 1)
+        pixels = self.resize(luma(image) if self._grey else image) * gain
+        channels, height, width = pixels.shape
+        mean, std = self._statistics()
+        pixels = normalize(pixels, mean[:channels], std[:channels])
+        rows, columns = self._padded_size(height, width)
+        padding = (0, columns - width, 0, rows - height)
+        return F.pad(pixels, padding), F.pad(torch.ones_like(pixels[0], dtype=torch.int64), padding)
 
-    def _postprocess(
-        self, logits: Tensor, boxes: Tensor, size: tuple[int, ...]
-    ) -> tuple[Tensor, ...]:
+    def _statistics(self) -> tuple[list[float], list[float]]:
+        if not self.processor.do_normalize:
+            return [0.0], [1.0]
+        mean, std = self.processor.image_mean, self.processor.image_std
+        return np.ravel(mean).tolist(), np.ravel(std).tolist()
+
+    def _extent(self, height: int, width: int) -> list[float]:
+        """The canvas in the image's pixels. Every processor's labels are fractions of it."""
+        rows, columns = self.resized_size(height, width)
+        padded_rows, padded_columns = self._padded_size(rows, columns)
+        return [height * padded_rows / rows, width * padded_columns / columns]
+
+    def _resized_size(self, height: int, width: int) -> tuple[int, int]:
+        return self._processed_size(height, width, without="do_pad")
+
+    def _padded_size(self, height: int, width: int) -> tuple[int, int]:
+        return self._processed_size(height, width, without="do_resize")
+
+    def _processed_size(self, height: int, width: int, without: str) -> tuple[int, int]:
+        """Processors round and pad in ways of their own, so ask this one."""
+        key = height, width, without
+        if key not in self._cached_sizes:
+            skipped = {without: False, "do_normalize": False, "do_rescale": False}
+            with torch.device("cpu"):
+                outputs = self.processor(images=Image.new("RGB", (width, height)), **skipped)
+            self._cached_sizes[key] = tuple(outputs["pixel_values"][0].shape[-2:])
+        return self._cached_sizes[key]
+
+    def _postprocess(self, logits: Tensor, boxes: Tensor, extent: list[float]) -> Sequence[Tensor]:
         outputs = SimpleNamespace(logits=logits[None], pred_boxes=boxes[None])
-        sizes = torch.tensor([size], device=boxes.device)
-        (found,) = self.processor.post_process_object_detection(
-            outputs, threshold=0.0, target_sizes=sizes
-        )
+        decode = self.processor.post_process_object_detection
+        (found,) = decode(outputs, threshold=0.0, target_sizes=constant(extent, boxes)[None])
         order = found["scores"].argsort(descending=True, stable=True)
         return found["boxes"][order], found["labels"][order], found["scores"][order]
 
 
-def load(name: str) -> tuple[Any, Any]:
+def load(name: str) -> tuple[nn.Module, object]:
     """The model and the processor of a hub id or a folder."""
     try:
         from transformers import AutoImageProcessor, AutoModelForObjectDetection
@@ -152,24 +200,43 @@ def load(name: str) -> tuple[Any, Any]:
         raise ImportError(
             f"{name} needs the hf extra: pip install '.[hf]' in robust_det's folder"
         ) from error
+    # The library's report alarms over keys that do not matter; `_check_keys` names those that do.
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(_is_no_load_report)
     try:
-        model, report = AutoModelForObjectDetection.from_pretrained(name, output_loading_info=True)
+        model, report = AutoModelForObjectDetection.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
         processor = AutoImageProcessor.from_pretrained(name)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         place = name if Path(name).exists() else f"https://huggingface.co/{name}"
         raise OSError(
             f"cannot load a detector from {place} ({str(error).splitlines()[0]}). "
             "Check the name and the connection, or give a folder written by save_pretrained."
         ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(
-            f"{name} has no weights for {missing[0]} and {len(missing) - 1} more, which would be random; "
-            "use a checkpoint trained for detection"
-        )
+    finally:
+        logger.removeFilter(_is_no_load_report)
+    _check_keys(name, report)
     return model, processor
 
 
-def _processor_of(model: Any) -> Any:
+def _is_no_load_report(record: logging.LogRecord) -> bool:
+    return "LOAD REPORT" not in record.getMessage()
+
+
+def _check_keys(name: str, report: dict) -> None:
+    misshapen = [key for key, *_ in report["mismatched_keys"]]
+    if missing := sorted([*report["missing_keys"], *misshapen]):
+        raise ValueError(
+            f"{name} has no weights that fit {missing[0]} and {len(missing) - 1} more, "
+            "which would be random; use a checkpoint trained for detection, with its own config"
+        )
+    if unused := sorted(k for k in report["unexpected_keys"] if "num_batches_tracked" not in k):
+        message = f"the model in {name} does not use {unused[0]} and {len(unused) - 1} more weights"
+        warnings.warn(f"{message}; check that the config is the checkpoint's own", stacklevel=2)
+
+
+def _processor_of(model: Any) -> object:
     import transformers
 
     if model.name_or_path:
@@ -188,14 +255,45 @@ def _processor_of(model: Any) -> Any:
     return getattr(transformers, f"{family}ImageProcessor")()
 
 
-def _with_sizes(processor: Any, min_size: int | None, max_size: int | None) -> Any:
+def _canvas_of(processor: Any) -> dict[str, int]:
+    return _sides(getattr(processor, "pad_size", None)) if processor.do_pad else {}
+
+
+def _sides(size: dict | None) -> dict[str, int]:
+    return {name: side for name, side in dict(size or {}).items() if side}
+
+
+def _with_sizes(processor: Any, options: Options) -> Any:
     processor = copy.deepcopy(processor)
+    min_size, max_size = options.min_size, options.max_size
     if not (min_size or max_size):
         return processor
-    size = {key: value for key, value in dict(processor.size).items() if value}
-    if "shortest_edge" in size:
+    if not processor.do_resize:
+        warn_ignored("min_size" if min_size else "max_size", "the processor does not resize")
+        return processor
+    size, canvas = _sides(processor.size), _canvas_of(processor)
+    if canvas:  # it scales with the image, which then fills as much of it as in training
+        factor = _factor(sorted(size.values()), min_size, max_size)
+        size = {name: round(side * factor) for name, side in size.items()}
+        canvas = {name: round(side * factor) for name, side in canvas.items()}
+    elif "shortest_edge" in size:
         size["shortest_edge"] = min_size or size["shortest_edge"]
         size["longest_edge"] = max_size or size.get("longest_edge", 1333)
+        if min_size and max_size and min_size > max_size:
+            warn_ignored("min_size", "it is over max_size")
     else:
-        size = dict.fromkeys(size, min_size or max_size)
-    return type(processor).from_dict(processor.to_dict() | {"size": size, "pad_size": None})
+        size = dict.fromkeys(size, min_size or max_size or 0)
+        if min_size and max_size and min_size != max_size:
+            warn_ignored("max_size", "min_size sets both sides for this processor")
+    changes = {"size": size, "pad_size": canvas or None}
+    return type(processor).from_dict(processor.to_dict() | changes)
+
+
+def _factor(sides: list[int], min_size: int | None, max_size: int | None) -> float:
+    """The largest scale that keeps ascending `sides` within the limits."""
+    factors = {"min_size": (min_size or 0) / sides[0], "max_size": (max_size or 0) / sides[-1]}
+    factor = min(each for each in factors.values() if each)
+    for option, wanted in factors.items():
+        if wanted > factor * 1.01:
+            warn_ignored(option, "the canvas keeps its shape and the other limit is tighter")
+    return factor

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torchvision.models import detection
 from torchvision.ops import box_iou, clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
+from robust_det.core.registry import FAMILIES
 from robust_det.detectors.fast.box_tower import LazyBoxHead
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
     at_least_float32,
+    named,
     resized_targets,
 )
 from robust_det.detectors.transform import scale_boxes
@@ -31,7 +34,10 @@ class _Heads:
     original: tuple[int, ...]
 
 
+@FAMILIES.register("retinanet")
 class RetinaNetAdapter(TorchvisionAdapter):
+    architecture, names = detection.RetinaNet, named("retinanet*")
+    may_skip_zero = True
     loss_names: tuple[str, ...] = ("classification", "bbox_regression")
 
     @property
@@ -107,7 +113,9 @@ class RetinaNetAdapter(TorchvisionAdapter):
         return self.model.compute_loss([target], heads.outputs, [heads.anchors])
 
 
+@FAMILIES.register("fcos")
 class FCOSAdapter(RetinaNetAdapter):
+    architecture, names = detection.FCOS, named("fcos*")
     loss_names = ("classification", "bbox_regression", "bbox_ctrness")
 
     def _decode(self, heads: _Heads) -> Tensor:
@@ -129,7 +137,9 @@ class FCOSAdapter(RetinaNetAdapter):
         return self.model.compute_loss([target], heads.outputs, [heads.anchors], heads.per_level)
 
 
+@FAMILIES.register("ssd")
 class SSDAdapter(RetinaNetAdapter):
+    architecture, names = detection.ssd.SSD, named("ssd*")
     first_label = 1
 
     @property

@@ -1,68 +1,61 @@
 """From a name, a file or a module to its adapter."""
 
-import difflib
-from collections.abc import Sequence
+import copy
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import torchvision
 from torch import nn
-from torchvision.models import detection, get_model_weights
 
+from robust_det.core.registry import FAMILIES, did_you_mean
 from robust_det.core.specs import is_reference, resolve_reference
-from robust_det.detectors import huggingface, yolo
 from robust_det.detectors.adapter import Adapter
-from robust_det.detectors.one_stage import FCOSAdapter, RetinaNetAdapter, SSDAdapter
-from robust_det.detectors.two_stage import TwoStageAdapter
-from robust_det.detectors.weights import build
-
-_TORCHVISION = {
-    detection.generalized_rcnn.GeneralizedRCNN: TwoStageAdapter,
-    detection.RetinaNet: RetinaNetAdapter,
-    detection.FCOS: FCOSAdapter,
-    detection.ssd.SSD: SSDAdapter,
-}
-# One example of each architecture; any other id or folder of these works too.
-_HUGGING_FACE = (
-    "facebook/detr-resnet-50",
-    "microsoft/conditional-detr-resnet-50",
-    "SenseTime/deformable-detr",
-    "hustvl/yolos-tiny",
-    "PekingU/rtdetr_r18vd",
-    "ustc-community/dfine-nano-coco",
-)
-_ULTRALYTICS = ("yolov8n.pt", "yolov10n.pt", "yolo11n.pt", "yolo26n.pt")
-
-
-class ModelInfo(NamedTuple):
-    name: str
-    library: str
-    published_ap: float | None  # COCO val2017 box AP in percent, from the weights' own metadata
+from robust_det.detectors.family import Family, ModelInfo, Names, Options, Weights, warn_ignored
 
 
 def list_models() -> list[ModelInfo]:
-    """The detectors that can be named. Nothing is downloaded."""
-    return [
-        *(
-            ModelInfo(
-                n,
-                "torchvision",
-                get_model_weights(n).DEFAULT.meta["_metrics"]["COCO-val2017"]["box_map"],
-            )
-            for n in torchvision.models.list_models(detection)
-        ),
-        *(ModelInfo(name, "transformers", None) for name in _HUGGING_FACE),
-        *(ModelInfo(name, "ultralytics", None) for name in _ULTRALYTICS),
-    ]
+    """The detectors that can be named, those that need no extra first. Nothing is downloaded.
+
+    Example:
+        >>> list_models()[0]
+        ModelInfo(name='fasterrcnn_mobilenet_v3_large_320_fpn', library='torchvision', published_ap=22.8)
+    """
+    listed = [(family.needs, info) for family in _families() for info in family.listed()]
+    listed.sort(key=lambda pair: (pair[0], pair[1].name.lower()))
+    return [info for _, info in listed]
+
+
+def needs(model: ModelInfo) -> str:
+    """What to install before a model can be used, in words; empty if nothing.
+
+    Args:
+        model: one of `list_models()`.
+
+    Example:
+        >>> needs(ModelInfo("hustvl/yolos-tiny", "transformers", None))
+        'the hf extra'
+    """
+    return next(family.needs for family in _families() if model.name in family.names)
 
 
 def load_adapter(
-    model: Any,
-    weights: str | Path | None = "DEFAULT",
+    model: object,
+    weights: Weights = "DEFAULT",
     min_size: int | None = None,
     max_size: int | None = None,
-    classes: Sequence[str | None] | None = None,
+    classes: Names | None = None,
 ) -> Adapter:
+    """The adapter of a model. Nothing that is passed in changes.
+
+    Args:
+        model: a name, a path, `module:factory`, a module, `(module, processor)` or an `Adapter`.
+        weights: with a name: a release, a checkpoint file, or None for random weights.
+        min_size: the shorter side that images are resized to, in place of the model's own.
+        max_size: the most that the longer side may then have.
+        classes: a name for each label, in place of the model's own.
+
+    Example:
+        >>> load_adapter("ssdlite320_mobilenet_v3_large", weights=None).labels
+        range(1, 91)
+    """
     for option, size in (("min_size", min_size), ("max_size", max_size)):
         if size is not None and size < 1:
             raise ValueError(f"{option} must be a positive number of pixels, not {size}")
@@ -75,42 +68,58 @@ def load_adapter(
         )
     adapter = _adapt(model, min_size, max_size, classes)
     if names := classes or stored_names:
-        adapter.classes = names_by_label(names, adapter.labels)
+        adapter = copy.copy(adapter)
+        adapter.classes = names_by_label(names, adapter)
     return adapter
 
 
-def names_by_label(names: Sequence[str | None], labels: range) -> list[str | None]:
-    """Names for every label, or for every label but a background at 0."""
-    if isinstance(names, str) or len(names) not in (labels.stop, labels.stop - 1):
-        raise ValueError(
-            f"{len(names)} class names for a model with {labels.stop} outputs; "
-            f"give a list of {labels.stop}, or of {labels.stop - 1} if label 0 is the background"
-        )
-    return [None] * (labels.stop - len(names)) + list(names)
+def names_by_label(names: Names, adapter: Adapter) -> list[str | None]:
+    """A name for every label. Label 0 may go without one only where it is no class."""
+    count = adapter.labels.stop
+    if isinstance(names, str):
+        raise ValueError(f"classes must be a list of {count} names, not the one text {names!r}")
+    if len(names) == count:
+        return list(names)
+    zero_is_free = (
+        adapter.first_label > 0
+        or getattr(adapter, "may_skip_zero", False)
+        or (adapter.classes is not None and _is_background(adapter.classes[0]))
+    )
+    if zero_is_free and len(names) == count - 1 and not _is_background(names[0]):
+        return [None, *names]
+    mend = f"or of {count - 1} without the background" if zero_is_free else "from label 0 on"
+    raise ValueError(
+        f"{len(names)} class names for a model with {count} outputs; give a list of {count}, {mend}"
+    )
 
 
-def _load(name: str, weights: str | Path | None) -> tuple[Any, list[str | None] | None]:
-    known = torchvision.models.list_models(detection)
-    if name in known:
-        return build(name, weights)
-    if name.startswith("yolo") and weights not in ("DEFAULT", None):
-        return yolo.load(str(weights), random=False), None
-    if name.endswith((".pt", ".yaml")) and weights in ("DEFAULT", None):
-        return yolo.load(name, random=weights is None), None
+def _is_background(name: str | None) -> bool:
+    return name is None or str(name).strip("_").lower() in ("background", "bg", "n/a")
+
+
+def _families() -> list[type[Family]]:
+    return sorted(FAMILIES.values(), key=lambda family: -family.priority)
+
+
+def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
+    if is_reference(name):
+        if weights != "DEFAULT":
+            raise ValueError(f"{name} brings its own weights; drop --weights")
+        return resolve_reference(name)(), None
+    for family in _families():
+        if family.loads(name, weights):
+            return family.load(name, weights)
     if Path(name).is_file():
         raise ValueError(
             f"{name} is a file; name its architecture with --model and give it with --weights"
         )
-    if not (is_reference(name) or "/" in name or Path(name).is_dir()):
-        close = difflib.get_close_matches(name, [info.name for info in list_models()], 1, 0.4)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise ValueError(f"unknown model {name!r}.{hint} `robust-det models` lists the names.")
-    if weights != "DEFAULT":
-        raise ValueError(f"{name} brings its own weights; drop --weights")
-    return resolve_reference(name)() if is_reference(name) else huggingface.load(name), None
+    hint = did_you_mean(name, [info.name for info in list_models()], likeness=0.4)
+    raise ValueError(f"unknown model {name!r}.{hint} `robust-det models` lists the names.")
 
 
-def _adapt(model: Any, min_size: int | None, max_size: int | None, classes: Any) -> Adapter:
+def _adapt(
+    model: object, min_size: int | None, max_size: int | None, classes: Names | None
+) -> Adapter:
     if isinstance(model, Adapter):
         if min_size or max_size:
             raise ValueError("an Adapter does its own resizing; drop min_size and max_size")
@@ -119,18 +128,13 @@ def _adapt(model: Any, min_size: int | None, max_size: int | None, classes: Any)
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    for family, adapter in _TORCHVISION.items():
-        if isinstance(model, family):
-            counted = hasattr(
-                getattr(getattr(model, "roi_heads", None), "box_predictor", None), "cls_score"
-            )
-            return adapter(model, None if counted else classes, min_size, max_size)
-    libraries = {kind.__module__.split(".")[0] for kind in type(model).__mro__}
-    if "transformers" in libraries:
-        return huggingface.HuggingFaceAdapter(model, processor, min_size, max_size)
-    if "ultralytics" in libraries:
-        return yolo.YoloAdapter(model, max_size or min_size)
-    raise ValueError(
-        f"{type(model).__name__} is not a torchvision, Hugging Face or Ultralytics detector; "
-        "wrap it in a robust_det.Adapter (see docs/models.md)"
-    )
+    family = next((each for each in _families() if each.adapts(model)), None)
+    if family is None:
+        raise ValueError(
+            f"{type(model).__name__} is not a detector of a known family ({FAMILIES.choices()}); "
+            "wrap it in a robust_det.Adapter (see docs/models.md)"
+        )
+    adapter = family(model, Options(min_size, max_size, classes, processor))  # type: ignore[arg-type]
+    if processor is not None and not hasattr(adapter, "processor"):
+        warn_ignored("the processor", "this model prepares its own input")
+    return adapter

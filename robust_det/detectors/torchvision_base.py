@@ -1,48 +1,84 @@
 """What all of torchvision's detectors share: the transform and the backbone."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torchvision.models import detection, get_model_weights, list_models
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from robust_det.core.instances import Instances
-from robust_det.detectors.adapter import Adapter
-from robust_det.detectors.transform import (
-    DetectionTransform,
-    normalize,
-    pad_and_stack,
-    round_up,
-    scale_boxes,
+from robust_det.detectors.family import (
+    Family,
+    ModelInfo,
+    Names,
+    Options,
+    Weights,
+    takes_grey,
+    warn_ignored,
 )
+from robust_det.detectors.transform import DetectionTransform, round_up, scale_boxes
+from robust_det.detectors.weights import build
 
 
-class TorchvisionAdapter(Adapter):
-    model: Any
+def named(pattern: str) -> tuple[str, ...]:
+    """torchvision's detectors whose names match a pattern such as `ssd*`."""
+    return tuple(list_models(detection, include=pattern))
 
-    def __init__(
-        self,
-        model: Any,
-        classes: Sequence[str | None] | None = None,
-        min_size: int | None = None,
-        max_size: int | None = None,
-    ) -> None:
-        self.model, self._min_size, self._max_size = model, min_size, max_size
-        self.classes = None if classes is None else list(classes)
-        stock = model.transform
-        if (min_size or max_size) and stock.fixed_size:
+
+class TorchvisionAdapter(Family):
+    library = "torchvision"
+    architecture: type[nn.Module]
+
+    @classmethod
+    def listed(cls) -> list[ModelInfo]:
+        return [ModelInfo(name, cls.library, _published_ap(name)) for name in cls.names]
+
+    @classmethod
+    def load(cls, name: str, weights: Weights) -> tuple[object, Names | None]:
+        return build(name, weights)
+
+    @classmethod
+    def adapts(cls, model: object) -> bool:
+        return isinstance(model, cls.architecture)
+
+    def __init__(self, model: Any, options: Options) -> None:
+        self.model, self._min_size, self._max_size = model, options.min_size, options.max_size
+        # A box predictor of the user's own does not tell the class count; the names then do.
+        predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
+        uncounted = predictor is not None and not hasattr(predictor, "cls_score")
+        self.classes = list(options.classes) if uncounted and options.classes else None
+        self._grey = takes_grey(model.backbone) and len(model.transform.image_mean) == 1
+        self._check_transform()
+
+    def _check_transform(self) -> None:
+        stock, backbone = self.model.transform, self.model.backbone
+        if (self._min_size or self._max_size) and stock.fixed_size:
             raise ValueError(
                 f"this model's input is fixed at {stock.fixed_size}; drop min_size and max_size"
             )
+        if self._min_size and self._max_size and self._min_size > self._max_size:
+            warn_ignored("min_size", "it is over max_size")
         for step in ("forward", "normalize", "resize", "batch_images"):
             if getattr(type(stock), step, None) is not getattr(GeneralizedRCNNTransform, step):
                 raise ValueError(
-                    f"this model's transform has its own {step}(), which the built-in adapter would skip; "
-                    "wrap the model in a robust_det.Adapter"
+                    f"this model's transform has its own {step}(), which the built-in adapter "
+                    "would skip; wrap the model in a robust_det.Adapter"
                 )
+        # A backbone of the user's own may turn RGB into grey by itself.
+        is_stock = type(backbone).__module__.startswith("torchvision")
+        if is_stock and takes_grey(backbone) and not self._grey:
+            raise ValueError(
+                "this model takes one channel, but normalises three; "
+                "build it with the one image_mean and image_std that it was trained with"
+            )
+
+    @property
+    def max_detections(self) -> int:  # type: ignore[override]
+        return getattr(self.model, "roi_heads", self.model).detections_per_img
 
     @property
     def transform(self) -> DetectionTransform:
@@ -55,24 +91,33 @@ class TorchvisionAdapter(Adapter):
             stock.image_std,
             stock.size_divisible,
             stock.fixed_size,
+            self._grey,
         )
 
     def resize(self, image: Tensor) -> Tensor:
         return self.transform.resize(image)
 
+    def _resized_size(self, height: int, width: int) -> tuple[int, int]:
+        return self.transform.resized_size(height, width)
+
     def batch_key(self, height: int, width: int) -> Hashable:
-        resized = self.resize(torch.empty(1, height, width, device="meta"))
-        return tuple(
-            round_up(side, self.model.transform.size_divisible) for side in resized.shape[1:]
-        )
+        divisor = self.model.transform.size_divisible
+        return tuple(round_up(side, divisor) for side in self.resized_size(height, width))
+
+    def features(self, images: list[Tensor]) -> list[list[Tensor]]:
+        levels = self._features(images)[1].values()
+        return [list(maps) for maps in zip(*levels, strict=True)]
 
     def _features(self, images: list[Tensor]) -> tuple[ImageList, dict[str, Tensor]]:
         transform = self.transform
-        resized = [self.resize(normalize(image, transform.mean, transform.std)) for image in images]
-        sizes = [(image.shape[1], image.shape[2]) for image in resized]
-        batch = ImageList(pad_and_stack(resized, transform.size_divisible), sizes)
+        transform.resize = self.resize  # type: ignore[method-assign]  # which may be the identity
+        batch = ImageList(*transform(images))
         features = self.model.backbone(batch.tensors)
         return batch, OrderedDict({"0": features}) if isinstance(features, Tensor) else features
+
+
+def _published_ap(name: str) -> float:
+    return get_model_weights(name).DEFAULT.meta["_metrics"]["COCO-val2017"]["box_map"]
 
 
 def resized_targets(

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 from torchvision.models.detection.rpn import concat_box_prediction_layers
@@ -13,15 +14,19 @@ from torchvision.ops import clip_boxes_to_image
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import kept_torch_state
+from robust_det.core.registry import FAMILIES
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
     at_least_float32,
+    named,
     resized_targets,
 )
 from robust_det.detectors.transform import scale_boxes
 
 
+@FAMILIES.register("rcnn")
 class TwoStageAdapter(TorchvisionAdapter):
+    architecture, names = GeneralizedRCNN, named("*rcnn*")
     first_label = 1
     loss_names = ("loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg")
 

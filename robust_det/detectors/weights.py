@@ -2,24 +2,31 @@
 
 import argparse
 import re
+import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.models import get_model, get_model_weights
+from torchvision.models import WeightsEnum, get_model, get_model_weights, mobilenet_v3_large
+from torchvision.models.detection import fcos, mask_rcnn, ssd, ssdlite
 from torchvision.ops import FrozenBatchNorm2d
 
 from robust_det.core.download import download
 from robust_det.core.files import sha256
+from robust_det.detectors.family import first_conv
 
-# These published weights predate the eps of FrozenBatchNorm2d, and torchvision runs them without one.
+State = dict[str, Tensor]
+
+# These published weights predate FrozenBatchNorm2d's eps, and torchvision runs them without one.
 _WITHOUT_EPS = {
     (f"{family}_resnet50_fpn", "COCO_V1")
     for family in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
 }
 _WRAPPER_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")
+_SSDLITE_NORM = partial(nn.BatchNorm2d, eps=0.001, momentum=0.03)
 
 
 def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | None] | None]:
@@ -27,13 +34,15 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
     if weights is None:
         return get_model(name, weights=None, weights_backbone=None), None
     releases = get_model_weights(name).__members__
-    path = (
-        _fetch(releases[str(weights)]) if str(weights) in releases else Path(weights).expanduser()
-    )
+    published = releases.get(str(weights))
+    path = Path(weights).expanduser() if published is None else _fetch(published)
     state, names = read_checkpoint(path)
     digest = sha256(path)
     release = next((r for r in releases.values() if digest.startswith(_hash_prefix(r))), None)
-    model = get_model(name, weights=None, weights_backbone=None, **_head_sizes(state, name, path))
+    try:
+        model = _shaped_like(state, name)
+    except KeyError as error:
+        raise _misfit(path, name, "it has no such detection head") from error
     without_eps = release is not None and (name, release.name) in _WITHOUT_EPS
     if without_eps or not any(key.endswith("num_batches_tracked") for key in state):
         freeze_batch_norm(model, without_eps)
@@ -41,12 +50,19 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
         model.load_state_dict(state)
     except RuntimeError as error:
         raise _misfit(path, name, str(error).splitlines()[1].strip()[:160]) from error
+    if len(model.transform.image_mean) == 1:
+        mean, std = model.transform.image_mean, model.transform.image_std
+        warnings.warn(
+            f"{path} takes one channel, and does not say how it is normalised; assuming "
+            f"image_mean={mean} and image_std={std}. If yours differ, pass the module itself.",
+            stacklevel=2,
+        )
     if release is not None:
         names = release.meta["categories"]
     return model, [None if each == "N/A" else each for each in names] if names else None
 
 
-def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], list[str] | None]:
+def read_checkpoint(path: Path) -> tuple[State, list[str] | None]:
     """The state dict inside the usual wrappings, and any class names stored beside it."""
     if not path.is_file():
         raise FileNotFoundError(
@@ -63,45 +79,68 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], list[str] | None]:
         ) from error
     names = None
     while isinstance(stored, Mapping):
-        names = names or next(
-            (stored[key] for key in ("classes", "class_names") if key in stored), None
-        )
-        inner = next(
-            (stored[key] for key in _WRAPPER_KEYS if isinstance(stored.get(key), Mapping)), None
-        )
-        if inner is None:
+        for key in ("classes", "class_names"):
+            if not names and isinstance(stored.get(key), list | tuple):
+                names = list(stored[key])
+        wrappers = [key for key in _WRAPPER_KEYS if isinstance(stored.get(key), Mapping)]
+        if not wrappers:
             break
-        stored = inner
-    if (
-        not isinstance(stored, Mapping)
-        or not stored
-        or not all(map(torch.is_tensor, stored.values()))
-    ):
+        stored = stored[wrappers[0]]
+    values = list(stored.values()) if isinstance(stored, Mapping) else []
+    if not values or not all(map(torch.is_tensor, values)):
         raise ValueError(
             f"{path} holds no state dict; save one with torch.save(model.state_dict(), path)"
         )
-    state = {
-        re.sub(r"^((module|model|_orig_mod)\.)+", "", str(key)): value
-        for key, value in stored.items()
-    }
-    return state, list(names) if isinstance(names, list | tuple) else None
+    prefixes = re.compile(r"^((module|model|_orig_mod)\.)+")
+    state = {prefixes.sub("", str(key)): value for key, value in stored.items()}
+    return state, names
 
 
-def _fetch(release: Any) -> Path:
+def _fetch(release: WeightsEnum) -> Path:
     path = Path(torch.hub.get_dir(), "checkpoints", release.url.rsplit("/", 1)[1])
     mend = "Fetch the file another way and give it with --weights FILE (in Python, weights=FILE)."
     return download(release.url, path, hash_prefix=_hash_prefix(release), mend=mend)
 
 
-def _hash_prefix(release: Any) -> str:
+def _hash_prefix(release: WeightsEnum) -> str:
     return release.url.rsplit("-", 1)[1].removesuffix(".pth")
 
 
-def _head_sizes(state: dict[str, Tensor], name: str, path: Path) -> dict[str, int]:
+def _shaped_like(state: State, name: str) -> Any:
+    """The architecture, with the layers that fine-tuning replaces shaped as in the checkpoint."""
+    model = get_model(name, weights=None, weights_backbone=None, **_head_sizes(state, name))
+    if name.startswith("maskrcnn"):  # it keeps COCO's classes when only the box predictor is new
+        masks = _under(state, "roi_heads.mask_predictor.")
+        sizes = *masks["conv5_mask.weight"].shape[:2], len(masks["mask_fcn_logits.weight"])
+        model.roi_heads.mask_predictor = mask_rcnn.MaskRCNNPredictor(*sizes)
+    if name.startswith("ssdlite") and any(value.shape == (960,) for value in state.values()):
+        # From ImageNet's weights, the last stage is not halved to 480 channels.
+        layers = mobilenet_v3_large(norm_layer=_SSDLITE_NORM).features
+        model.backbone = ssdlite.SSDLiteFeatureExtractorMobileNet(layers, 13, _SSDLITE_NORM)
+    if "rcnn" not in name:
+        shaped_head = _ssd_head if name.startswith("ssd") else _tower_head
+        for key, head in list(model.head.named_children()):
+            setattr(model.head, key, shaped_head(model, head, _under(state, f"head.{key}.")))
+    stem = first_conv(model)
+    key = next(key for key, module in model.named_modules() if module is stem)
+    weight = state.get(f"{key}.weight")
+    if stem is not None and weight is not None and weight.shape[1:2] == (1,):
+        stem.in_channels, stem.weight = 1, nn.Parameter(stem.weight.detach()[:, :1].clone())
+        transform = model.transform
+        transform.image_mean = [round(sum(transform.image_mean) / 3, 6)]
+        transform.image_std = [round(sum(transform.image_std) / 3, 6)]
+    return model
+
+
+def _under(state: State, prefix: str) -> State:
+    return {k.removeprefix(prefix): value for k, value in state.items() if k.startswith(prefix)}
+
+
+def _head_sizes(state: State, name: str) -> dict[str, int]:
     def rows(pattern: str) -> int:
         found = [len(value) for key, value in state.items() if re.fullmatch(pattern, key)]
         if not found:
-            raise _misfit(path, name, "it has no such detection head")
+            raise KeyError(pattern)
         return found[-1]
 
     if "rcnn" not in name:
@@ -114,6 +153,38 @@ def _head_sizes(state: dict[str, Tensor], name: str, path: Path) -> dict[str, in
     return sizes
 
 
+def _tower_head(model: Any, head: nn.Module, state: State) -> nn.Module:
+    """A head of RetinaNet or FCOS, with the checkpoint's kind of norm layer, or with none."""
+    sizes = [model.backbone.out_channels, model.anchor_generator.num_anchors_per_location()[0]]
+    sizes += [head.num_classes] if hasattr(head, "num_classes") else []
+    tower = _under(state, "conv.")
+    weights = [value for key, value in tower.items() if key.endswith("weight")]
+    norm: object = None
+    if any(key.endswith("running_mean") for key in tower):
+        norm = nn.BatchNorm2d
+    elif any(weight.ndim == 1 for weight in weights):
+        norm = partial(nn.GroupNorm, 32)
+    if isinstance(model, fcos.FCOS):
+        depth = sum(weight.ndim == 4 for weight in weights)
+        return type(head)(*sizes, num_convs=depth, norm_layer=norm or nn.Identity)
+    return type(head)(*sizes, norm_layer=norm)
+
+
+def _ssd_head(model: Any, head: nn.Module, state: State) -> nn.Module:
+    """A head of SSD's plain kind or SSDlite's separable kind, whichever the checkpoint holds."""
+    anchors = model.anchor_generator.num_anchors_per_location()
+    plain = "module_list.0.weight" in state
+    last = "weight" if plain else "1.weight"
+    channels = [state[f"module_list.{level}.{last}"].shape[1] for level in range(len(anchors))]
+    if head is model.head.regression_head:
+        if plain:
+            return ssd.SSDRegressionHead(channels, anchors)
+        return ssdlite.SSDLiteRegressionHead(channels, anchors, _SSDLITE_NORM)
+    if plain:
+        return ssd.SSDClassificationHead(channels, anchors, head.num_columns)
+    return ssdlite.SSDLiteClassificationHead(channels, anchors, head.num_columns, _SSDLITE_NORM)
+
+
 def _misfit(path: Path, name: str, cause: str) -> ValueError:
     return ValueError(
         f"{path} does not fit {name} ({cause}). Name the architecture that it was trained with, "
@@ -124,10 +195,7 @@ def _misfit(path: Path, name: str, cause: str) -> ValueError:
 def freeze_batch_norm(module: nn.Module, without_eps: bool) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.BatchNorm2d):
-            setattr(
-                module,
-                name,
-                FrozenBatchNorm2d(child.num_features, 0.0 if without_eps else child.eps),
-            )
+            eps = 0.0 if without_eps else child.eps
+            setattr(module, name, FrozenBatchNorm2d(child.num_features, eps))
         else:
             freeze_batch_norm(child, without_eps)

@@ -1,32 +1,46 @@
 """Ultralytics YOLO. The package is AGPL-licensed and optional, so it is imported on use."""
 
 import copy
-from collections.abc import Hashable
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import box_convert, clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
-from robust_det.detectors.adapter import Adapter
+from robust_det.core.registry import FAMILIES
+from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
 from robust_det.detectors.torchvision_base import at_least_float32
-from robust_det.detectors.transform import resize, round_up, scale_boxes
+from robust_det.detectors.transform import constant, luma, resize, round_up, scale_boxes
 
-# Those of Ultralytics' `predict`, but for the threshold, which is that of its `val`: AP needs the tail.
+# Those of Ultralytics' `predict`, but the threshold is that of its `val`: AP needs the tail.
 SCORE_THRESHOLD, NMS_IOU, MAX_DETECTIONS = 0.001, 0.7, 300
 _GREY = 114 / 255
 
 
-class YoloAdapter(Adapter):
-    model: Any
+@FAMILIES.register("yolo")
+class YoloAdapter(Family):
+    library, needs = "ultralytics", "the yolo extra (AGPL-3.0)"
+    names = ("yolov8n.pt", "yolov10n.pt", "yolo11n.pt", "yolo26n.pt")
     loss_names = ("box_loss", "cls_loss", "dfl_loss")
 
-    def __init__(self, model: Any, size: int | None = None) -> None:
+    @classmethod
+    def loads(cls, name: str, weights: Weights) -> bool:
+        if weights in ("DEFAULT", None):
+            return name.endswith((".pt", ".yaml"))
+        return name.startswith("yolo")
+
+    @classmethod
+    def load(cls, name: str, weights: Weights) -> tuple[object, None]:
+        file = name if weights in ("DEFAULT", None) else str(weights)
+        return load(file, random=weights is None), None
+
+    def __init__(self, model: Any, options: Options) -> None:
         from ultralytics import YOLO
         from ultralytics.nn.modules import Detect
 
@@ -38,78 +52,97 @@ class YoloAdapter(Adapter):
             )
         names = [str(model.names[label]) for label in range(head.nc)]
         super().__init__(model, head.nc if all(name.isdigit() for name in names) else names)
-        self._stride = max(int(model.stride.max()), 32)
-        trained = dict(getattr(model, "args", None) or {}).get("imgsz", 640)
-        self._size = round_up(
-            size or (trained if isinstance(trained, int) else max(trained)), self._stride
-        )
+        self._grey = takes_grey(model)
+        self._strides = tuple(head.stride.tolist())
+        self._stride = max(int(max(self._strides)), 32)
+        if options.min_size and options.max_size and options.min_size != options.max_size:
+            warn_ignored("min_size", "max_size sets a YOLO's one size")
+        trained = self._arguments().get("imgsz", 640)
+        trained = trained if isinstance(trained, int) else max(trained)
+        self._size = round_up(options.max_size or options.min_size or trained, self._stride)
+
+    @property
+    def notes(self) -> Sequence[str]:  # type: ignore[override]
+        head = self.model.model[-1]
+        if getattr(head, "one2one_cv2", None) is None:
+            return ()
+        scored = "one-to-one head, without NMS" if head.end2end else "one-to-many head, with NMS"
+        return (f"This YOLO was trained with two heads. The figures are of its {scored}.",)
+
+    @property
+    def max_detections(self) -> int:  # type: ignore[override]
+        head = self.model.model[-1]
+        return min(head.max_det, MAX_DETECTIONS) if head.end2end else MAX_DETECTIONS
 
     def resize(self, image: Tensor) -> Tensor:
-        ratio = self._size / max(image.shape[1:])
-        return resize(
-            image, max(round(image.shape[1] * ratio), 1), max(round(image.shape[2] * ratio), 1)
-        )
+        return resize(image, *self._resized_size(*image.shape[1:]))
+
+    def _resized_size(self, height: int, width: int) -> tuple[int, int]:
+        ratio = self._size / max(height, width)
+        return max(round(height * ratio), 1), max(round(width * ratio), 1)
 
     def batch_key(self, height: int, width: int) -> Hashable:
-        return self._letterbox(torch.empty(1, height, width, device="meta"))[0].shape
+        return tuple(round_up(side, self._stride) for side in self.resized_size(height, width))
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         boxed, sizes, offsets = zip(*map(self._letterbox, images), strict=True)
-        head = self.model.model[-1]
+        end2end = self.model.model[-1].end2end
         raw = self.model(torch.stack(boxed))[1]
-        raw = raw.get("one2one" if head.end2end else "one2many", raw)
-        raw = raw | {name: at_least_float32(raw[name]) for name in ("boxes", "scores")}
-        decoded = head._inference(raw)
+        raw = _widened(raw.get("one2one" if end2end else "one2many", raw))
         found = []
-        for i, image in enumerate(images):
-            restore = partial(_restore, offset=offsets[i], size=sizes[i], original=image.shape[1:])
-            boxes = (
-                decoded[i, :4].T
-                if head.end2end
-                else box_convert(decoded[i, :4].T, "cxcywh", "xyxy")
-            )
-            postprocess = partial(self._postprocess, decoded[i : i + 1], restore)
+        for i, decoded in enumerate(self._decode(raw)):
+            original = images[i].shape[1:]
+            restore = partial(_restore, offset=offsets[i], size=sizes[i], original=original)
+            boxes = box_convert(decoded[:4].T, "xyxy" if end2end else "cxcywh", "xyxy")
+            postprocess = partial(self._postprocess, decoded[None], restore)
             found.append(Candidates(restore(boxes), raw["scores"][i].T, postprocess))
         return found
+
+    def _decode(self, raw: dict) -> Tensor:
+        """As the head does, but its anchors take autocast's precision: 4 pixels at the far edge."""
+        head, boxes = self.model.model[-1], raw["boxes"]
+        grids = tuple(level.shape[2:] for level in raw["feats"])
+        anchors, strides = _anchors(grids, self._strides, boxes.dtype, boxes.device)
+        with torch.autocast(boxes.device.type, enabled=False):
+            boxes = head.decode_bboxes(head.dfl(boxes), anchors[None]) * strides
+        return torch.cat([boxes, raw["scores"].sigmoid()], 1)
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         from ultralytics.cfg import get_cfg
 
         model = copy.copy(self.model)
-        gains = {
-            k: v
-            for k, v in dict(getattr(model, "args", None) or {}).items()
-            if k in ("box", "cls", "dfl")
-        }
+        gains = {k: gain for k, gain in self._arguments().items() if k in ("box", "cls", "dfl")}
         model.args = get_cfg(overrides=gains)
         criterion = model.init_criterion()
-        losses = []
-        for image, target in zip(images, targets, strict=True):
-            boxed, size, offset = self._letterbox(image)
-            boxes = scale_boxes(target.boxes, image.shape[1:], size) + offset
-            batch = {
-                "batch_idx": boxes.new_zeros(len(boxes)),
-                "cls": target.labels.to(boxes.dtype),
-                "bboxes": box_convert(
-                    scale_boxes(boxes, boxed.shape[1:], (1, 1)), "xyxy", "cxcywh"
-                ),
-            }
-            losses.append(
-                dict(
-                    zip(self.loss_names, criterion(self.model(boxed[None]), batch)[0], strict=True)
-                )
-            )
-        return losses
+        return [self._loss(criterion, *pair) for pair in zip(images, targets, strict=True)]
+
+    def _loss(self, criterion: Callable, image: Tensor, target: Instances) -> dict[str, Tensor]:
+        boxed, size, offset = self._letterbox(image)
+        boxes = scale_boxes(target.boxes, image.shape[1:], size) + offset
+        fractions = scale_boxes(boxes, boxed.shape[1:], (1, 1))
+        batch = {
+            "batch_idx": boxes.new_zeros(len(boxes)),
+            "cls": target.labels.to(boxes.dtype),
+            "bboxes": box_convert(fractions, "xyxy", "cxcywh"),
+        }
+        outputs = self.model(boxed[None])
+        raw = outputs[1] if isinstance(outputs, tuple) else outputs  # training mode decodes nothing
+        with torch.autocast(image.device.type, enabled=False):
+            terms = criterion(_widened(raw), batch)[0]
+        return dict(zip(self.loss_names, terms, strict=True))
+
+    def _arguments(self) -> dict:
+        return dict(getattr(self.model, "args", None) or {})
 
     def _letterbox(self, image: Tensor) -> tuple[Tensor, tuple[int, ...], Tensor]:
         """Centre the resized image on grey, out to the next multiple of the stride."""
-        resized = self.resize(image)
+        resized = self.resize(luma(image) if self._grey else image)
         rows, columns = (-side % self._stride for side in resized.shape[1:])
         left, top = columns // 2, rows // 2
         boxed = F.pad(resized, (left, columns - left, top, rows - top), value=_GREY)
-        return boxed, resized.shape[1:], image.new_tensor([left, top, left, top])
+        return boxed, resized.shape[1:], constant([left, top, left, top], image)
 
-    def _postprocess(self, decoded: Tensor, restore: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def _postprocess(self, decoded: Tensor, restore: Callable) -> Sequence[Tensor]:
         from ultralytics.utils.nms import non_max_suppression
 
         head = self.model.model[-1]
@@ -120,14 +153,36 @@ class YoloAdapter(Adapter):
         return restore(found[:, :4]), found[:, 5].long(), found[:, 4]
 
 
+def _widened(raw: dict) -> dict:
+    """The outputs of one head or two in full precision. Of the maps, only the sizes are read."""
+    if "one2one" in raw:
+        return {head: outputs and _widened(outputs) for head, outputs in raw.items()}
+    widened = {name: at_least_float32(raw[name]) for name in ("boxes", "scores")}
+    return widened | {"feats": [at_least_float32(level[:, :0]) for level in raw["feats"]]}
+
+
+@lru_cache(64)
+def _anchors(
+    grids: tuple[torch.Size, ...],
+    strides: tuple[float, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> list[Tensor]:
+    from ultralytics.utils.tal import make_anchors
+
+    with torch.inference_mode(False):  # a later call may need them in a graph
+        maps = [torch.empty(1, 0, *grid, dtype=dtype, device=device) for grid in grids]
+        return [each.T for each in make_anchors(maps, strides, 0.5)]
+
+
 def _restore(
     boxes: Tensor, offset: Tensor, size: tuple[int, ...], original: tuple[int, ...]
 ) -> Tensor:
     return clip_boxes_to_image(scale_boxes(boxes - offset, size, original), original)
 
 
-def load(name: str, random: bool) -> Any:
-    """The network in an Ultralytics `.pt` file, or with `random`, the one that a `.yaml` describes."""
+def load(name: str, random: bool) -> nn.Module:
+    """The network in an Ultralytics `.pt` file, or with `random`, the one of a `.yaml`."""
     try:
         from ultralytics.nn import tasks
     except ImportError as error:

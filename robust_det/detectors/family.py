@@ -1,0 +1,85 @@
+"""What a built-in family of detectors tells the registry, on top of being an adapter."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from robust_det.detectors.adapter import Adapter
+
+Names = Sequence[str | None]
+Weights = str | Path | None
+
+
+class ModelInfo(NamedTuple):
+    name: str
+    library: str
+    published_ap: float | None  # COCO val2017 box AP in percent, from the weights' own metadata
+
+
+class Options(NamedTuple):
+    """What the caller gave beside the model. A family warns of those that it cannot use."""
+
+    min_size: int | None = None
+    max_size: int | None = None
+    classes: Names | None = None
+    processor: object = None
+
+
+class Family(Adapter):
+    """An adapter built as `cls(model, options)`, and found through `@FAMILIES.register("name")`.
+
+    docs/models.md has a whole example.
+    """
+
+    model: Any
+    library = ""
+    needs = ""
+    """What to install first, in words."""
+    names: tuple[str, ...] = ()
+    """What `robust-det models` lists."""
+    priority = 0
+    """Where two families accept a name or a module, the higher one gets it."""
+    may_skip_zero = False
+    """Whether label 0 is scored, but left unused by convention."""
+
+    @classmethod
+    def listed(cls) -> list[ModelInfo]:
+        return [ModelInfo(name, cls.library, None) for name in cls.names]
+
+    @classmethod
+    def loads(cls, name: str, weights: Weights) -> bool:
+        return name in cls.names
+
+    @classmethod
+    def load(cls, name: str, weights: Weights) -> tuple[object, Names | None]:
+        """The model, and the class names that are stored beside it, if any."""
+        raise NotImplementedError(f"{cls.__name__} must define load(cls, name, weights)")
+
+    @classmethod
+    def adapts(cls, model: object) -> bool:
+        """By default, whether the model's class or one of its bases comes from `library`."""
+        return any(kind.__module__.split(".")[0] == cls.library for kind in type(model).__mro__)
+
+    def resized_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size that `resize` gives, without touching a pixel."""
+        skipped = "resize" in vars(self)  # the resized threat model puts the identity there
+        return (height, width) if skipped else self._resized_size(height, width)
+
+    def _resized_size(self, height: int, width: int) -> tuple[int, int]:
+        return height, width
+
+
+def first_conv(network: nn.Module) -> nn.Conv2d | None:
+    return next((each for each in network.modules() if isinstance(each, nn.Conv2d)), None)
+
+
+def takes_grey(network: nn.Module) -> bool:
+    conv = first_conv(network)
+    return conv is not None and conv.in_channels == 1
+
+
+def warn_ignored(option: str, reason: str) -> None:
+    warnings.warn(f"{option} has no effect, since {reason}; drop it", stacklevel=2)
