@@ -42,7 +42,7 @@ def _settled(model, run):
     return model.eval()
 
 
-def _arranged(model):
+def arranged(model):
     for name, module in model.named_modules():
         if isinstance(module, nn.Conv2d) and name.startswith(("head.", "rpn.head.conv")):
             nn.init.kaiming_normal_(module.weight, a=3 if "regression" in name else 0)
@@ -54,11 +54,14 @@ def torchvision_model(name):
     options = {"score_thresh": 0.01} if "rcnn" not in name else _RCNN | {"box_detections_per_img": 8}
     options |= {} if name.startswith("ssd") else _SIZES
     model = get_model(name, weights=None, weights_backbone=None, num_classes=4, **options)
-    if name == "ssd300_vgg16":
-        model.transform.fixed_size = (96, 96)
-        for layer in (model.backbone.extra[3][2], model.backbone.extra[4][2]):
-            layer.padding = (1, 1)  # so that it accepts so small an image
-    return _arranged(model)
+    return arranged(for_small_images(model) if name == "ssd300_vgg16" else model)
+
+
+def for_small_images(ssd):
+    ssd.transform.fixed_size = (96, 96)
+    for layer in (ssd.backbone.extra[3][2], ssd.backbone.extra[4][2]):
+        layer.padding = (1, 1)  # so that it accepts so small an image
+    return ssd
 
 
 def _small_backbone(**options):
@@ -73,13 +76,13 @@ def small_faster_rcnn(classes=4):
     options = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.25], "rpn_anchor_generator": anchors}
     model = detection.FasterRCNN(_small_backbone(), 91, **options, **_RCNN, **_SIZES)
     model.roi_heads.box_predictor = detection.faster_rcnn.FastRCNNPredictor(1024, classes)
-    return _arranged(model)
+    return arranged(model)
 
 
 def small_retinanet(classes=4):
     torch.manual_seed(0)
     anchors = AnchorGenerator(((16, 24), (40, 56), (72, 96)), ((0.7, 1.4),) * 3)
-    return _arranged(
+    return arranged(
         detection.RetinaNet(_small_backbone(), classes, anchor_generator=anchors, score_thresh=0.01, **_SIZES)
     )
 
@@ -129,13 +132,31 @@ def hugging_face_model(name, **labels):
     return _settled(model, lambda: model(**pixels)), processor
 
 
-def yolo_model(name):
+def yolo_model(name, channels=3):
     from ultralytics.nn.tasks import DetectionModel
 
     torch.manual_seed(0)
-    model = DetectionModel(name.replace(".pt", ".yaml"), nc=4, verbose=False)
+    model = DetectionModel(name.replace(".pt", ".yaml"), ch=channels, nc=4, verbose=False)
     for key, module in model.model[-1].named_modules():
         if isinstance(module, nn.Conv2d) and module.bias is not None and "cv3" in key:
             nn.init.constant_(module.bias, -4)
     model.args = {"imgsz": 128}
-    return _settled(model, lambda: model(torch.stack([photo(n, 96, 128) for n in range(3)])))
+    return _settled(model, lambda: model(torch.stack([photo(n, 96, 128)[:channels] for n in range(3)])))
+
+
+def with_one_channel(model):
+    """The same network, with a first layer that takes grey images."""
+    stem = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    stem.in_channels, stem.weight = 1, nn.Parameter(stem.weight.sum(1, keepdim=True))
+    for module in model.modules():
+        if getattr(module, "num_channels", None) == 3:
+            module.num_channels = 1
+    return model
+
+
+def assert_same_detections(ours, theirs):
+    ours = {name: torch.from_numpy(value) for name, value in ours.items()}
+    assert len(ours["scores"]) == len(theirs["scores"]) >= 5
+    for index in theirs["scores"].argsort(descending=True)[:20]:  # near ties may come in either order
+        twins = (ours["labels"] == theirs["labels"][index]) & ((ours["scores"] - theirs["scores"][index]).abs() < 1e-4)
+        assert ((ours["boxes"][twins] - theirs["boxes"][index]).abs().amax(1) < 0.02).any()

@@ -104,10 +104,9 @@ def report(flags: Flags, command: str) -> int:
 def models(flags: Flags, command: str) -> int:
     from tabulate import tabulate
 
-    from robust_det.detectors import list_models
+    from robust_det.detectors.registry import list_models, needs
 
-    needs = {"transformers": "the hf extra", "ultralytics": "the yolo extra (AGPL-3.0)"}
-    rows = [(each.name, each.published_ap, needs.get(each.library)) for each in list_models()]
+    rows = [(each.name, each.published_ap, needs(each)) for each in list_models()]
     print(tabulate(rows, ["model", "COCO AP", "needs"], "plain", floatfmt=".1f"))
     print(
         "\nAlso: other ids and folders of these Hugging Face architectures, Ultralytics .pt files,"

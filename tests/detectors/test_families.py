@@ -1,17 +1,30 @@
 """What holds for every detector that `robust-det models` lists, and for the ones that users assemble."""
 
 import copy
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
+import robust_det
 import torch
 from art.attacks.evasion import ProjectedGradientDescent
+from PIL import Image
 from robust_det import check_adapter, list_models
 from robust_det.attacks import APGD
 from robust_det.core.registry import OBJECTIVES
+from robust_det.detectors.registry import load_adapter, needs
 from torchvision.ops import box_iou
 
+import toy
 import zoo
+from zoo import assert_same_detections
 
 BUILDERS = {"torchvision": zoo.torchvision_model, "transformers": zoo.hugging_face_model, "ultralytics": zoo.yolo_model}
 MODELS = {info.name: (info.library, lambda info=info: BUILDERS[info.library](info.name)) for info in list_models()}
@@ -34,14 +47,6 @@ def own_detections(library, model, image, folder):
     return {"boxes": found.xyxy, "labels": found.cls.long(), "scores": found.conf}
 
 
-def assert_same_detections(ours, theirs):
-    ours = {name: torch.from_numpy(value) for name, value in ours.items()}
-    assert len(ours["scores"]) == len(theirs["scores"]) >= 5
-    for index in theirs["scores"].argsort(descending=True)[:20]:  # near ties may come in either order
-        twins = (ours["labels"] == theirs["labels"][index]) & ((ours["scores"] - theirs["scores"][index]).abs() < 1e-4)
-        assert ((ours["boxes"][twins] - theirs["boxes"][index]).abs().amax(1) < 0.02).any()
-
-
 def snapshot(module):
     flags = [each.training for each in module.modules()], [(p.requires_grad, p.grad) for p in module.parameters()]
     return flags, [float(value.double().sum()) for value in module.state_dict().values()]
@@ -60,6 +65,8 @@ def test_family(name, make, tmp_path):
     before, detector = snapshot(network.train()), make(model)
 
     assert_same_detections(detector.predict(x)[0], theirs)
+    cap = load_adapter(model).max_detections
+    assert len(theirs["scores"]) == cap if library == "transformers" else len(theirs["scores"]) <= cap
     for objective in ("training", smooth_objective):
         detector.set_params(objective=objective)
         attack = ProjectedGradientDescent(detector, eps=2e-5, eps_step=2e-5, max_iter=1, verbose=False)
@@ -83,14 +90,26 @@ def smooth_objective(candidates, target):
     "name", ["small_faster_rcnn", "fcos_resnet50_fpn", "facebook/detr-resnet-50", "PekingU/rtdetr_r18vd", "yolo26n.pt"]
 )
 def test_each_kind_of_adapter_conforms_and_takes_every_objective(name, make):
-    detector = make(MODELS[name][1]())
+    model = zoo.with_fixed_proposals(MODELS[name][1]())
+    if "rtdetr" in name:  # objectives weigh scores by overlaps without a gradient, and its random boxes move wildly
+        for key, weight in model[0].named_parameters():
+            if "bbox" in key:
+                weight.data *= 0.1
+    detector = make(model)
     x, y = [zoo.photo().numpy()], [{"boxes": [[10, 8, 45, 50]], "labels": [1]}]
+
+    def rises(objective, eps):
+        attack = APGD(detector, eps, steps=1, objective=objective, keep="objective", quantize=False)
+        (attacked,) = attack.generate(x, y)
+        assert np.abs(attacked - x[0]).max() <= eps + 1e-7
+        return detector.compute_loss([attacked], y) > detector.compute_loss(x, y)
+
     assert check_adapter(detector, [zoo.photo()]) == []
     for objective in OBJECTIVES:
-        (attacked,) = APGD(detector, 1 / 255, steps=1, objective=objective, keep="objective").generate(x, y)
-        assert np.abs(attacked - x[0]).max() <= 1 / 255 + 1e-6
         detector.set_params(objective=objective)
         assert np.abs(detector.loss_gradient(x, y)[0]).sum() > 0
+        # A long step can reorder the candidates, and a short one is lost in float32.
+        assert any(rises(objective, eps) for eps in (1e-4, 1e-5, 1e-3, 1e-6)), objective
     detector.set_params(objective="training")
     assert np.isfinite(detector.loss_gradient(x, [{"boxes": [], "labels": []}])[0]).all()
 
@@ -151,3 +170,202 @@ def test_the_registry_has_all_of_torchvision_with_its_published_ap():
     published = {info.name: info.published_ap for info in list_models() if info.library == "torchvision"}
     assert len(published) == 12
     assert (published["fasterrcnn_resnet50_fpn"], published["retinanet_resnet50_fpn"]) == (37.0, 36.4)
+
+
+def test_the_list_says_what_each_model_needs():
+    extras = {info.library: needs(info) for info in list_models()}
+    assert extras == {"torchvision": "", "transformers": "the hf extra", "ultralytics": "the yolo extra (AGPL-3.0)"}
+
+
+def test_a_new_family_is_one_new_file(tmp_path):
+    package = shutil.copytree(Path(robust_det.__file__).parent, tmp_path / "robust_det")
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    (package / "detectors" / "grid.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
+    script = """
+import torch
+from robust_det import RobustDetector, list_models
+assert ("grid-tiny", "grid", None) in list_models()
+named = RobustDetector("grid-tiny", device="cpu")
+for detector in (named, RobustDetector(named.model, device="cpu")):
+    assert len(detector.predict([torch.rand(3, 32, 32)])[0]["boxes"])
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+
+
+KINDS = ["small_retinanet", "facebook/detr-resnet-50", "yolov8n.pt"]
+HUGGING_FACE = [name for name, (library, _) in MODELS.items() if library == "transformers"]
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("resizes", [True, False])
+def test_equal_batch_keys_mean_equal_inputs(name, resizes):
+    adapter, seen = load_adapter(MODELS[name][1]()), []
+    if not resizes:
+        adapter.resize = lambda image: image
+    stem = next(module for module in adapter.model.modules() if isinstance(module, torch.nn.Conv2d))
+    stem.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[2:]))
+    for size in [(72, 100), (95, 127), (130, 41)]:
+        with torch.no_grad():
+            adapter.candidates([torch.rand(3, *size)])
+        assert adapter.batch_key(*size) == seen[-1]
+
+
+def on_canvas(name, size):
+    model, processor = zoo.hugging_face_model(name)
+    return model, type(processor)(size=size, do_pad=True, pad_size={"height": 128, "width": 128})
+
+
+def processed(processor, image, box):
+    """The inputs and labels that transformers trains on."""
+    x1, y1, x2, y2 = box
+    notes = [{"bbox": [x1, y1, x2 - x1, y2 - y1], "category_id": 2, "area": 1, "iscrowd": 0}]
+    pixels = (image * 255).round().byte()
+    return processor(images=pixels, annotations={"image_id": 0, "annotations": notes}, return_tensors="pt")
+
+
+@pytest.mark.parametrize("name", HUGGING_FACE)
+def test_boxes_and_loss_on_a_canvas_are_those_of_training(name, make):
+    model, processor = on_canvas(name, {"max_height": 128, "max_width": 128})
+    image, box = zoo.photo(1, 64, 128), [20, 10, 100, 50]
+    inputs = processed(processor, image, box)
+    if "yolos" in name:
+        del inputs["pixel_mask"]
+    with torch.no_grad():
+        outputs = model(**inputs)
+    (theirs,) = processor.post_process_object_detection(outputs, threshold=0.0, target_sizes=[(128, 128)])
+    detector = make((model, processor))
+    assert_same_detections(detector.predict([image])[0], theirs)
+    loss = detector.compute_loss([image.numpy()], [{"boxes": [box], "labels": [2]}])
+    assert loss == pytest.approx(outputs.loss.item(), rel=1e-3)
+    assert "128x128" in load_adapter((model, processor)).notes[0]
+
+
+@pytest.mark.parametrize("size", [{"max_height": 128, "max_width": 128}, {"shortest_edge": 48, "longest_edge": 128}])
+@pytest.mark.parametrize("limits", [{}, {"min_size": 96}, {"max_size": 64}])
+def test_a_model_that_learnt_a_box_on_a_canvas_finds_it_at_any_size(size, limits):
+    model, processor = on_canvas("facebook/detr-resnet-50", size)
+    image, box = zoo.photo(1, 100, 200), [30.0, 10, 150, 80]
+    last = model.bbox_predictor.layers[-1]
+    last.weight.data.zero_()
+    last.bias.data = processed(processor, image, box)["labels"][0]["boxes"][0].logit()
+    adapter = load_adapter((model, processor), **limits)
+    for found in adapter.candidates([image]):
+        assert found.boxes[0].tolist() == pytest.approx(box, abs=0.1)
+        assert found.detections().boxes[0].tolist() == pytest.approx(box, abs=0.1)
+
+
+def grey_model(name):
+    if name == "yolov8n.pt":
+        return zoo.yolo_model(name, channels=1)
+    model = MODELS[name][1]()
+    if isinstance(model, tuple):
+        model[1].image_mean, model[1].image_std = [0.4], [0.3]
+        return zoo.with_one_channel(model[0]), model[1]
+    model.transform.image_mean, model.transform.image_std = [0.4], [0.3]
+    return zoo.with_one_channel(model)
+
+
+@pytest.mark.parametrize("name", [*KINDS, "small_faster_rcnn", "hustvl/yolos-tiny", "PekingU/rtdetr_r18vd"])
+def test_a_one_channel_model_gets_the_luma(name, make):
+    library, model, colour = MODELS[name][0], grey_model(name), zoo.photo(1, 96, 96)
+    pixels = Image.fromarray((colour * 255).round().byte().permute(1, 2, 0).numpy())
+    grey = torch.from_numpy(np.array(pixels.convert("F")))[None] / 255
+    detector = make(model)
+    scores = [detector.predict([image])[0]["scores"][:5] for image in (colour, grey.expand(3, -1, -1))]
+    np.testing.assert_allclose(*scores, atol=1e-4)
+    gradient = detector.loss_gradient([colour.numpy()], [zoo.target()])[0]
+    assert np.abs(gradient).sum((1, 2)) / np.abs(gradient).sum() == pytest.approx([0.299, 0.587, 0.114], abs=1e-3)
+    if library != "ultralytics":
+        with torch.no_grad():
+            theirs = own_detections(library, model, colour[:1], None)
+        assert_same_detections(detector.predict([colour[[0, 0, 0]]])[0], theirs)
+
+
+def test_one_channel_with_three_means_is_refused():
+    model, processor = zoo.hugging_face_model("facebook/detr-resnet-50")
+    for given in ((zoo.with_one_channel(model), processor), zoo.with_one_channel(zoo.small_retinanet())):
+        with pytest.raises(ValueError, match=r"one channel.*image_mean"):
+            load_adapter(given)
+
+
+def test_a_yolo_with_two_heads_says_which_is_scored(make):
+    assert not load_adapter(zoo.yolo_model("yolov8n.pt")).notes
+    model, image = zoo.yolo_model("yolo26n.pt"), zoo.photo(1, 96, 128)
+    for model.end2end, head in ((False, "one-to-many"), (True, "one-to-one")):
+        assert head in load_adapter(model).notes[0]
+    with torch.no_grad():
+        theirs = model(image[None])[0][0, :10, 4]
+    np.testing.assert_allclose(make(model).predict([image])[0]["scores"][:10], theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["yolov8n.pt", "yolo26n.pt"])
+def test_autocast_does_not_move_yolos_boxes(name):
+    model, image = zoo.yolo_model(name), zoo.photo(1, 32, 1280)
+    for tower in model.model[-1].cv2:  # boxes that no precision of the network changes
+        tower[-1].weight.data.zero_()
+        tower[-1].bias.data = torch.randint(1, 9, tower[-1].bias.shape) / 8
+    adapter = load_adapter(model, max_size=1280)
+    with torch.no_grad():
+        with torch.autocast("cpu", torch.bfloat16):
+            (half,) = adapter.candidates([image])
+        (full,) = adapter.candidates([image])
+    assert torch.equal(half.boxes, full.boxes)
+
+
+def test_features_are_the_backbones():
+    model, images = zoo.small_retinanet(), [zoo.photo(0), zoo.photo(1)]
+    wanted = model.backbone(model.transform(images)[0].tensors).values()
+    torch.testing.assert_close(load_adapter(model).features(images)[1], [level[1] for level in wanted])
+
+
+def test_class_names_never_shift_by_one():
+    three = ["a", "b", "c"]
+    for name in ("small_faster_rcnn", "small_retinanet"):
+        model = MODELS[name][1]()
+        assert load_adapter(model, classes=three).classes == [None, *three]
+        with pytest.raises(ValueError, match="3 class names for a model with 4"):
+            load_adapter(model, classes=["__background__", "a", "b"])
+    for name in ("facebook/detr-resnet-50", "yolov8n.pt"):
+        with pytest.raises(ValueError, match="list of 4, from label 0 on"):
+            load_adapter(MODELS[name][1](), classes=three)
+
+
+def test_a_callers_adapter_keeps_its_names():
+    mine = toy.Toy(classes=["red", "green"])
+    assert load_adapter(mine, classes=["a", "b"]).classes == ["a", "b"]
+    assert mine.classes == ["red", "green"]
+
+
+@pytest.mark.parametrize("name", [*KINDS, "PekingU/rtdetr_r18vd"])
+def test_a_size_that_has_no_effect_is_warned_of(name):
+    with pytest.warns(UserWarning, match="_size has no effect"):
+        load_adapter(MODELS[name][1](), min_size=128, max_size=64)
+
+
+def test_a_processor_that_has_no_effect_is_warned_of():
+    with pytest.warns(UserWarning, match="processor has no effect"):
+        load_adapter((zoo.small_retinanet(), object()))
+
+
+def test_only_keys_that_matter_are_reported(tmp_path, caplog, monkeypatch):
+    from safetensors.torch import load_file, save_file
+
+    for part in zoo.hugging_face_model("facebook/detr-resnet-50"):
+        part.save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    state = {key: value.clone() for key, value in state.items()}
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+
+    def load_with(key):
+        save_file(state | {key: torch.zeros(1)}, tmp_path / "model.safetensors")
+        return load_adapter(tmp_path)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        load_with("norm.num_batches_tracked")
+    with pytest.warns(UserWarning, match="does not use spare"):
+        load_with("spare.weight")
+    with pytest.raises(ValueError, match="no weights that fit class_labels_classifier"):
+        load_with("class_labels_classifier.bias")
+    assert "LOAD REPORT" not in caplog.text

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from robust_det.detectors.transform import DetectionTransform
+from robust_det.detectors.transform import DetectionTransform, normalize, scale_boxes
 from torchvision import tv_tensors
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
@@ -48,6 +48,7 @@ def modes():
 def test_every_mode_resizes_as_torchvisions_eager_mode(modes, height, width):
     image = torch.linspace(0, 1, height * width).view(1, height, width)
     wanted, _ = GeneralizedRCNNTransform(800, 1333, MEAN, STD).eval().resize(image)
+    assert modes["eager"].transform.resized_size(height, width) == wanted.shape[1:]
     for name, resize in modes.items():
         resized = resize(image)
         assert resized.shape == wanted.shape, name
@@ -70,3 +71,31 @@ def test_tv_images_keep_their_flag(flag):
     batch, _ = DetectionTransform(50, 80, MEAN, STD)([image])
     assert image.requires_grad == batch.requires_grad == flag
     assert torch.equal(image, torch.ones(3, 20, 30))
+
+
+@pytest.mark.parametrize("prepare", [lambda module: module, torch.jit.script], ids=["eager", "script"])
+def test_a_grey_image_is_not_changed_by_taking_its_luma(prepare):
+    image = torch.rand(1, 40, 70)
+    batch, _ = prepare(DetectionTransform(50, 80, [0.4], [0.2], grey=True))([image.expand(3, -1, -1)])
+    assert torch.equal(batch, GeneralizedRCNNTransform(50, 80, [0.4], [0.2]).eval()([image])[0].tensors)
+
+
+def test_constants_are_uploaded_once_and_serve_any_mode(device, monkeypatch):
+    def run(x):
+        return normalize(x, [0.11], [0.37]).sum() + scale_boxes(x, (7, 11), (13, 17)).sum()
+
+    x = torch.rand(1, 2, 4, device=device, requires_grad=True)
+    with torch.inference_mode():
+        run(x)
+    monkeypatch.setattr(torch, "tensor", None)
+    run(x).backward()
+
+
+def test_exporting_leaves_no_fake_constant_behind():
+    class Normalize(torch.nn.Module):
+        def forward(self, image):
+            return normalize(image, [0.13], [0.29])
+
+    image = torch.rand(1, 4, 4)
+    exported = torch.export.export(Normalize(), (image,)).module()
+    assert torch.equal(exported(image), Normalize()(image))

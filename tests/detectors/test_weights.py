@@ -1,13 +1,16 @@
 import argparse
 import hashlib
 import io
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from robust_det.core.download import download
 from robust_det.detectors.weights import read_checkpoint
-from torchvision.models import get_model, get_model_weights
+from torch import nn
+from torchvision.models import WeightsEnum, get_model, get_model_weights
+from torchvision.models.detection import faster_rcnn, fcos, mask_rcnn, retinanet, ssd, ssdlite
 from torchvision.ops import FrozenBatchNorm2d
 
 import zoo
@@ -46,6 +49,82 @@ def test_a_checkpoint_gives_the_model_that_saved_it(name, make, tmp_path):
     torch.testing.assert_close(ours, wanted, check_device=False)
     with pytest.raises(ValueError, match="does not fit fcos_resnet50_fpn"):
         make("fcos_resnet50_fpn", weights=tmp_path / "file.pth")
+
+
+def box_predictor(model):
+    model.roi_heads.box_predictor = faster_rcnn.FastRCNNPredictor(1024, 3)
+
+
+def both_predictors(model):
+    box_predictor(model)
+    model.roi_heads.mask_predictor = mask_rcnn.MaskRCNNPredictor(256, 64, 3)
+
+
+def class_head(kind, *sizes, **options):
+    return lambda model: setattr(model.head, "classification_head", kind(*sizes, **options))
+
+
+GROUP_NORM, LITE_NORM = partial(nn.GroupNorm, 32), partial(nn.BatchNorm2d, eps=0.001, momentum=0.03)
+LITE, LITE_SIZES = "ssdlite320_mobilenet_v3_large", ([672, 480, 512, 256, 256, 128], [6] * 6, 3)
+VGG_SIZES = [512, 1024, 512, 256, 256, 256], [4, 6, 6, 6, 4, 4], 3
+NEW_HEADS = [
+    (SMALL, box_predictor),
+    ("maskrcnn_resnet50_fpn", box_predictor),
+    ("maskrcnn_resnet50_fpn_v2", both_predictors),
+    ("keypointrcnn_resnet50_fpn", box_predictor),
+    ("retinanet_resnet50_fpn", class_head(retinanet.RetinaNetClassificationHead, 256, 9, 3, norm_layer=GROUP_NORM)),
+    ("retinanet_resnet50_fpn_v2", class_head(retinanet.RetinaNetClassificationHead, 256, 9, 3)),
+    ("fcos_resnet50_fpn", class_head(fcos.FCOSClassificationHead, 256, 1, 3, 2, norm_layer=nn.Identity)),
+    ("ssd300_vgg16", class_head(ssd.SSDClassificationHead, *VGG_SIZES)),
+    (LITE, class_head(ssdlite.SSDLiteClassificationHead, *LITE_SIZES, LITE_NORM)),
+    (LITE, class_head(ssd.SSDClassificationHead, *LITE_SIZES)),
+]
+
+
+def quick(model, name):
+    """With less to compute, and the same weights."""
+    model.transform.min_size = (64,)
+    if "rcnn" in name:
+        model.rpn._post_nms_top_n["testing"] = 8
+        model.roi_heads.mask_roi_pool = model.roi_heads.keypoint_roi_pool = None
+    return zoo.for_small_images(model) if name == "ssd300_vgg16" else model
+
+
+def assert_loads_as(stock, name, make, folder, dtype=torch.float32, channels=3):
+    stock.eval().to(dtype)
+    torch.save(stock.state_dict(), folder / "file.pth")
+    stock.float()
+    detector = make(name, weights=folder / "file.pth")
+    (folder / "file.pth").unlink()
+    for model in (stock, detector.model):
+        getattr(quick(model, name), "roi_heads", model).score_thresh = 0.0
+    image = zoo.photo() if channels == 3 else zoo.photo()[[0, 0, 0]]
+    with torch.no_grad():
+        zoo.assert_same_detections(detector.predict([image])[0], stock([image[:channels]])[0])
+
+
+@pytest.mark.parametrize(("name", "replace"), NEW_HEADS, ids=[name for name, _ in NEW_HEADS])
+def test_a_coco_model_with_a_new_head(name, replace, make, tmp_path):
+    torch.manual_seed(0)
+    stock = get_model(name, weights=None, weights_backbone=None)
+    replace(stock)
+    assert_loads_as(zoo.arranged(quick(stock, name)), name, make, tmp_path)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [(SMALL, torch.float16), (LITE, torch.bfloat16)])
+def test_a_model_from_imagenet_saved_in_half_precision(name, dtype, make, tmp_path, monkeypatch):
+    imagenet = get_model("mobilenet_v3_large").state_dict()
+    monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: imagenet)
+    torch.manual_seed(0)
+    stock = get_model(name, weights=None, weights_backbone="IMAGENET1K_V1", num_classes=3)
+    assert_loads_as(zoo.arranged(quick(stock, name)), name, make, tmp_path, dtype)
+
+
+def test_a_one_channel_checkpoint_says_what_it_assumes(make, tmp_path):
+    stock = zoo.with_one_channel(zoo.torchvision_model(LITE))
+    stock.transform.image_mean = stock.transform.image_std = [0.5]
+    with pytest.warns(UserWarning, match=r"image_mean=\[0.5\]"):
+        assert_loads_as(stock, LITE, make, tmp_path, channels=1)
 
 
 def test_published_weights_by_name_and_by_path_are_torchvisions(server, make, tmp_path, monkeypatch):
