@@ -8,9 +8,10 @@ from scipy import sparse
 from robust_det.metrics.matching import IGNORED_SHIFT, THRESHOLDS, Matches
 
 _RECALLS = np.linspace(0, 1, 101)
+_ALWAYS_IGNORED = ((1 << len(THRESHOLDS)) - 1) << IGNORED_SHIFT
 
 Precision = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
-"""The precision at each hit, from the hits and the detections down to it, and a threshold's index."""
+"""Precision at each hit, from the hits and the detections down to it, and a threshold's index."""
 
 
 def _precision(true: np.ndarray, counted: np.ndarray, _threshold: int) -> np.ndarray:
@@ -40,6 +41,8 @@ def class_ap(
     labels, scores, bits, objects = map(np.concatenate, zip(*matches, strict=True))
     images = _image_indices([each.labels for each in matches])
     object_images = _image_indices([each.objects for each in matches])
+    matters = bits != _ALWAYS_IGNORED
+    labels, scores, bits, images = (column[matters] for column in (labels, scores, bits, images))
 
     per_class = {}
     for label in np.unique(objects).tolist():

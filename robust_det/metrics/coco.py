@@ -1,6 +1,5 @@
 """COCO's 12 figures, equal to pycocotools', from one image at a time."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from robust_det.core.instances import Instances
 from robust_det.metrics.ap import class_ap
 from robust_det.metrics.matching import (
+    IGNORED_SHIFT,
     MAX_DETECTIONS,
     THRESHOLDS,
     Matches,
@@ -21,6 +21,7 @@ NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs
 _SIZES = ("", "s", "m", "l")  # as the names end
 _AREA_RANGES = np.array([[0, 1e5], [0, 32], [32, 96], [96, 1e5]]) ** 2
 _AT_50, _AT_75 = 0, 5  # in THRESHOLDS
+_BITS_SET = np.array([bits.bit_count() for bits in range(1 << len(THRESHOLDS))])
 
 
 def id_order(ids: Sequence[int | str]) -> list[int]:
@@ -83,9 +84,9 @@ class CocoMetrics:
     def _recall(self, matches: list[Matches], cap: int) -> float:
         """The mean over classes and thresholds, from each image's best `cap` of each class."""
         labels, _, bits, objects = map(np.concatenate, zip(*matches, strict=True))
-        within_cap = np.concatenate(self._ranks) < cap
-        hits = Counter[int]()
-        for threshold in range(len(THRESHOLDS)):
-            hits.update(labels[within_cap & (bits >> threshold & 1 == 1)].tolist())
-        recalls = [hits[label] / count for label, count in Counter(objects.tolist()).items()]
-        return float(np.mean(recalls)) / len(THRESHOLDS)
+        hit_bits = bits % (1 << IGNORED_SHIFT)
+        rows = np.flatnonzero((hit_bits > 0) & (np.concatenate(self._ranks) < cap))
+        labels, hits = labels[rows], _BITS_SET[hit_bits[rows]]
+        classes, counts = np.unique(objects, return_counts=True)
+        recalls = np.bincount(classes.searchsorted(labels), hits, len(classes)) / counts
+        return float(recalls.mean()) / len(THRESHOLDS)

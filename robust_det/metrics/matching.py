@@ -15,6 +15,8 @@ IGNORED_SHIFT = len(THRESHOLDS)
 MAX_DETECTIONS = 100
 FATES = ("kept", "mislabelled", "mislocalised", "vanished")
 
+_NAMES = np.array([*FATES, "ignored", "fabricated"], object)
+_KEPT, _MISLABELLED, _MISLOCALISED, _VANISHED, _IGNORED, _FABRICATED = range(len(_NAMES))
 _EVERY_THRESHOLD = (1 << len(THRESHOLDS)) - 1
 _ANY_AREA = np.array([[-np.inf, np.inf]])
 _ON_OBJECT = 0.5  # IoU
@@ -139,26 +141,8 @@ def fates(
     "mislabelled" on an object of another class, "mislocalised" near an object of its class that
     would else have vanished, and otherwise "fabricated".
     """
-    iou = _overlaps(found, truth)
-    same = _same_class(found, truth)
-    crowd = np.arange(iou.shape[1]) >= len(truth)
-    on = iou >= _ON_OBJECT
-
-    objects = np.where(crowd, "ignored", "vanished").astype(object)
-    detections = np.full(len(found), "fabricated", object)
-    for fate, pairs in (
-        ("kept", on & same & ~crowd),
-        ("ignored", on & same & crowd),
-        ("mislabelled", on & ~same & ~crowd),
-        ("mislocalised", (iou >= _NEAR_OBJECT) & same),
-    ):
-        undecided = objects == "vanished"
-        pairs &= (detections == "fabricated")[:, None]
-        if fate == "mislocalised":
-            pairs &= undecided
-        detections[pairs.any(1)] = fate
-        objects[pairs.any(0) & undecided] = fate
-    return objects[~crowd], detections
+    objects, detections = _fate_indices(found, truth)
+    return _NAMES[objects], _NAMES[detections]
 
 
 def count_fates(
@@ -183,13 +167,42 @@ def count_fates(
     """
     before = before[before.scores >= threshold]
     after = after[after.scores >= threshold]
-    objects_before, _ = fates(before, truth)
-    objects_after, detections = fates(after, truth)
+    found_before = (_overlaps(before, truth) >= _ON_OBJECT) & _same_class(before, truth)
+    kept_before = found_before.any(0)[: len(truth)]
+    objects, detections = _fate_indices(after, truth)
 
-    counts = Counter(objects_after[objects_before == "kept"].tolist())
-    fabricated = after.labels[detections == "fabricated"].tolist()
+    counts = Counter(_NAMES[objects[kept_before]].tolist())
+    fabricated = after.labels[detections == _FABRICATED].tolist()
     counts["fabricated"] = sum(labels is None or label in labels for label in fabricated)
     return counts
+
+
+def _fate_indices(
+    found: Instances[np.ndarray], truth: Instances[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """`fates`, as indices into `_NAMES`."""
+    iou = _overlaps(found, truth)
+    same = _same_class(found, truth)
+    on = iou >= _ON_OBJECT
+    in_crowd = (on & same)[:, len(truth) :].any(1)
+    iou, same, on = (pairs[:, : len(truth)] for pairs in (iou, same, on))
+
+    objects = np.full(len(truth), _VANISHED)
+    detections = np.full(len(found), _FABRICATED)
+    kept = on & same
+    detections[in_crowd] = _IGNORED
+    detections[kept.any(1)] = _KEPT
+    objects[kept.any(0)] = _KEPT
+
+    mislabelled = on & (detections == _FABRICATED)[:, None]
+    detections[mislabelled.any(1)] = _MISLABELLED
+    objects[mislabelled.any(0) & (objects == _VANISHED)] = _MISLABELLED
+
+    undecided = (detections == _FABRICATED)[:, None] & (objects == _VANISHED)
+    mislocalised = (iou >= _NEAR_OBJECT) & same & undecided
+    detections[mislocalised.any(1)] = _MISLOCALISED
+    objects[mislocalised.any(0)] = _MISLOCALISED
+    return objects, detections
 
 
 def _same_class(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
