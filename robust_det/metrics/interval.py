@@ -58,10 +58,13 @@ def interval(matches: Sequence[Matches], seed: int) -> Interval | None:
     envelope = _BOOTSTRAP_SHARE * (float(samples.mean()) - ap)
     bias = min(max(own_hits, 0.0) + max(envelope, 0.0), ap)
 
-    margin = float(stdtrit(images_with_objects - 1, 0.975) * samples.std(ddof=1))
+    objects_of_class, images_of_class = _class_sizes(matches)
+    # A class seen in one image has much the same AP in every resample, so its spread is missing.
+    spread = samples.std(ddof=1) * (1 + np.mean(images_of_class == 1))
+    margin = float(stdtrit(images_with_objects - 1, 0.975) * spread)
     # No resample shows what the sample lacks, so at AP 0 or 1 the spread is nil. The rule of three
     # gives the room that is needed there, toward the middle.
-    unseen = 3 / _effective_size(matches) * (1 - 2 * ap)
+    unseen = 3 / _effective_size(objects_of_class, images_of_class) * (1 - 2 * ap)
     low = ap - _MOST_BIAS * bias - math.hypot(margin, min(unseen, 0))
     high = ap - _LEAST_BIAS * bias + math.hypot(margin, max(unseen, 0))
     return Interval(max(low, 0.0), min(max(high, ap), 1.0), bias, samples)
@@ -94,12 +97,15 @@ def _held_out_ap(matches: Sequence[Matches], per_class: dict[int, np.ndarray]) -
     return mean_ap(class_ap(matches, precision=precision)).item()
 
 
-def _effective_size(matches: Sequence[Matches]) -> float:
-    """How many independent objects the mean over classes rests on. Rare classes weigh most."""
+def _class_sizes(matches: Sequence[Matches]) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's number of objects, and of images that hold them."""
     objects = np.concatenate([each.objects for each in matches])
     appearances = np.concatenate([np.unique(each.objects) for each in matches])
-    _, objects_of_class = np.unique(objects, return_counts=True)
-    _, images_of_class = np.unique(appearances, return_counts=True)
+    return np.unique(objects, return_counts=True)[1], np.unique(appearances, return_counts=True)[1]
+
+
+def _effective_size(objects_of_class: np.ndarray, images_of_class: np.ndarray) -> float:
+    """How many independent objects the mean over classes rests on. Rare classes weigh most."""
     # An image's objects fare neither independently nor all alike, so take the middle.
     sizes = np.sqrt(objects_of_class * images_of_class)
     return len(sizes) ** 2 / float((1 / sizes).sum())
