@@ -87,7 +87,7 @@ def _round_l2(delta: Tensor, radius: float) -> Tensor:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class PixelSpace:
     """One image's ball, as the shared loop sees it."""
 
@@ -103,7 +103,7 @@ class PixelSpace:
             noise = (
                 torch.empty_like(self.image).uniform_(-1, 1, generator=generator) * self.ball.radius
             )
-            return self.ball.project(self._masked(noise), self.image)
+            return self.ball.project(self.masked(noise), self.image)
         return self.random_extreme(generator) / 2
 
     def random_extreme(self, generator: torch.Generator) -> Tensor:
@@ -113,14 +113,14 @@ class PixelSpace:
 
     def advance(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
         return self.ball.project(
-            point + size * self.ball.direction(self._masked(gradient)), self.image
+            point + size * self.ball.direction(self.masked(gradient)), self.image
         )
 
     def render(self, point: Tensor) -> tuple[Tensor, Instances]:
         """The model sees the rounded image; the gradient passes the rounding as if it were not there."""
         return self.ball.apply(point.detach(), self.image) + (point - point.detach()), self.target
 
-    def _masked(self, tensor: Tensor) -> Tensor:
+    def masked(self, tensor: Tensor) -> Tensor:
         return tensor if self.mask is None else tensor * self.mask
 
 
