@@ -2,19 +2,21 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from robust_det.data.assemble import Entry, assemble
+from robust_det.core.registry import READERS
+from robust_det.data.assemble import Entry, Reader, assemble
 from robust_det.data.coco import read_coco
-from robust_det.data.dataset import Dataset, first
-from robust_det.data.images import SUFFIXES, Locator, files_under
+from robust_det.data.dataset import Dataset
+from robust_det.data.images import SUFFIXES, files_under
+from robust_det.data.locate import Locator
 from robust_det.data.text import read_text
+from robust_det.data.unread import refuse_unread_labels, warn_of_labels_nearby
 from robust_det.data.val2017 import read_val2017
-from robust_det.data.voc import read_voc
-from robust_det.data.yolo import read_yolo
 
 SAMPLE = Path(__file__).with_name("photos") / "instances.json"
 logger = logging.getLogger(__name__)
@@ -28,36 +30,43 @@ def load_dataset(
     split: str | None = None,
     with_images: bool = True,
 ) -> Dataset:
-    """Read and check a data set: a label file, a folder, "coco-val2017", or by default the bundled sample.
+    """Read and check a data set.
 
-    `images` names the folder of the images, `limit` takes the first so many, and `split` is for YOLO.
+    Args:
+        data: a label file, a folder, "coco-val2017", or by default the bundled sample.
+        images: the folder of the images.
+        limit: how many images to take, from the first.
+        split: for YOLO, such as "val" or "val,test".
+        with_images: False reads only the labels, which is enough for scoring detections.
+
+    Example:
+        >>> print(load_dataset().summary())
+        sample: 4 images, 6 boxes in 5 classes
     """
-    if images is not None and not Path(images).is_dir():
+    if images is not None and not Path(images).expanduser().is_dir():
         raise FileNotFoundError(f"there is no folder {images}; check --images")
-    if str(data) == "coco-val2017":
-        return read_val2017(images, limit, with_images)
-    if data is None or (str(data) == "sample" and not Path(data).exists()):
+    is_sample = data is None or (str(data) == "sample" and not Path(data).exists())
+    if is_sample or str(data) == "coco-val2017":
+        if split:
+            logger.warning("--split has no effect on %s, which is one split.", data or "the sample")
+        if not is_sample:
+            return read_val2017(images, limit, with_images)
         return replace(read_coco(SAMPLE, images, limit, with_images=with_images), source="sample")
-    path = Path(data).expanduser()
+    path = Path(str(data)).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}; check --data")
-    labels = _labels_in(path) if path.is_dir() else path
-    suffix = labels.suffix.lower() if labels and labels.is_file() else None
-    if labels is not None and suffix in (".yaml", ".yml"):
-        return read_yolo(labels, images, limit, split=split)
+    reader, labels = _labels_in(path) if path.is_dir() else (_reader_of(path), path)
+    if reader and reader.has_splits:
+        return reader.read(labels, images, limit, split=split)
     if split:
-        raise ValueError(
-            "--split is for a YOLO data.yaml; give the split's own file or folder as --data"
-        )
-    if labels is None or suffix in SUFFIXES:
-        return read_folder(path, limit)
-    if suffix == ".json":
-        return read_coco(labels, images, limit, with_images=with_images)
-    if suffix in (None, ".xml", ".txt"):
-        return read_voc(labels, images, limit, with_images=with_images)
-    raise ValueError(
-        f"cannot read {path}; give a COCO .json, a YOLO data.yaml or a folder, unpacked if it is a zip"
-    )
+        raise ValueError("--split is for a YOLO data.yaml; give the split's own file as --data")
+    if images and not (reader and with_images):
+        why = "only the labels are read" if reader else f"{path} has no labels that name images"
+        logger.warning("--images has no effect: %s.", why)
+    if reader:
+        return reader.read(labels, images, limit, with_images=with_images)
+    warn_of_labels_nearby(path)
+    return read_folder(path, limit)
 
 
 def as_dataset(
@@ -77,7 +86,7 @@ def as_dataset(
     if isinstance(data, Dataset):
         dataset = data.head(limit)
     elif data is None or isinstance(data, str | os.PathLike):
-        dataset = load_dataset(data and os.fspath(data), limit=limit)
+        dataset = load_dataset(None if data is None else os.fspath(data), limit=limit)
     else:
         from robust_det.data.in_memory import from_pairs  # it imports torch
 
@@ -92,37 +101,58 @@ def as_dataset(
 
 
 def read_folder(path: str | Path, limit: int | None = None) -> Dataset:
-    """Unlabelled images: a folder of them, or one. A model is scored against its own confident detections."""
+    """Unlabelled images, on which a model is scored against its own confident detections.
+
+    Args:
+        path: a folder of images, whatever else it holds, or one image.
+        limit: how many images to take.
+
+    Example:
+        >>> read_folder("photos").labelled
+        False
+    """
     path = Path(path)
     root, files = (path, files_under(path, SUFFIXES)) if path.is_dir() else (path.parent, [path])
-    entries = [
-        Entry(n, file.relative_to(root).as_posix(), path=file) for n, file in enumerate(files, 1)
-    ]
-    return replace(
-        assemble(path, first(entries, limit), [], {}, Counter(), Locator([root])), labelled=False
-    )
+    names = (file.relative_to(root).as_posix() for file in files)
+    entries = [Entry(n, name, path=root / name) for n, name in enumerate(names, 1)]
+    dataset = assemble(path, entries, [], {}, Counter(), Locator([root]), limit)
+    return replace(dataset, labelled=False)
 
 
-def _labels_in(folder: Path) -> Path | None:
-    """The one label file in the folder, the folder itself for VOC, or None where it has no labels."""
-    files = files_under(folder, {".json", ".yaml", ".yml", ".xml", ".txt"}, depth=3)
+def _reader_of(file: Path) -> type[Reader] | None:
+    """None for an image."""
+    suffix = file.suffix.lower()
+    reader = next((each for each in READERS.values() if suffix in each.suffixes), None)
+    if reader is None and suffix not in SUFFIXES:
+        known = ", ".join(suffix for each in READERS.values() for suffix in each.suffixes)
+        mend = f"give a label file ({known}) or a folder, unpacked if it is a zip"
+        raise ValueError(f"cannot read {file}; {mend}")
+    return reader
 
-    def holding(suffixes: tuple[str, ...], *words: str) -> list[Path]:
-        texts = ((file, read_text(file)) for file in files if file.suffix.lower() in suffixes)
-        return [file for file, text in texts if all(word in text for word in words)]
 
-    found = holding((".json",), '"images"', '"annotations"') + holding((".yaml", ".yml"), "names")
-    if len(found) > 1:
-        listed = ", ".join(str(file.relative_to(folder)) for file in found[:6])
-        raise ValueError(f"{folder} holds several data sets ({listed}); give one of them as --data")
-    if found:
-        return found[0]
-    if any(file.suffix.lower() == ".xml" for file in files):
-        return folder
-    stems = {image.stem for image in files_under(folder, SUFFIXES)}
-    if stray := next((file for file in files if file.stem in stems), None):
-        raise ValueError(
-            f"{folder} has label files such as {stray.name}, but no data.yaml or COCO JSON. Add a data.yaml "
-            "with `val:` and `names:` for YOLO labels, or give a folder that holds only the images."
-        )
-    return None
+def _labels_in(folder: Path) -> tuple[type[Reader] | None, Path]:
+    """The folder's format and what to give its reader, or None where it has no labels."""
+    readers: list[type[Reader]] = list(READERS.values())
+    for precedence in sorted({reader.precedence for reader in readers}):
+        peers = [reader for reader in readers if reader.precedence == precedence]
+        found = [(reader, path) for reader in peers for path in _found_by(reader, folder)]
+        if len(found) > 1:
+            listed = ", ".join(str(path.relative_to(folder)) for _, path in found[:6])
+            raise ValueError(f"{folder} holds several data sets ({listed}); give one as --data")
+        if found:
+            return found[0]
+    refuse_unread_labels(folder)
+    return None, folder
+
+
+def _found_by(reader: type[Reader], folder: Path) -> list[Path]:
+    def is_marked(file: Path) -> bool:
+        text = read_text(file)
+        return all(re.search(mark, text) for mark in reader.marks)
+
+    # Of a format with a file for each image, the other suffixes are lists of those files.
+    suffixes = reader.suffixes[:1] if reader.file_per_image else reader.suffixes
+    marked = filter(is_marked, files_under(folder, set(suffixes), depth=3))
+    if reader.file_per_image:
+        return [folder] if any(marked) else []
+    return list(marked)

@@ -1,14 +1,10 @@
-"""Finds image files and decodes them to 8-bit RGB."""
+"""Lists image files, and decodes them to 8-bit RGB."""
 
 import os
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path, PurePosixPath
-from unicodedata import normalize
-from urllib.parse import unquote
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -17,54 +13,38 @@ from robust_det.data.text import check_file, reading
 
 MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 1 << 30
-SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".ppm",
-    ".pgm",
-}
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp"}
+SUFFIXES |= {".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     check_file(path, MAX_IMAGE_BYTES)
-    too_large = (
-        f"{path} has over {MAX_PIXELS:,} pixels, which is the limit; tile it or scale it down"
-    )
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # Pillow warns of sizes under our limit, and of odd EXIF
+            # Pillow warns of sizes under our limit, and of odd EXIF.
+            warnings.simplefilter("ignore")
             with _pillow_open(path, formats=_FORMATS) as picture:
                 if picture.width * picture.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 yield picture
     except Image.DecompressionBombError:
-        raise ValueError(too_large) from None
+        problem = f"has over {MAX_PIXELS:,} pixels, which is the limit; tile it or scale it down"
+        raise ValueError(f"{path} {problem}") from None
     except (OSError, SyntaxError, EOFError) as error:
-        raise ValueError(
-            f"{path} is not a readable image ({error}); replace it or remove it"
-        ) from None
+        problem = f"is not a readable image ({error}); replace it or remove it"
+        raise ValueError(f"{path} {problem}") from None
 
 
 def _pillow_open(path: Path, formats: tuple[str, ...]) -> Image.Image:
-    # Ultralytics replaces Image.open with a function that installs a package when a file does not open.
+    # Ultralytics replaces Image.open with a function that installs a package on a bad file.
     patched = getattr(Image.open, "__globals__", {})
     return patched.get("_image_open", Image.open)(path, formats=formats)
 
 
 def inspect_image(path: Path) -> tuple[int, int, bool]:
-    """The upright width and height, and whether EXIF turned it by a quarter. Proves that the file decodes."""
+    """The upright width and height, and whether EXIF turned it. Proves that the file decodes."""
     with _opened(path) as picture:
         turned = is_turned(picture)
         width, height = picture.size
@@ -117,9 +97,8 @@ def files_under(folder: Path, suffixes: set[str], depth: int = 8) -> list[Path]:
             continue
         visited.add(place.resolve())
         deeper = len(place.relative_to(folder).parts) < depth
-        folders[:] = sorted(
-            name for name in folders if deeper and not name.startswith((".", "__MACOSX"))
-        )
+        visible = (name for name in folders if not name.startswith((".", "__MACOSX")))
+        folders[:] = sorted(visible) if deeper else []
         found += [place / n for n in names if n[0] != "." and n[n.rfind(".") :].lower() in suffixes]
     return sorted(found)
 
@@ -127,59 +106,3 @@ def files_under(folder: Path, suffixes: set[str], depth: int = 8) -> list[Path]:
 def portable(name: str) -> PurePosixPath:
     """A path written on any system."""
     return PurePosixPath(name.strip().replace("\\", "/"))
-
-
-class Locator:
-    """Finds the file that a label names: as written if it is there, else by the longest matching tail."""
-
-    def __init__(self, roots: list[Path], only_inside: bool = False) -> None:
-        self.roots, self.only_inside = roots, only_inside
-        self._indexes: dict[Path, dict[str, list[Path]]] = {}
-
-    def find(self, name: str) -> tuple[Path | None, bool]:
-        """The file, and whether it was where the name says."""
-        written = portable(name)
-        escapes = written.is_absolute() or ".." in written.parts
-        for root in self._usual if not (escapes and self.only_inside) else ():
-            if os.path.isfile(root / written):  # noqa: PTH113 - Path.is_file raises on a name too long
-                return root / written, True
-        for root in self.roots:
-            for spelling in (written, portable(unquote(name.partition("?")[0]))):
-                if found := self._search(root, spelling):
-                    return found, False
-        return None, False
-
-    @cached_property
-    def _usual(self) -> list[Path]:
-        inner = ("",) if self.only_inside else ("", "images", "JPEGImages", "data")
-        return [self.roots[0] / name for name in inner]
-
-    def _search(self, root: Path, written: PurePosixPath) -> Path | None:
-        if root not in self._indexes:
-            self._indexes[root] = defaultdict(list)
-            for path in files_under(root, SUFFIXES):
-                self._indexes[root][_fold(path.stem)].append(path)
-        index = self._indexes[root]
-        matches = index.get(_fold(written.name), []) or index.get(_fold(written.stem), [])
-        if len(matches) < 2:
-            return matches[0] if matches else None
-
-        def likeness(path: Path) -> tuple[int, bool, bool]:
-            pairs = zip(reversed(path.parent.parts), reversed(written.parent.parts), strict=False)
-            shared = [_fold(a) == _fold(b) for a, b in pairs]
-            return (
-                [*shared, False].index(False),
-                _fold(path.name) == _fold(written.name),
-                path.name == written.name,
-            )
-
-        best, second = sorted(matches, key=likeness, reverse=True)[:2]
-        if likeness(best) == likeness(second):
-            raise ValueError(
-                f"{written} could be {best} or {second}; name the folder with --images"
-            )
-        return best
-
-
-def _fold(name: str) -> str:
-    return normalize("NFC", name).casefold()

@@ -15,13 +15,11 @@ from torch import Tensor
 
 from robust_det.core.instances import to_numpy, to_xywh
 from robust_det.core.targets import corner_boxes
-from robust_det.data.assemble import Box, Entry, assemble
+from robust_det.data.assemble import Box, Entry, Size, assemble
 from robust_det.data.coco import read_bbox
 from robust_det.data.dataset import Dataset, as_tensor, first
 from robust_det.data.images import is_turned, rgb_pixels
 from robust_det.data.text import counted, flag, identity, number, reading
-
-Size = tuple[int, int]
 
 
 @dataclass(repr=False)
@@ -63,7 +61,7 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
     first([], limit)
     if isinstance(pairs, torch.utils.data.IterableDataset) or not hasattr(pairs, "__getitem__"):
         pairs = list(islice(pairs, limit))
-    entries, digests, peaks = [], [], {}
+    entries, digests, peaks = [], [], dict[str, float]()
     notes = Counter[str]()
     for index in range(len(pairs))[:limit]:
         with reading(f"image {index}"):

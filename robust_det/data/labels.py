@@ -153,21 +153,19 @@ def _among_namesakes(
     """Of the model's labels that have one name, the one that stands for this class."""
     name, ids = dataset.classes[index], dataset.ids_of(index)
     used = [label for label in options if label not in dataset.unused_ids]
-    if set(ids) == set(options) and len(used) == 1:  # the model has this data's numbering
+    same_numbering = set(ids) == set(options)
+    if same_numbering and len(used) == 1:
         return used
     # Roboflow's category 0 is the project, and often has the name of a class.
     real = [label for label in options if label != 0]
-    if boxes and (
-        len(real) > 1 or (set(ids) == set(options) and dataset.unused_ids.isdisjoint(ids))
-    ):
+    if boxes and (len(real) > 1 or same_numbering):
         raise ValueError(
             f"the model's labels {_listed(map(str, options))} have one name, so {name!r} could "
             f"be either. Choose with --label-map '{name}={options[-1]}', or rename with --classes"
         )
     if boxes:
-        guesses[f"{name} is taken to be the model's label {real[0]}, not 0"] = (
-            "; both are so named."
-        )
+        guess = f"{name} is taken to be the model's label {real[0]}"
+        guesses[guess] = ", though label 0 has the same name."
     return real
 
 

@@ -1,15 +1,16 @@
-"""Label files as people save them: any usual encoding, numbers as text, and within stated limits."""
+"""Label files as people save them: any usual encoding, and numbers as text."""
 
-import codecs
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import chardet
 import yaml
+from chardet.registry import lookup_encoding
 
 MAX_FILE_BYTES = 2 << 30  # COCO's train2017 annotations are 450 MB
 MAX_YAML_BYTES = 4 << 20
@@ -19,36 +20,36 @@ _REGULAR = ("image", "area", "annotation", "detection", "file", "row")
 _SINGULAR = {"boxes": "box", "classes": "class", "categories": "category"}
 _SINGULAR |= {f"{noun}s": noun for noun in _REGULAR}
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}; check the path")
     if (size := path.stat().st_size) > limit:
-        raise ValueError(
-            f"{path} is {size >> 20} MiB, over the limit of {limit >> 20} MiB; split or shrink it"
-        )
+        sizes = f"{size >> 20} MiB, over the limit of {limit >> 20} MiB"
+        raise ValueError(f"{path} is {sizes}; split or shrink it")
 
 
-def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+def read_text(path: Path, limit: int = MAX_FILE_BYTES, declared: Sequence[str] = ()) -> str:
+    """A text file in any usual encoding.
+
+    Args:
+        limit: the most bytes that it may have.
+        declared: an encoding that its format names, to be considered too.
+
+    Example:
+        >>> names = read_text(Path("classes.txt")).splitlines()
+    """
     check_file(path, limit)
     raw = path.read_bytes()
-    encodings = [name for mark, name in _MARKS if raw.startswith(mark)][:1]
-    if not encodings and b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    declared = re.match(rb"\s*<\?xml[^>]*encoding=[\"']((?!utf)[\w-]+)", raw, re.IGNORECASE)
-    for encoding in encodings or ["utf-8", declared[1].decode() if declared else "cp1252"]:
-        try:
-            return raw.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
-        except (UnicodeDecodeError, LookupError):
-            continue
-    raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8")
+    encodings = [*_ENCODINGS, *filter(lookup_encoding, declared)]
+    content = raw.rstrip(b"\x1a")  # DOS ends a file with this
+    found = chardet.detect(content, include_encodings=encodings, max_bytes=limit)
+    try:
+        return raw.decode(found["encoding"] or "unknown").lstrip("\ufeff").rstrip("\x1a")
+    except (UnicodeDecodeError, LookupError):
+        raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8") from None
 
 
 @contextmanager
@@ -57,9 +58,8 @@ def reading(place: object) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise ValueError(
-            f"{place}: nested more than {MAX_NESTING} deep, which no label file is"
-        ) from None
+        problem = f"nested more than {MAX_NESTING} deep, which no label file is"
+        raise ValueError(f"{place}: {problem}") from None
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
 
@@ -82,22 +82,20 @@ def read_yaml(path: Path) -> Any:
         try:
             depth = 0
             for event in yaml.parse(text, yaml.BaseLoader):
-                depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
-                    event, yaml.CollectionEndEvent
-                )
+                depth += isinstance(event, yaml.CollectionStartEvent)
+                depth -= isinstance(event, yaml.CollectionEndEvent)
                 if depth > MAX_NESTING:
                     raise RecursionError
-            # BaseLoader builds only strings, lists and dicts, so a class named "no" or "007" keeps its name.
+            # BaseLoader makes no numbers or booleans, so a class "no" or "007" keeps its name.
             return yaml.load(text, yaml.BaseLoader)
         except yaml.YAMLError as error:
-            raise ValueError(
-                f"not valid YAML ({' '.join(str(error).split())}); mend it there"
-            ) from None
+            cause = " ".join(str(error).split())
+            raise ValueError(f"not valid YAML ({cause}); mend it there") from None
 
 
-def number(value: Any, what: str) -> float:
+def number(value: object, what: str) -> float:
     try:
-        result = math.nan if isinstance(value, bool) else float(value)
+        result = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not math.isfinite(result):
@@ -105,14 +103,14 @@ def number(value: Any, what: str) -> float:
     return result
 
 
-def flag(value: Any, what: str) -> bool:
+def flag(value: object, what: str) -> bool:
     word = str(value).strip().lower()
     if word in ("true", "yes", "false", "no", "none", "", "unspecified"):
         return word in ("true", "yes")
     return number(value, what) != 0
 
 
-def identity(value: Any) -> int | str:
+def identity(value: object) -> int | str:
     """An id in which 7, 7.0, "7" and "007" are the same."""
     if type(value) is int:
         return value

@@ -3,23 +3,24 @@
 import os
 import shutil
 import zipfile
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
 from robust_det.core.download import download
 from robust_det.core.files import replacing
-from robust_det.data.assemble import assemble
-from robust_det.data.coco import parse_coco
+from robust_det.data.assemble import Entry
+from robust_det.data.coco import read_located
 from robust_det.data.dataset import Dataset, first
-from robust_det.data.images import Locator, portable
+from robust_det.data.images import portable
+from robust_det.data.locate import Locator
 
 # The bucket behind images.cocodataset.org, by the address at which its certificate is valid.
 _SERVER = "https://s3.amazonaws.com/images.cocodataset.org"
 _ARCHIVE, _MEMBER = "annotations/annotations_trainval2017.zip", "annotations/instances_val2017.json"
-_MEND = "Run the command again to resume, or fetch COCO yourself and give --data instances_val2017.json."
+_MEND = "Run the command again to resume, or fetch COCO yourself and give its JSON as --data."
 
 
 def read_val2017(
@@ -30,14 +31,16 @@ def read_val2017(
     folder = Path(os.environ.get("ROBUST_DET_CACHE") or cache, "coco")
     if not (folder / _MEMBER).exists():
         _extract(download(f"{server}/{_ARCHIVE}", folder / _ARCHIVE, mend=_MEND), folder / _MEMBER)
-    notes = Counter[str]()
-    entries, classes, category_ids = parse_coco(folder / _MEMBER, notes)
-    entries = first(entries, limit)
-    home = Path(images) if images else folder / "val2017"
-    if with_images and not images:
-        _fetch_images([portable(entry.name).name for entry in entries], f"{server}/val2017", home)
-    locator = Locator([home], only_inside=True) if with_images else None
-    return assemble(Path("coco-val2017"), entries, classes, category_ids, notes, locator)
+    home = Path(images or folder / "val2017")
+
+    def fetch(entries: list[Entry]) -> None:
+        names = [portable(entry.name).name for entry in first(entries, limit)]
+        _fetch_images(names, f"{server}/val2017", home)
+
+    locator = Locator([], home) if with_images else None
+    needs_images = with_images and not images
+    dataset = read_located(folder / _MEMBER, locator, limit, fetch if needs_images else None)
+    return replace(dataset, source="coco-val2017")
 
 
 def _extract(archive: Path, target: Path) -> None:
@@ -50,19 +53,19 @@ def _extract(archive: Path, target: Path) -> None:
             shutil.copyfileobj(files.open(_MEMBER), out)
     except (zipfile.BadZipFile, KeyError) as error:
         archive.unlink(missing_ok=True)
-        raise OSError(
-            f"the downloaded {archive.name} was damaged ({error}) and is removed. {_MEND}"
-        ) from error
+        problem = f"the downloaded {archive.name} was damaged ({error}) and is removed"
+        raise OSError(f"{problem}. {_MEND}") from error
 
 
 def _fetch_images(names: list[str], server: str, folder: Path) -> None:
     missing = [name for name in names if not (folder / name).exists()]
+
+    def fetch(name: str) -> None:
+        download(f"{server}/{name}", folder / name, mend=_MEND, progress=False)
+
     pool = ThreadPoolExecutor(8)
     try:
-        jobs = pool.map(
-            lambda name: download(f"{server}/{name}", folder / name, mend=_MEND, progress=False),
-            missing,
-        )
+        jobs = pool.map(fetch, missing)
         list(tqdm(jobs, "downloading images", len(missing), unit="image", disable=not missing))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -3,16 +3,36 @@
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from robust_det.data.assemble import Box, Classes, Entry, assemble
-from robust_det.data.dataset import Dataset, first
-from robust_det.data.images import SUFFIXES, Locator, files_under
-from robust_det.data.text import MAX_NESTING, flag, identity, number, read_text, reading
+from robust_det.core.registry import READERS
+from robust_det.data.assemble import (
+    Box,
+    Classes,
+    Entry,
+    Reader,
+    Size,
+    assemble,
+    image_ids,
+    note_unlisted,
+)
+from robust_det.data.dataset import Dataset
+from robust_det.data.images import SUFFIXES, files_under, portable
+from robust_det.data.locate import LABEL_FOLDERS, MOVED, Locator, fold
+from robust_det.data.text import MAX_NESTING, check_file, flag, number, read_text, reading
 
 _MAX_XML_BYTES = 64 << 20
+_DECLARED = re.compile(rb"\A\s*<\?xml[^>]*encoding=[\"']([\w-]+)")
+
+
+class _Xml(NamedTuple):
+    file: Path
+    filename: str
+    size: Size | None
+    objects: list[tuple[str, Box]]
 
 
 def read_voc(
@@ -22,87 +42,108 @@ def read_voc(
     *,
     with_images: bool = True,
 ) -> Dataset:
-    """Read a folder of XML files, one XML file, or a split's list such as ImageSets/Main/val.txt."""
-    path, notes = Path(path), Counter[str]()
+    """Read Pascal VOC.
+
+    Args:
+        path: a folder of XML files, one of them, or a split such as ImageSets/Main/val.txt.
+        images: the folder of the images, if they are not around the labels.
+        limit: how many images to take.
+        with_images: False reads only the labels.
+
+    Example:
+        >>> data = read_voc("VOC2007/ImageSets/Main/test.txt")
+    """
+    path = Path(path)
     files, root = _annotation_files(path)
-    homes = [home for home in (root / "JPEGImages", root) if home.is_dir()]
-    locator = Locator([Path(images)], only_inside=True) if images else Locator(homes)
-    parsed = [(file, *_parse(file)) for file in files]
-    classes = Classes()
-    for name in sorted(
-        {name for *_, objects in parsed for name, _ in objects}, key=lambda n: (n.casefold(), n)
-    ):
-        classes.index(name)
-    unique = len({identity(file.stem) for file in files}) == len(files)
+    xmls = [_parse(file) for file in files]
+    classes = Classes(name for xml in xmls for name, _ in xml.objects)
+    own = [file.absolute().relative_to(root).with_suffix("").as_posix() for file in files]
+    ids = image_ids([file.stem for file in files], own)
+    names, locator = [xml.filename or xml.file.stem for xml in xmls], None
+    if with_images:
+        locator = Locator([root / "JPEGImages" if (root / "JPEGImages").is_dir() else root], images)
+        names = _image_names(xmls, own, locator)
     entries = []
-    for file, name, size, objects in first(parsed, limit):
-        boxes = [box._replace(category=classes.index(label)) for label, box in objects]
-        # Files get renamed in pairs and <filename> goes stale, so the XML's own name comes first.
-        own = file.absolute().relative_to(root).with_suffix("").as_posix()
-        found = _first_found(locator, [own + Path(name).suffix, name]) if with_images else None
-        key = identity(file.stem) if unique else own
-        entries.append(Entry(key, found.name if found else name or file.stem, size, boxes, found))
-    if with_images and limit is None and path.is_dir():
-        used = {entry.path for entry in entries}
-        beside = {
-            each
-            for home in {e.path.parent for e in entries if e.path}
-            for each in files_under(home, SUFFIXES, 0)
-        }
-        notes["images without an XML file, left out"] = len(beside - used)
-    ids: dict[int | str, int] = {index + 1: index for index in range(len(classes.names))}
-    return assemble(path, entries, classes.names, ids, notes, locator if with_images else None)
+    for xml, key, name in zip(xmls, ids, names, strict=True):
+        boxes = [box._replace(category=classes.index(label)) for label, box in xml.objects]
+        entries.append(Entry(key, name, xml.size, boxes))
+    numbering = classes.ids_from_one()
+    dataset = assemble(path, entries, classes.names, numbering, Counter(), locator, limit)
+    del dataset.notes[MOVED]  # VOC writes no paths
+    for sample in dataset.samples:
+        sample.name = sample.path.name if sample.path else sample.name
+    if limit is None and path.is_dir():
+        note_unlisted(dataset, "images without an XML file, left out")
+    return dataset
 
 
-def _first_found(locator: Locator, names: list[str]) -> Path | None:
-    return next((found for name in names if name and (found := locator.find(name)[0])), None)
+@READERS.register("voc")
+class Voc(Reader):
+    """Pascal VOC: a folder of XML files, one of them, or a split's list."""
+
+    read = staticmethod(read_voc)
+    suffixes = (".xml", ".txt")
+    marks = (r"(?i)<(\w+:)?annotation[\s/>]",)
+    precedence = 1
+    file_per_image = True
+
+
+def _image_names(xmls: list[_Xml], own: list[str], locator: Locator) -> list[str]:
+    """Files get renamed in pairs and <filename> goes stale, so the XML's own name comes first."""
+    in_pairs = any(locator.candidates(name) for name in own)
+    folders = {xml.file.parent for xml in xmls}
+    labelled = {fold(file.stem) for each in folders for file in files_under(each, {".xml"}, 0)}
+    names = []
+    for xml, name in zip(xmls, own, strict=True):
+        stated = portable(xml.filename)
+        has_suffix = stated.suffix.lower() in SUFFIXES
+        stem = stated.stem if has_suffix else stated.name
+        is_own = fold(stem) == fold(xml.file.stem)
+        if has_suffix and (is_own or locator.candidates(name + stated.suffix)):
+            name += stated.suffix
+        elif stem and not in_pairs and fold(stem) not in labelled:
+            name = xml.filename
+        names.append(name)
+    return names
 
 
 def _annotation_files(path: Path) -> tuple[list[Path], Path]:
     if path.suffix.lower() == ".txt" and path.is_file():
         root = next((up for up in path.absolute().parents if (up / "Annotations").is_dir()), None)
         if root is None:
-            raise ValueError(
-                f"{path} is not inside a VOC folder; for YOLO labels, give the data.yaml"
-            )
+            raise ValueError(f"{path} is not inside a VOC folder; for YOLO, give the data.yaml")
         names = [line.split()[0] for line in read_text(path).splitlines() if line.strip()]
         return [root / "Annotations" / f"{name}.xml" for name in dict.fromkeys(names)], root
     folder = path.absolute() if path.is_dir() else path.absolute().parent
     files = files_under(path, {".xml"}) if path.is_dir() else [path]
-    return files, folder.parent if folder.name.lower() in (
-        "annotations",
-        "labels",
-        "xml",
-        "xmls",
-    ) else folder
+    return files, folder.parent if folder.name.lower() in LABEL_FOLDERS else folder
 
 
-def _parse(file: Path) -> tuple[str, tuple[int, int] | None, list[tuple[str, Box]]]:
-    text = read_text(file, _MAX_XML_BYTES)
+def _parse(file: Path) -> _Xml:
+    check_file(file, _MAX_XML_BYTES)
+    declared = [name.decode() for name in _DECLARED.findall(file.read_bytes())]
+    text = read_text(file, _MAX_XML_BYTES, declared)
     with reading(file):
         root = _tree(text)
         if root.tag != "annotation":
-            raise ValueError(
-                f"its root is <{root.tag}>, not VOC's <annotation>; export it as Pascal VOC"
-            )
-        width, height = (
-            round(number(_text(root, f"size/{s}") or 0, f"<{s}>")) for s in ("width", "height")
-        )
+            problem = f"its root is <{root.tag}>, not VOC's <annotation>"
+            raise ValueError(f"{problem}; export it as Pascal VOC")
+        sides = {side: _text(root, f"size/{side}") or 0 for side in ("width", "height")}
+        width, height = (round(number(value, f"<{side}>")) for side, value in sides.items())
         objects = []
         for position, element in enumerate(root.findall("object"), 1):
             with reading(f"object {position}"):
                 objects.append(_object(element))
-    return _text(root, "filename"), (width, height) if min(width, height) > 0 else None, objects
+    size = (width, height) if min(width, height) > 0 else None
+    return _Xml(file, _text(root, "filename"), size, objects)
 
 
-def _tree(text: str) -> Any:
+def _tree(text: str) -> Element:
     try:
         # The text is decoded already, and its declaration may name another encoding.
         root = ElementTree.fromstring(re.sub(r"^\s*<\?xml[^>]*\?>", "", text))
     except DefusedXmlException:
-        raise ValueError(
-            "it declares XML entities, which are not read; write their text out"
-        ) from None
+        raise ValueError("it declares XML entities, which are not read; write them out") from None
     except ElementTree.ParseError as error:
         raise ValueError(f"not valid XML ({error}); mend it there") from None
     level = [root]
@@ -115,17 +156,19 @@ def _tree(text: str) -> Any:
     return root
 
 
-def _text(element: Any, tag: str) -> str:
+def _text(element: Element, tag: str) -> str:
     return (element.findtext(tag) or "").strip()
 
 
-def _object(element: Any) -> tuple[str, Box]:
-    if not _text(element, "name"):
+def _object(element: Element) -> tuple[str, Box]:
+    if not (name := _text(element, "name")):
         raise ValueError("it has no <name>")
-    x1, y1, x2, y2 = (
-        number(_text(element, f"bndbox/{t}"), f"<{t}>") for t in ("xmin", "ymin", "xmax", "ymax")
-    )
-    # VOC counts pixels from 1 and includes both ends. Tools that count from 0 still start at the edge.
-    x, y = (low - 1 if low >= 1 else min(low, 0) for low in (min(x1, x2), min(y1, y2)))
+    tags = ("xmin", "ymin", "xmax", "ymax")
+    x1, y1, x2, y2 = (number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in tags)
     difficult = flag(_text(element, "difficult"), "<difficult>")
-    return _text(element, "name"), Box(x, y, max(x1, x2) - x, max(y1, y2) - y, 0, difficult)
+    as_written = Box(x1, y1, x2 - x1, y2 - y1, 0, difficult)
+    if as_written.is_fraction:
+        return name, as_written
+    # VOC counts from 1 and includes both ends. Tools that count from 0 still start at the edge.
+    x, y = (low - 1 if low >= 1 else min(low, 0) for low in (min(x1, x2), min(y1, y2)))
+    return name, Box(x, y, max(x1, x2) - x, max(y1, y2) - y, 0, difficult)
