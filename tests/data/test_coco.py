@@ -119,7 +119,7 @@ def test_boxes_are_mended_or_left_out_and_the_summary_says_so(read):
     dataset = read(lambda document: document["annotations"].extend(extra))
     assert dataset.samples[0].boxes[1:].tolist() == [[35, 25, 5, 5], [6, 4, 4, 6]]
     assert dataset.boxes_read == 6
-    for note in ("1 boxes past the edge", "2 boxes of zero size", "1 boxes drawn backwards"):
+    for note in ("1 box past the edge", "2 boxes of zero size", "1 box drawn backwards"):
         assert note in dataset.summary()
 
 
