@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 import numpy as np
 
 from robust_det.core.files import sha256
-from robust_det.core.instances import Instances, from_xywh, to_xywh
+from robust_det.core.instances import Instances, from_xywh
 from robust_det.data.images import read_pixels
 from robust_det.data.labels import ClassMatch, LabelMap, match_classes
 from robust_det.data.text import counted
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
-to_corners, from_corners = from_xywh, to_xywh
 
 
 class HasLabels(Protocol):
