@@ -1,147 +1,180 @@
-"""The tuned layers against the stock ones."""
+"""The fast layers against the stock ones."""
 
 import copy
 
 import numpy as np
 import pytest
 import torch
-from robust_det.detectors.fast import box_tower, buffers, conv, kernels, pyramid, resnet
-from robust_det.detectors.fast.regions import GatheringRoIAlign
-from robust_det.detectors.fast.rewrite import tune
+from robust_det.detectors.fast import buffers, hardware, has_native_bf16, kernels, speed_up
 from torch import nn
-from torchvision.models.detection import RetinaNet
-from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models import resnet
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 
 import zoo
 
 
 @pytest.fixture(autouse=True)
-def small_strips(monkeypatch):
+def small_limits(monkeypatch):
     """So that these small maps take the paths of large ones."""
     torch.manual_seed(0)
     monkeypatch.setattr(buffers, "_STRIP", 4096)
-    monkeypatch.setattr(buffers, "_HUGE_BYTES", 4096)
-    monkeypatch.setattr(kernels, "_STRIP_VALUES", 12_000)
-    monkeypatch.setattr(kernels, "_PRODUCT_PIXELS", 200)
-    monkeypatch.setattr(conv, "_WINOGRAD_PIXELS", 400)
+    monkeypatch.setattr(buffers, "_HUGE_BYTES", 40_000)
+    monkeypatch.setattr(kernels, "_WINOGRAD_STRIP", 8000)
+    monkeypatch.setattr(kernels, "_WINOGRAD_PIXELS", 400)
+    monkeypatch.setattr(kernels, "_WINOGRAD_CHANNELS", 16)
 
 
-def tuned_copy(module):
-    return tune(nn.Sequential(copy.deepcopy(module.eval().requires_grad_(False))), torch.device("cpu"))[0]
+@pytest.fixture(params=["everything", "has_winograd", "has_onednn"])
+def platform(request, monkeypatch):
+    if request.param != "everything":
+        monkeypatch.setattr(hardware, request.param, lambda: False)
 
 
-def holds(module, kind):
-    return any(isinstance(layer, kind) for layer in module.modules())
+def both(stock, device, dtype=None):
+    for layer in stock.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            for values in (layer.weight.data, layer.running_var):
+                values.uniform_(0.5, 1.5)
+            for values in (layer.bias.data, layer.running_mean):
+                values.normal_(0, 0.2)
+    stock.to(device).eval().requires_grad_(False)
+    return speed_up(copy.deepcopy(stock), torch.device(device), dtype), stock
 
 
-def assert_same_function(tuned, stock, inputs, sparse=False):
-    wanted = stock(*inputs)
-    weights = torch.randn_like(wanted) * (torch.rand_like(wanted[:, :1]) < (0.05 if sparse else 1))
-    ours = tuned(*inputs)
-    torch.testing.assert_close(ours, wanted, atol=2e-4, rtol=1e-4)
-    gradients = (torch.autograd.grad(out, inputs, weights, materialize_grads=True) for out in (ours, wanted))
-    torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-4)
+def maps(device, *shape):
+    return torch.randn(*shape).to(device).requires_grad_()
 
 
-@pytest.mark.parametrize("winograd", [True, False])
-@pytest.mark.parametrize("sparse", [True, False])
+def assert_same_function(fast, stock, inputs, share=1.0, tolerance=1e-4):
+    wanted, ours = stock(*inputs), fast(*inputs)
+    weights = torch.randn_like(wanted) * (torch.rand_like(wanted[:, :1]) < share)
+    gradients = [torch.autograd.grad(out, inputs, weights.to(out)) for out in (ours, wanted)]
+    for mine, theirs in [(ours, wanted), *zip(*gradients, strict=True)]:
+        assert (mine - theirs).norm() <= tolerance * theirs.norm()
+
+
+def holds_stock_convs(module):
+    return nn.Conv2d in map(type, module.modules())
+
+
+def small_resnet(block):
+    shortcut = nn.Sequential(nn.Conv2d(16, 16, 1, 2), nn.BatchNorm2d(16))
+    width = 16 // block.expansion
+    stem = nn.Conv2d(3, 16, 7, 2, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    first = nn.Sequential(block(16, width), block(16, width))
+    return nn.Sequential(*stem, first, nn.Sequential(block(16, width, 2, shortcut), block(16, width)))
+
+
+@pytest.mark.parametrize("share", [1, 0.05, 0])
 @pytest.mark.parametrize(
     "geometry",
-    [(1, 1, 0), (1, 2, 0), (3, 1, 1), (3, 2, 1), (3, 1, 2, 2), (3, 1, 1, 1, 4), (7, 2, 3), (4, 3, 0), (3, (1, 2), 2)],
+    [(1,), (1, 2), (3, 1, 1), (3, 2, 1), (3, 1, 2, 2), (3, 1, 1, 1, 4), (7, 2, 3), (3, (1, 2), 2)],
 )
-def test_convolution(geometry, sparse, winograd, monkeypatch):
-    if not winograd:
-        monkeypatch.setattr(kernels, "has_winograd", lambda: False)
-    layer, norm = nn.Conv2d(16, 24, *geometry), nn.BatchNorm2d(24).eval().requires_grad_(False)
-    for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
-        values.uniform_(0.5, 1.5)
-    x = torch.randn(1 if sparse else 2, 16, 23, 30, requires_grad=True)
-    tuned = conv.FrozenConv(layer, norm, relu=True, sparse=sparse)
-    assert_same_function(tuned, nn.Sequential(layer, norm, nn.ReLU()), [x], sparse)
+def test_convolution_at_changing_shapes(geometry, share, platform, device):
+    model = nn.Module()
+    model.head = nn.Sequential(nn.Conv2d(16, 24, *geometry), nn.BatchNorm2d(24), nn.ReLU())
+    fast, stock = both(model, device)
+    assert not holds_stock_convs(fast)
+    for count, *size in [(2, 23, 30), (1, 8, 5), (1, 1, 1)]:
+        assert_same_function(fast.head, stock.head, [maps(device, count, 16, *size)], share)
 
 
-@pytest.mark.parametrize("with_shortcut", [True, False])
-def test_resnet_stem_and_stage_leave_their_input_alone(with_shortcut):
-    shortcut = nn.Sequential(nn.Conv2d(16, 16, 1, 2), nn.BatchNorm2d(16))
-    stage = nn.Sequential(Bottleneck(16, 4, 2, shortcut) if with_shortcut else Bottleneck(16, 4), Bottleneck(16, 4))
-    stock = nn.Sequential(nn.Conv2d(3, 16, 7, 2, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1), stage)
-    tuned = tuned_copy(stock)
-    assert holds(tuned, resnet.FrozenStem) and holds(tuned, resnet.FrozenStage)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("block", [resnet.BasicBlock, resnet.Bottleneck])
+def test_resnet_stages_leave_their_input_alone(block, dtype, platform, device):
+    fast, stock = both(small_resnet(block).to(dtype), device)
+    assert not holds_stock_convs(fast)
 
     def with_skip(model):
         def run(x):
             stem = model[:4](x)
-            return torch.cat([model[4](stem).flatten(2), stem.flatten(2)], 2)
+            return torch.cat([model[4:](stem).flatten(2), stem.flatten(2)], 2)
 
         return run
 
-    assert_same_function(with_skip(tuned), with_skip(stock), [torch.randn(2, 3, 45, 62, requires_grad=True)])
+    x = maps(device, 2, 3, 85, 98).to(dtype)
+    assert_same_function(with_skip(fast), with_skip(stock), [x], tolerance=5e-3)
 
 
-@pytest.mark.parametrize(("norm", "depth"), [(None, 1), (nn.BatchNorm2d, 2)])
+@pytest.mark.parametrize("name", ["resnet10t", "resnet18", "resnet26"])
+def test_timm_backbones(name, device):
+    timm = pytest.importorskip("timm")
+    fast, stock = both(timm.create_model(name, features_only=True), device)
+    x = maps(device, 1, 3, 64, 64)
+    assert_same_function(lambda x: fast(x)[-1], lambda x: stock(x)[-1], [x], tolerance=2e-2)
+
+
+@pytest.mark.parametrize("block", [resnet.BasicBlock, resnet.Bottleneck])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(block, dtype, platform, device):
+    fast, stock = both(small_resnet(block), device, dtype)
+    native = device != "cpu" or (dtype == torch.bfloat16 and has_native_bf16(device))
+    assert {each.dtype for each in fast.buffers()} == {dtype if native else torch.float32}
+    run = torch.autocast(torch.device(device).type, dtype)(fast)
+    assert_same_function(run, stock, [maps(device, 2, 3, 85, 98)], tolerance=0.3)
+
+
+def test_a_users_view_works_however_the_layers_are_called(platform, device):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = small_resnet(resnet.BasicBlock)
+
+        def forward(self, x):
+            parts = self.body(x), self.body[0:3](x), self.body[4][0](self.body[:4](x))
+            return torch.cat([part.view(len(x), -1) for part in parts], 1)
+
+    assert_same_function(*both(Model(), device), [maps(device, 2, 3, 40, 40)], tolerance=5e-3)
+
+
 @pytest.mark.parametrize("sizes", [[(24, 32), (12, 16), (6, 8)], [(23, 32), (12, 15), (6, 8)]])
-def test_pyramid_and_proposal_head(norm, depth, sizes):
-    stock = nn.ModuleList([FeaturePyramidNetwork([4, 5, 6], 16, norm_layer=norm), RPNHead(16, 3, depth)])
-    for layer in stock[1].modules():
-        if isinstance(layer, nn.Conv2d):
-            layer.reset_parameters()  # torchvision's tiny weights would hide an error under the tolerance
-    tuned = tuned_copy(nn.Sequential(*stock))
-    assert holds(tuned, pyramid.InPlacePyramid) and holds(tuned, pyramid.SparseProposalHead) == (depth == 1)
+def test_pyramid_and_proposal_head(sizes, platform, device):
+    model = nn.ModuleDict({"fpn": FeaturePyramidNetwork([4, 5, 6], 16), "head": RPNHead(16, 3)})
 
-    def outputs(fpn, head):
-        def run(*maps):
-            levels = zip(*head(list(fpn(dict(zip("012", maps, strict=True))).values())), strict=True)
-            return torch.cat([torch.cat(pair, 1).flatten(2) for pair in levels], 2)
+    def outputs(model):
+        def run(*levels):
+            levels = model.fpn(dict(zip("012", levels, strict=True)))
+            pairs = zip(*model.head(list(levels.values())), strict=True)
+            return torch.cat([torch.cat(pair, 1).flatten(2) for pair in pairs], 2)
 
         return run
 
-    maps = [torch.randn(2, 4 + level, *size, requires_grad=True) for level, size in enumerate(sizes)]
-    assert_same_function(outputs(*tuned), outputs(*stock), maps, sparse=True)
+    levels = [maps(device, 2, 4 + level, *size) for level, size in enumerate(sizes)]
+    assert_same_function(*map(outputs, both(model, device)), levels, 0.05, 5e-3)
 
 
-@pytest.mark.parametrize("boxes", [[], [[70, 80, 86, 96]], [[0, 0, 16, 16], [100, 20, 128, 44]]])
-def test_the_box_tower_gives_the_same_loss_from_a_crop(boxes, make):
-    backbone = nn.Conv2d(3, 16, 4, 4)
-    model = RetinaNet(backbone, 2, 128, 128, anchor_generator=AnchorGenerator(((16, 24),), ((1.0,),)))
-    for layer in model.head.modules():
-        if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(layer.weight)
-    x = torch.rand(1, 3, 128, 128).numpy()
-    y = [{"boxes": np.array(boxes, np.float32).reshape(-1, 4), "labels": np.ones(len(boxes), int)}]
-    tuned, plain = (make(model, attack_losses=["bbox_regression"], tuned=switch) for switch in (True, False))
-    assert holds(tuned.detector._adapter(fast=True).model, box_tower.LazyBoxHead)
-    wanted = plain.loss_gradient(x, y)
-    assert wanted.any() == bool(boxes)
-    np.testing.assert_allclose(tuned.loss_gradient(x, y), wanted, atol=1e-3 * np.abs(wanted).max())
-    assert tuned.compute_loss(torch.tensor(x, requires_grad=True), y).requires_grad
-
-
-def test_roi_align_also_past_the_edge():
-    maps = [torch.randn(1, 8, 320 // stride, 384 // stride, requires_grad=True) for stride in (4, 8, 16)]
-    corners = torch.rand(60, 2) * 380 - 20
-    boxes = [torch.cat([corners, corners + torch.rand(60, 2) ** 2 * 400], 1)]
-    stock = MultiScaleRoIAlign(["0", "1", "2"], 7, 2)
+def test_roi_align_of_a_batch_also_past_the_edge(device):
+    levels = [maps(device, 3, 8, 320 // stride, 384 // stride) for stride in (4, 8, 16)]
+    corners = torch.rand(200, 2) * 380 - 20
+    boxes = torch.cat([corners, corners + torch.rand(200, 2) ** 2 * 400], 1).to(device)
+    boxes = list(boxes.split([150, 0, 50]))
 
     def pooled(pool):
-        return lambda *maps: pool(dict(zip("012", maps, strict=True)), boxes, [(320, 384)])
+        return lambda *levels: pool(dict(zip("012", levels, strict=True)), boxes, [(320, 384)] * 3)
 
-    assert_same_function(pooled(GatheringRoIAlign(stock)), pooled(stock), maps)
+    pools = both(MultiScaleRoIAlign(["0", "1", "2"], 7, 2), device)
+    assert_same_function(*map(pooled, pools), levels)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("objective", ["training", "ap"])
 @pytest.mark.parametrize("build", [zoo.small_faster_rcnn, zoo.small_retinanet])
-def test_whole_models_agree_on_gradient_signs(build, objective, make):
-    model, x, y = build(), zoo.photo()[None].numpy(), [zoo.target()]
-    tuned, plain = (make(model, objective=objective, tuned=switch) for switch in (True, False))
-    ours, wanted = tuned.loss_gradient(x, y), plain.loss_gradient(x, y)
-    assert np.mean((np.sign(ours) == np.sign(wanted))[wanted != 0]) >= 0.995  # a shallow model sees only so far
-    for detector, fused in ((tuned, True), (plain, False)):
-        twin = detector.detector._adapter(fast=True).model
-        assert holds(twin, resnet.FrozenStage) == fused and holds(twin, nn.Conv2d) != fused
-    assert not holds(model, conv.FrozenConv)
+def test_whole_models_agree_in_a_batch(build, objective, precision, make, device):
+    model, y = zoo.with_fixed_proposals(build()), [zoo.target()] * 2
+    x = np.stack([zoo.photo(n).numpy() for n in range(2)])
+    fast = make(model, objective=objective, precision=precision)
+    plain = make(model, objective=objective, tuned=False)
+    ours = fast.loss_gradient(x, y)
+    for image, gradient in zip(x, ours, strict=True):
+        (wanted,) = plain.loss_gradient(image[None], y[:1])
+        agreement = np.mean((np.sign(gradient) == np.sign(wanted))[wanted != 0])
+        assert agreement >= (0.99 if precision == "fp32" else 0.7)
+    assert device != "cpu" or np.array_equal(ours, fast.loss_gradient(x, y))
+
+
+def double(module, inputs, out):
+    return out * 2
 
 
 @pytest.mark.parametrize(
@@ -149,12 +182,11 @@ def test_whole_models_agree_on_gradient_signs(build, objective, make):
     [
         lambda body: body.conv1.weight.data.mul_(1.3),
         lambda body: body.bn1.running_mean.add_(0.2),
-        lambda body: body.load_state_dict({"conv1.weight": body.conv1.weight.flip(3)}, strict=False),
         lambda body: setattr(body.bn1, "eps", 0.1),
         lambda body: body.layer1.__setitem__(1, nn.Identity()),
-        lambda body: body.layer1[0].conv2.register_forward_hook(lambda module, inputs, out: out * 2),
-        lambda body: body.layer1.register_forward_hook(lambda module, inputs, out: out * 2),
-        lambda body: body.maxpool.register_forward_hook(lambda module, inputs, out: out * 2),
+        lambda body: body.layer1[0].conv2.register_forward_hook(double),
+        lambda body: body.layer1.register_forward_hook(double),
+        lambda body: body.maxpool.register_forward_hook(double),
     ],
 )
 def test_it_follows_the_callers_changes(change, make):

@@ -1,10 +1,6 @@
-"""Faster layers for a frozen model. They compute the same function, and the gradient at the input alone."""
+"""Faster layers for a frozen model: the same function, and a gradient for the input alone."""
 
-import torch
-from torch import nn
+from robust_det.detectors.fast.hardware import has_native_bf16
+from robust_det.detectors.fast.rewrite import speed_up
 
-from robust_det.detectors.fast.rewrite import tune
-
-
-def speed_up(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
-    return tune(model, device)
+__all__ = ["has_native_bf16", "speed_up"]

@@ -1,94 +1,176 @@
-"""Convolutions and their transposes on (C, H, W) maps, for the cases where torch's own are slow."""
+"""A frozen convolution and its transpose on the CPU, outside autograd, on channels-last maps."""
 
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
-from robust_det.detectors.fast.buffers import empty
+from robust_det.detectors.fast import hardware
+from robust_det.detectors.fast.buffers import is_huge, nonzero_rows, pixels, zeros
 
+_SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting only those pays
+_PYRAMID_LEVELS = 6
+# NNPACK transforms the weights on every call, which a small map does not pay back.
+_WINOGRAD_PIXELS, _WINOGRAD_CHANNELS = 800, 128
+_WINOGRAD_STRIP = 1 << 22  # in values; it bounds the workspace that NNPACK keeps for good
 _WINOGRAD_TILE = 6
-_STRIP_VALUES = 1 << 22  # also bounds the workspace that NNPACK keeps for good
-_PRODUCT_PIXELS = 1024
 
 
-@cache
-def has_winograd() -> bool:
-    """Whether this build of torch has NNPACK, and NNPACK supports this processor."""
-    return hasattr(torch, "_nnpack_spatial_convolution") and torch.backends.nnpack.is_available()
+class Geometry(NamedTuple):
+    """In the order of `conv2d`'s arguments."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
 
 
-def winograd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A 3x3 convolution that keeps the size of a batch of maps."""
-    count, channels, height, width = x.shape
-    strips = -(-max(channels, len(weight)) * height * width // _STRIP_VALUES)
-    if count == strips == 1:
-        return torch._nnpack_spatial_convolution(x.contiguous(), weight, bias, [1, 1])
-    out = empty(count, len(weight), height, width)
-    rows = -(-height // strips // _WINOGRAD_TILE) * _WINOGRAD_TILE
-    # One image at a time: for a batch NNPACK picks another algorithm, which rounds differently.
-    for image, result in zip(x.split(1), out.split(1), strict=True):
-        if strips == 1:
-            result.copy_(winograd(image, weight, bias))
-            continue
-        for top in range(0, height, rows):
-            bottom = min(top + rows, height)
-            padding = 0, 0, int(top == 0), int(bottom == height)
-            strip = torch.constant_pad_nd(
-                image[:, :, max(top - 1, 0) : bottom + 1], padding
-            ).contiguous()
-            result[:, :, top:bottom] = torch._nnpack_spatial_convolution(
-                strip, weight, bias, [0, 1]
+_POINTWISE = Geometry((1, 1), (0, 0), (1, 1), 1)
+_SAME_3X3 = Geometry((1, 1), (1, 1), (1, 1), 1)
+_STEM = Geometry((2, 2), (3, 3), (1, 1), 1)
+
+
+@dataclass
+class Kernel:
+    """A layer `in_head` may be shared by a pyramid's levels, and often has a sparse gradient."""
+
+    weight: Tensor
+    bias: Tensor | None
+    geometry: Geometry
+    relu: bool = False
+    in_head: bool = False
+    _packed: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
+
+    def convolve(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """With `add_to`, the result is added to it in place, before the ReLU."""
+        if self._suits_winograd(x):
+            return self._winograd(x, add_to)
+        stride, padding, dilation, groups = self.geometry
+        shape = self._output_shape(x)
+        if add_to is None and is_huge(shape, x.dtype):
+            add_to = zeros(shape, x.dtype)  # cheaper than the page faults of a new tensor
+        layer = self._pack(x), self.bias, padding, stride, dilation, groups
+        activation = "relu" if self.relu else None
+        if add_to is None:
+            return torch.ops.mkldnn._convolution_pointwise(
+                x, *layer, activation or "none", [], None
             )
-    return out
+        accumulate = torch.ops.mkldnn._convolution_pointwise_.binary
+        return accumulate(add_to, x, *layer, "add", None, activation, [], None)
 
+    def transpose(self, gradient: Tensor, shape: torch.Size, add_to: Tensor | None) -> Tensor:
+        """The gradient at an input of `shape`, given the gradient before the ReLU."""
+        if self.in_head and (self._pointwise or self._same_3x3) and add_to is None:
+            touched = nonzero_rows(pixels(gradient))
+            if len(touched) < _SPARSE_BELOW * gradient[:, 0].numel():
+                return self._transpose_at(touched, gradient, shape)
+        if self._pointwise or self._same_3x3:
+            return self._flipped.convolve(gradient, add_to)
+        if self._is(1, _POINTWISE._replace(stride=(2, 2))):
+            out = zeros(shape, gradient.dtype) if add_to is None else add_to
+            out[:, :, ::2, ::2].add_(self._flipped.convolve(gradient))
+            return out
+        if self._is(7, _STEM):
+            phases = self._flipped.convolve(gradient)
+            out = F.pixel_shuffle(phases, 2)[:, :, 2 : 2 + shape[2], 2 : 2 + shape[3]]
+        else:
+            out = conv2d_input(shape, self.weight, gradient, *self.geometry)
+        return (
+            out.contiguous(memory_format=torch.channels_last)
+            if add_to is None
+            else add_to.add_(out)
+        )
 
-def add_product(out: Tensor, weight: Tensor, x: Tensor, overwrite: bool = False) -> None:
-    """Add a 1x1 convolution to `out`, in strips that stay in the cache."""
-    for target, source in zip(
-        *(each.flatten(1).split(_PRODUCT_PIXELS, 1) for each in (out, x)), strict=True
-    ):
-        target.addmm_(weight, source, beta=not overwrite)
+    def _is(self, side: int, geometry: Geometry) -> bool:
+        return self.weight.shape[2:] == (side, side) and self.geometry == geometry
 
+    @cached_property
+    def _pointwise(self) -> bool:
+        return self._is(1, _POINTWISE)
 
-def add_transposed(
-    out: Tensor, gradient: Tensor, weight: Tensor, stride: tuple[int, int], padding: tuple[int, int]
-) -> None:
-    """Add a strided convolution's input gradient to `out`: one matrix product gives every tap of a strip."""
-    rows = max(_STRIP_VALUES // weight[0].numel() // gradient.shape[2], 1)
-    for index, strip in enumerate(gradient.split(rows, 1)):
-        taps = empty(weight[0].numel(), *strip.shape[1:])
-        add_product(taps, weight.flatten(1).T, strip, overwrite=True)
-        taps = taps.unflatten(0, weight.shape[1:])
-        for row, column in product(*map(range, weight.shape[2:])):
-            from_y, to_y = _overlap(
-                index * rows * stride[0] + row - padding[0], stride[0], strip.shape[1], out.shape[1]
+    @cached_property
+    def _same_3x3(self) -> bool:
+        return self._is(3, _SAME_3X3)
+
+    @cached_property
+    def _flipped(self) -> "Kernel":
+        """The layer whose forward pass is this one's backward pass, but for the stride."""
+        weight, geometry = self.weight, self.geometry._replace(stride=(1, 1))
+        if self._is(7, _STEM):
+            # Three channels leave a vector mostly empty, so each 2x2 square becomes twelve.
+            weight = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0)), 2)
+            geometry = geometry._replace(padding=(2, 2))
+        weight = weight.transpose(0, 1)
+        if weight.shape[2:] != (1, 1):
+            weight = weight.flip(2, 3).contiguous()
+        return Kernel(weight, None, geometry, in_head=self.in_head)
+
+    def _output_shape(self, x: Tensor) -> list[int]:
+        axes = zip(x.shape[2:], self.weight.shape[2:], *self.geometry[:3], strict=True)
+        sides = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in axes]
+        return [len(x), len(self.weight), *sides]
+
+    def _pack(self, x: Tensor) -> Tensor:
+        """oneDNN picks a layout by shape and threads, and is many times slower with another."""
+        if self.bias is not None and x.dtype == torch.float32:
+            return (
+                self.weight
+            )  # for the forward pass, a third copy costs more memory than it is worth
+        key = (*x.shape, torch.get_num_threads())
+        packed = self._packed.get(key)
+        if packed is None:
+            if len(self._packed) >= (_PYRAMID_LEVELS if self.in_head else 1):
+                self._packed.clear()
+            stride, padding, dilation, groups = self.geometry
+            packed = self._packed[key] = torch.ops.mkldnn._reorder_convolution_weight(
+                self.weight, padding, stride, dilation, groups, x.shape
             )
-            from_x, to_x = _overlap(column - padding[1], stride[1], strip.shape[2], out.shape[2])
-            out[:, to_y, to_x].add_(taps[:, row, column, from_y, from_x])
+        return packed
 
+    def _suits_winograd(self, x: Tensor) -> bool:
+        return (
+            self._same_3x3
+            and x.dtype == torch.float32
+            and x.shape[2] * x.shape[3] >= _WINOGRAD_PIXELS
+            and min(self.weight.shape[:2]) >= _WINOGRAD_CHANNELS
+            and hardware.has_winograd()
+        )
 
-def _overlap(offset: int, stride: int, count: int, size: int) -> tuple[slice, slice]:
-    """Of `count` places `offset + stride * i`, the i that lie from 0 to `size`, and those places."""
-    first = max(-(offset // stride), 0)
-    end = max(min((size - 1 - offset) // stride + 1, count), first)
-    return slice(first, end), slice(offset + stride * first, offset + stride * end, stride)
+    def _winograd(self, x: Tensor, add_to: Tensor | None) -> Tensor:
+        """NNPACK wants channels first, so each strip of rows is transposed on its way in and out."""
+        count, _, height, width = x.shape
+        out = zeros(self._output_shape(x), x.dtype) if add_to is None else add_to
+        write = Tensor.copy_ if add_to is None else Tensor.add_
+        strips = -(-max(self.weight.shape[:2]) * height * width // _WINOGRAD_STRIP)
+        tiles = -(-(height + 2 * strips) // (strips * _WINOGRAD_TILE))
+        rows = tiles * _WINOGRAD_TILE - 2  # whole tiles, with the row above and the row below
+        # One image at a time: for a batch NNPACK picks an algorithm that rounds differently.
+        for image, top in product(range(count), range(0, height, rows)):
+            above = min(top, 1)
+            strip = x[image : image + 1, :, top - above : top + rows + 1].contiguous()
+            result = torch._nnpack_spatial_convolution(strip, self.weight, self.bias, [1, 1])
+            write(out[image, :, top : top + rows], result[0, :, above : above + rows])
+        return out.relu_() if self.relu else out
 
-
-def touched_pixels(gradient: Tensor) -> tuple[Tensor, ...]:
-    """The rows and columns where any channel has a gradient."""
-    return (gradient.amax(0).ne(0) | gradient.amin(0).ne(0)).nonzero(as_tuple=True)
-
-
-def add_transposed_at(
-    out: Tensor, values: Tensor, rows: Tensor, columns: Tensor, weight: Tensor
-) -> None:
-    """Add a 3x3 convolution's input gradient to `out`, given the (channels, pixels) `values` at a few pixels."""
-    channels, height, width = out.shape
-    spread = (weight.flatten(1).T @ values).view(channels, 9, len(rows))
-    taps = torch.arange(9, device="cpu")[:, None]
-    y, x = rows + taps // 3 - 1, columns + taps % 3 - 1
-    spread *= (y >= 0) & (y < height) & (x >= 0) & (x < width)
-    places = (y.clamp(0, height - 1) * width + x.clamp(0, width - 1)).flatten()
-    out.flatten(1).scatter_add_(1, places.expand(channels, -1), spread.flatten(1))
+    @torch.autocast("cpu", enabled=False)
+    def _transpose_at(self, touched: Tensor, gradient: Tensor, shape: torch.Size) -> Tensor:
+        out = zeros(shape, gradient.dtype)
+        if not len(touched):
+            return out
+        height, width = shape[2:]
+        rows, columns = touched // width % height, touched % width
+        # In float32, since oneDNN would compile a bfloat16 product for each number of pixels.
+        values = pixels(gradient)[touched].float()
+        reach = self.geometry.padding[0]
+        for down, right in product(range(-reach, reach + 1), repeat=2):
+            y, x = rows + down, columns + right
+            inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+            tap = self.weight[:, :, down + reach, right + reach].float()
+            places = touched[inside] + down * width + right
+            pixels(out).index_add_(0, places, (values[inside] @ tap).to(out.dtype))
+        return out
