@@ -11,9 +11,7 @@ from torchvision.models import detection
 from torchvision.ops import box_iou, clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
-from robust_det.core.instances import Instances
-from robust_det.core.registry import FAMILIES
-from robust_det.detectors.fast.box_tower import LazyBoxHead
+from robust_det.core.targets import Target
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
     at_least_float32,
@@ -52,19 +50,17 @@ class RetinaNetAdapter(TorchvisionAdapter):
             found.append(self._candidates(boxes, heads.outputs, partial(self._postprocess, heads)))
         return found
 
-    def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
-        batch, heads = self._heads(images, for_loss=True)
+    def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
+        batch, heads = self._heads(images)
         return [
             self._loss(*pair)
             for pair in zip(heads, resized_targets(targets, images, batch), strict=True)
         ]
 
-    def _heads(self, images: list[Tensor], for_loss: bool = False) -> tuple[Any, list[_Heads]]:
+    def _heads(self, images: list[Tensor]) -> tuple[Any, list[_Heads]]:
         batch, features = self._features(images)
         maps = list(features.values())
-        head = self.model.head
-        run = head.outputs_for_loss if for_loss and isinstance(head, LazyBoxHead) else head
-        outputs = {name: at_least_float32(value) for name, value in run(maps).items()}
+        outputs = {name: at_least_float32(value) for name, value in self.model.head(maps).items()}
         anchors = self.model.anchor_generator(
             batch, [at_least_float32(level[:, :0]) for level in maps]
         )
