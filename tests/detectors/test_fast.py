@@ -115,6 +115,27 @@ def test_half_precision(block, dtype, platform, device):
     assert_same_function(run, stock, [maps(device, 2, 3, 85, 98)], tolerance=0.3)
 
 
+@pytest.mark.parametrize("build", [zoo.small_faster_rcnn, zoo.small_retinanet])
+def test_bf16_maps_with_onednn_emulated(build, make, monkeypatch):
+    """So that the code around the kernels is tested on processors without bfloat16 too."""
+
+    def convolve(kernel, x, add_to=None):
+        assert x.dtype == kernel.weight.dtype == torch.bfloat16
+        bias = None if kernel.bias is None else kernel.bias.float()
+        out = nn.functional.conv2d(x.float(), kernel.weight.float(), bias, *kernel.geometry)
+        out = out.to(x.dtype).contiguous(memory_format=torch.channels_last)
+        out = out if add_to is None else add_to.add_(out)
+        return out.relu_() if kernel.relu else out
+
+    monkeypatch.setattr(hardware, "has_native_bf16", lambda device: True)
+    monkeypatch.setattr(kernels.Kernel, "convolve", torch.autocast("cpu", enabled=False)(convolve))
+    model, x, y = zoo.with_fixed_proposals(build()), zoo.photo()[None].numpy(), [zoo.target()]
+    ours = make(model, precision="bf16", device="cpu").loss_gradient(x, y)
+    wanted = make(model, tuned=False, device="cpu").loss_gradient(x, y)
+    assert np.mean((np.sign(ours) == np.sign(wanted))[wanted != 0]) >= 0.7
+    assert np.abs(ours - wanted).max() > 1e-3 * np.abs(wanted).max()  # not retaken in float32
+
+
 def test_a_users_view_works_however_the_layers_are_called(platform, device):
     class Model(nn.Module):
         def __init__(self):

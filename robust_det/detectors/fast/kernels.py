@@ -17,7 +17,7 @@ _SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting 
 _PYRAMID_LEVELS = 6
 # NNPACK transforms the weights on every call, which a small map does not pay back.
 _WINOGRAD_PIXELS, _WINOGRAD_CHANNELS = 800, 128
-_WINOGRAD_STRIP = 1 << 22  # in values; it bounds the workspace that NNPACK keeps for good
+_WINOGRAD_STRIP = 1 << 21  # in values; it bounds the workspace that NNPACK keeps for good
 _WINOGRAD_TILE = 6
 
 
@@ -118,9 +118,7 @@ class Kernel:
     def _pack(self, x: Tensor) -> Tensor:
         """oneDNN picks a layout by shape and threads, and is many times slower with another."""
         if self.bias is not None and x.dtype == torch.float32:
-            return (
-                self.weight
-            )  # for the forward pass, a third copy costs more memory than it is worth
+            return self.weight  # packing the forward pass too would cost a third copy
         key = (*x.shape, torch.get_num_threads())
         packed = self._packed.get(key)
         if packed is None:

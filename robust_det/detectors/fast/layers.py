@@ -68,7 +68,8 @@ class FrozenBlock(nn.Module):
         super().__init__()
         self.convs, self.shortcut = nn.ModuleList(convs), shortcut
         self.fuses = convs[0].fuses
-        self.path = _Path([conv.kernel for conv in convs], True, shortcut and shortcut.kernel)
+        around = None if shortcut is None else shortcut.kernel
+        self.path = _Path([conv.kernel for conv in convs], True, around)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.fuses(x):

@@ -70,7 +70,8 @@ def residual_block(block: Any) -> tuple[list[ConvNorm], ConvNorm | None] | None:
     path = [(parts[f"conv{step}"], parts[f"bn{step}"]) for step in steps]
     activations = [parts.get(f"act{step}", parts.get("relu")) for step in steps]
     extras = [parts[name] for name in _TIMM_EXTRAS if name in parts]
-    pairs, shortcut = path, None
+    pairs = path
+    shortcut: Any = None
     if block.downsample is not None:
         if not is_stock(block.downsample, nn.Sequential) or len(block.downsample) != 2:
             return None

@@ -52,13 +52,14 @@ class GatheringRoIAlign(MultiScaleRoIAlign):
         maps, regions = poolers._filter_input(x, self.featmap_names), torch.cat(boxes)
         if self.sampling_ratio <= 0 or not len(regions):
             return super().forward(x, boxes, image_shapes)
-        if self.scales is None or self.map_levels is None:
+        scales, mapper = self.scales, self.map_levels
+        if scales is None or mapper is None:
             canonical = self.canonical_scale, self.canonical_level
-            self.scales, self.map_levels = poolers._setup_scales(maps, image_shapes, *canonical)
-        level = self.map_levels(boxes).clamp(0, len(maps) - 1)
+            scales, mapper = poolers._setup_scales(maps, image_shapes, *canonical)
+        level = mapper(boxes).clamp(0, len(maps) - 1)
         image = torch.repeat_interleave(level.new_tensor([len(each) for each in boxes]))
         heights, widths = level.new_tensor([each.shape[2:] for each in maps])[level].T
-        left, top, right, bottom = (regions * regions.new_tensor(self.scales)[level, None]).T
+        left, top, right, bottom = (regions * regions.new_tensor(scales)[level, None]).T
         y, y_weights = _taps(top, bottom, heights, self.output_size[0], self.sampling_ratio)
         x_, x_weights = _taps(left, right, widths, self.output_size[1], self.sampling_ratio)
         y = (y + (image * heights)[:, None, None]) * widths[:, None, None]
