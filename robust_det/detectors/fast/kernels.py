@@ -50,6 +50,11 @@ class Kernel:
         """With `add_to`, the result is added to it in place, before the ReLU."""
         if self._suits_winograd(x):
             return self._winograd(x, add_to)
+        if self._pointwise and self.bias is None and x.dtype == torch.float32:
+            # A matrix product is as fast, and reads the transposed weights where they lie.
+            out = zeros(self._output_shape(x), x.dtype) if add_to is None else add_to
+            pixels(out).addmm_(pixels(x), self.weight.flatten(1).T)
+            return out
         stride, padding, dilation, groups = self.geometry
         shape = self._output_shape(x)
         if add_to is None and is_huge(shape, x.dtype):
@@ -117,8 +122,8 @@ class Kernel:
 
     def _pack(self, x: Tensor) -> Tensor:
         """oneDNN picks a layout by shape and threads, and is many times slower with another."""
-        if self.bias is not None and x.dtype == torch.float32:
-            return self.weight  # packing the forward pass too would cost a third copy
+        if x.dtype == torch.float32:
+            return self.weight  # a packed copy would add a fifth to the peak memory
         key = (*x.shape, torch.get_num_threads())
         packed = self._packed.get(key)
         if packed is None:
