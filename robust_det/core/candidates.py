@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torchvision.ops import batched_nms
 
 from robust_det.core.instances import Instances
@@ -43,19 +42,7 @@ class Candidates:
         postprocess: Callable[[], Sequence[Tensor]] | None = None,
     ) -> "Candidates":
         """For a model whose scores are a softmax over the classes and a background column."""
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        best = F.one_hot(logits.argmax(1), logits.shape[1]).bool()
-        # log(1 - p) loses all precision for the best class, which therefore sums the others directly.
-        others = logits.masked_fill(best, -torch.inf).logsumexp(1, keepdim=True)
-        log_p = logits.log_softmax(1).masked_fill(best, -1)
-        odds = torch.where(best, logits - others, log_p - torch.log1p(-log_p.exp()))
-        if background in (-1, logits.shape[1] - 1):
-            return cls(boxes, odds[:, :-1], postprocess)
-        return cls(
-            boxes,
-            odds.index_fill(1, torch.tensor([background], device=odds.device), NEVER),
-            postprocess,
-        )
+        return cls(boxes, softmax_odds(logits, background), postprocess)
 
     def boxes_of(self, rows: Tensor | slice, labels: Tensor | int) -> Tensor:
         return self.boxes[rows] if self.boxes.ndim == 2 else self.boxes[rows, labels]
@@ -69,3 +56,17 @@ class Candidates:
         boxes, scores = self.boxes_of(rows, labels), scores[rows, labels]
         keep = batched_nms(boxes, scores, labels, 0.5)[:100]
         return Instances(boxes[keep], labels[keep], scores[keep])
+
+
+def softmax_odds(logits: Tensor, background: int) -> Tensor:
+    """Logits whose sigmoid is the softmax of these. A background in the last column is dropped."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    columns = torch.arange(logits.shape[-1], device=logits.device)
+    best = logits.argmax(-1, keepdim=True) == columns
+    # log(1 - p) loses all precision for the best class, which therefore sums the others directly.
+    others = logits.masked_fill(best, -torch.inf).logsumexp(-1, keepdim=True)
+    log_p = logits.log_softmax(-1).masked_fill(best, -1)
+    odds = torch.where(best, logits - others, log_p - torch.log1p(-log_p.exp()))
+    if background in (-1, len(columns) - 1):
+        return odds[..., :-1]
+    return odds.masked_fill(columns == background % len(columns), NEVER)

@@ -1,0 +1,127 @@
+"""A batch as tensors of one shape, so that the work on it does not grow with what it holds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from robust_det.core.candidates import NEVER, Candidates
+from robust_det.core.instances import Instances
+
+Shape = tuple[int, ...]
+
+
+def stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
+    """Pad each dimension at its end. None is left empty, so that every reduction has a value."""
+    shape = [max(1, *sizes) for sizes in zip(*(each.shape for each in tensors), strict=True)]
+
+    def padded(tensor: Tensor) -> Tensor:
+        gaps = [full - own for full, own in zip(shape, tensor.shape, strict=True)]
+        sides = [side for gap in reversed(gaps) for side in (0, gap)]
+        return F.pad(tensor, sides, value=fill) if any(gaps) else tensor
+
+    return padded(tensors[0])[None] if len(tensors) == 1 else torch.stack([*map(padded, tensors)])
+
+
+def unbind(batch: Tensor) -> Sequence[Tensor]:
+    """torch's own would copy the gradient of a batch of one for nothing."""
+    return batch.unbind() if len(batch) > 1 else [batch.squeeze(0)]
+
+
+def unstack(batch: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+    """Undo `stack`. A shape may leave out the last dimensions."""
+    pairs = zip(unbind(batch), shapes, strict=True)
+    return [row[tuple(map(slice, shape))].contiguous() for row, shape in pairs]
+
+
+def take(batch: Tensor, *indices: Tensor) -> Tensor:
+    """`batch[i][indices[0][i], indices[1][i], ...]` for each i."""
+    own = torch.arange(len(batch), device=batch.device)
+    return batch[(own.view(-1, *[1] * (indices[0].ndim - 1)), *indices)]
+
+
+@dataclass(frozen=True)
+class ImageBatch:
+    pixels: Tensor  # (B, 3, H, W)
+    shapes: Sequence[Shape]
+
+    @classmethod
+    def of(cls, images: Sequence[Tensor]) -> "ImageBatch":
+        return cls(stack(images), [image.shape for image in images])
+
+    def each(self) -> list[Tensor]:
+        return unstack(self.pixels, self.shapes)
+
+
+@dataclass(frozen=True, eq=False)
+class InstanceBatch:
+    """`Instances` with a leading dimension. Padding has the label -1, and zeros otherwise."""
+
+    boxes: Tensor
+    labels: Tensor
+    scores: Tensor
+    given: Sequence[Instances] = ()  # what it was made of, for code that works on one image
+
+    @classmethod
+    def of(cls, given: Sequence[Instances]) -> "InstanceBatch":
+        boxes = stack([each.boxes for each in given])
+        labels = stack([each.labels for each in given], -1)
+        if any(each.scores is None for each in given):
+            return cls(boxes, labels, boxes.new_zeros(labels.shape), given)
+        return cls(boxes, labels, stack([each.scores for each in given]), given)
+
+    @cached_property
+    def valid(self) -> Tensor:
+        return self.labels >= 0
+
+    @cached_property
+    def crowds(self) -> "InstanceBatch":
+        return self.of([Instances(each.crowd_boxes, each.crowd_labels) for each in self.given])
+
+    @cached_property
+    def classes(self) -> Tensor:
+        """(B, K): each image's distinct labels, ascending, and then -1."""
+        return stack([each.labels.unique() for each in self.given], -1)
+
+    @cached_property
+    def siblings(self) -> Tensor:
+        """(B, M, M): which pairs share a class."""
+        return (self.labels[:, :, None] == self.labels[:, None]) & self.valid[:, None]
+
+    def each(self) -> list[Instances]:
+        if self.given:
+            return list(self.given)
+        counts = self.valid.sum(1).tolist()
+        columns = (
+            part[self.valid].split(counts) for part in (self.boxes, self.labels, self.scores)
+        )
+        boxes, labels = self.boxes[0, :0], self.labels[0, :0]
+        rows = zip(*columns, strict=True)
+        return [Instances(*row, crowd_boxes=boxes, crowd_labels=labels) for row in rows]
+
+
+@dataclass(frozen=True)
+class CandidateBatch:
+    """`Candidates` with a leading dimension. Padding has an empty box and the logit `NEVER`."""
+
+    boxes: Tensor
+    logits: Tensor
+    each: Callable[[], list[Candidates]]
+    postprocess: Callable[[], InstanceBatch] | None = None  # without it, each image's own runs
+
+    @classmethod
+    def of(cls, given: list[Candidates]) -> "CandidateBatch":
+        logits = stack([each.logits for each in given], NEVER)
+        return cls(stack([each.boxes for each in given]), logits, lambda: given)
+
+    def boxes_of(self, rows: Tensor, labels: Tensor) -> Tensor:
+        return take(self.boxes, rows) if self.boxes.ndim == 3 else take(self.boxes, rows, labels)
+
+    @torch.no_grad()
+    def detections(self) -> InstanceBatch:
+        if self.postprocess is not None:
+            return self.postprocess()
+        return InstanceBatch.of([each.detections() for each in self.each()])
