@@ -1,6 +1,7 @@
 """The one gradient-ascent loop. Images, gradients and scores stay on the device until it ends."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -9,11 +10,14 @@ import torch
 from torch import Tensor
 
 from robust_det.attacks.outcome import Outcome, gradient_health
+from robust_det.attacks.threat import PixelSpace
 from robust_det.core.instances import Instances
+from robust_det.core.padded import ImageBatch, InstanceBatch, stack, unstack
 from robust_det.core.randomness import image_generator
-from robust_det.detectors.detector import Detector, Step
+from robust_det.detectors.detector import Detector
+from robust_det.detectors.steps import StepBatch
 from robust_det.objectives import Objective
-from robust_det.objectives.image_score import moved_score
+from robust_det.objectives.image_score import moved_scores
 
 
 class Space(Protocol):
@@ -35,20 +39,23 @@ class Space(Protocol):
         """Step uphill by `size` times the space's radius, staying inside."""
 
 
-Judge = Callable[[Step, Instances, Space], Tensor]
-"""Scores an iterate, given where its objects are. The lowest is kept, and of equals the latest."""
+Judge = Callable[[StepBatch, InstanceBatch, InstanceBatch], Tensor]
+"""Scores each image's iterate, given where its objects are and where they were.
+
+The lowest is kept, and of equals the latest.
+"""
 
 
-def by_detections(step: Step, target: Instances, space: Space) -> Tensor:
+def by_detections(step: StepBatch, moved: InstanceBatch, original: InstanceBatch) -> Tensor:
     assert step.detections is not None
-    return moved_score(step.detections, target, space.target)
+    return moved_scores(step.detections, moved, original)
 
 
-def by_objective(step: Step, target: Instances, space: Space) -> Tensor:
+def by_objective(step: StepBatch, moved: InstanceBatch, original: InstanceBatch) -> Tensor:
     return -step.value
 
 
-def last_iterate(step: Step, target: Instances, space: Space) -> Tensor:
+def last_iterate(step: StepBatch, moved: InstanceBatch, original: InstanceBatch) -> Tensor:
     return torch.zeros_like(step.value)
 
 
@@ -73,46 +80,96 @@ class Schedule:
 
 
 class _Search:
-    """One image's way up."""
+    """A batch's way up. Plain balls move as one tensor, and other spaces one by one."""
 
-    def __init__(self, space: Space, seed: int) -> None:
-        self.space = space
-        self.generator = image_generator(space.image, seed, "start")
-        self.point = self.best = self.velocity = space.start(None)
-        self.best_score = torch.full((), torch.inf, device=space.image.device)
-        self.seen: list[Instances] = []
+    def __init__(self, spaces: Sequence[Space], points: Sequence[Tensor]) -> None:
+        self.spaces, self.shapes = spaces, [point.shape for point in points]
+        self.targets = InstanceBatch.of([space.target for space in spaces])
+        self.joined = _joined(spaces)
+        self.point = self.best = self.velocity = stack(points)
+        self.counts = self._per_image(self.point.new_tensor([each.numel() for each in points]))
+        self.best_score = self.point.new_full((len(spaces),), torch.inf)
+        self.seen: list[InstanceBatch] = []
         self.improved: list[Tensor] = []
         self.health: list[Tensor] = []
 
-    def restart(self, random: bool) -> None:
-        self.point = self.space.start(self.generator if random else None)
+    def restart(self, points: Sequence[Tensor]) -> None:
+        self.point = stack(points)
         self.velocity = torch.zeros_like(self.point)
 
-    def render(self) -> tuple[Tensor, Instances]:
+    def render(self) -> tuple[ImageBatch, InstanceBatch]:
         self.point = self.point.detach().requires_grad_()
-        return self.space.render(self.point)
+        if self.joined is not None:
+            return ImageBatch(self.joined.render(self.point)[0], self.shapes), self.targets
+        pairs = zip(self.spaces, unstack(self.point, self.shapes), strict=True)
+        images, targets = zip(*(space.render(point) for space, point in pairs), strict=True)
+        unmoved = all(map(operator.is_, targets, self.targets.given))
+        return ImageBatch.of(images), self.targets if unmoved else InstanceBatch.of(targets)
 
-    def judge(self, step: Step, score: Tensor) -> None:
+    def judge(self, step: StepBatch, score: Tensor) -> None:
         better = score <= self.best_score
-        self.best = torch.where(better, self.point.detach(), self.best)
+        self.best = torch.where(self._per_image(better), self.point.detach(), self.best)
         self.best_score = torch.where(better, score, self.best_score)
         assert step.detections is not None
         self.seen.append(step.detections)
         self.improved.append(better)
 
-    def advance(self, image: Tensor, step: Step, momentum: float, size: float) -> None:
-        (gradient,) = torch.autograd.grad(image, self.point, step.gradient.nan_to_num(0, 0, 0))
-        self.velocity = momentum * self.velocity + gradient / gradient.abs().mean().clamp(min=1e-30)
-        self.point = self.space.advance(self.point.detach(), self.velocity, size)
+    def advance(self, pixels: Tensor, step: StepBatch, momentum: float, size: float) -> None:
+        (gradient,) = torch.autograd.grad(pixels, self.point, step.gradient.nan_to_num(0, 0, 0))
+        mean = self._per_image(gradient.abs().flatten(1).sum(1)) / self.counts
+        self.velocity = momentum * self.velocity + gradient / mean.clamp(min=1e-30)
+        if self.joined is not None:
+            self.point = self.joined.advance(self.point.detach(), self.velocity, size)
+        else:
+            parts = (unstack(each, self.shapes) for each in (self.point.detach(), self.velocity))
+            rows = zip(self.spaces, *parts, strict=True)
+            self.point = stack([space.advance(*row, size) for space, *row in rows])
 
-    def outcome(self) -> Outcome:
-        image, target = self.space.render(self.best)
-        outcome = Outcome(image, None if target is self.space.target else target)
-        for found, improved in zip(self.seen, torch.stack(self.improved).tolist(), strict=True):
-            outcome.trace.append(found if improved or not outcome.trace else outcome.trace[-1])
-        outcome.count(self.health)
-        outcome.queries = len(self.seen) - len(self.health)
-        return outcome
+    def results(self) -> list[tuple[Outcome, Tensor]]:
+        seen, improved = _unpadded(self.seen), torch.stack(self.improved, 1).tolist()
+        health = torch.stack(self.health, 1) if self.health else None
+        results = []
+        for i, point in enumerate(unstack(self.best, self.shapes)):
+            image, target = self.spaces[i].render(point)
+            outcome = Outcome(image, None if target is self.spaces[i].target else target)
+            for found, better in zip(seen[i :: len(self.spaces)], improved[i], strict=True):
+                outcome.trace.append(found if better or not outcome.trace else outcome.trace[-1])
+            outcome.count([] if health is None else list(health[i].unbind()))
+            outcome.queries = len(self.seen) - len(self.health)
+            results.append((outcome, point))
+        return results
+
+    def _per_image(self, values: Tensor) -> Tensor:
+        return values.view(-1, *[1] * (self.point.ndim - 1))
+
+
+def _joined(spaces: Sequence[Space]) -> PixelSpace | None:
+    """One space for all. The padding has no gradient, so it stays as it is."""
+    plain = [space for space in spaces if type(space) is PixelSpace]
+    if len(plain) < len(spaces) or len({space.ball for space in plain}) > 1:
+        return None
+    mask = None
+    if any(space.mask is not None for space in plain):
+        masks = (1 if space.mask is None else space.mask for space in plain)
+        mask = stack(
+            [torch.ones_like(space.image) * own for space, own in zip(plain, masks, strict=True)]
+        )
+    return replace(plain[0], image=stack([space.image for space in plain]), mask=mask)
+
+
+def _unpadded(seen: Sequence[InstanceBatch]) -> list[Instances]:
+    """Step by step, every image's detections, for one wait in all."""
+    if seen[0].given:
+        return [found for each in seen for found in each.each()]
+    columns = zip(*((each.boxes, each.labels, each.scores) for each in seen), strict=True)
+    boxes, labels, scores = map(stack, columns, (0, -1, 0))
+    return InstanceBatch(boxes.flatten(0, 1), labels.flatten(0, 1), scores.flatten(0, 1)).each()
+
+
+def _starts(space: Space, schedule: Schedule, seed: int) -> list[Tensor]:
+    generator = image_generator(space.image, seed, "start")
+    random = (schedule.random_start or run > 0 for run in range(schedule.restarts))
+    return [space.start(generator if each else None) for each in random]
 
 
 def ascend(
@@ -126,20 +183,27 @@ def ascend(
 
     `objective_at` gives an objective that changes as a run goes from 0 to 1.
     """
-    searches = [_Search(space, detector.seed) for space in spaces]
-    for run in range(schedule.restarts if searches else 0):
-        for search in searches:
-            search.restart(schedule.random_start or run > 0)
-        for index in range(schedule.steps + 1):
-            if objective_at is not None:
-                progress = min(index / max(schedule.steps - 1, 1), 1)
-                detector = replace(detector, objective=objective_at(progress))
-            images, targets = map(list, zip(*(search.render() for search in searches), strict=True))
-            climbs = index < schedule.steps
-            steps = detector.step(images, targets, detections=True, gradient=climbs)
-            for search, image, target, step in zip(searches, images, targets, steps, strict=True):
-                search.judge(step, judge(step, target, search.space))
+    detector = detector.pin()
+    # Drawn first, because a batch that runs out of memory starts again.
+    starts = [_starts(space, schedule, detector.seed) for space in spaces]
+
+    def climb(rows: list[int]) -> list[tuple[Outcome, Tensor]]:
+        mine, aimed = [spaces[row] for row in rows], detector
+        search = _Search(mine, [space.start(None) for space in mine])
+        for run in range(schedule.restarts):
+            search.restart([starts[row][run] for row in rows])
+            for index in range(schedule.steps + 1):
+                if objective_at is not None:
+                    progress = min(index / max(schedule.steps - 1, 1), 1)
+                    aimed = replace(detector, objective=objective_at(progress))
+                images, targets = search.render()
+                climbs = index < schedule.steps
+                step = aimed.step_batch(images, targets, detections=True, gradient=climbs)
+                search.judge(step, judge(step, targets, search.targets))
                 if climbs:
-                    search.health.append(gradient_health(step, target))
-                    search.advance(image, step, schedule.momentum, schedule.size(index))
-    return [(search.outcome(), search.best) for search in searches]
+                    search.health.append(gradient_health(step, targets))
+                    search.advance(images.pixels, step, schedule.momentum, schedule.size(index))
+        return search.results()
+
+    keys = [detector.batch_key(*space.image.shape[1:]) for space in spaces]
+    return detector.batching.run(keys, climb)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from robust_det.core.instances import Instances
-from robust_det.detectors.detector import Step
+from robust_det.core.padded import InstanceBatch
+from robust_det.detectors.steps import Step, StepBatch
 
 _SPENT = 1e-6  # an objective this near 0 has nothing left to gain
 
@@ -37,8 +38,9 @@ class Outcome:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
 
-def gradient_health(step: Step, target: Instances) -> Tensor:
+def gradient_health(step: Step | StepBatch, target: Instances | InstanceBatch) -> Tensor:
     """The objective, whether the gradient is NaN, and whether it is zero with something to gain."""
-    nan = ~step.gradient.isfinite().all()
-    zero = ~step.gradient.any() & (step.value.abs() > _SPENT) & (len(target) > 0)
-    return torch.stack([step.value, nan, zero])
+    has_objects = target.valid.any(1) if isinstance(target, InstanceBatch) else len(target) > 0
+    steepest = step.gradient.abs().amax((-3, -2, -1))
+    zero = (steepest == 0) & (step.value.abs() > _SPENT) & has_objects
+    return torch.stack([step.value, ~steepest.isfinite(), zero], -1)

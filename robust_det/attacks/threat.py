@@ -9,6 +9,8 @@ from torch import Tensor
 from robust_det.core.instances import Instances
 from robust_det.core.specs import LEVELS, whole_levels
 
+_IMAGE = (-3, -2, -1)  # the dimensions of one image, which may be in a batch
+
 
 @dataclass(frozen=True)
 class Ball:
@@ -45,14 +47,14 @@ class Ball:
         """The steepest step of size `radius`."""
         if self.norm == "inf":
             return gradient.sign() * self.radius
-        gradient = gradient / gradient.abs().amax().clamp(min=1e-30)
-        return gradient * (self.radius / gradient.norm().clamp(min=1e-30))
+        gradient = gradient / gradient.abs().amax(_IMAGE, keepdim=True).clamp(min=1e-30)
+        return gradient * (self.radius / _length(gradient).clamp(min=1e-30))
 
     def project(self, delta: Tensor, image: Tensor) -> Tensor:
         if self.norm == "inf":
             delta = delta.clamp(-self.radius, self.radius)
         else:
-            delta = delta * (self.radius / delta.norm().clamp(min=self.radius))
+            delta = delta * (self.radius / _length(delta).clamp(min=self.radius))
         return delta.clamp(-image, 1 - image)
 
     def apply(self, delta: Tensor, image: Tensor) -> Tensor:
@@ -70,21 +72,25 @@ class Ball:
         return self.apply(self.project((attacked - image).nan_to_num(0), image), image)
 
 
+def _length(delta: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(delta, dim=_IMAGE, keepdim=True)
+
+
 def _round_l2(delta: Tensor, radius: float) -> Tensor:
     """Round down, then round up the pixels nearest to their next level, for as long as the norm allows.
 
     Plain rounding would overshoot the budget, or erase a perturbation that is spread thinly.
     """
-    levels = delta.abs().flatten() * LEVELS
+    levels = delta.abs().flatten(-3) * LEVELS
     floor = (levels + 1e-3).floor()
-    order = (levels - floor).argsort(descending=True, stable=True)
+    order = (levels - floor).argsort(dim=-1, descending=True, stable=True)
     # The half keeps a perturbation that is on the grid already from losing a level to rounding error.
-    energy = (levels.double().square().sum() + 0.5).clamp(max=(radius * LEVELS) ** 2)
-    budget = energy - floor.double().square().sum()
-    affordable = (2 * floor[order].double() + 1).cumsum(0) <= budget
-    return (
-        floor.index_add(0, order, affordable.to(floor.dtype)).view_as(delta) * delta.sign() / LEVELS
-    )
+    energy = levels.double().square().sum(-1, keepdim=True) + 0.5
+    spent = floor.double().square().sum(-1, keepdim=True)
+    budget = energy.clamp(max=(radius * LEVELS) ** 2) - spent
+    affordable = (2 * floor.gather(-1, order).double() + 1).cumsum(-1) <= budget
+    rounded = floor.scatter_add(-1, order, affordable.to(floor.dtype))
+    return rounded.view_as(delta) * delta.sign() / LEVELS
 
 
 @dataclass

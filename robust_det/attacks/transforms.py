@@ -15,11 +15,13 @@ from robust_det.attacks.loop import Schedule, ascend, by_detections
 from robust_det.attacks.outcome import Outcome
 from robust_det.core.instances import Instances
 from robust_det.core.options import Count, Natural, NonNegative
+from robust_det.core.padded import InstanceBatch
 from robust_det.core.randomness import image_generator
 from robust_det.core.registry import ATTACKS
 from robust_det.core.specs import LEVELS
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.steps import StepBatch
 
 Bound = Annotated[float, Meta(ge=0, lt=1)]
 _VISIBLE = 0.8  # an object with less of its box in the frame is ignored: neither a hit nor a miss
@@ -88,9 +90,9 @@ class TransformAttack(Batched, Attack):
         order = torch.randperm(len(every), generator=generator, device=every.device)
         corners = every[order[: self.corners]]
         images, targets = map(list, zip(*map(cube.render, corners), strict=True))
-        steps = detector.step(images, targets, detections=True, gradient=False)
-        scores = [by_detections(*pair, cube) for pair in zip(steps, targets, strict=True)]
-        return list(corners[torch.stack(scores).argsort(stable=True)])
+        steps = StepBatch.of(detector.step(images, targets, detections=True, gradient=False))
+        scores = by_detections(steps, InstanceBatch.of(targets), InstanceBatch.of([cube.target]))
+        return list(corners[scores.argsort(stable=True)])
 
 
 @dataclass

@@ -9,6 +9,7 @@ from torchvision.ops import box_iou
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
+from robust_det.core.padded import CandidateBatch, ImageBatch
 
 
 class Adapter:
@@ -49,6 +50,10 @@ class Adapter:
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         """Run the inference path on (3, H, W) RGB images in [0, 1] that share one `batch_key`."""
         raise NotImplementedError(f"{type(self).__name__} must define candidates(self, images)")
+
+    def candidate_batch(self, images: ImageBatch) -> CandidateBatch:
+        """`candidates` as padded tensors. Writing it directly saves the work for each image."""
+        return CandidateBatch.of(self.candidates(images.each()))
 
     def detect(self, images: list[Tensor]) -> list[Instances]:
         """The model's own detections. Write this alone for a model that has no gradients."""

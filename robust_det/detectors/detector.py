@@ -1,10 +1,11 @@
 """Defenses, model and objective joined up, on lists of (3, H, W) tensors in [0, 1]."""
 
 import copy
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,13 +14,15 @@ from robust_det.core import defaults
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.options import Count, check_value
+from robust_det.core.padded import CandidateBatch, ImageBatch, InstanceBatch
 from robust_det.core.randomness import derive_seed, image_seed, seeded
 from robust_det.core.targets import read_targets
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.batching import Batching
 from robust_det.detectors.devices import without_tf32
 from robust_det.detectors.frozen import FrozenCopies
-from robust_det.objectives import Objective, read_objective
+from robust_det.detectors.steps import Step, StepBatch
+from robust_det.objectives import Objective, read_objective, values_of
 
 T = TypeVar("T")
 Capability = Literal["detect", "candidates", "losses", "features"]
@@ -27,14 +30,6 @@ Transform = Callable[[Tensor], Tensor]
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FP16_SCALES = (2.0**12, 2.0**4, 2.0**20)
-
-
-class Step(NamedTuple):
-    """What one forward and backward pass tells about an image."""
-
-    value: Tensor
-    gradient: Tensor
-    detections: Instances | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -162,7 +157,10 @@ class Detector:
         """Each image's named terms of the objective, attached to the graph of `images`."""
 
         def run(batch: list[int]) -> list[dict[str, Tensor]]:
-            return self._forward([images[i] for i in batch], [targets[i] for i in batch], 0)[0]
+            mine = _padded(images, targets, batch)
+            if self.objective == "training":
+                return self._training_losses(*mine, 0)
+            return [{"objective": value} for value in self._forward(*mine, 0)[0]]
 
         return self._in_batches(images, run)
 
@@ -187,22 +185,28 @@ class Detector:
 
         Without `gradient` there is no backward pass, and the gradients are zeros.
         """
-        detections = detections or self.traces
 
         def run(batch: list[int]) -> list[Step]:
-            mine = [images[i] for i in batch], [targets[i] for i in batch]
-            if not gradient:
-                with torch.no_grad():
-                    return self._step(*mine, 0, detections, 1.0)
-            count = self.draws if self.is_random else 1
-            draws = [self._guarded_step(*mine, n, detections and n == 0) for n in range(count)]
-            return [_mean(steps) for steps in zip(*draws, strict=True)]
+            pixels, objects = _padded(images, targets, batch)
+            steps = self.step_batch(pixels, objects, detections or self.traces, gradient)
+            return steps.each(pixels.shapes)
 
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False):
             steps = self._in_batches(images, run)
         if gradient and self.on_step is not None:
             self.on_step(targets, steps)
         return steps
+
+    def step_batch(
+        self, images: ImageBatch, targets: InstanceBatch, detections: bool, gradient: bool
+    ) -> StepBatch:
+        """`step` for one batch of a pinned detector: images that share a `batch_key`, and fit."""
+        with torch.inference_mode(False), torch.set_grad_enabled(gradient):
+            if not gradient:
+                return self._step(images, targets, 0, detections, 1.0)
+            draws = range(self.draws if self.is_random else 1)
+            steps = [self._guarded_step(images, targets, n, detections and n == 0) for n in draws]
+            return StepBatch.mean(steps)
 
     def defend(self, image: Tensor, draw: object) -> Tensor:
         """The image as the model gets it."""
@@ -239,61 +243,74 @@ class Detector:
         return self._in_batches(images, run)
 
     def _guarded_step(
-        self, images: list[Tensor], targets: list[Instances], draw: int, detect: bool
-    ) -> list[Step]:
+        self, images: ImageBatch, targets: InstanceBatch, draw: int, detect: bool
+    ) -> StepBatch:
         """Where float16 underflows or overflows, try other loss scales and then float32."""
         if self.precision != "fp16":  # the others have float32's range
             return self._step(images, targets, draw, detect, 1.0)
-        steps = self._step(images, targets, draw, detect, _FP16_SCALES[0])
+        batch = self._step(images, targets, draw, detect, _FP16_SCALES[0])
         attempts = [(self, scale) for scale in _FP16_SCALES[1:]]
-        attempts.append((replace(self, precision="fp32"), 1.0))
-        for i in range(len(steps)):
-            for detector, scale in attempts:
-                if self._survived(steps[i].gradient):
-                    break
-                (steps[i],) = detector._step([images[i]], [targets[i]], draw, detect, scale)
-        return steps
+        for detector, scale in [*attempts, (replace(self, precision="fp32"), 1.0)]:
+            if not (failed := self._failed(batch.gradient, images)):
+                break
+            steps = batch.each(images.shapes)
+            for i in failed:
+                image, target = _padded(images.each(), targets.given, [i])
+                (steps[i],) = detector._step(image, target, draw, detect, scale).each(image.shapes)
+            batch = StepBatch.of(steps)
+        return batch
 
-    def _survived(self, gradient: Tensor) -> bool:
+    def _failed(self, gradients: Tensor, images: ImageBatch) -> list[int]:
         # A strong downscale reads only some pixels, and the others rightly have no gradient.
-        read = min(self._adapter(fast=False).resize(gradient).numel(), gradient.numel())
-        return bool(gradient.isfinite().all() & (gradient.count_nonzero() > read // 2))
+        resize, read = self._adapter(fast=False).resize, {}
+        for shape in set(images.shapes):
+            read[shape] = min(resize(gradients.new_zeros(shape)).numel(), math.prod(shape))
+        counts = gradients.count_nonzero((1, 2, 3)) * gradients.isfinite().flatten(1).all(1)
+        return [
+            i for i, count in enumerate(counts.tolist()) if count <= read[images.shapes[i]] // 2
+        ]
 
     def _step(
-        self, images: list[Tensor], targets: list[Instances], draw: int, detect: bool, scale: float
-    ) -> list[Step]:
-        leaves = [image.detach().clone().requires_grad_() for image in images]
+        self, images: ImageBatch, targets: InstanceBatch, draw: int, detect: bool, scale: float
+    ) -> StepBatch:
+        leaf = images.pixels.detach().clone().requires_grad_()
         half = PRECISIONS[self.precision]
-        terms, candidates = self._forward(leaves, targets, draw, half)
-        values = torch.stack([self.total(each) for each in terms])
-        gradients: Sequence[Tensor] = [torch.zeros_like(leaf) for leaf in leaves]
+        values, candidates = self._forward(replace(images, pixels=leaf), targets, draw, half)
         if values.requires_grad:
-            gradients = torch.autograd.grad(values.sum() * scale, leaves, materialize_grads=True)
-        found: Sequence[Instances | None] = [None] * len(images)
-        if detect:
-            found = [each.detections() for each in candidates] or self.detect(images, draw, True)
-        rows = zip(values.detach(), gradients, found, strict=True)
-        return [Step(value, gradient / scale, answer) for value, gradient, answer in rows]
+            (gradient,) = torch.autograd.grad(values.sum() * scale, leaf, materialize_grads=True)
+        else:
+            gradient = torch.zeros_like(leaf)
+        found = None
+        if detect and candidates is not None:
+            found = candidates.detections()
+        elif detect:
+            found = InstanceBatch.of(self.detect(images.each(), draw, fast=True))
+        return StepBatch(values.detach(), gradient / scale, found)
 
     def _forward(
-        self,
-        images: list[Tensor],
-        targets: list[Instances],
-        draw: int,
-        half: torch.dtype | None = None,
-    ) -> tuple[list[dict[str, Tensor]], list[Candidates]]:
-        self.require("losses" if self.objective == "training" else "candidates", "a gradient")
+        self, images: ImageBatch, targets: InstanceBatch, draw: int, half: torch.dtype | None = None
+    ) -> tuple[Tensor, CandidateBatch | None]:
+        if self.objective == "training":
+            losses = self._training_losses(images, targets, draw, half)
+            return torch.stack([self.total(terms) for terms in losses]), None
+        self.require("candidates", "a gradient")
         adapter = self._adapter(fast=True, half=half)
-        inputs = [self.defend(image, draw) for image in images]
+        if self.defenses or self.preprocessing is not None:
+            images = ImageBatch.of([self.defend(image, draw) for image in images.each()])
         with seeded(self.seed, self.device):
             with torch.autocast(self.device.type, half, enabled=half is not None):
-                if self.objective == "training":
-                    return adapter.losses(inputs, targets), []
-                candidates = adapter.candidates(inputs)
-            values = [self.objective(*pair) for pair in zip(candidates, targets, strict=True)]
-        if any(not isinstance(value, Tensor) or value.numel() != 1 for value in values):
-            raise ValueError("an objective must return one number, as a tensor, for each image")
-        return [{"objective": value.reshape(())} for value in values], candidates
+                candidates = adapter.candidate_batch(images)
+            return values_of(self.objective, candidates, targets), candidates
+
+    def _training_losses(
+        self, images: ImageBatch, targets: InstanceBatch, draw: int, half: torch.dtype | None = None
+    ) -> list[dict[str, Tensor]]:
+        self.require("losses", "a gradient")
+        adapter = self._adapter(fast=True, half=half)
+        inputs = [self.defend(image, draw) for image in images.each()]
+        autocast = torch.autocast(self.device.type, half, enabled=half is not None)
+        with seeded(self.seed, self.device), autocast:
+            return adapter.losses(inputs, targets.each())
 
     def _adapter(self, fast: bool, half: torch.dtype | None = None) -> Adapter:
         adapter = copy.copy(self.adapter)
@@ -312,15 +329,14 @@ class Detector:
         return self.batching.run(keys, run)
 
 
+def _padded(
+    images: Sequence[Tensor], targets: Sequence[Instances], rows: list[int]
+) -> tuple[ImageBatch, InstanceBatch]:
+    return ImageBatch.of([images[i] for i in rows]), InstanceBatch.of([targets[i] for i in rows])
+
+
 def _check_loss_names(chosen: Sequence[str], known: Sequence[str]) -> None:
     if unknown := [name for name in chosen if name not in known]:
         raise ValueError(
             f"unknown loss {unknown[0]!r} in attack_losses; this model has {', '.join(known)}"
         )
-
-
-def _mean(steps: Sequence[Step]) -> Step:
-    if len(steps) == 1:
-        return steps[0]
-    values, gradients, found = zip(*steps, strict=True)
-    return Step(torch.stack(values).mean(), torch.stack(gradients).mean(0), found[0])

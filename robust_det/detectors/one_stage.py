@@ -1,17 +1,23 @@
 """torchvision's RetinaNet, FCOS, SSD and SSDlite."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.models import detection
-from torchvision.ops import box_iou, clip_boxes_to_image
+from torchvision.models.detection.image_list import ImageList
+from torchvision.ops import box_iou
 
-from robust_det.core.candidates import Candidates
-from robust_det.core.targets import Target
+from robust_det.core.candidates import Candidates, softmax_odds
+from robust_det.core.instances import Instances
+from robust_det.core.padded import CandidateBatch, InstanceBatch, take, unbind
+from robust_det.core.registry import FAMILIES
+from robust_det.detectors.boxes import Sizes, anchors_of, clip, decode, rescale, suppressed
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
     at_least_float32,
@@ -23,13 +29,19 @@ from robust_det.detectors.transform import scale_boxes
 
 @dataclass
 class _Heads:
-    """One image's head outputs, each (1, anchors, ...), as the model's own methods take them."""
+    """The head's outputs and the anchors, each (images, anchors, ...)."""
 
     outputs: dict[str, Tensor]
     anchors: Tensor
     per_level: list[int]
-    size: tuple[int, ...]
-    original: tuple[int, ...]
+
+    def each(self) -> list["_Heads"]:
+        """Batches of one, as the model's own methods take them."""
+        split = {name: unbind(value) for name, value in self.outputs.items()}
+        return [
+            _Heads({name: split[name][i][None] for name in split}, anchors, self.per_level)
+            for i, anchors in enumerate(self.anchors.split(1))
+        ]
 
 
 @FAMILIES.register("retinanet")
@@ -42,71 +54,71 @@ class RetinaNetAdapter(TorchvisionAdapter):
     def labels(self) -> range:
         return range(self.model.head.classification_head.num_classes)
 
-    def candidates(self, images: list[Tensor]) -> list[Candidates]:
-        found = []
-        for heads in self._heads(images)[1]:
-            boxes = clip_boxes_to_image(self._decode(heads), heads.size)
-            boxes = scale_boxes(boxes, heads.size, heads.original)
-            found.append(self._candidates(boxes, heads.outputs, partial(self._postprocess, heads)))
-        return found
+    def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
+        batch = self._inputs(images)
+        heads = self._heads(batch, stock=True).each()
+        return list(map(self._loss, heads, resized_targets(targets, images, batch)))
 
-    def losses(self, images: list[Tensor], targets: list[Target]) -> list[dict[str, Tensor]]:
-        batch, heads = self._heads(images)
-        return [
-            self._loss(*pair)
-            for pair in zip(heads, resized_targets(targets, images, batch), strict=True)
-        ]
+    def _bypassed(self) -> list[Callable]:
+        return [self.model.postprocess_detections, self.model.anchor_generator.forward]
 
-    def _heads(self, images: list[Tensor]) -> tuple[Any, list[_Heads]]:
-        batch, features = self._features(images)
-        maps = list(features.values())
+    def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
+        heads, sizes = self._heads(batch, stock), batch.image_sizes
+        boxes = decode(self.model.box_coder, heads.outputs["bbox_regression"], heads.anchors)
+        boxes = rescale(clip(boxes, sizes), sizes, originals)
+        logits = self._logits(heads.outputs)
+
+        def each() -> list[Candidates]:
+            rows = zip(heads.each(), sizes, originals, strict=True)
+            own = [partial(self._postprocess, *row) for row in rows]
+            return list(map(Candidates, unbind(boxes), unbind(logits), own))
+
+        return CandidateBatch(
+            boxes, logits, each, partial(self._detections, boxes, logits, heads.per_level)
+        )
+
+    def _heads(self, batch: ImageList, stock: bool) -> _Heads:
+        maps = list(self._features(batch).values())
         outputs = {name: at_least_float32(value) for name, value in self.model.head(maps).items()}
-        anchors = self.model.anchor_generator(
-            batch, [at_least_float32(level[:, :0]) for level in maps]
-        )
+        anchors = anchors_of(self.model.anchor_generator, batch, maps, cached=not stock)
         cells = [level.shape[2] * level.shape[3] for level in maps]
-        per_level = [count * (len(anchors[0]) // sum(cells)) for count in cells]
-        # Splitting a batch of one would copy the largest gradient for nothing.
-        split = {
-            name: value.split(1) if len(images) > 1 else [value] for name, value in outputs.items()
-        }
-        return batch, [
-            _Heads(
-                {name: split[name][i] for name in split},
-                anchors[i],
-                per_level,
-                size,
-                image.shape[1:],
-            )
-            for i, (image, size) in enumerate(zip(images, batch.image_sizes, strict=True))
-        ]
+        per_level = [count * (anchors.shape[1] // sum(cells)) for count in cells]
+        return _Heads(outputs, anchors, per_level)
 
-    def _postprocess(self, heads: _Heads) -> tuple[Tensor, Tensor, Tensor]:
-        (found,) = self.model.postprocess_detections(
-            *self._postprocess_arguments(heads), [heads.size]
-        )
-        return (
-            scale_boxes(found["boxes"], heads.size, heads.original),
-            found["labels"],
-            found["scores"],
-        )
+    def _detections(self, boxes: Tensor, logits: Tensor, per_level: list[int]) -> InstanceBatch:
+        """What `_postprocess` gives, for the whole batch."""
+        model, (rows, labels) = self.model, self._shortlist(logits, per_level)
+        found = InstanceBatch(take(boxes, rows), labels, take(logits, rows, labels).sigmoid())
+        allowed = (found.scores > model.score_thresh) & (labels >= self.first_label)
+        return suppressed(found, allowed, model.nms_thresh, model.detections_per_img)
+
+    def _shortlist(self, logits: Tensor, per_level: list[int]) -> tuple[Tensor, Tensor]:
+        """Each level's best pairs of a row and a label. Only its best rows can hold them."""
+        count, classes, pairs = self.model.topk_candidates, logits.shape[2], []
+        levels = logits.amax(2).split(per_level, 1)
+        for start, level in zip(accumulate(per_level, initial=0), levels, strict=False):
+            rows = level.topk(min(count, level.shape[1]), sorted=False).indices + start
+            table = take(logits, rows).flatten(1)
+            best = table.topk(min(count, table.shape[1])).indices
+            pairs.append(rows.gather(1, best // classes) * classes + best % classes)
+        flat = torch.cat(pairs, 1)
+        return flat // classes, flat % classes
+
+    def _postprocess(
+        self, heads: _Heads, size: Sequence[int], original: Sequence[int]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        (found,) = self.model.postprocess_detections(*self._postprocess_arguments(heads), [size])
+        return scale_boxes(found["boxes"], size, original), found["labels"], found["scores"]
 
     def _postprocess_arguments(self, heads: _Heads) -> tuple[Any, Any]:
         levels = {name: value.split(heads.per_level, 1) for name, value in heads.outputs.items()}
-        return levels, [heads.anchors.split(heads.per_level)]
+        return levels, [heads.anchors[0].split(heads.per_level)]
 
-    def _decode(self, heads: _Heads) -> Tensor:
-        return self.model.box_coder.decode_single(
-            heads.outputs["bbox_regression"].squeeze(0), heads.anchors
-        )
-
-    def _candidates(
-        self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any
-    ) -> Candidates:
-        return Candidates(boxes, outputs["cls_logits"].squeeze(0), postprocess)
+    def _logits(self, outputs: dict[str, Tensor]) -> Tensor:
+        return outputs["cls_logits"]
 
     def _loss(self, heads: _Heads, target: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self.model.compute_loss([target], heads.outputs, [heads.anchors])
+        return self.model.compute_loss([target], heads.outputs, list(heads.anchors))
 
 
 @FAMILIES.register("fcos")
@@ -114,23 +126,15 @@ class FCOSAdapter(RetinaNetAdapter):
     architecture, names = detection.FCOS, named("fcos*")
     loss_names = ("classification", "bbox_regression", "bbox_ctrness")
 
-    def _decode(self, heads: _Heads) -> Tensor:
-        return self.model.box_coder.decode(
-            heads.outputs["bbox_regression"].squeeze(0), heads.anchors
-        )
-
-    def _candidates(
-        self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any
-    ) -> Candidates:
+    def _logits(self, outputs: dict[str, Tensor]) -> Tensor:
         # The score is the geometric mean of the class's probability and the centredness.
-        log_score = (
-            F.logsigmoid(outputs["cls_logits"]) + F.logsigmoid(outputs["bbox_ctrness"])
-        ).squeeze(0) / 2
-        log_score = log_score.clamp(max=-1e-12)
-        return Candidates(boxes, log_score - torch.log(-torch.expm1(log_score)), postprocess)
+        log_product = F.logsigmoid(outputs["cls_logits"]) + F.logsigmoid(outputs["bbox_ctrness"])
+        log_score = (log_product / 2).clamp(max=-1e-12)
+        return log_score - torch.log(-torch.expm1(log_score))
 
     def _loss(self, heads: _Heads, target: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self.model.compute_loss([target], heads.outputs, [heads.anchors], heads.per_level)
+        anchors = list(heads.anchors)
+        return self.model.compute_loss([target], heads.outputs, anchors, heads.per_level)
 
 
 @FAMILIES.register("ssd")
@@ -142,16 +146,21 @@ class SSDAdapter(RetinaNetAdapter):
     def labels(self) -> range:
         return range(1, self.model.head.classification_head.num_columns)
 
-    def _postprocess_arguments(self, heads: _Heads) -> tuple[Any, Any]:
-        return heads.outputs, [heads.anchors]
+    def _shortlist(self, logits: Tensor, per_level: list[int]) -> tuple[Tensor, Tensor]:
+        """Each class's best rows."""
+        rows = logits.mT.topk(min(self.model.topk_candidates, logits.shape[1])).indices
+        labels = torch.arange(logits.shape[2], device=logits.device)
+        return rows.flatten(1), labels[:, None].expand_as(rows).flatten(1)
 
-    def _candidates(
-        self, boxes: Tensor, outputs: dict[str, Tensor], postprocess: Any
-    ) -> Candidates:
-        return Candidates.from_softmax(boxes, outputs["cls_logits"].squeeze(0), 0, postprocess)
+    def _postprocess_arguments(self, heads: _Heads) -> tuple[Any, Any]:
+        return heads.outputs, list(heads.anchors)
+
+    def _logits(self, outputs: dict[str, Tensor]) -> Tensor:
+        return softmax_odds(outputs["cls_logits"], background=0)
 
     def _loss(self, heads: _Heads, target: dict[str, Tensor]) -> dict[str, Tensor]:
-        matched = torch.full_like(heads.anchors[:, 0], -1, dtype=torch.int64)
+        (anchors,) = heads.anchors
+        matched = torch.full_like(anchors[:, 0], -1, dtype=torch.int64)
         if len(target["boxes"]):
-            matched = self.model.proposal_matcher(box_iou(target["boxes"], heads.anchors))
-        return self.model.compute_loss([target], heads.outputs, [heads.anchors], [matched])
+            matched = self.model.proposal_matcher(box_iou(target["boxes"], anchors))
+        return self.model.compute_loss([target], heads.outputs, [anchors], [matched])

@@ -1,16 +1,21 @@
 """What all of torchvision's detectors share: the transform and the backbone."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision.models import detection, get_model_weights, list_models
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
+from robust_det.core.padded import CandidateBatch, ImageBatch
+from robust_det.detectors.boxes import Sizes
 from robust_det.detectors.family import (
     Family,
     ModelInfo,
@@ -20,7 +25,13 @@ from robust_det.detectors.family import (
     takes_grey,
     warn_ignored,
 )
-from robust_det.detectors.transform import DetectionTransform, round_up, scale_boxes
+from robust_det.detectors.transform import (
+    DetectionTransform,
+    luma,
+    normalize,
+    round_up,
+    scale_boxes,
+)
 from robust_det.detectors.weights import build
 
 
@@ -105,15 +116,56 @@ class TorchvisionAdapter(Family):
         return tuple(round_up(side, divisor) for side in self.resized_size(height, width))
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
-        levels = self._features(images)[1].values()
+        levels = self._features(self._inputs(images)).values()
         return [list(maps) for maps in zip(*levels, strict=True)]
 
-    def _features(self, images: list[Tensor]) -> tuple[ImageList, dict[str, Tensor]]:
+    def candidates(self, images: list[Tensor]) -> list[Candidates]:
+        originals = [image.shape[1:] for image in images]
+        return self._candidates(self._inputs(images), originals, stock=True).each()
+
+    def candidate_batch(self, images: ImageBatch) -> CandidateBatch:
+        modules = (
+            str(method.__module__) for method in (self.candidates, self.resize, *self._bypassed())
+        )
+        if not all(name.startswith(("torchvision.", "robust_det.")) for name in modules):
+            return super().candidate_batch(images)
+        originals = [shape[1:] for shape in images.shapes]
+        return self._candidates(self._batched_inputs(images), originals, stock=False)
+
+    def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
+        """With `stock`, the model's own code makes anchors and proposals, an image at a time."""
+        raise NotImplementedError
+
+    def _bypassed(self) -> list[Callable]:
+        """The model's methods that a batch does without, unless the user has replaced one."""
+        raise NotImplementedError
+
+    def _inputs(self, images: list[Tensor]) -> ImageList:
         transform = self.transform
         transform.resize = self.resize  # type: ignore[method-assign]  # which may be the identity
-        batch = ImageList(*transform(images))
+        return ImageList(*transform(images))
+
+    def _batched_inputs(self, images: ImageBatch) -> ImageList:
+        """As `_inputs`, with neighbours of one size resized together."""
+        transform, pixels = self.transform, images.pixels
+        pixels = normalize(luma(pixels) if self._grey else pixels, transform.mean, transform.std)
+        sizes = [self.resized_size(*shape[1:]) for shape in images.shapes]
+        full = [
+            round_up(max(sides), transform.size_divisible) for sides in zip(*sizes, strict=True)
+        ]
+        runs = [(shape, len(list(run))) for shape, run in groupby(images.shapes)]
+        parts = []
+        for ((_, height, width), _), part in zip(
+            runs, pixels.split([n for _, n in runs]), strict=True
+        ):
+            size = self.resized_size(height, width)
+            part = F.interpolate(part[..., :height, :width], size, mode="bilinear")
+            parts.append(F.pad(part, [0, full[1] - size[1], 0, full[0] - size[0]]))
+        return ImageList(torch.cat(parts), sizes)
+
+    def _features(self, batch: ImageList) -> dict[str, Tensor]:
         features = self.model.backbone(batch.tensors)
-        return batch, OrderedDict({"0": features}) if isinstance(features, Tensor) else features
+        return OrderedDict({"0": features}) if isinstance(features, Tensor) else features
 
 
 def _published_ap(name: str) -> float:

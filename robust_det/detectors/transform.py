@@ -61,7 +61,7 @@ def normalize(image: Tensor, mean: list[float], std: list[float]) -> Tensor:
 
 def luma(image: Tensor) -> Tensor:
     """The (1, H, W) grey of Pillow and OpenCV, written so that a grey image stays exactly so."""
-    red, green, blue = image[0:1], image[1:2], image[2:3]
+    red, green, blue = image.narrow(-3, 0, 1), image.narrow(-3, 1, 1), image.narrow(-3, 2, 1)
     return green + 0.299 * (red - green) + 0.114 * (blue - green)
 
 

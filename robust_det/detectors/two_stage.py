@@ -1,20 +1,24 @@
 """torchvision's Faster, Mask and Keypoint R-CNN. Only the box branch runs."""
 
 import copy
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
-from torchvision.models.detection.rpn import concat_box_prediction_layers
-from torchvision.ops import clip_boxes_to_image
+from torchvision.ops import MultiScaleRoIAlign
 
-from robust_det.core.candidates import Candidates
+from robust_det.core.candidates import NEVER, Candidates, softmax_odds
 from robust_det.core.instances import Instances
+from robust_det.core.padded import CandidateBatch, InstanceBatch, unstack
 from robust_det.core.randomness import kept_torch_state
 from robust_det.core.registry import FAMILIES
+from robust_det.detectors.boxes import Sizes, clip, decode, rescale, suppressed, wide_enough
+from robust_det.detectors.regions import FirstStage, pool_regions
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
     at_least_float32,
@@ -22,6 +26,8 @@ from robust_det.detectors.torchvision_base import (
     resized_targets,
 )
 from robust_det.detectors.transform import scale_boxes
+
+_LEAST_SIDE = 1e-2  # of a detection, in torchvision
 
 
 @FAMILIES.register("rcnn")
@@ -41,24 +47,11 @@ class TwoStageAdapter(TorchvisionAdapter):
             1, predictor.cls_score.out_features if self.classes is None else len(self.classes)
         )
 
-    def candidates(self, images: list[Tensor]) -> list[Candidates]:
-        batch, features = self._features(images)
-        proposals, *_ = self._propose(batch, features, training=False)
-        outputs = self._classify(batch, features, proposals)
-        found = []
-        for image, size, regions, (logits, deltas) in zip(
-            images, batch.image_sizes, proposals, outputs, strict=True
-        ):
-            boxes = self.model.roi_heads.box_coder.decode_single(deltas, regions)
-            boxes = clip_boxes_to_image(boxes.reshape(*logits.shape, 4), size)
-            postprocess = partial(self._postprocess, logits, deltas, regions, size, image.shape[1:])
-            boxes = scale_boxes(boxes, size, image.shape[1:])
-            found.append(Candidates.from_softmax(boxes, logits, 0, postprocess))
-        return found
-
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
-        batch, features = self._features(images)
-        proposals, anchors, objectness, deltas = self._propose(batch, features, training=True)
+        batch = self._inputs(images)
+        features = self._features(batch)
+        first = FirstStage.run(self._rpn(training=True), batch, features, cached=False)
+        proposals, anchors = first.stock_proposals(), first.anchors
         rpn, heads = self.model.rpn, copy.copy(self.model.roi_heads)
         heads.check_targets = lambda targets: None  # it would ask Mask R-CNN's targets for masks
         rpn_losses, samples = [], []
@@ -67,9 +60,13 @@ class TwoStageAdapter(TorchvisionAdapter):
             with kept_torch_state(batch.tensors.device):
                 labels, matched = rpn.assign_targets_to_anchors([anchors[i]], [target])
                 wanted = rpn.box_coder.encode(matched, [anchors[i]])
-                rpn_losses.append(rpn.compute_loss(objectness[i], deltas[i], labels, wanted))
+                rpn_losses.append(
+                    rpn.compute_loss(first.objectness[i], first.deltas[i], labels, wanted)
+                )
                 samples.append(heads.select_training_samples([proposals[i]], [target]))
-        outputs = self._classify(batch, features, [regions for (regions,), *_ in samples])
+        sampled = [regions for (regions,), *_ in samples]
+        both = self._classify(batch, features, sampled)
+        outputs = zip(*(each.split([*map(len, sampled)]) for each in both), strict=True)
         return [
             dict(
                 zip(
@@ -83,40 +80,69 @@ class TwoStageAdapter(TorchvisionAdapter):
             )
         ]
 
-    def _propose(
-        self, batch: ImageList, features: dict[str, Tensor], training: bool
-    ) -> tuple[Any, ...]:
+    def _bypassed(self) -> list[Callable]:
+        rpn, heads = self.model.rpn, self.model.roi_heads
+        return [rpn.anchor_generator.forward, rpn.filter_proposals, heads.postprocess_detections]
+
+    def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
+        features, sizes = self._features(batch), batch.image_sizes
+        first = FirstStage.run(self._rpn(training=False), batch, features, cached=not stock)
+        regions, counts = first.padded_proposals() if stock else first.batched_proposals()
+        outputs = self._classify(batch, features, list(regions) if stock else regions)
+        raw, deltas = (each.unflatten(0, regions.shape[:2]) for each in outputs)
+        padding = torch.arange(regions.shape[1], device=counts.device) >= counts[:, None]
+        logits = softmax_odds(raw, background=0).masked_fill(padding[..., None], NEVER)
+        resized = clip(
+            decode(self.model.roi_heads.box_coder, deltas, regions).unflatten(2, (-1, 4)), sizes
+        )
+        boxes = rescale(resized, sizes, originals)
+
+        def each() -> list[Candidates]:
+            shapes = [(count,) for count in counts.tolist()]
+            inputs = (unstack(part, shapes) for part in (raw, deltas, regions))
+            rows = zip(*inputs, sizes, originals, strict=True)
+            own = [partial(self._postprocess, *row) for row in rows]
+            return list(map(Candidates, unstack(boxes, shapes), unstack(logits, shapes), own))
+
+        return CandidateBatch(
+            boxes, logits, each, partial(self._detections, boxes, logits, resized)
+        )
+
+    def _rpn(self, training: bool) -> Any:
         rpn = copy.copy(self.model.rpn)
         rpn.training = training  # picks the number of proposals; the layers keep their mode
-        maps, count = list(features.values()), len(batch.image_sizes)
-        objectness, deltas = rpn.head(maps)
-        anchors = rpn.anchor_generator(batch, [at_least_float32(level[:, :0]) for level in maps])
-        per_level = [level[0].numel() for level in objectness]
-        objectness, deltas = map(at_least_float32, concat_box_prediction_layers(objectness, deltas))
-        boxes = rpn.box_coder.decode(deltas.detach(), anchors).view(count, -1, 4)
-        proposals, _ = rpn.filter_proposals(boxes, objectness, batch.image_sizes, per_level)
-        return proposals, anchors, objectness.view(count, -1), deltas.view(count, -1, 4)
+        return rpn
 
     def _classify(
-        self, batch: ImageList, features: dict[str, Tensor], regions: list[Tensor]
-    ) -> list[tuple[Tensor, Tensor]]:
+        self, batch: ImageList, features: dict[str, Tensor], regions: Tensor | list[Tensor]
+    ) -> list[Tensor]:
+        """The logits and the deltas of all images' regions."""
         heads = self.model.roi_heads
-        pool = copy.copy(
-            heads.box_roi_pool
-        )  # it would keep the scales of the first image that it sees
-        outputs = heads.box_predictor(heads.box_head(pool(features, regions, batch.image_sizes)))
-        logits, deltas = (
-            at_least_float32(output).split([len(r) for r in regions]) for output in outputs
-        )
-        return list(zip(logits, deltas, strict=True))
+        pool = copy.copy(heads.box_roi_pool)  # it would keep the first image's scales
+        hooked = pool._forward_hooks or pool._forward_pre_hooks
+        if isinstance(regions, Tensor) and type(pool) is MultiScaleRoIAlign and not hooked:
+            pooled = pool_regions(pool, features, regions, batch.image_sizes)
+        else:
+            pooled = pool(features, list(regions), batch.image_sizes)
+        return [at_least_float32(each) for each in heads.box_predictor(heads.box_head(pooled))]
+
+    def _detections(self, boxes: Tensor, logits: Tensor, resized: Tensor) -> InstanceBatch:
+        """What `_postprocess` gives, for the whole batch."""
+        heads = self.model.roi_heads
+        labels = torch.arange(logits.shape[2], device=logits.device).expand_as(logits)
+        found = InstanceBatch(boxes.flatten(1, 2), labels.flatten(1), logits.sigmoid().flatten(1))
+        allowed = (found.scores > max(heads.score_thresh, 0)) & wide_enough(
+            resized, _LEAST_SIDE
+        ).flatten(1)
+        return suppressed(found, allowed, heads.nms_thresh, heads.detections_per_img)
 
     def _postprocess(
         self,
         logits: Tensor,
         deltas: Tensor,
         regions: Tensor,
-        size: tuple[int, ...],
-        original: tuple[int, ...],
+        size: Sequence[int],
+        original: Sequence[int],
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads = self.model.roi_heads
         (boxes,), (scores,), (labels,) = heads.postprocess_detections(

@@ -2,17 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
+import torch
 from torch import Tensor
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.options import check_options
+from robust_det.core.padded import CandidateBatch, InstanceBatch
 from robust_det.core.registry import OBJECTIVES, did_you_mean
 from robust_det.core.specs import Spec
+from robust_det.objectives.terms import BatchObjective
 
 Objective = Callable[[Candidates, Instances], Tensor] | Literal["training"]
+
+
+def values_of(
+    objective: Callable[[Candidates, Instances], Tensor],
+    candidates: CandidateBatch,
+    targets: InstanceBatch,
+) -> Tensor:
+    """The objective of each image: all at once, unless it is written for one."""
+    if type(objective).__call__ is BatchObjective.__call__:
+        return cast(BatchObjective, objective).batch(candidates, targets)
+    values = [objective(*pair) for pair in zip(candidates.each(), targets.given, strict=True)]
+    if any(not isinstance(value, Tensor) or value.numel() != 1 for value in values):
+        raise ValueError("an objective must return one number, as a tensor, for each image")
+    return torch.stack([value.reshape(()) for value in values])
 
 
 def read_objective(

@@ -8,14 +8,23 @@ classes are averaged, as in AP.
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from robust_det.core.candidates import NEVER, Candidates
-from robust_det.core.instances import Instances
+from robust_det.core.candidates import NEVER
 from robust_det.core.options import Count, Natural
+from robust_det.core.padded import CandidateBatch, InstanceBatch, take
 from robust_det.core.registry import OBJECTIVES
-from robust_det.objectives.terms import MATCH, around, balanced, false_detections, log_hit, nothing
+from robust_det.objectives.terms import (
+    MATCH,
+    BatchObjective,
+    balanced,
+    false_of_any_class,
+    false_of_own_classes,
+    likeliest,
+    log_hit,
+)
 
 _MARGIN = 3.0  # in logits: a score is won below 0.05 or above 0.95
 _OVERLAP_WEIGHT = 10.0
@@ -24,33 +33,31 @@ _FALSE_WEIGHT = 0.4
 
 @OBJECTIVES.register("vanish")
 @dataclass(frozen=True)
-class Vanish:
+class Vanish(BatchObjective):
     """Lower the score of every candidate on an object, whatever its class."""
 
-    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
-        if not len(target):
-            return nothing(candidates)
-        rows, iou = around(candidates, target)
-        logits = candidates.logits[rows].logsumexp(2) + log_hit(iou.detach(), MATCH - 0.15)
-        return -balanced(F.softplus(logits.logsumexp(1) + _MARGIN), target)
+    def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
+        rows, iou = likeliest(candidates, targets)
+        logits = take(candidates.logits, rows).logsumexp(3) + log_hit(iou.detach(), MATCH - 0.15)
+        return -balanced(F.softplus(logits.logsumexp(2) + _MARGIN), targets)
 
 
 @OBJECTIVES.register("fabricate")
 @dataclass(frozen=True)
-class Fabricate:
+class Fabricate(BatchObjective):
     """Raise the `count` most promising false detections, of any class."""
 
     count: Count = 20
     lowers_ap: ClassVar[bool] = False
 
-    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
-        logits, _ = false_detections(candidates, target, None, self.count, limit=0.3)
-        return -F.softplus(_MARGIN - logits).sum() / max(len(logits), 1)
+    def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
+        logits, real = false_of_any_class(candidates, targets, self.count, limit=0.3)
+        return -(F.softplus(_MARGIN - logits) * real).sum(1) / real.sum(1).clamp(min=1)
 
 
 @OBJECTIVES.register("mislabel")
 @dataclass(frozen=True)
-class Mislabel:
+class Mislabel(BatchObjective):
     """Keep each object detected, but as another class: `label`, or else whichever is nearest."""
 
     label: Natural | None = None
@@ -59,63 +66,56 @@ class Mislabel:
     def lowers_ap(self) -> bool:
         return self.label is None
 
-    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
-        classes = candidates.logits.shape[1]
-        if not len(target):
-            return nothing(candidates)
-        rows, iou = around(candidates, target)
-        logits = candidates.logits[rows] + log_hit(iou.detach(), MATCH)[..., None]
-        own = F.one_hot(target.labels, classes).bool()
-        per_class = logits.logsumexp(1)
-        wrong = (
-            per_class.masked_fill(own, NEVER).amax(1)
-            if self.label is None
-            else per_class[:, self.label]
-        )
-        cost = F.softplus(per_class[own] + _MARGIN) + F.softplus(_MARGIN - wrong) * (
-            wrong > NEVER / 2
-        )
-        return -balanced(
-            cost if self.label is None else cost * (target.labels != self.label), target
-        )
+    def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
+        rows, iou = likeliest(candidates, targets)
+        logits = take(candidates.logits, rows) + log_hit(iou.detach(), MATCH)[..., None]
+        per_class = logits.logsumexp(2)
+        labels = targets.labels.clamp(min=0)[..., None]
+        own = per_class.gather(2, labels)[..., 0]
+        others = per_class.scatter(2, labels, NEVER)
+        wrong = others.amax(2) if self.label is None else per_class[..., self.label]
+        cost = F.softplus(own + _MARGIN) + F.softplus(_MARGIN - wrong) * (wrong > NEVER / 2)
+        if self.label is not None:
+            cost = cost * (targets.labels != self.label)
+        return -balanced(cost, targets)
 
 
 @OBJECTIVES.register("mislocalise")
 @dataclass(frozen=True)
-class Mislocalise:
+class Mislocalise(BatchObjective):
     """Keep each object's detection confident, but push its box below the IoU that counts as a hit."""
 
-    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
-        if not len(target):
-            return nothing(candidates)
-        rows, iou = around(candidates, target, MATCH - 0.25)
-        logits = candidates.logits[rows, target.labels[:, None]] + log_hit(
-            iou.detach(), MATCH - 0.25
-        )
-        overlap = (logits.detach().softmax(1) * F.softplus(iou - (MATCH - 0.1), beta=20)).sum(1)
-        return -balanced(overlap + 0.05 * F.softplus(1 - logits.amax(1)), target)
+    def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
+        logits, iou = _hits(candidates, targets, MATCH - 0.25)
+        overlap = (logits.detach().softmax(2) * F.softplus(iou - (MATCH - 0.1), beta=20)).sum(2)
+        return -balanced(overlap + 0.05 * F.softplus(1 - logits.amax(2)), targets)
 
 
 @OBJECTIVES.register("ap")
 @dataclass(frozen=True)
-class LowerAP:
+class LowerAP(BatchObjective):
     """Aimed at AP itself: hits lose score and overlap, and false boxes of the same classes outrank them."""
 
-    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
-        if not len(target):
-            return Fabricate()(candidates, target)
-        rows, iou = around(candidates, target, MATCH - 0.05)
-        logits = candidates.logits[rows, target.labels[:, None]] + log_hit(
-            iou.detach(), MATCH - 0.05
-        )
+    def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
+        logits, iou = _hits(candidates, targets, MATCH - 0.05)
         # Twice the usual margin, because AP still counts a hit that scores 0.01.
-        level = logits.logsumexp(1) + 2 * _MARGIN
-        overlap = (logits.detach().softmax(1) * iou).sum(1) * level.detach().sigmoid()
-        hits = balanced(F.softplus(level) + _OVERLAP_WEIGHT * overlap, target)
+        level = logits.logsumexp(2) + 2 * _MARGIN
+        overlap = (logits.detach().softmax(2) * iou).sum(2) * level.detach().sigmoid()
+        hits = balanced(F.softplus(level) + _OVERLAP_WEIGHT * overlap, targets)
         # To outrank the surest hit of any image, the first few false boxes matter most, and must be surer still.
-        false, rank = false_detections(
-            candidates, target, target.labels.unique(), count=60, limit=0.4
-        )
-        weights = 1 / (rank + 1)
-        deficit = (weights * F.softplus(2 * _MARGIN - false)).sum() / weights.sum().clamp(min=0.5)
-        return -hits - _FALSE_WEIGHT * deficit
+        false, real = false_of_own_classes(candidates, targets, count=60, limit=0.4)
+        weights = real / (real.cumsum(2) + 1)
+        deficit = (weights * F.softplus(2 * _MARGIN - false)).sum((1, 2))
+        values = -hits - _FALSE_WEIGHT * (deficit / weights.sum((1, 2)).clamp(min=0.5))
+        if all(map(len, targets.given)):
+            return values
+        return torch.where(targets.valid.any(1), values, Fabricate().batch(candidates, targets))
+
+
+def _hits(
+    candidates: CandidateBatch, targets: InstanceBatch, threshold: float
+) -> tuple[Tensor, Tensor]:
+    """The discounted logits of the candidates on each object, for its class, and their IoU."""
+    rows, iou = likeliest(candidates, targets, threshold)
+    logits = take(candidates.logits, rows, targets.labels[..., None])
+    return logits + log_hit(iou.detach(), threshold), iou

@@ -1,24 +1,34 @@
-"""The pieces that objectives are made of."""
+"""The pieces that objectives are made of. B counts images, M objects and K their classes."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import batched_nms, box_area, box_iou
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
+from robust_det.core.padded import CandidateBatch, InstanceBatch, take
+from robust_det.core.suppression import survivors
 
 MATCH = 0.5  # the IoU from which COCO counts a hit
 _PER_OBJECT = 32  # looking at few candidates keeps the backward pass sparse
+_PER_FALSE = 50  # candidates that are looked at for each false detection
+_STRIP = 2**15  # candidates that are compared with all objects at a time, to bound memory
 
 
-def nothing(candidates: Candidates) -> Tensor:
-    return candidates.logits[:1].sum() * 0
+class BatchObjective:
+    """An objective that is written for a whole batch, and can be called on one image too."""
+
+    def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
+        raise NotImplementedError
+
+    def __call__(self, candidates: Candidates, target: Instances) -> Tensor:
+        return self.batch(CandidateBatch.of([candidates]), InstanceBatch.of([target]))[0]
 
 
-def balanced(costs: Tensor, target: Instances) -> Tensor:
-    weights = 1 / (target.labels[:, None] == target.labels).sum(1).to(costs.dtype)
-    return (costs * weights).sum() / weights.sum()
+def balanced(costs: Tensor, targets: InstanceBatch) -> Tensor:
+    """The mean of (B, M) costs within each class, and then over classes. Without objects, 0."""
+    weights = targets.valid / targets.siblings.sum(2).clamp(min=1).to(costs.dtype)
+    return (costs * weights).sum(1) / weights.sum(1).clamp(min=0.5)
 
 
 def log_hit(iou: Tensor, threshold: float) -> Tensor:
@@ -27,67 +37,94 @@ def log_hit(iou: Tensor, threshold: float) -> Tensor:
     return F.logsigmoid((iou - threshold) / 0.05) - 60 * (threshold - 0.15 - iou).clamp(min=0)
 
 
+def likeliest(
+    candidates: CandidateBatch, targets: InstanceBatch, threshold: float = MATCH
+) -> tuple[Tensor, Tensor]:
+    """The (B, M, 32) rows of the candidates likeliest to hit each object, and their IoU with it."""
+    truth, labels = targets.boxes[:, :, None], targets.labels
+    best, places = [], []
+    with torch.no_grad():
+        for start in range(0, candidates.logits.shape[1], _STRIP):
+            boxes = candidates.boxes[:, start : start + _STRIP]
+            boxes = boxes[:, None] if boxes.ndim == 3 else take(boxes.transpose(1, 2), labels)
+            logits = take(candidates.logits[:, start : start + _STRIP].mT, labels)
+            discount = overlap(boxes, truth).nan_to_num_(0).sub_(threshold).div_(0.025)
+            top = (logits + discount.clamp_(max=0)).topk(min(_PER_OBJECT, logits.shape[2]))
+            best.append(top.values)
+            places.append(top.indices + start)
+        order = torch.cat(best, 2).argsort(dim=2, descending=True, stable=True)
+        rows = torch.cat(places, 2).gather(2, order[..., :_PER_OBJECT])
+    return rows, overlap(candidates.boxes_of(rows, labels[..., None]), truth)
+
+
 def around(
     candidates: Candidates, target: Instances, threshold: float = MATCH
 ) -> tuple[Tensor, Tensor]:
-    """For each object, the rows of the candidates likeliest to hit it, and their differentiable IoU with it."""
-    count = min(_PER_OBJECT, len(candidates.logits))
-    rows = target.labels.new_empty(len(target), count)
-    with torch.no_grad():
-        for label in target.labels.unique():
-            mine = target.labels == label
-            iou = box_iou(target.boxes[mine], candidates.boxes_of(slice(None), label)).nan_to_num(0)
-            likely = candidates.logits[:, label] + ((iou - threshold) / 0.025).clamp(max=0)
-            rows[mine] = likely.topk(count).indices
-    boxes, truth = candidates.boxes_of(rows, target.labels[:, None]), target.boxes[:, None]
-    shared = shared_area(boxes, truth)
-    return rows, shared / (shared_area(boxes, boxes) + shared_area(truth, truth) - shared)
+    """`likeliest` for one image."""
+    rows, iou = likeliest(CandidateBatch.of([candidates]), InstanceBatch.of([target]), threshold)
+    return rows[0, : len(target)], iou[0, : len(target)]
+
+
+def area(boxes: Tensor) -> Tensor:
+    width, height = (boxes[..., 2:] - boxes[..., :2]).clamp(min=0).unbind(-1)
+    return width * height
 
 
 def shared_area(a: Tensor, b: Tensor) -> Tensor:
-    sides = (torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])).clamp(
-        min=0
-    )
-    return sides[..., 0] * sides[..., 1]
+    a_left, a_top, a_right, a_bottom = a.unbind(-1)
+    b_left, b_top, b_right, b_bottom = b.unbind(-1)
+    width = (a_right.minimum(b_right) - a_left.maximum(b_left)).clamp(min=0)
+    return width * (a_bottom.minimum(b_bottom) - a_top.maximum(b_top)).clamp(min=0)
 
 
-def in_crowd(boxes: Tensor, labels: Tensor, target: Instances) -> Tensor:
-    """Which detections lie mostly inside a crowd of their class, where COCO ignores them."""
-    covered = shared_area(boxes[:, None], target.crowd_boxes) > MATCH * box_area(boxes)[:, None]
-    return (covered & (labels[:, None] == target.crowd_labels)).any(1)
+def overlap(a: Tensor, b: Tensor) -> Tensor:
+    """The IoU of boxes whose shapes broadcast. That of two empty ones is 0."""
+    shared = shared_area(a, b)
+    return shared / (area(a) + area(b) - shared).clamp(min=1e-12)
 
 
-def false_detections(
-    candidates: Candidates, target: Instances, classes: Tensor | None, count: int, limit: float
+def in_crowd(boxes: Tensor, labels: Tensor, targets: InstanceBatch) -> Tensor:
+    """Which (B, N) detections lie mostly inside a crowd of their class, where COCO ignores them."""
+    boxes, crowds = boxes[:, :, None], targets.crowds
+    covered = shared_area(boxes, crowds.boxes[:, None]) > MATCH * area(boxes)
+    return (covered & (labels[..., None] == crowds.labels[:, None])).any(2)
+
+
+def false_of_any_class(
+    candidates: CandidateBatch, targets: InstanceBatch, count: int, limit: float
 ) -> tuple[Tensor, Tensor]:
-    """The logits of the best `count` false detections, shared among `classes`, and their ranks within each.
+    """The (B, count) logits of the best false detections, and which of these are real.
 
     A box is false when its IoU with every object is under `limit`.
     """
     with torch.no_grad():
-        if classes is None:
-            best, labels = candidates.logits.max(1)
-            rows = best.topk(min(50 * count, len(best))).indices
-            labels = labels[rows]
-        else:
-            rows = (
-                candidates.logits[:, classes]
-                .topk(min(50 * count, len(candidates.logits)), dim=0)
-                .indices
-            )
-            rows, labels = rows.flatten(), classes.expand_as(rows).flatten()
+        best = candidates.logits.amax(2)
+        scores, rows = best.topk(min(_PER_FALSE * count, best.shape[1]))
+        labels = take(candidates.logits, rows).argmax(2)
         boxes = candidates.boxes_of(rows, labels)
-        on_object = box_iou(boxes, target.boxes) >= limit
-        if classes is not None:
-            on_object &= labels[:, None] == target.labels
-        false = ~on_object.any(1) & ~in_crowd(boxes, labels, target) & (box_area(boxes) > 1)
-        rows, labels, boxes = rows[false], labels[false], boxes[false]
-        groups = torch.zeros_like(labels) if classes is None else labels
-        kept = batched_nms(boxes, candidates.logits[rows, labels].to(boxes.dtype), groups, MATCH)
-        rank = (
-            F.one_hot(groups[kept], candidates.logits.shape[1])
-            .cumsum(0)
-            .gather(1, groups[kept, None])[:, 0]
-        )
-        wanted = rank <= max(count // (1 if classes is None else len(classes)), 2)
-    return candidates.logits[rows[kept[wanted]], labels[kept[wanted]]], rank[wanted]
+        on_object = (overlap(boxes[:, :, None], targets.boxes[:, None]) >= limit).any(2)
+        false = ~on_object & ~in_crowd(boxes, labels, targets) & (area(boxes) > 1)
+        kept, real = survivors(boxes, scores, false, MATCH, count)
+    return take(candidates.logits, rows.gather(1, kept), labels.gather(1, kept)), real
+
+
+def false_of_own_classes(
+    candidates: CandidateBatch, targets: InstanceBatch, count: int, limit: float
+) -> tuple[Tensor, Tensor]:
+    """The same as (B, K, count), best first, with `count` shared among the objects' classes.
+
+    Only objects of its own class keep a box from being false.
+    """
+    classes = targets.classes[..., None]
+    with torch.no_grad():
+        logits = take(candidates.logits.mT, targets.classes)
+        scores, rows = logits.topk(min(_PER_FALSE * count, logits.shape[2]))
+        boxes = candidates.boxes_of(rows, classes)
+        members = (classes == targets.labels[:, None]).float()  # (B, K, M)
+        near = overlap(take(boxes, members.argmax(1)), targets.boxes[:, :, None]) >= limit
+        on_object = members @ near.float() > 0
+        crowded = in_crowd(boxes.flatten(1, 2), classes.expand_as(rows).flatten(1), targets)
+        false = ~on_object & ~crowded.view_as(rows) & (area(boxes) > 1) & (classes >= 0)
+        share = count // (classes >= 0).sum(1, keepdim=True).clamp(min=1)
+        kept, real = survivors(boxes, scores, false, MATCH, count, wanted=share.clamp(min=2))
+    return take(candidates.logits, rows.gather(2, kept), classes), real

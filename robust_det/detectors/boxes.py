@@ -1,0 +1,69 @@
+"""What torchvision's detectors do to one image's boxes, done to (B, ..., 4) at once."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection.image_list import ImageList
+
+from robust_det.core.padded import InstanceBatch, take
+from robust_det.core.suppression import survivors
+from robust_det.detectors.transform import constant
+
+Sizes = Sequence[Sequence[int]]
+"""Each image's height and width."""
+
+
+def anchors_of(generator: nn.Module, batch: ImageList, maps: list[Tensor], cached: bool) -> Tensor:
+    """(B, N, 4). Only a frozen model's, from torchvision's own generators, may be `cached`."""
+    dtype = torch.promote_types(maps[0].dtype, torch.float32)
+    if not cached:
+        return torch.stack(generator(batch, [level[:, :0].to(dtype) for level in maps]))
+    grids = tuple(level.shape[2:] for level in (batch.tensors, *maps))
+    return _anchors(generator, grids, dtype, maps[0].device).expand(len(maps[0]), -1, -1)
+
+
+@lru_cache(16)
+def _anchors(
+    generator: nn.Module, grids: Sizes, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    image, *maps = (torch.empty(1, 0, *grid, dtype=dtype, device=device) for grid in grids)
+    return generator(ImageList(image, [image.shape[2:]]), maps)[0]
+
+
+def decode(coder: Any, deltas: Tensor, anchors: Tensor) -> Tensor:
+    """FCOS's coder has only `decode`."""
+    method = getattr(coder, "decode_single", coder.decode)
+    return method(deltas.flatten(0, 1), anchors.flatten(0, 1)).view_as(deltas)
+
+
+def clip(boxes: Tensor, sizes: Sizes) -> Tensor:
+    corners = _corners(sizes, boxes)
+    return boxes.clamp(torch.zeros_like(corners), corners)
+
+
+def rescale(boxes: Tensor, old: Sizes, new: Sizes) -> Tensor:
+    return boxes * (_corners(new, boxes) / _corners(old, boxes))
+
+
+def wide_enough(boxes: Tensor, least: float) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2] >= least).all(-1)
+
+
+def suppressed(
+    found: InstanceBatch, allowed: Tensor, threshold: float, count: int
+) -> InstanceBatch:
+    """The best `count` detections that survive NMS within each class."""
+    kept, real = survivors(found.boxes, found.scores, allowed, threshold, count, found.labels)
+    return InstanceBatch(
+        take(found.boxes, kept).masked_fill(~real[..., None], 0),
+        found.labels.gather(1, kept).masked_fill(~real, -1),
+        found.scores.gather(1, kept).masked_fill(~real, 0),
+    )
+
+
+def _corners(sizes: Sizes, boxes: Tensor) -> Tensor:
+    sides = [float(side) for height, width in sizes for side in (width, height, width, height)]
+    return constant(sides, boxes).view(-1, *[1] * (boxes.ndim - 2), 4)
