@@ -8,7 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # small models gain more from pyt
 import pytest
 import torch
 from hypothesis import settings
-from robust_det import RobustDetector
+from robust_det import RobustDetector, cli, evaluate
 from robust_det.report import page
 
 import toy
@@ -52,6 +52,38 @@ def detector(make):
 def squares(tmp_path_factory):
     """The COCO JSON of eight images for the toy detector."""
     return toy.write_coco(tmp_path_factory.mktemp("squares"), 8)
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """The COCO JSON of two images. At 4/255 a good attack takes their AP to 0."""
+    return toy.write_coco(tmp_path_factory.mktemp("pair"), 2)
+
+
+@pytest.fixture
+def run(make, pair, tmp_path_factory):
+    """A short `evaluate` of the pair, by default of the toy detector and into a new folder."""
+
+    def run(attacks, detector=None, data=pair, **options):
+        options = {"eps": "4/255", "steps": 2, "out": tmp_path_factory.mktemp("run"), "progress": False} | options
+        return evaluate(detector or make(), data, attacks=attacks, **options)
+
+    return run
+
+
+@pytest.fixture
+def shell(capsys):
+    """Runs `robust-det`, and gives its exit status and all that it printed."""
+
+    def shell(*words):
+        capsys.readouterr()
+        try:
+            status = cli.main(list(map(str, words)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, "".join(capsys.readouterr())
+
+    return shell
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
