@@ -3,7 +3,7 @@
 import hashlib
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +12,8 @@ from torch import Tensor
 
 GLOBAL_STATE = threading.RLock()
 """Held while the global generators are seeded, so that threads do not draw from each other's."""
+_RESTORERS: list[Callable[[], None]] = []
+"""One stack for all threads, so that whichever leaves last puts back the caller's own state."""
 
 
 def derive_seed(*parts: object) -> int:
@@ -49,8 +51,7 @@ def seeded_unlocked(seed: int, device: torch.device) -> Iterator[None]:
         torch.cuda.init()
         generators.append(torch.cuda.default_generators[device.index or 0])
     with GLOBAL_STATE:
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        torch_states = [generator.get_state() for generator in generators]
+        _RESTORERS.append(_restorer(generators))
         random.seed(seed)
         np.random.seed(seed % 2**32)
         for generator in generators:
@@ -59,7 +60,17 @@ def seeded_unlocked(seed: int, device: torch.device) -> Iterator[None]:
         yield
     finally:
         with GLOBAL_STATE:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-            for generator, state in zip(generators, torch_states, strict=True):
-                generator.set_state(state)
+            _RESTORERS.pop()()
+
+
+def _restorer(generators: list[torch.Generator]) -> Callable[[], None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_states = [generator.get_state() for generator in generators]
+
+    def restore() -> None:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, torch_states, strict=True):
+            generator.set_state(state)
+
+    return restore

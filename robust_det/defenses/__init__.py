@@ -4,22 +4,31 @@ from collections.abc import Callable
 from functools import partial
 
 from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyTorch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robust_det.core.options import check_options
 from robust_det.core.registry import DEFENSES
-from robust_det.core.specs import Spec
+from robust_det.core.specs import Spec, describe
 
 
 class FunctionDefense(PreprocessorPyTorch):
     """A function on (N, 3, H, W) tensors. Where it has no gradient, the identity stands in."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, function: Callable[[Tensor], Tensor], name: str | None = None) -> None:
         super().__init__()
         self.function = function
+        self.name = name
 
     def forward(self, x: Tensor, y: object = None) -> tuple[Tensor, object]:
-        return self.function(x), y
+        weights = self.function.parameters() if isinstance(self.function, nn.Module) else ()
+        dtype = next((each.dtype for each in weights if each.is_floating_point()), x.dtype)
+        return self.function(x.to(dtype)), y
+
+
+def describe_defense(defense: Preprocessor) -> str:
+    if isinstance(defense, FunctionDefense):
+        return defense.name or describe(defense.function)
+    return describe(defense)
 
 
 def read_defense(defense: object) -> Preprocessor:
@@ -31,11 +40,13 @@ def read_defense(defense: object) -> Preprocessor:
     if not callable(defense):
         raise DEFENSES.unknown(defense)
     if isinstance(defense, type) or spec.name in DEFENSES:
-        return read_defense(defense(**check_options(defense, spec.options, spec.name)))
-    if isinstance(defense, Preprocessor):
-        if spec.options:
+        defense = defense(**check_options(defense, spec.options, spec.name))
+    elif spec.options:
+        if isinstance(defense, Preprocessor | nn.Module):
             raise ValueError(f"{spec.name} is built already; name its class to give it options")
-        return defense
-    if spec.options:
         defense = partial(defense, **check_options(defense, spec.options, spec.name, given=1))
-    return FunctionDefense(defense)
+    if isinstance(defense, Preprocessor):
+        return defense
+    if not callable(defense):
+        raise ValueError(f"{spec.name} must be callable on images, or be an ART preprocessor")
+    return FunctionDefense(defense, str(spec) if spec.options else None)

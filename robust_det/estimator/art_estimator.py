@@ -21,7 +21,7 @@ from robust_det.core.options import Count, check_value
 from robust_det.core.randomness import seeded
 from robust_det.core.specs import describe
 from robust_det.core.targets import read_targets
-from robust_det.defenses import read_defense
+from robust_det.defenses import describe_defense, read_defense
 from robust_det.defenses.stage import Stage
 from robust_det.detectors.batching import Batching
 from robust_det.detectors.detector import Detector, Transform
@@ -261,7 +261,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         about = {
             "objective": self.objective,
             "preprocessing": self.preprocessing and describe(self.preprocessing),
-            "defenses": [describe(getattr(each, "function", each)) for each in defenses],
+            "defenses": list(map(describe_defense, defenses)),
         }
         return replace(
             self._bare,
@@ -315,4 +315,4 @@ def _read_defenses(defenses: object) -> list[Preprocessor]:
 
 def _summed(values: list[Tensor], x: Images) -> Tensor | np.floating:
     total = torch.stack(values).sum()
-    return total if isinstance(x[0], Tensor) else total.detach().cpu().numpy()[()]
+    return total if isinstance(x[0], Tensor) else total.detach().cpu().numpy().flat[0]
