@@ -10,9 +10,8 @@ from robust_det.core.files import write_text
 from robust_det.evaluation.checks import INVALIDATING
 from robust_det.evaluation.summary import summarise
 from robust_det.report import page, prose, tables
-from robust_det.runs.folder import RunFolder, read_sealed, write_sealed
+from robust_det.runs.folder import RunFolder
 from robust_det.runs.results import Summary
-from robust_det.runs.schema import validated
 
 if TYPE_CHECKING:
     import pandas
@@ -31,7 +30,7 @@ class Results(Mapping[str, Any]):
 
     def __init__(self, path: str | Path, _summary: Summary | None = None) -> None:
         self.path = Path(path)
-        summary = _summary or _read(RunFolder(self.path))
+        summary = _summary or RunFolder(self.path).summary()
         self._stored = msgspec.json.decode(msgspec.json.encode(summary))
 
     def __getitem__(self, key: str) -> Any:
@@ -85,23 +84,11 @@ class Results(Mapping[str, Any]):
         return page.render("notebook.html", results=self)
 
 
-def _read(folder: RunFolder) -> Summary:
-    manifest, path = folder.manifest(), folder.path / "results.json"
-    stored, intact = read_sealed(path)
-    summary = validated(stored, Summary, path)
-    if not intact or summary.started != manifest.launches[-1].started:
-        raise ValueError(
-            f"{path} has been edited, or is not of this folder's last launch; "
-            f"`robust-det report {folder.path}` writes it again"
-        )
-    return summary
-
-
 def rebuild(path: Path) -> Results:
     """Write a run's results.json, report.html and COCO files from its records."""
     folder = RunFolder(path)
     summary = summarise(folder)
-    write_sealed(path / "results.json", summary)
+    folder.save_summary(summary)
     results = Results(path, summary)
     write_text(path / "report.html", page.run_page(results, folder))
     return results

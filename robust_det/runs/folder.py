@@ -12,10 +12,11 @@ import msgspec
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
-from robust_det.core.files import write_json
+from robust_det.core.files import write_json, write_text
 from robust_det.core.specs import format_eps
 from robust_det.data.text import read_json
 from robust_det.runs import format1
+from robust_det.runs.results import Summary
 from robust_det.runs.schema import CLEAN, FORMAT, Job, Manifest, Truth, validated
 
 
@@ -23,25 +24,19 @@ def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def write_sealed(path: Path, value: object) -> None:
-    """With a hash of its contents, by which an edit shows. It is no defense against forgery."""
-    contents = msgspec.to_builtins(value)
-    write_json(path, contents | {"seal": json_digest(contents)}, indent=1)
-
-
-def read_sealed(path: Path) -> tuple[dict, bool]:
-    """The contents, and whether they are as they were written. Format 1 has no seal."""
+def _read_ours(path: Path) -> dict:
     stored = read_json(path)
     if not isinstance(stored, dict) or stored.get("format") not in range(1, FORMAT + 1):
         raise ValueError(
             f"{path} is not in a run format that this release knows: its `format` is not 1 to "
             f"{FORMAT}. If a later release wrote it, open it with that."
         )
-    seal = stored.pop("seal", None)
-    return stored, seal == json_digest(stored) or (seal is None and stored["format"] == 1)
+    return stored
 
 
 class RunFolder:
+    """Files are sealed with a hash, by which an edit shows. It is no defense against forgery."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -52,9 +47,10 @@ class RunFolder:
     def manifest(self) -> Manifest:
         if not self.started:
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")
-        stored, intact = read_sealed(self.path / "run.json")
+        stored = _read_ours(self.path / "run.json")
+        seal = stored.pop("seal", None)
         manifest = validated(stored, Manifest, self.path / "run.json")
-        if not intact:
+        if seal != json_digest(stored) and (seal or manifest.format > 1):
             raise _edited(self.path / "run.json")
         return format1.migrate(manifest) if manifest.format == 1 else manifest
 
@@ -66,7 +62,29 @@ class RunFolder:
         return truth
 
     def save(self, manifest: Manifest) -> None:
-        write_sealed(self.path / "run.json", manifest)
+        contents = msgspec.to_builtins(manifest)
+        write_json(self.path / "run.json", contents | {"seal": json_digest(contents)}, indent=1)
+
+    def summary(self) -> Summary:
+        manifest, path = self.manifest(), self.path / "results.json"
+        stored = _read_ours(path)
+        summary = validated(stored, Summary, path)
+        if (seal := self.path / "results.seal").exists():
+            intact = seal.read_bytes().strip() == _summary_seal(manifest, stored).encode()
+        else:
+            intact = manifest.format == 1
+        if not intact:
+            raise ValueError(
+                f"{path} has been edited, or is not of this folder's last launch; "
+                f"`robust-det report {self.path}` writes it again"
+            )
+        return summary
+
+    def save_summary(self, summary: Summary) -> None:
+        """Its seal lies beside it, so that results.json holds the results and nothing else."""
+        contents = msgspec.to_builtins(summary)
+        write_json(self.path / "results.json", contents, indent=1)
+        write_text(self.path / "results.seal", _summary_seal(self.manifest(), contents) + "\n")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -137,6 +155,10 @@ def check_settings(
             f"{path} holds a run with other settings:{listed}\n"
             "Repeat its settings, or give another --out."
         )
+
+
+def _summary_seal(manifest: Manifest, summary: object) -> str:
+    return json_digest([manifest.id, len(manifest.launches), summary])
 
 
 def _edited(path: Path) -> ValueError:
