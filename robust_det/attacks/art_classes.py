@@ -1,6 +1,7 @@
 """Runs ART's attack classes, stepping around the faults that they have with detectors."""
 
 import copy
+import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import field, replace
 from typing import Any, ClassVar
@@ -9,9 +10,10 @@ import numpy as np
 import torch
 from art.attacks import evasion
 from art.attacks.attack import EvasionAttack
+from art.estimators.estimator import LossGradientsMixin
 from torch import Tensor
 
-from robust_det.attacks.base import Attack, Batch
+from robust_det.attacks.base import Attack, Batch, GradientLog
 from robust_det.attacks.threat import Ball, PixelSpace
 from robust_det.core import defaults
 from robust_det.core.instances import Instances
@@ -35,6 +37,36 @@ _TRAITS = {
 def art_class(name: str) -> type | None:
     kind = getattr(evasion, name, None)
     return kind if isinstance(kind, type) and issubclass(kind, EvasionAttack) else None
+
+
+def unstated_traits(estimator: RobustDetector) -> Traits:
+    """Code that does not say whether it needs gradients may try a model that has none."""
+    return Traits(gradients=bool(estimator.detector.capabilities & {"candidates", "losses"}))
+
+
+def _traits_of(kind: type[EvasionAttack], estimator: RobustDetector) -> Traits:
+    needs = kind._estimator_requirements or ()
+    is_known = kind.__module__.startswith("art.") or LossGradientsMixin in needs
+    return _TRAITS.get(kind, Traits()) if is_known else unstated_traits(estimator)
+
+
+def _keywords(kind: type) -> set[str]:
+    """Those of its constructor, and of the bases to which that passes the rest on."""
+    names: set[str] = set()
+    for base in kind.__mro__[: kind.__mro__.index(EvasionAttack)]:
+        declared = parameters(base).values()
+        names |= {each.name for each in declared}
+        if all(each.kind != inspect.Parameter.VAR_KEYWORD for each in declared):
+            break
+    return names
+
+
+def _own_ball(attack: EvasionAttack, span: float, quantize: bool) -> Ball | None:
+    if (eps := getattr(attack, "eps", None)) is None:
+        return None
+    if np.ndim(eps):
+        raise ValueError("an eps for each pixel or image cannot be enforced; give one number")
+    return Ball(float(eps) / span, parse_norm(getattr(attack, "norm", "inf")), quantize)
 
 
 class ArtClass(Attack):
@@ -63,36 +95,44 @@ class ArtClass(Attack):
         kind, theirs = kind or cls.kind, dict(options)
         if not cls.is_estimator_valid(estimator, kind._estimator_requirements or ()):
             raise ValueError(f"{kind.__name__} does not accept an object detector; see docs/art.md")
-        takes = parameters(kind)
+        takes = _keywords(kind)
         if theirs.pop("num_random_init", 0):
             theirs["random_start"] = True
         ours = {name: run[name] for name in cls.inherits if name in run}
         ours |= {name: theirs.pop(name) for name in _OWN_OPTIONS if name in theirs.keys() - takes}
         budget = Ball(run["eps"], run["norm"], run["quantize"]) if "eps" in takes else None
         attack = cls(estimator, kind=kind, budget=budget, options=theirs, **ours)
-        if unused := [name for name in ours if name in options and not attack.uses(name)]:
-            raise ValueError(f"{unused[0]} has no effect on {kind.__name__}; drop it")
+        if attack.random_start and not attack.uses("random_start"):
+            raise ValueError(f"{kind.__name__} has no random start; drop it, or use pgd or fgsm")
         with seeded(0):
-            attack._build(RobustDetector.around(estimator.detector, input_shape=(3, 256, 256)), 1)
+            trial = RobustDetector.around(estimator.detector, input_shape=(3, 256, 256))
+            built = attack._build(trial, 1)
+        attack.budget = budget or _own_ball(built, 1.0, run["quantize"])
         return attack
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
-        return _TRAITS.get(self.kind, Traits())
+        return _traits_of(self.kind, self.estimator)
 
     @property
     def ball(self) -> Ball | None:
         return self.budget
 
     def uses(self, option: str) -> bool:
-        takes = parameters(self.kind)
+        takes = _keywords(self.kind)
         return {
-            "steps": bool({"max_iter", "steps"} & takes.keys() - self.options.keys()),
+            "eps": "eps" in takes,
+            "steps": bool({"max_iter", "steps"} & (takes - self.options.keys())),
             "objective": self.traits.gradients,
             "every_step": self.traits.gradients,
             "random_start": self.kind in (_PGD, _FGM),
             "scale": "scale" in parameters(getattr(self.kind, "apply_patch", self.kind)),
         }.get(option, False)
+
+    def ignores(self, option: str) -> bool:
+        """Whether this option, though it is accepted, changes nothing."""
+        is_ours = option in _OWN_OPTIONS and option not in self.options
+        return option == "batch_size" or (is_ours and not self.uses(option))
 
     def batch_key(self, image: Tensor) -> Hashable:
         # ART projects mixed sizes channel by channel, and its random attacks draw once for a batch.
@@ -107,18 +147,20 @@ class ArtClass(Attack):
             return list(self._from_random_start(estimator, batch, y))
         return list(self._generate(self._build(estimator, len(y)), torch.stack(batch.images), y))
 
-    def _watch(self, batch: Batch, log: list, targets: list[Instances], steps: list[Step]) -> None:
+    def _watch(
+        self, batch: Batch, log: GradientLog, targets: list[Instances], steps: list[Step]
+    ) -> None:
         super()._watch(batch, log, targets, steps)
         for step, mask in zip(steps, batch.masks, strict=False):
             if mask is not None and mask.shape[1:] == step.gradient.shape[1:]:
                 step.gradient.mul_(mask)  # ART's FGM would ignore a mask
 
     def _arguments(self, estimator: RobustDetector, count: int) -> dict[str, object]:
-        takes, ball = parameters(self.kind), self.budget
+        takes, ball = _keywords(self.kind), self.budget
         offered: dict[str, object] = {"verbose": False, "max_iter": self.steps, "steps": self.steps}
         if "patch_shape" in takes:  # ART's default learning rate assumes pixels of 0 to 255
             offered |= {"patch_shape": (3, 40, 40), "learning_rate": 5 / 255, "targeted": False}
-        if ball is not None:
+        if ball is not None and "eps" in takes:
             if ball.norm != "inf" and "norm" not in takes:
                 raise ValueError(f"{self.kind.__name__} is for the norm inf alone")
             steps = max(self.options.get("max_iter", self.steps), 1)
@@ -131,14 +173,19 @@ class ArtClass(Attack):
             offered["loss"] = lambda x, y: _scores(estimator, x, y)
             offered["adv_criterion"] = lambda found, y: np.zeros(len(y), bool)
         arguments = {name: value for name, value in offered.items() if name in takes}
-        # ART's momentum breaks when a batch is split.
-        return arguments | self.options | ({"batch_size": count} if "batch_size" in takes else {})
+        arguments.update(self.options)
+        if "batch_size" in takes:
+            arguments["batch_size"] = count  # ART's momentum breaks when a batch is split
+        return arguments
 
     def _build(self, estimator: RobustDetector, count: int, **changes: object) -> Any:
         name = self.kind.__name__
         arguments = check_options(self.kind, self._arguments(estimator, count), name, given=1)
         if arguments.get("targeted"):
             raise ValueError(f"a targeted {name} would move towards the true labels; drop targeted")
+        for key, value in arguments.items():
+            if isinstance(value, float) and np.isnan(value):  # which passes ART's range checks
+                raise ValueError(f"bad option for {name}: {key} cannot be {value}")
         try:
             return self.kind(estimator, **arguments | changes)
         except (TypeError, ValueError) as error:
@@ -175,16 +222,11 @@ class ArtInstance(Attack):
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
-        return _TRAITS.get(type(self.instance), Traits())
+        return _traits_of(type(self.instance), self.estimator)
 
     @property
     def ball(self) -> Ball | None:
-        if (eps := getattr(self.instance, "eps", None)) is None:
-            return None
-        if np.ndim(eps):
-            raise ValueError("an eps for each pixel or image cannot be enforced; give one number")
-        norm = parse_norm(getattr(self.instance, "norm", "inf"))
-        return Ball(float(eps) / self.estimator.pixels.span, norm, self.quantize)
+        return _own_ball(self.instance, self.estimator.pixels.span, self.quantize)
 
     def run(self, detector: Detector, batch: Batch) -> Sequence[Tensor]:
         own, pixels = self.estimator, self.estimator.pixels

@@ -1,5 +1,6 @@
 """What an attack is: declared options, traits, and one method that works on tensors."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,7 +21,7 @@ from robust_det.core.randomness import image_seed, seeded_unlocked
 from robust_det.core.specs import LEVELS, format_eps, parse_norm, parse_number
 from robust_det.core.traits import Traits
 from robust_det.detectors.batching import grouped
-from robust_det.detectors.detector import Detector, Step
+from robust_det.detectors.detector import Detector, Step, Transform
 from robust_det.estimator import RobustDetector
 from robust_det.estimator.art_estimator import Targets, warn_of_ignored
 from robust_det.estimator.pixels import Images
@@ -64,8 +65,46 @@ class Batch:
         return cls(images, targets, masks, [None] * len(images))
 
     def select(self, rows: Sequence[int]) -> "Batch":
-        columns = self.images, self.targets, self.masks, self.lessons
-        return Batch(*([column[row] for row in rows] for column in columns), self.round)  # type: ignore
+        def chosen(column: list) -> list:
+            return [column[row] for row in rows]
+
+        images, targets, masks = chosen(self.images), chosen(self.targets), chosen(self.masks)
+        return Batch(images, targets, masks, chosen(self.lessons), self.round)
+
+    def copy(self) -> "Batch":
+        """For an attack to change as it likes."""
+        images = [image.clone() for image in self.images]
+        targets = [copy.deepcopy(target) for target in self.targets]
+        masks = [None if mask is None else mask.clone() for mask in self.masks]
+        return replace(self, images=images, targets=targets, masks=masks)
+
+
+@dataclass
+class GradientLog:
+    """The gradients that one call of `Attack.run` takes."""
+
+    steps: list[list[tuple[Tensor, Instances | None]]] = field(default_factory=list)
+    """For each call of `Detector.step`, each image's gradient health and detections."""
+    backward_passes: list[Tensor] = field(default_factory=list)
+    """The health of every gradient that reaches the model's input, whoever asks for it."""
+
+    def tap(self, preprocessing: Transform | None, image: Tensor) -> Tensor:
+        if image.requires_grad:
+            image = image.view_as(image)
+            image.register_hook(self._note)
+        return image if preprocessing is None else preprocessing(image)
+
+    def fill(self, outcome: Outcome, index: int | None) -> None:
+        """With what concerns the image at `index`, or without one with everything."""
+        mine = [each for call in self.steps for each in (call if index is None else [call[index]])]
+        outcome.count([health for health, _ in mine] or self.backward_passes)
+        if seen := [found for _, found in mine if found is not None]:
+            outcome.trace = [*seen, seen[-1]]  # the evaluator scores the last one itself
+
+    def _note(self, gradient: Tensor) -> None:
+        # The attack's own loss is unknown, and so whether a zero gradient is a fault.
+        value, zero = gradient.new_tensor([torch.nan, 0])
+        self.backward_passes.append(torch.stack([value, ~gradient.isfinite().all(), zero]))
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
@@ -205,32 +244,34 @@ class Attack(_Declared):
         """`run`, seeded by the image, with its gradients counted and its answer checked."""
         detector, outcomes = self.aim(detector), {}
         for rows in grouped(map(self.batch_key, batch.images)):
-            part, log = batch.select(rows), list[list[Step]]()
-            watched = replace(detector, on_step=partial(self._watch, part, log))
+            part, log = batch.select(rows), GradientLog()
             seed = image_seed(part.images[0], detector.seed)
-            given = replace(part, images=[image.clone() for image in part.images])
             with torch.enable_grad(), seeded_unlocked(seed, detector.device):
-                results = self.run(watched, given)
+                results = self.run(self._watched(detector, part, log), part.copy())
             if results is None or len(results) != len(rows):
                 raise ValueError("an attack must return one image for each that it is given")
             for index, (row, result) in enumerate(zip(rows, results, strict=True)):
                 outcomes[row] = self._outcome(result, part, index, log)
         return [outcomes[row] for row in range(len(outcomes))]
 
-    def _watch(self, batch: Batch, log: list, targets: list[Instances], steps: list[Step]) -> None:
-        pairs = zip(steps, targets, strict=True)
-        log.append([(gradient_health(step, target), step.detections) for step, target in pairs])
+    def _watched(self, detector: Detector, batch: Batch, log: GradientLog) -> Detector:
+        detector = replace(detector, on_step=partial(self._watch, batch, log))
+        if len(batch.images) > 1:
+            return detector
+        return replace(detector, preprocessing=partial(log.tap, detector.preprocessing))
 
-    def _outcome(self, result: object, batch: Batch, index: int, log: list) -> Outcome:
+    def _watch(
+        self, batch: Batch, log: GradientLog, targets: list[Instances], steps: list[Step]
+    ) -> None:
+        health = map(gradient_health, steps, targets)
+        log.steps.append(list(zip(health, (step.detections for step in steps), strict=True)))
+
+    def _outcome(self, result: object, batch: Batch, index: int, log: GradientLog) -> Outcome:
         image, mask = batch.images[index], batch.masks[index]
         outcome = result
         if not isinstance(outcome, Outcome):
             outcome = Outcome(torch.as_tensor(result).detach().to(image))
-            alone = len(batch.images) == 1
-            mine = [each for call in log for each in (call if alone else [call[index]])]
-            outcome.count([health for health, _ in mine])
-            if seen := [found for _, found in mine if found is not None]:
-                outcome.trace = [*seen, seen[-1]]  # the evaluator scores the last one itself
+            log.fill(outcome, index if len(batch.images) > 1 else None)
         if outcome.image.shape != image.shape or not outcome.image.isfinite().all():
             raise ValueError("the attack returned an image with NaN in it, or of another shape")
         if mask is not None:
@@ -310,5 +351,5 @@ class Batched:
     def batch_key(self, image: Tensor) -> Hashable:
         return None
 
-    def _watch(self, batch: Batch, log: list, targets: list[Instances], steps: list[Step]) -> None:
-        pass
+    def _watched(self, detector: Detector, batch: Batch, log: GradientLog) -> Detector:
+        return detector

@@ -1,21 +1,25 @@
 """From whatever a user gives as an attack to an `Attack`, and to the spec that names it."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
+from functools import partial
 from typing import Any
 
 from art.attacks.attack import EvasionAttack
 from torch import Tensor
 
-from robust_det.attacks.art_classes import ArtClass, ArtInstance, art_class
+from robust_det.attacks.art_classes import ArtClass, ArtInstance, art_class, unstated_traits
 from robust_det.attacks.base import Attack, Batch, PixelAttack
 from robust_det.core.options import check_options, parameters
 from robust_det.core.registry import ATTACKS
 from robust_det.core.specs import Spec, describe, parse_eps
+from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
 
+logger = logging.getLogger(__name__)
 _OF_THE_THREAT = ("eps", "norm", "quantize")
 _OF_NO_EFFECT = ("verbose", "batch_size", "summary_writer", "targeted")
 
@@ -27,6 +31,10 @@ class FunctionAttack(PixelAttack):
     options: Mapping[str, object] = field(default_factory=dict)
     objective: object = None
     steps: int | None = None
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return unstated_traits(self.estimator)
 
     def uses(self, option: str) -> bool:
         return option == "objective" or option in parameters(self.function)
@@ -52,26 +60,45 @@ def resolve_attack(
     given: object, estimator: RobustDetector, run: Mapping[str, Any]
 ) -> tuple[str, Attack]:
     """`run` has the options that an attack inherits, with eps for pixels in [0, 1]."""
-    spec = Spec("", {})
-    thing: Any = given
-    if isinstance(given, str):
-        spec = Spec.parse(given, ATTACKS)
-        thing = art_class(spec.name) or spec.resolve(ATTACKS)
+    thing, spec = _named(given)
     if isinstance(thing, EvasionAttack):
         if spec.options:
             raise ValueError(f"{spec.name} is built already; name its class to give it options")
         return _built(thing, run)
     if not callable(thing):
         raise ATTACKS.unknown(given)
+    text = given if isinstance(given, str) else _shown(spec)
     options = dict(spec.options)
     if fixed := options.keys() & {"norm", "quantize"}:
-        raise ValueError(f"{given}: {min(fixed)} belongs to the whole run; use --norm or --threat")
+        raise ValueError(f"{text}: {min(fixed)} belongs to the whole run; use --norm or --threat")
     if "eps" in options:
         run = {**run, "eps": parse_eps(options.pop("eps"), run["norm"])}
     attack = _build(thing, estimator, options, run)
-    if "eps" in spec.options and attack.ball is None:
-        raise ValueError(f"{given}: {spec.name} has no eps; drop it")
-    return given if isinstance(given, str) else _name(thing), attack
+    if "eps" in spec.options and not (attack.uses("eps") or isinstance(attack, PixelAttack)):
+        raise ValueError(f"{text}: {spec.name} has no eps; drop it")
+    if isinstance(attack, ArtClass) and (idle := list(filter(attack.ignores, spec.options))):
+        logger.warning("%s has no effect on %s, and is ignored", ", ".join(idle), spec.name)
+        kept = {name: value for name, value in spec.options.items() if name not in idle}
+        return _shown(Spec(spec.name, kept)), attack
+    return text, attack
+
+
+def _named(given: object) -> tuple[object, Spec]:
+    """The class, function or object, and its name with the options that were given for it."""
+    if isinstance(given, str):
+        spec = Spec.parse(given, ATTACKS)
+        return art_class(spec.name) or spec.resolve(ATTACKS), spec
+    if isinstance(given, partial) and not given.args:
+        return given.func, Spec(_name(given.func), given.keywords)
+    return given, Spec(_name(given), {})
+
+
+def _shown(spec: Spec) -> str:
+    options = {
+        name: value if isinstance(value, int | float | tuple | None) else _name(value)
+        for name, value in spec.options.items()
+    }
+    return str(Spec(spec.name, options))
 
 
 def _build(
@@ -96,7 +123,9 @@ def _built(attack: Any, run: Mapping[str, Any]) -> tuple[str, Attack]:
     usual = {name: each.default for name, each in parameters(type(attack)).items()}
     if isinstance(attack, Attack):
         usual |= {name: value for name, value in run.items() if attack.uses(name)}
-        result = copy.copy(attack)
+        result = attack = copy.copy(attack)
+        if attack.uses("objective") and attack.objective is None:
+            attack.objective = run.get("objective")
     elif isinstance(attack.estimator, RobustDetector):
         usual |= {name: None for name in ("max_iter", "steps") if name in usual}
         result = ArtInstance(attack.estimator, instance=attack, quantize=run["quantize"])
@@ -108,13 +137,14 @@ def _built(attack: Any, run: Mapping[str, Any]) -> tuple[str, Attack]:
     options = {}
     for name in list(usual)[1:]:
         value = getattr(attack, name, usual[name])
-        shown = value if isinstance(value, int | float | tuple | None) else _name(value)
         if name not in _OF_THE_THREAT + _OF_NO_EFFECT and str(value) != str(usual[name]):
-            options[name] = shown
-    return str(Spec(_name(type(attack)), options)), result
+            options[name] = value
+    return _shown(Spec(_name(type(attack)), options)), result
 
 
 def _name(thing: object) -> str:
-    if isinstance(thing, type | str) or hasattr(thing, "__name__"):
-        return ATTACKS.name_of(thing) or str(getattr(thing, "__name__", thing)).strip("<>")
+    if isinstance(thing, str):
+        return thing
+    if hasattr(thing, "__name__"):
+        return ATTACKS.name_of(thing) or thing.__name__.strip("<>")
     return describe(thing).rpartition(":")[2]

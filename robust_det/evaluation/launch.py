@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from msgspec.structs import asdict
 
 from robust_det.data.dataset import Dataset
@@ -15,6 +16,7 @@ from robust_det.detectors.detector import Detector
 from robust_det.evaluation.plan import Plan
 from robust_det.evaluation.resuming import Resumption
 from robust_det.evaluation.runner import Runner
+from robust_det.evaluation.summary import MODELS_CAP
 from robust_det.evaluation.worker import Worker
 from robust_det.runs import provenance
 from robust_det.runs.distributed import joined
@@ -58,9 +60,8 @@ class Launch:
             tasks = self.plan.tasks_in(manifest.attacks)
             pngs = [image["png"] for image in truth["images"]]
             records = Records(folder, manifest)
-            Runner(self.worker, folder, records, tasks, pngs, self.loaders, self.progress).run(
-                group
-            )
+            runner = Runner(self.worker, folder, records, tasks, pngs, self.loaders, self.progress)
+            runner.run(group)
             return group.broadcast(finish)
 
     def _match(self, detector: Detector) -> ClassMatch:
@@ -75,7 +76,7 @@ class Launch:
             **asdict(provenance.model_settings(plan.detector, plan.objective)),
             **asdict(provenance.data_settings(dataset, truth)),
             **asdict(plan.settings),
-            source=plan.source and provenance.model_settings(plan.source, plan.objective),
+            source=provenance.model_settings(plan.source, plan.objective) if plan.source else None,
         )
         facts = DataFacts(dataset.source, dataset.labelled, dataset.boxes_read, self._data_notes())
         launch = provenance.launch_facts(plan.detector, self.command, workers)
@@ -95,13 +96,10 @@ class Launch:
         most = max(image["crowd"].count(False) for image in truth["images"])
         if adapter.max_detections and most > adapter.max_detections:
             notes.append(
-                f"The model reports at most {adapter.max_detections} detections an image, and an image "
-                f"has {most} objects. Raise the model's own cap, and --max-detections with it."
+                f"{MODELS_CAP} {adapter.max_detections} detections an image, and an image has "
+                f"{most} objects. Raise the model's own cap, and --max-detections with it."
             )
-        if any(
-            each.is_floating_point() and each.element_size() < 4
-            for each in adapter.model.parameters()
-        ):
+        if {each.dtype for each in adapter.model.parameters()} & {torch.float16, torch.bfloat16}:
             notes.append("The weights are in half precision, and were run in float32.")
         if self.plan.detector.about.get("weights", "given") is None:
             notes.append("The weights are random.")

@@ -12,14 +12,15 @@ from robust_det.attacks.base import Attack
 from robust_det.attacks.resolve import resolve_attack
 from robust_det.core import defaults
 from robust_det.core.registry import ATTACKS
-from robust_det.core.specs import Spec, format_eps, parse_number
+from robust_det.core.specs import format_eps, parse_number
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
 from robust_det.runs.identity import deployment, identify
-from robust_det.runs.schema import AttackSettings, Job
+from robust_det.runs.schema import IDLE_DEFAULTS, AttackSettings, Job
 
 logger = logging.getLogger(__name__)
 Task = tuple[Job, Attack]
+_ARTS_BOOKKEEPING = ("estimator", "_estimator", "_summary_writer", "_summary_writer_arg")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Plan:
                     same = next((each for old, each in tasks if old.work == job.work), None)
                     if same is None:
                         tasks.append((job, attack))
-                    elif not isinstance(given, str) and _differ(same, attack):
+                    elif _differ(same, attack):
                         raise ValueError(
                             f"two different attacks are both called {job.spec}; rename one"
                         )
@@ -100,12 +101,12 @@ class Plan:
             "file": self.patch,
         }
         spec, attack = resolve_attack(given, self._estimator, run)
-        if isinstance(given, str) and hasattr(attack, "version") and "version=" not in given:
-            name, options = Spec.parse(given, ATTACKS)
+        is_bare = isinstance(given, str | type) and "version=" not in spec
+        if is_bare and "version" in attack.attack_params:
+            name = Job(spec).name
             held = [job.digest for job in self.stored if job.name == name and not job.member]
-            if held and held[0]:
-                versioned = Spec(name, {**options, "version": held[0].removeprefix("v")})
-                attack = resolve_attack(str(versioned), self._estimator, run)[1]
+            if held and held[0] and held[0] != attack.digest:
+                attack.set_params(version=int(held[0].removeprefix("v")))
         return spec, attack
 
     @cached_property
@@ -113,16 +114,29 @@ class Plan:
         return RobustDetector.around(self.attacked)
 
     def _job(self, spec: str, attack: Attack, **fields: object) -> Job:
-        job = Job(spec, attack.ball and attack.ball.eps, digest=attack.digest, traits=attack.traits)
-        own = job.options
-        uses = [each for each in ("steps", "objective", "every_step") if attack.uses(each)]
-        uses = [each for each in uses if each not in own and not fields.get("member")]
-        return msgspec.structs.replace(job, uses=(*uses, *["mask"] * bool(attack.ball)), **fields)
+        eps = attack.ball.eps if attack.ball else None
+        job = Job(spec, eps, digest=attack.digest, traits=attack.traits)
+        job = msgspec.structs.replace(job, **fields)
+        return msgspec.structs.replace(job, uses=self._options_used(job, attack))
+
+    def _options_used(self, job: Job, attack: Attack) -> tuple[str, ...]:
+        """Those of the run that have an effect on this job."""
+        inherited = () if job.member else ("steps", "objective", "every_step")
+        used = [name for name in inherited if attack.uses(name) and name not in job.options]
+        if attack.ball:
+            used += ["mask", "norm"]
+        if job.traits.gradients and not job.suite:
+            used.append("precision")
+            if self.attacked.is_random:
+                used.append("draws")
+            if attack.aim(self.attacked).objective == "training":
+                used.append("attack_losses")
+        return tuple(used)
 
     def _check_task(self, job: Job, attack: Attack) -> None:
         if job.traits.gradients:
-            needs = "losses" if attack.aim(self.attacked).objective == "training" else "candidates"
-            self.attacked.require(needs, job.spec)  # type: ignore[arg-type]
+            trains = attack.aim(self.attacked).objective == "training"
+            self.attacked.require("losses" if trains else "candidates", job.spec)
         if self.source and job.traits.moves_boxes:
             raise ValueError(
                 f"{job.name} moves the source model's boxes, so it cannot be transferred; "
@@ -152,22 +166,18 @@ class Plan:
             )
 
     def _of_no_effect(self) -> list[str]:
-        jobs, usual = [job for job, _ in self.tasks], AttackSettings()
-        names = "steps", "mask", "every_step"
-        given = [name for name in names if getattr(self.settings, name) != getattr(usual, name)]
-        given += ["objective"] * (self.objective is not None)
-        unused = [name for name in given if not any(name in job.uses for job in jobs)]
-        aims = [each.aim(self.attacked) for job, each in self.tasks if job.traits.gradients]
+        jobs = [job for job, _ in self.tasks]
+        used = {name for job in jobs for name in job.uses}
+        given = vars(self.attacked) | msgspec.structs.asdict(self.settings)
+        given["objective"] = self.objective
+        idle = [name for name, usual in IDLE_DEFAULTS.items() if given[name] != usual]
+        idle = [name for name in idle if name not in used]
         is_usual_eps = list(self.budgets) == [parse_number(defaults.EPS)]
-        idle = {
-            "eps": not is_usual_eps and not any(job.eps in self.budgets for job in jobs),
-            "norm": self.settings.norm != usual.norm and not any(job.eps for job in jobs),
-            "source_model": self.source and not jobs,
-            "draws": self.attacked.draws != defaults.DRAWS and not self.attacked.is_random,
-            "attack_losses": self.attacked.attack_losses
-            and not any(aim.objective == "training" for aim in aims),
-        }
-        return unused + [name for name, is_idle in idle.items() if is_idle]
+        if not is_usual_eps and not any(job.eps in self.budgets for job in jobs):
+            idle.append("eps")
+        if self.source and not jobs:
+            idle.append("source_model")
+        return idle
 
     def tasks_in(self, jobs: Sequence[Job]) -> list[Task]:
         """Those of a run folder's jobs that this plan asks for, each with its attack."""
@@ -175,20 +185,25 @@ class Plan:
 
 
 def attack_identity(attack: Attack) -> dict[str, object]:
-    """Its class and the options that differ from their defaults. The job holds the budget."""
-    options = _options(attack)
-    return {"class": type(attack)} | {
-        name: value
-        for name, value in options.items()
-        if name not in ("eps", "norm", "budget", "file", "objective")
-    }
+    """Its class and its values. The job holds the budget, and the digest of a file."""
+    is_ours = type(attack).__module__.startswith("robust_det.")
+    values = _options(attack) if is_ours else vars(attack)
+    apart = {*_ARTS_BOOKKEEPING, "objective"}
+    if attack.ball:
+        apart |= {"eps", "norm", "budget"}
+    if attack.digest and is_ours:
+        apart.add("file")
+    return {"class": type(attack)} | {name: values[name] for name in values if name not in apart}
 
 
 def _options(attack: Attack) -> dict[str, object]:
-    if "__dataclass_fields__" not in vars(type(attack)) and "__init__" in vars(type(attack)):
-        return dict(vars(attack))
-    options = {name: getattr(attack, name) for name in attack.attack_params}
-    return {k: v for k, v in options.items() if v != getattr(type(attack), k, None)}
+    """Without those at their defaults, so that a later release may add some."""
+
+    def is_default(name: str) -> bool:
+        value, default = getattr(attack, name), getattr(type(attack), name, None)
+        return value is default or (isinstance(value, int | float | str) and value == default)
+
+    return {name: getattr(attack, name) for name in attack.attack_params if not is_default(name)}
 
 
 def _differ(one: Attack, other: Attack) -> bool:

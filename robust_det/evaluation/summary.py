@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from robust_det.core import defaults
 from robust_det.core.specs import LEVELS, counted, format_eps, whole_levels
 from robust_det.evaluation.checks import self_checks
 from robust_det.evaluation.exports import Exports
@@ -19,9 +20,10 @@ from robust_det.metrics.selection import View, choose
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import Place, Records, attackers_view
 from robust_det.runs.results import CleanDetails, Entry, Failure, Figures, Summary
-from robust_det.runs.schema import CLEAN, AttackSettings, Job
+from robust_det.runs.schema import CLEAN, IDLE_DEFAULTS, Job, Settings
 
 WORST_SHOWN = 4
+MODELS_CAP = "The model reports at most"
 _FEWEST_L2_LEVELS = 100  # squared; under this, an L2 budget moves next to nothing
 
 
@@ -75,21 +77,32 @@ class _Summariser:
         summary.checks = self_checks(summary, self.resampled, self.records.rejected)
         return summary
 
-    def _effective_settings(self) -> object:
+    def _effective_settings(self) -> Settings:
         """An option that no attack used is not shown as if it had been."""
-        usual = asdict(AttackSettings()) | {"objective": None}
         used = {option for job in self.manifest.attacks for option in job.uses}
-        unused = {"steps", "objective", "mask", "every_step"} - used
-        return replace(self.settings, **{name: usual[name] for name in unused})
+        idle = {name: usual for name, usual in IDLE_DEFAULTS.items() if name not in used}
+        return replace(self.settings, **idle)
 
     def _notes(self) -> list[str]:
-        notes = [*self.manifest.notes, cap_note(self.clean.truths, self.settings.max_detections)]
-        if self.settings.max_detections != AttackSettings().max_detections:
-            cap = self.settings.max_detections
+        cap = self.settings.max_detections
+        notes = [*self.manifest.notes, cap_note(self.clean.truths, cap), self._unstated_cap()]
+        if cap != defaults.MAX_DETECTIONS:
             notes.append(f"Up to {cap} detections of a class count in an image, not COCO's 100.")
         if not self.manifest.data.labelled:
             notes.append("UNLABELLED: the model is scored against its own confident detections.")
         return [note for note in notes if note]
+
+    def _unstated_cap(self) -> str | None:
+        """A round number of detections, never exceeded, on an image that has more objects."""
+        if any(note.startswith(MODELS_CAP) for note in self.manifest.notes):
+            return None
+        found, objects = max((len(each.scores), len(each.objects)) for each in self.clean.matches)
+        if not 0 < found < objects or found % 50:
+            return None
+        return (
+            f"{MODELS_CAP} {found} detections an image here, even on one with {objects} objects. "
+            "If that is its own cap, raise it, and --max-detections with it."
+        )
 
     def _members(self, suite: Job) -> list[Job]:
         jobs = self.manifest.attacks if suite.suite else []
@@ -168,8 +181,10 @@ class _Summariser:
     def _entry(self, job: Job, tally: Tally) -> Entry:
         metrics = tally.coco.figures()
         before, after = self.clean_metrics["AP"], metrics["AP"]
+        figures = asdict(self._figures(job.key, tally))
+        figures.update({name: tally.effort[name] for name in EFFORT})
         entry = Entry(
-            **asdict(self._figures(job.key, tally)),
+            **figures,
             name=job.name,
             spec=job.spec,
             key=job.key,
@@ -184,7 +199,6 @@ class _Summariser:
             worst=[],
             traits=job.traits,
             masked=2 * sum(tally.masked) > len(tally.masked) if tally.masked else None,
-            **{name: tally.effort[name] for name in EFFORT},
         )
         self._qualify(entry, job, tally)
         return entry

@@ -99,6 +99,7 @@ def records(results: Stored) -> list[dict[str, object]]:
                 "gradients": entry.get("gradients", 0),
                 "faults": "; ".join(faults(entry)),
                 "notes": "; ".join([*entry.get("notes", ()), *shared]),
+                "threat_model": prose.threat_model(results),
                 **{f"AP[{label}]": ap for label, ap in entry["per_class"].items()},
             }
         )

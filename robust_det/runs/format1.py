@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from robust_det.core.traits import Traits
-from robust_det.runs.schema import Job, Manifest
+from robust_det.runs.schema import IDLE_DEFAULTS, Job, Manifest
 
 _BLIND = Traits(gradients=False, baseline=True)
 _PATCH = Traits(gradients=False, power="paste a patch on each image")
@@ -18,12 +18,6 @@ _TRAITS = {
     "spatial": Traits(moves_boxes=True, power="rotate, shift and scale each image within bounds"),
     "color": Traits(power="change each image's colours within bounds"),
 }
-_EVERY_OPTION = (
-    "steps",
-    "objective",
-    "mask",
-    "every_step",
-)  # it did not record which had an effect
 
 
 def migrate(manifest: Manifest) -> Manifest:
@@ -33,4 +27,5 @@ def migrate(manifest: Manifest) -> Manifest:
 
 def _job(job: Job) -> Job:
     traits = _TRAITS.get(job.name, Traits())
-    return replace(job, traits=traits, suite=job.name == "auto", uses=_EVERY_OPTION)
+    uses = tuple(IDLE_DEFAULTS)  # it did not record which had an effect
+    return replace(job, traits=traits, suite=job.name == "auto", uses=uses)

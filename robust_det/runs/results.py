@@ -83,7 +83,7 @@ class Summary(Struct, kw_only=True):
     clean_details: CleanDetails
     attacks: list[Entry]
     unfinished: list[str]
-    settings: Settings  # type: ignore[valid-type]
+    settings: Settings
     data: DataFacts
     notes: list[str] = []  # what qualifies every figure
     commands: list[str]

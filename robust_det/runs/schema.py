@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -59,7 +59,8 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     def work(self) -> object:
         """Equal for jobs that differ only in how they were written."""
         spec = self._parsed
-        options = {k: v for k, v in spec.options.items() if k not in ("eps", "version")}
+        held_apart = {"eps": self.eps, "version": self.digest}
+        options = {name: value for name, value in spec.options.items() if not held_apart.get(name)}
         eps = self.eps and round(self.eps, 9)
         return spec.name, options, eps, self.unaware, self.member, self.digest
 
@@ -108,19 +109,31 @@ class AttackSettings(Struct, kw_only=True):
     max_detections: Annotated[int, Meta(ge=10)] = defaults.MAX_DETECTIONS
 
 
-Settings = msgspec.defstruct(
-    "Settings",
-    [
-        *(
-            (each.name, each.type, each.default)
-            for part in (ModelSettings, DataSettings, AttackSettings)
-            for each in msgspec.structs.fields(part)
-        ),
-        ("source", ModelSettings | None),
-    ],
-    kw_only=True,
-    forbid_unknown_fields=True,
-)
+IDLE_DEFAULTS = {
+    "steps": defaults.STEPS,
+    "objective": None,
+    "norm": defaults.NORM,
+    "mask": None,
+    "every_step": False,
+    "precision": "fp32",
+    "draws": defaults.DRAWS,
+    "attack_losses": None,
+}
+"""The settings that only some attacks use, each with the value that is shown if none does."""
+
+if TYPE_CHECKING:
+
+    class Settings(ModelSettings, DataSettings, AttackSettings, kw_only=True):
+        source: ModelSettings | None
+
+else:  # a Struct cannot have several bases with fields
+    _FIELDS = [
+        (each.name, each.type, each.default)
+        for part in (ModelSettings, DataSettings, AttackSettings)
+        for each in msgspec.structs.fields(part)
+    ]
+    _FIELDS.append(("source", ModelSettings | None))
+    Settings = msgspec.defstruct("Settings", _FIELDS, kw_only=True, forbid_unknown_fields=True)
 
 
 class DataFacts(Struct):
@@ -151,13 +164,14 @@ class Identity(Struct):
     values: dict[str, str] = {}
     volatile: list[str] = []  # paths that the run itself changes, such as a counter
     probes: dict[str, list[float]] = {}
+    surroundings: dict[str, str] = {}  # files and variables that the code may read
 
 
 class Manifest(Struct, forbid_unknown_fields=True):
     """run.json."""
 
     format: int
-    settings: Settings  # type: ignore[valid-type]
+    settings: Settings
     data: DataFacts
     attacks: list[Job]
     launches: Annotated[list[Launch], Meta(min_length=1)]
