@@ -1,14 +1,17 @@
 """Hashes whatever decides how an object behaves: its code, its values and what it has captured.
 
-Names and `repr` will not do, since an edited function or a retrained module keeps both. An installed
-library's code counts by its name alone.
+Names and `repr` will not do, since an edited function or a retrained module keeps both. Installed
+code is not walked through: it counts by its name and its source file.
 """
 
 import functools
 import hashlib
 import logging
+import os
+import re
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from pathlib import Path, PurePath
@@ -16,10 +19,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
+from robust_det.core.files import sha256
+
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), np.generic)
-_NAMED_VALUES = (Enum, PurePath, torch.dtype, torch.device)
+_NAMED_VALUES = (Enum, PurePath, re.Pattern, bytearray, torch.dtype, torch.device)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _IGNORED = frozenset(vars(nn.Module())) | {"_abc_impl", "_estimator", "estimator"}
 _WRAPPERS = {
@@ -29,34 +35,56 @@ _WRAPPERS = {
     classmethod: ("__func__",),
     property: ("fget",),
 }
+_DATA_FILES = (
+    *(".pt", ".pth", ".safetensors", ".onnx", ".npy", ".npz", ".pkl"),
+    *(".png", ".jpg", ".json", ".yaml", ".yml", ".toml"),
+)
 
 
 def tensor_digest(tensor: Tensor) -> str:
-    flat = tensor.detach().cpu().contiguous().reshape(-1)
-    return hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest()
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    flat = dense.cpu().contiguous().reshape(-1)
+    return hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()
 
 
 class Fingerprint:
-    """`code` and `values` map each part's path to its contents; `modules` are those met on the way."""
+    """`code`, `values` and `arrays` map each path into the parts to what is there.
+
+    `modules` are the torch modules on the way. `surroundings` gives what the parts may read.
+    """
 
     def __init__(
         self, parts: Mapping[str, object], read_tensor: Callable[[Tensor], object] = tensor_digest
     ) -> None:
         self.code: dict[str, str] = {}
         self.values: dict[str, object] = {}
+        self.arrays: dict[str, object] = {}
         self.modules: dict[str, nn.Module] = {}
+        self._files: dict[str, str] = {}
+        self._variables: dict[str, str] = {}
         self._read_tensor = read_tensor
         self._seen: dict[int, object] = {}  # holds each object, so that no id is used twice
         for path, thing in parts.items():
             self._visit(path, thing)
 
+    def surroundings(self) -> dict[str, object]:
+        """The data files and environment variables that are named, and installed code's source."""
+        files = filter(os.path.isfile, set(self._files.values()))
+        digests = {name: sha256(Path(name)) for name in files}
+        found = {path: digests[name] for path, name in self._files.items() if name in digests}
+        return {**found, **{path: os.getenv(name) for path, name in self._variables.items()}}
+
     def _visit(self, path: str, thing: Any) -> None:
-        if isinstance(thing, _PLAIN + _NAMED_VALUES):
+        if _is_plain(thing):
             self.values[path] = repr(thing)
+            if isinstance(thing, str | PurePath) and str(thing).endswith(_DATA_FILES):
+                self._files[path] = str(thing)
         elif isinstance(thing, Tensor):
-            self.values[path] = (tuple(thing.shape), self._read_tensor(thing))
+            self.arrays[path] = (tuple(thing.shape), self._read_tensor(thing))
+        elif isinstance(thing, Image.Image):
+            self._visit(path, np.asarray(thing))
         elif isinstance(thing, np.ndarray) and thing.dtype != object:
-            self.values[path] = (thing.shape, hashlib.sha256(thing.tobytes()).hexdigest())
+            self.arrays[path] = (thing.shape, hashlib.sha256(thing.tobytes()).hexdigest())
         elif isinstance(thing, tuple) or id(thing) not in self._seen:
             self._seen[id(thing)] = thing
             for name, part in self._parts(path, thing):
@@ -64,28 +92,31 @@ class Fingerprint:
 
     def _parts(self, path: str, thing: Any) -> Iterator[tuple[object, object]]:
         if isinstance(thing, set | frozenset):
-            self.values[path] = sorted(repr(each) for each in thing if isinstance(each, _PLAIN))
-        elif isinstance(thing, list | tuple | np.ndarray):
+            self.values[path] = sorted(map(repr, filter(_is_plain_key, thing)))
+        elif isinstance(thing, list | tuple | deque | np.ndarray):
             self.values[path] = len(thing)
-            yield from enumerate(thing)
-        elif isinstance(thing, dict):
+            yield from enumerate(list(thing))
+        elif isinstance(thing, dict | types.MappingProxyType):
             self.values[path] = len(thing)
             for position, (key, value) in enumerate(list(thing.items())):
-                yield key if isinstance(key, _PLAIN) else position, value
+                yield key if _is_plain_key(key) else position, value
         elif type(thing) in _WRAPPERS:
             yield from ((name, getattr(thing, name)) for name in _WRAPPERS[type(thing)])
         elif isinstance(thing, types.FunctionType):
             yield from self._function_parts(path, thing)
-        elif isinstance(thing, type | types.BuiltinFunctionType):
+        elif isinstance(thing, types.BuiltinFunctionType):
             self.code[path] = thing.__qualname__
-            for base in getattr(thing, "__mro__", ()):
+            yield "self", thing.__self__
+        elif isinstance(thing, type):
+            self._note_name(path, thing)
+            for base in thing.__mro__:
                 if not _is_library(base.__module__):
                     yield from _class_members(base)
-        elif not isinstance(thing, types.ModuleType | logging.Logger):
+        elif not isinstance(thing, types.ModuleType | logging.Logger | type(os.environ)):
             yield from self._object_parts(path, thing)
 
     def _object_parts(self, path: str, thing: object) -> Iterator[tuple[object, object]]:
-        self.code[path] = type(thing).__qualname__
+        self._note_name(path, type(thing))
         if not _is_library(type(thing).__module__):
             yield "class", type(thing)
         if isinstance(thing, nn.Module):
@@ -94,7 +125,7 @@ class Fingerprint:
             for name in _HOOKS:
                 if hooks := getattr(thing, name):
                     yield name.strip("_"), tuple(hooks.values())
-        slots = {name: getattr(thing, name, None) for name in getattr(thing, "__slots__", ())}
+        slots = {name: getattr(thing, name, None) for name in _slots(type(thing))}
         for name, value in (slots | dict(getattr(thing, "__dict__", {}))).items():
             if name not in _IGNORED and not name.startswith("_cached"):
                 yield name, value
@@ -109,17 +140,40 @@ class Fingerprint:
             except ValueError:  # not assigned yet
                 continue
         if _is_library(function.__globals__.get("__name__")):
-            self.code[path] = function.__qualname__
+            self._note_name(path, function)
             return
         blocks = list(_blocks(code))
         self.code[path] = hashlib.sha256(repr(list(map(_bytecode, blocks))).encode()).hexdigest()
         yield "defaults", (function.__defaults__, function.__kwdefaults__, vars(function))
         names = sorted({name for block in blocks for name in block.co_names})
+        texts = [each for block in blocks for each in block.co_consts if isinstance(each, str)]
+        self._files |= {f"{path}.{text}": text for text in texts if text.endswith(_DATA_FILES)}
+        if "environ" in names or "getenv" in names:
+            self._variables |= {f"{path}.{text}": text for text in filter(str.isidentifier, texts)}
         for name in filter(function.__globals__.__contains__, names):
             value = function.__globals__[name]
             if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
                 value = {each: vars(value)[each] for each in names if each in vars(value)}
             yield name, value
+
+    def _note_name(self, path: str, thing: type | types.FunctionType) -> None:
+        self.code[path] = thing.__qualname__
+        if source := _installed_source(thing.__module__):
+            self._files[path] = source
+
+
+def _is_plain(thing: object) -> bool:
+    return isinstance(thing, _PLAIN + _NAMED_VALUES)
+
+
+def _is_plain_key(thing: object) -> bool:
+    return all(map(_is_plain_key, thing)) if isinstance(thing, tuple) else _is_plain(thing)
+
+
+def _slots(kind: type) -> list[str]:
+    declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
+    names = [name for each in declared for name in ([each] if isinstance(each, str) else each)]
+    return [name for name in names if name not in ("__dict__", "__weakref__")]
 
 
 def _class_members(kind: type) -> Iterator[tuple[str, object]]:
@@ -146,10 +200,14 @@ def _bytecode(code: types.CodeType) -> object:
     return code.co_code, code.co_names, constants
 
 
-@functools.cache
 def _is_library(module: str | None) -> bool:
     top = (module or "").partition(".")[0]
-    if top == "robust_det" or top in sys.stdlib_module_names:
-        return True
-    file = getattr(sys.modules.get(top), "__file__", None) or ""
-    return top != "__main__" and bool({"site-packages", "dist-packages"} & set(Path(file).parts))
+    return top == "robust_det" or top in sys.stdlib_module_names or bool(_installed_source(top))
+
+
+def _installed_source(module: str | None) -> str | None:
+    """The module's file, if it is in an installed package other than this one."""
+    if not module or module.partition(".")[0] in ("robust_det", "__main__"):
+        return None
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
+    return file if "site-packages" in file or "dist-packages" in file else None

@@ -75,7 +75,7 @@ def _state_of(model: nn.Module) -> object:
 
     found = Fingerprint({"model": model}, read)
     # A write through `.data` leaves the version as it was, so the values are checked as well.
-    return found.code, found.values, _checksums(tensors)
+    return found.code, found.values, found.arrays, _checksums(tensors)
 
 
 def _checksums(tensors: list[Tensor]) -> list[bytes]:

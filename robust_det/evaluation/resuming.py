@@ -1,18 +1,19 @@
 """Opens a run folder for a launch, once its records are shown to be of the same work.
 
 Changed code is refused. Changed values within the model may be a mere cache, so its stored answers
-are then all computed again and compared. A probe catches what no hash sees, such as a file or a
-library that the model reads.
+are then all computed again and compared. A changed file, variable or library may not matter either,
+so an attack that names one is tried again on a few images. A probe catches what no hash sees.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace as amended
 
+from robust_det.attacks.base import Attack
 from robust_det.core.files import sha256, write_json
 from robust_det.data.truth import TruthDocument
 from robust_det.detectors.detector import Detector
@@ -21,9 +22,17 @@ from robust_det.evaluation.plan import Task, attack_identity
 from robust_det.evaluation.slope import checked_objective, missed_objects
 from robust_det.evaluation.worker import Round, Scene, Worker
 from robust_det.runs.folder import RunFolder, check_settings, new_id, with_jobs
-from robust_det.runs.identity import changed_paths, deployment, identify, merged
-from robust_det.runs.records import Records
-from robust_det.runs.schema import CLEAN, FORMAT, Identity, Manifest, Record
+from robust_det.runs.identity import (
+    changes,
+    deployment,
+    identify,
+    merged,
+    part_names,
+    part_of,
+    without,
+)
+from robust_det.runs.records import Place, Records
+from robust_det.runs.schema import CLEAN, FORMAT, Identity, Job, Manifest, Record
 
 # These shape attacks alone, so they may change for as long as the folder holds none.
 _ATTACK_SETTINGS = (
@@ -32,6 +41,7 @@ _ATTACK_SETTINGS = (
 )
 _REPLAYED = 1
 _REPLAYED_WITHOUT_HASHES = 20
+_ATTACKED_AGAIN = 3
 _PROJECTIONS = 64
 
 
@@ -47,8 +57,8 @@ class Resumption:
         if stored is None:
             self.folder.check_unused()
         else:
-            settings = map(msgspec.to_builtins, (stored.settings, wanted.settings))
-            check_settings(self.folder.path, *settings, () if stored.attacks else _ATTACK_SETTINGS)
+            old, new = msgspec.to_builtins([stored.settings, wanted.settings])
+            check_settings(self.folder.path, old, new, () if stored.attacks else _ATTACK_SETTINGS)
         plan = self.worker.plan
         jobs = with_jobs(stored.attacks if stored else [], [job for job, _ in plan.tasks])
         self.tasks = plan.tasks_in(jobs)
@@ -56,8 +66,17 @@ class Resumption:
         identity.probes = self._probes()
         manifest = amended(wanted, attacks=jobs, id=new_id(), identity=identity)
         if stored is not None:
-            self._check_same(stored, identity)
-            manifest = self._continued(stored, manifest, identity)
+            records = Records(self.folder, stored).refresh()
+            # An attack that has only failed so far may be mended.
+            empty = {
+                _part_name(job.key)
+                for job, attack in self.tasks
+                if job.traits == attack.traits and not any(_done(records, job))
+            }
+            then = without(stored.identity or Identity(), empty)
+            self._check_model(stored, records, then, identity)
+            self._check_attacks(stored, records, then, identity)
+            manifest = self._continued(stored, manifest, merged(then, identity))
         self._at_start = identity
         self.folder.save(manifest)
         write_json(self.folder.path / "truth.json", truth)
@@ -65,7 +84,7 @@ class Resumption:
 
     def end(self) -> None:
         """What the work itself has changed, such as a count of calls, says nothing of sameness."""
-        if changed := changed_paths(self._at_start.values, identify(self._parts()).values, ()):
+        if changed := list(chain(*changes(self._at_start, identify(self._parts())))):
             manifest = self.folder.manifest()
             assert manifest.identity is not None
             known = {*manifest.identity.volatile, *changed}
@@ -94,48 +113,63 @@ class Resumption:
             format=FORMAT,
             id=stored.id or manifest.id,
             launches=stored.launches + manifest.launches,
-            identity=merged(stored.identity or Identity(), identity),
+            identity=identity,
             unsealed=unsealed,
         )
 
-    def _check_same(self, stored: Manifest, now: Identity) -> None:
-        records, then = Records(self.folder, stored).refresh(), stored.identity or Identity()
-        code = changed_paths(then.code, now.code, then.volatile)
-        values = changed_paths(then.values, now.values, then.volatile)
-        if refused := code + [path for path in values if not path.startswith("model.")]:
+    def _check_model(
+        self, stored: Manifest, records: Records, then: Identity, now: Identity
+    ) -> None:
+        code, values, surroundings = changes(then, now)
+        if refused := code + [path for path in values if part_of(path) != "model"]:
             raise self._refusal(f"{refused[0]} has changed")
-        device = self.worker.scoring.device.type
-        if self.worker.scoring.is_random and not stored.launches[-1].device.startswith(device):
-            return  # each kind of device draws its own numbers
-        cause = f"{values[0]} has changed, and " if values else ""
+        if not self._draws_alike(stored):
+            return
+        doubts = [path for path in values + surroundings if part_of(path) == "model"]
+        cause = f"{doubts[0]} has changed, and " if doubts else ""
         count = _REPLAYED if stored.identity else _REPLAYED_WITHOUT_HASHES
-        done = (place for place in records.places(CLEAN).values() if not place.failed)
-        for record in map(records.read, islice(done, None if values else count)):
+        done = _done(records, Job(CLEAN, key=CLEAN))
+        for record in map(records.read, islice(done, None if doubts else count)):
             ((again, _),) = self.worker.clean([self._scene(record.image)])
             if not _same_detections(record, again):
                 raise self._refusal(f"{cause}the detections on image {record.image} are others now")
         for name in then.probes.keys() & now.probes.keys():
             if not _same_gradient(then.probes[name], now.probes[name]):
                 raise self._refusal(f"{cause}the gradient of {name} is another now")
-        hashed = {path.partition(".")[0] for path in then.code}
-        for job, attack in self.tasks:
-            if _part_name(job.key) not in hashed:
+
+    def _check_attacks(
+        self, stored: Manifest, records: Records, then: Identity, now: Identity
+    ) -> None:
+        doubts = {part_of(path): path for path in changes(then, now).surroundings}
+        for job, attack in self.tasks if self._draws_alike(stored) else ():
+            name = _part_name(job.key)
+            if name not in part_names(then):
                 self._replay_format_1(records, (job, attack), stored.settings.precision)
+            elif doubt := doubts.get(name, doubts.get("source")):
+                for record in map(records.read, islice(_done(records, job), _ATTACKED_AGAIN)):
+                    if not _same_detections(record, self._attack_again(job, attack, record)):
+                        cause = f"{doubt} has changed, and {job.spec} has other results now"
+                        raise self._refusal(cause)
+
+    def _draws_alike(self, stored: Manifest) -> bool:
+        """Behind a random defense, each kind of device draws its own numbers."""
+        scoring = self.worker.scoring
+        return not scoring.is_random or stored.launches[-1].device.startswith(scoring.device.type)
+
+    def _attack_again(self, job: Job, attack: Attack, record: Record) -> Record:
+        return self.worker.attack(Round(job), attack, [self._scene(record.image)])[0][0]
 
     def _replay_format_1(self, records: Records, task: Task, precision: str) -> None:
         """It has no hashes, but it has the objective's values on the way up."""
         job, attack = task
-        done = (place for place in records.places(job.key).values() if not place.failed)
-        probed = sorted(done, key=lambda place: -place.score)[:1]
+        probed = sorted(_done(records, job), key=lambda place: -place.score)[:1]
         for record in map(records.read, probed if job.traits.gradients else ()):
-            objective = attack.aim(self.worker.attacked).objective
             if not record.values:
-                if checked_objective(attack.aim(self.worker.attacked)).objective is objective:
-                    raise self._refusal(
-                        f"the objective of {job.spec} cannot be shown to be the same"
-                    )
+                aimed = attack.aim(self.worker.attacked)
+                if checked_objective(aimed) is aimed:  # not one of ours
+                    raise self._refusal(f"the objective of {job.spec} cannot be shown to be alike")
                 continue
-            ((again, _),) = self.worker.attack(Round(job), attack, [self._scene(record.image)])
+            again = self._attack_again(job, attack, record)
             old, new = (np.array(each.values[:2], float) for each in (record, again))
             slack = (1e-3 if precision == "fp32" else 5e-2) * abs(old[0]) + 1e-6
             slack += np.abs(old - old[0]) / 2  # one step can magnify a difference in rounding
@@ -155,7 +189,7 @@ class Resumption:
                 if name not in known:
                     known[name] = self._projected_gradient(detector)
                 if known[name]:
-                    probes[job.key] = known[name]
+                    probes[_part_name(job.key)] = known[name]
         return probes
 
     def _projected_gradient(self, detector: Detector) -> list[float]:
@@ -168,10 +202,8 @@ class Resumption:
             return []
         values = gradient.flatten().double().cpu().nan_to_num(0, 0, 0)
         random = np.random.default_rng(0)
-        signs, bins = (
-            random.choice([-1, 1], len(values)),
-            random.integers(_PROJECTIONS, size=len(values)),
-        )
+        signs = random.choice([-1, 1], len(values))
+        bins = random.integers(_PROJECTIONS, size=len(values))
         return [float(f"{each:.4g}") for each in np.bincount(bins, signs * values.numpy())]
 
     def _scene(self, index: int) -> Scene:
@@ -182,6 +214,11 @@ class Resumption:
             f"{self.folder.path} holds the records of other work: {cause}. "
             "Undo the change, or give another --out."
         )
+
+
+def _done(records: Records, job: Job) -> Iterator[Place]:
+    """Of its first round."""
+    return (place for place in records.places(job.round_key(0)).values() if not place.failed)
 
 
 def _part_name(key: str) -> str:

@@ -2,11 +2,16 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from robust_det.core.fingerprint import Fingerprint
 from robust_det.detectors.detector import Detector
 from robust_det.runs.schema import Identity
+
+T = TypeVar("T")
 
 
 def deployment(detector: Detector) -> dict[str, object]:
@@ -19,45 +24,69 @@ def deployment(detector: Detector) -> dict[str, object]:
 
 
 def identify(parts: Mapping[str, object]) -> Identity:
-    """A hash for each path into each part. What lies within a torch module is hashed together."""
+    """A hash for each path into each part."""
     identity = Identity()
     for name, part in parts.items():
         found = Fingerprint({name: part})
-        for hashes, contents in ((identity.code, found.code), (identity.values, found.values)):
-            digests: dict[str, hashlib._Hash] = defaultdict(hashlib.sha256)
-            for path, value in contents.items():
-                module = next(filter(found.modules.__contains__, _prefixes(path)), path)
-                digests[module].update(repr((path, value)).encode())
-            hashes |= {path: digest.hexdigest()[:12] for path, digest in digests.items()}
+        identity.code |= _hashes(found.code, found.modules, "code")
+        identity.values |= _hashes(found.values, found.modules, "attributes")
+        identity.values |= _hashes(found.arrays, found.modules, "weights")
+        identity.surroundings |= _hashes(found.surroundings(), found.modules, "surroundings")
     return identity
 
 
-def changed_paths(
-    old: Mapping[str, str], new: Mapping[str, str], volatile: Iterable[str]
-) -> list[str]:
-    """Among the parts that both have."""
-    shared = set(map(_part, old)) & set(map(_part, new))
-    ignored = set(volatile)
-    return [
-        path
-        for path in {**old, **new}
-        if _part(path) in shared and old.get(path) != new.get(path)
-        if ignored.isdisjoint(_prefixes(path))
-    ]
+def _hashes(contents: Mapping[str, object], modules: Container[str], kind: str) -> dict[str, str]:
+    """Within a torch module, all of one kind share a hash. A counter there then hides no weight."""
+    groups = defaultdict(list)
+    for path, value in contents.items():
+        module = next((each for each in _prefixes(path) if each in modules), None)
+        groups[f"{module}.{kind}" if module else path].append((path, value))
+    return {
+        path: hashlib.sha256(repr(group).encode()).hexdigest()[:12]
+        for path, group in groups.items()
+    }
+
+
+class Changes(NamedTuple):
+    """The paths that differ, in the parts that both identities have."""
+
+    code: list[str]
+    values: list[str]
+    surroundings: list[str]
+
+
+def changes(old: Identity, new: Identity) -> Changes:
+    shared, volatile = part_names(old) & part_names(new), set(old.volatile)
+
+    def differing(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+        paths = [path for path in {**before, **after} if before.get(path) != after.get(path)]
+        return [p for p in paths if part_of(p) in shared and volatile.isdisjoint(_prefixes(p))]
+
+    return Changes(*(differing(getattr(old, kind), getattr(new, kind)) for kind in Changes._fields))
+
+
+def part_names(identity: Identity) -> set[str]:
+    return set(map(part_of, {**identity.code, **identity.values}))
+
+
+def without(identity: Identity, parts: Container[str]) -> Identity:
+    """What it says of the other parts."""
+
+    def others(by_path: Mapping[str, T]) -> dict[str, T]:
+        return {path: each for path, each in by_path.items() if part_of(path) not in parts}
+
+    kinds = *Changes._fields, "probes"
+    return replace(identity, **{kind: others(getattr(identity, kind)) for kind in kinds})
 
 
 def merged(stored: Identity, current: Identity) -> Identity:
     """The current hashes, and the stored ones of the parts that this launch lacks."""
-    present = set(map(_part, {**current.code, **current.values}))
-
-    def absent(hashes: Mapping[str, str]) -> dict[str, str]:
-        return {p: h for p, h in hashes.items() if _part(p) not in present}
-
-    code, values = absent(stored.code) | current.code, absent(stored.values) | current.values
-    return Identity(code, values, stored.volatile, current.probes | stored.probes)
+    absent = without(stored, part_names(current))
+    hashes = {kind: getattr(absent, kind) | getattr(current, kind) for kind in Changes._fields}
+    return Identity(**hashes, volatile=stored.volatile, probes=current.probes | stored.probes)
 
 
-def _part(path: str) -> str:
+def part_of(path: str) -> str:
     return path.partition(".")[0]
 
 

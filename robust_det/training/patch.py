@@ -23,7 +23,8 @@ from robust_det.data.truth import truth_document
 from robust_det.detectors.detector import Detector
 from robust_det.runs import provenance
 from robust_det.runs.folder import RunFolder, check_settings
-from robust_det.runs.identity import changed_paths, deployment, identify
+from robust_det.runs.identity import changes, deployment, identify
+from robust_det.runs.schema import Identity
 
 logger = logging.getLogger(__name__)
 
@@ -100,11 +101,11 @@ class PatchTraining:
             return {"settings": settings, "step": 0, "failed": 0, **hashes}
         state = torch.load(out / "state.pt", map_location="cpu", weights_only=True)
         check_settings(out, state["settings"], settings)
-        for kind, now in hashes.items():
-            if changed := changed_paths(state.get(kind, {}), now, ()):
-                raise ValueError(
-                    f"{changed[0]} has changed since {out} was begun; give another --out"
-                )
+        code, values, _ = changes(
+            Identity(state.get("code", {}), state.get("values", {})), identity
+        )
+        if changed := code + values:
+            raise ValueError(f"{changed[0]} has changed since {out} was begun; give another --out")
         patch.data.copy_(state["patch"])
         optimizer.load_state_dict(state["optimizer"])
         return state

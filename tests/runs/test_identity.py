@@ -1,0 +1,226 @@
+"""A stored record is reused for the same work, and only for that."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+import torch
+from robust_det.runs.identity import changes, identify
+
+import toy
+import users_code as mine
+
+PRELUDE = """
+import collections, functools, os, re
+import numpy as np, torch
+from PIL import Image
+from robust_det.attacks import PixelAttack
+import toy, users_code as mine
+"""
+
+
+def cell(source, value):
+    """What `source` names `it`, with `value` in place of its `@@`, as a notebook would run it."""
+    names = {"__name__": "__main__"}
+    exec(PRELUDE + source.replace("@@", str(value)), names)
+    return names["it"]
+
+
+def differ(one, other):
+    return any(changes(identify({"it": one}), identify({"it": other})))
+
+
+HOLDERS = {
+    "constant": "def it(x): return x * @@",
+    "default": "def it(x, *, k=@@): return x * k",
+    "global": "K = @@\ndef it(x): return [each * K for each in x]",
+    "helper": "def helper(x): return x * @@\ndef it(x): return helper(x)",
+    "cached helper": "@functools.cache\ndef helper(): return @@\ndef it(x): return helper()",
+    "closure": "it = (lambda k: lambda x: x * k)(@@)",
+    "decorated": "@torch.no_grad()\ndef it(x): return x * @@",
+    "partial": "it = functools.partial(mine.contrast, gain=@@)",
+    "bound method": "it = mine.Lower(@@).__call__",
+    "built-in method": "it = torch.tensor(@@).mul",
+    "base class": "class A:\n    k = @@\nclass B(A): pass\nit = B()",
+    "inherited slot": "class A:\n    __slots__ = ('k',)\nclass B(A):\n    __slots__ = ()\nit = B()\nit.k = @@",
+    "cached property": "class A:\n    @functools.cached_property\n    def k(self): return @@\nit = A()",
+    "weights": "it = mine.Contrast(@@.0)",
+    "hook": "it = torch.nn.Identity()\nit.register_forward_hook(lambda module, x, y: y * @@)",
+    "array": "it = np.zeros(5000)\nit[2500] = @@",
+    "sparse tensor": "it = torch.tensor([0, @@]).to_sparse()",
+    "set of tuples": "it = {(0, @@)}",
+    "tuple as a key": "it = {(0, @@): 0}",
+    "deque": "it = collections.deque([@@])",
+    "ufunc": "it = [np.sin, np.cos][@@ - 1]",
+    "pattern": "it = re.compile('@@')",
+    "picture": "it = Image.new('L', (2, 2), @@)",
+    "traced function": "it = torch.jit.trace(lambda x: x * @@, torch.ones(1))",
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_value_counts_whatever_holds_it(holder):
+    source = HOLDERS[holder]
+    assert differ(cell(source, 1), cell(source, 2))
+    assert not differ(cell(source, 1), cell(f"\n# a remark\n{source}", 1))
+
+
+def test_an_installed_package_of_the_users_counts_by_its_code(tmp_path, monkeypatch):
+    def installed(value):
+        (tmp_path / "site-packages").mkdir(exist_ok=True)
+        (tmp_path / "site-packages" / "installed.py").write_text(f"def it(x): return x * {value}")
+        monkeypatch.syspath_prepend(tmp_path / "site-packages")
+        hashes = identify({"it": importlib.import_module("installed").it})
+        del sys.modules["installed"]
+        return hashes
+
+    assert installed(1) == installed(1) != installed(22)
+
+
+BLUER = "def it(detector, images, targets): return mine.bluer(detector, images, targets, {})"
+ADAPTER = """
+class Mine(toy.Toy):
+    def candidates(self, images):
+        return super().candidates([mine.contrast(x, @@) for x in images])
+it = {"model": Mine()}
+"""
+HOOKED = """
+adapter = toy.Toy()
+adapter.model.register_forward_pre_hook(lambda module, x: mine.contrast(x[0], @@))
+it = {"model": adapter}
+"""
+COUNTING = """
+class Counting(mine.Contrast):
+    calls = 0
+    def forward(self, x):
+        self.calls += 1
+        return x + (x - 0.5) * self.gain * (x.shape[2] > 48)  # the first image is as before
+it = {"preprocessing_defences": Counting(@@ / 2)}
+"""
+DETECTORS = {
+    "adapter's code": ADAPTER,
+    "hook": HOOKED,
+    "closure": "it = {'model': toy.Toy((lambda k: lambda x: mine.contrast(x, k))(@@))}",
+    "preprocessing": "it = {'preprocessing': (0, @@)}",
+    "defense's weights": "it = {'preprocessing_defences': mine.Contrast(@@.0)}",
+    "weights of a defense that counts its calls": COUNTING,
+    "objective's global": "K = @@\nit = {'objective': lambda found, target: mine.lower(found, target, K - 1)}",
+}
+
+
+@pytest.mark.parametrize("part", DETECTORS)
+def test_a_changed_detector_is_refused_and_the_same_cell_resumes(part, run, make, tmp_path):
+    def launch(value):
+        return run("fgsm", make(**cell(DETECTORS[part], value)), out=tmp_path)["attacks"]
+
+    assert launch(1) == launch(1)
+    with pytest.raises(ValueError, match="another --out"):
+        launch(2)
+
+
+SUBCLASS = """
+class Mine(PixelAttack):
+    levels = 1
+    def run(self, detector, batch):
+        return mine.bluer(detector, batch.images, batch.targets, {})
+"""
+ATTACKS = {
+    "function": BLUER.format("@@"),
+    "method": SUBCLASS.format("@@") + "it = Mine",
+    "attribute that is no option": SUBCLASS.format("self.levels") + "it = Mine()\nit.levels = @@",
+    "ART class": "class Mine(mine.ArtStep):\n    def generate(self, x, y): return x + @@ / 255\nit = Mine",
+    "environment": "os.environ['TOY_LEVELS'] = '@@'\n" + BLUER.format("int(os.environ['TOY_LEVELS'])"),
+    "file": "np.save('levels.npy', @@)\n" + BLUER.format("float(np.load('levels.npy'))"),
+}
+
+
+@pytest.mark.parametrize("part", ATTACKS)
+def test_a_changed_attack_is_refused_and_the_same_cell_resumes(part, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TOY_LEVELS", "")
+    first, again = (run(cell(ATTACKS[part], 1), out="run")["attacks"] for _ in range(2))
+    assert first == again and not first[0]["failed"]
+    with pytest.raises(ValueError, match="has changed"):
+        run(cell(ATTACKS[part], 2), out="run")
+
+
+def test_a_variable_that_changes_no_result_is_no_change(run, tmp_path, monkeypatch):
+    attack = cell(BLUER.format("2 + 0 * len(os.getenv('TOY_LOG', ''))"), 0)
+    first = run(attack, out=tmp_path)
+    monkeypatch.setenv("TOY_LOG", "elsewhere")
+    assert run(attack, out=tmp_path)["attacks"] == first["attacks"]
+
+
+def test_an_attack_that_has_only_failed_may_be_mended(run, tmp_path):
+    assert run(cell(BLUER.format("@@"), "misspelt"), out=tmp_path).shortfalls(None)
+    assert not run(cell(BLUER.format("@@"), 1), out=tmp_path).shortfalls(0.0)
+    with pytest.raises(ValueError, match="has changed"):
+        run(cell(BLUER.format("@@"), 2), out=tmp_path)
+
+
+def test_what_no_hash_sees_in_a_model_shows_in_its_answers(run, make, tmp_path):
+    gain = tmp_path / "gain"
+    detector = make(toy.Toy(lambda x: mine.contrast(x, float(gain.read_text()))))
+    gain.write_text("1")
+    run("noise", detector, out=tmp_path / "run")
+    gain.write_text("2")
+    with pytest.raises(ValueError, match="the detections on image 0 are others now"):
+        run("noise", detector, out=tmp_path / "run")
+
+
+def test_counters_and_logs_are_no_change(run, make, tmp_path):
+    calls, log = {"attack": 0}, []
+
+    def attack(detector, images, targets):
+        calls["attack"] += 1
+        if calls["attack"] == 2:
+            raise KeyboardInterrupt
+        return mine.bluer(detector, images, targets)
+
+    def objective(candidates, target):
+        log.append(candidates.logits.detach())
+        return mine.lower(candidates, target)
+
+    adapter = toy.Toy()
+    adapter.model.register_forward_hook(lambda module, x, y: log.append(np.zeros(1)))
+    detector = make(adapter, objective=objective, preprocessing_defences=lambda x: log.append(object()) or x)
+    with pytest.raises(KeyboardInterrupt):
+        run([attack, "fgsm"], detector, out=tmp_path)
+    first = run([attack, "fgsm"], detector, out=tmp_path)
+    count = calls["attack"]
+    assert run([attack, "fgsm"], detector, out=tmp_path)["attacks"] == first["attacks"]
+    assert calls["attack"] == count == 2 * 2 + 1  # also unaware of the defense
+
+
+def swap_two_weights(model):
+    model.head.weight.data[[0, 1]] = model.head.weight.data[[1, 0]]
+
+
+EDITS = {
+    "in place": lambda model: model.head.bias.data.add_(1),
+    "values that change places": swap_two_weights,
+    "a new layer": lambda model: setattr(model, "head", torch.nn.Sequential(mine.Contrast(2.0), model.head)),
+    "an attribute": lambda model: setattr(model.head, "stride", (8, 8)),
+    "a hook": lambda model: model.head.register_forward_hook(lambda module, x, y: y + 1),
+    "a method": lambda model: setattr(model.head, "forward", lambda x, old=model.head.forward: old(x) + 1),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_frozen_copies_follow_the_callers_model(edit, make):
+    def answers(detector):
+        return detector.compute_loss(x, y), detector.loss_gradient(x, y).tolist(), str(detector.predict(x))
+
+    (x, y), adapter = toy.batch(1), toy.Toy()
+    detector = make(adapter, device="cpu")
+    before = answers(detector)
+    EDITS[edit](adapter.model)
+    assert answers(detector) == answers(make(adapter, device="cpu")) != before
+
+
+def test_an_unchanged_model_keeps_its_frozen_copy(detector):
+    copies = detector.detector.pin().copies
+    stock = copies.stock()
+    detector.loss_gradient(*toy.batch(1))
+    assert detector.detector.pin().copies.stock() is stock
