@@ -92,12 +92,14 @@ class Runner:
 
     def _matches(self, places: dict[int, Place]) -> list:
         """What the attacker saw of a round, in an order that owes nothing to the data's."""
-        worker, seen = self.worker, []
+        dataset, classes = self.worker.dataset, self.worker.classes
+        seen = []
         for image in sorted(places, key=lambda image: places[image].digest):
             if not places[image].failed:
                 record = self.records.read(places[image])
-                own = record.truth and record.truth.instances()
-                truth = worker.dataset.objects(image, worker.classes) if own is None else own
+                truth = (
+                    record.truth.instances() if record.truth else dataset.objects(image, classes)
+                )
                 seen.append(attackers_view(record, truth.labels).matches)
         return seen
 

@@ -50,6 +50,7 @@ def world_size() -> int:
 def joined() -> Iterator[ProcessGroup]:
     if distributed.is_available() and distributed.is_initialized():
         gloo = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        assert isinstance(gloo, distributed.ProcessGroup)
         yield ProcessGroup(distributed.get_rank(), distributed.get_world_size(), gloo)
     elif world_size() == 1:
         yield ProcessGroup()

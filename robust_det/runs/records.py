@@ -123,7 +123,7 @@ class Records:
         secret = f"{self._manifest.id}/{self._ids.get(key)}".encode()
         return hashlib.sha256(secret + body).hexdigest()[:16].encode()
 
-    def _age(self, path: Path) -> object:
+    def _age(self, path: Path) -> tuple[bool, float, str]:
         """Today's files start with their launch's number."""
         is_numbered = re.match(r"\d{4,}-", path.name) is not None
         return is_numbered, 0 if is_numbered else path.stat().st_mtime, path.name
