@@ -35,6 +35,10 @@ class Adapter:
     """The keys that `losses` returns, where they are known beforehand."""
     max_detections: int | None = None
     """The most detections that the model reports for an image, where that is known."""
+    nms_iou: float | None = 0.5
+    """The IoU above which its NMS suppresses a box, or None for a model without NMS."""
+    through_proposals = False
+    """Set on an attack's copy: a two-stage model's gradient also follows its proposals."""
     notes: Sequence[str] = ()
     """Sentences on how the model is scored, which stand beside every figure."""
 

@@ -62,6 +62,7 @@ class Detector:
     precision: str = "fp32"
     draws: int = defaults.DRAWS
     resizes: bool = True  # False for images that have been through `adapter.resize` already
+    through_proposals: bool = False  # see `Adapter`
     same_draws: bool = False  # a random defense draws alike for every image
     pinned: bool = False  # trusts that the caller leaves the model as it is
     about: Mapping[str, object] = field(default_factory=dict)  # how the user named it all
@@ -315,6 +316,7 @@ class Detector:
     def _adapter(self, fast: bool, half: torch.dtype | None = None) -> Adapter:
         adapter = copy.copy(self.adapter)
         adapter.model = self.copies.fast(half) if fast and self.tuned else self.copies.stock()
+        adapter.through_proposals = self.through_proposals
         if not self.resizes:
             adapter.resize = lambda image: image  # type: ignore[method-assign]
         return adapter

@@ -86,6 +86,8 @@ class HuggingFaceAdapter(Family):
             )
         self._cached_sizes: dict[Hashable, tuple[int, int]] = {}
 
+    nms_iou = None
+
     @property
     def max_detections(self) -> int | None:  # type: ignore[override]
         parameters = inspect.signature(self.processor.post_process_object_detection).parameters

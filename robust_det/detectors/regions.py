@@ -15,6 +15,8 @@ from robust_det.core.suppression import survivors
 from robust_det.detectors.boxes import Sizes, anchors_of, clip, decode, wide_enough
 from robust_det.detectors.torchvision_base import at_least_float32
 
+_LEAST_SIDE = 4  # pixels; the bins of a smaller region all read one cell
+
 
 @dataclass(frozen=True)
 class FirstStage:
@@ -49,17 +51,18 @@ class FirstStage:
         proposals = self.stock_proposals()
         return stack(proposals), torch.tensor([*map(len, proposals)], device=self.anchors.device)
 
-    @torch.no_grad()
-    def batched_proposals(self) -> tuple[Tensor, Tensor]:
-        """The same again, without a loop over the images."""
-        rpn = self.rpn
-        rows = rpn._get_top_n_idx(self.objectness, self.per_level)
+    def batched_proposals(self, attached: bool) -> tuple[Tensor, Tensor]:
+        """The same again, without a loop over the images. If `attached`, on the graph."""
+        rpn, objectness = self.rpn, self.objectness.detach()
+        deltas = self.deltas if attached else self.deltas.detach()
+        rows = rpn._get_top_n_idx(objectness, self.per_level)
         taken = enumerate(min(count, rpn.pre_nms_top_n()) for count in self.per_level)
         levels = torch.cat([rows.new_full((len(rows), count), level) for level, count in taken], 1)
-        boxes = decode(rpn.box_coder, take(self.deltas, rows), take(self.anchors, rows))
-        boxes, scores = clip(boxes, self.sizes), self.objectness.gather(1, rows).sigmoid()
+        boxes = decode(rpn.box_coder, take(deltas, rows), take(self.anchors, rows))
+        boxes, scores = clip(boxes, self.sizes), objectness.gather(1, rows).sigmoid()
         allowed = wide_enough(boxes, rpn.min_size) & (scores >= rpn.score_thresh)
-        kept, real = survivors(boxes, scores, allowed, rpn.nms_thresh, rpn.post_nms_top_n(), levels)
+        limits = rpn.nms_thresh, rpn.post_nms_top_n()
+        kept, real = survivors(boxes.detach(), scores, allowed, *limits, levels)
         counts = real.sum(1)
         regions = take(boxes, kept).masked_fill(~real[..., None], 0)
         return regions.narrow(1, 0, max(int(counts.amax()), 1)), counts
@@ -88,3 +91,29 @@ def pool_regions(
         bins = roi_align(each, rois[rows], pool.output_size, scale, pool.sampling_ratio)
         pooled.index_copy_(0, rows, bins.to(pooled.dtype))
     return pooled
+
+
+class FollowRegions(torch.autograd.Function):
+    """Gives pooled features a gradient in their regions' corners, which RoIAlign lacks.
+
+    Moving a corner slides each bin over the map, and the neighbouring bins show what it would meet.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, pooled: Tensor, regions: Tensor) -> Tensor:
+        ctx.save_for_backward(pooled, regions)
+        return pooled.view_as(pooled)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        pooled, regions = ctx.saved_tensors
+        sides = (regions[:, 2:] - regions[:, :2]).clamp(min=_LEAST_SIDE)
+        near, far = [], []
+        for side, axis, other in zip(sides.unbind(1), (3, 2), (2, 3), strict=True):
+            bins = pooled.shape[axis]
+            slope = torch.gradient(pooled, dim=axis)[0] if bins > 1 else torch.zeros_like(pooled)
+            pull = (slope * gradient).sum((1, other), dtype=side.dtype) * bins / side[:, None]
+            place = (torch.arange(bins, device=side.device) + 0.5) / bins
+            near.append((pull * (1 - place)).sum(1))
+            far.append((pull * place).sum(1))
+        return gradient, torch.stack(near + far, 1)

@@ -92,6 +92,10 @@ class TorchvisionAdapter(Family):
         return getattr(self.model, "roi_heads", self.model).detections_per_img
 
     @property
+    def nms_iou(self) -> float:  # type: ignore[override]
+        return getattr(self.model, "roi_heads", self.model).nms_thresh
+
+    @property
     def transform(self) -> DetectionTransform:
         """Read from the model each time, so that it follows the caller's changes."""
         stock = self.model.transform

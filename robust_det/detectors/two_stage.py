@@ -18,7 +18,7 @@ from robust_det.core.padded import CandidateBatch, InstanceBatch, unstack
 from robust_det.core.randomness import kept_torch_state
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.boxes import Sizes, clip, decode, rescale, suppressed, wide_enough
-from robust_det.detectors.regions import FirstStage, pool_regions
+from robust_det.detectors.regions import FirstStage, FollowRegions, pool_regions
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
     at_least_float32,
@@ -87,7 +87,9 @@ class TwoStageAdapter(TorchvisionAdapter):
     def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
         features, sizes = self._features(batch), batch.image_sizes
         first = FirstStage.run(self._rpn(training=False), batch, features, cached=not stock)
-        regions, counts = first.padded_proposals() if stock else first.batched_proposals()
+        regions, counts = (
+            first.padded_proposals() if stock else first.batched_proposals(self.through_proposals)
+        )
         outputs = self._classify(batch, features, list(regions) if stock else regions)
         raw, deltas = (each.unflatten(0, regions.shape[:2]) for each in outputs)
         padding = torch.arange(regions.shape[1], device=counts.device) >= counts[:, None]
@@ -120,10 +122,13 @@ class TwoStageAdapter(TorchvisionAdapter):
         heads = self.model.roi_heads
         pool = copy.copy(heads.box_roi_pool)  # it would keep the first image's scales
         hooked = pool._forward_hooks or pool._forward_pre_hooks
-        if isinstance(regions, Tensor) and type(pool) is MultiScaleRoIAlign and not hooked:
-            pooled = pool_regions(pool, features, regions, batch.image_sizes)
+        fixed = regions.detach() if isinstance(regions, Tensor) else regions
+        if isinstance(fixed, Tensor) and type(pool) is MultiScaleRoIAlign and not hooked:
+            pooled = pool_regions(pool, features, fixed, batch.image_sizes)
         else:
-            pooled = pool(features, list(regions), batch.image_sizes)
+            pooled = pool(features, list(fixed), batch.image_sizes)
+        if isinstance(regions, Tensor) and regions.requires_grad:
+            pooled = FollowRegions.apply(pooled, regions.flatten(0, 1))
         return [at_least_float32(each) for each in heads.box_predictor(heads.box_head(pooled))]
 
     def _detections(self, boxes: Tensor, logits: Tensor, resized: Tensor) -> InstanceBatch:

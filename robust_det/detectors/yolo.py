@@ -74,6 +74,10 @@ class YoloAdapter(Family):
         head = self.model.model[-1]
         return min(head.max_det, MAX_DETECTIONS) if head.end2end else MAX_DETECTIONS
 
+    @property
+    def nms_iou(self) -> float | None:  # type: ignore[override]
+        return None if self.model.model[-1].end2end else NMS_IOU
+
     def resize(self, image: Tensor) -> Tensor:
         return resize(image, *self._resized_size(*image.shape[1:]))
 
