@@ -24,6 +24,7 @@ class APGD(Batched, PixelAttack):
         momentum: the share of the last step's direction that the next one keeps.
         random_start: whether the first run starts from noise, as later ones do.
         restarts: runs in all.
+        early_stop: stop on an image once none of its objects is found.
         keep: the iterate whose "detections" are worst, or whose "objective" is highest. The
             second is the default for an objective that does not aim at a lower AP.
 
@@ -36,11 +37,14 @@ class APGD(Batched, PixelAttack):
     momentum: Share = Schedule.momentum
     random_start: bool = False
     restarts: Count = 1
+    early_stop: bool = False
     keep: Literal["detections", "objective"] | None = None
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
         lowers_ap = getattr(detector.objective, "lowers_ap", True)
         keep = self.keep or ("detections" if lowers_ap else "objective")
         judge = by_detections if keep == "detections" else by_objective
-        schedule = Schedule(self.steps, self.restarts, self.random_start, self.momentum)
+        schedule = Schedule(
+            self.steps, self.restarts, self.random_start, self.momentum, early_stop=self.early_stop
+        )
         return [outcome for outcome, _ in ascend(detector, self.spaces(batch), schedule, judge)]

@@ -18,6 +18,9 @@ from robust_det.detectors.detector import Detector
 from robust_det.detectors.steps import StepBatch
 from robust_det.objectives import Objective
 from robust_det.objectives.image_score import moved_scores
+from robust_det.objectives.terms import MATCH, overlap
+
+_FEWEST_STEPS = 5  # before an early stop, since false boxes still harm other images
 
 
 class Space(Protocol):
@@ -67,6 +70,7 @@ class Schedule:
     momentum: float = 0.75
     first_size: float = 1.0
     last_size: float = 0.3
+    early_stop: bool = False  # on an image once none of its objects is found
 
     @classmethod
     def constant(cls, steps: int, size: float, random_start: bool = False) -> "Schedule":
@@ -92,6 +96,9 @@ class _Search:
         self.seen: list[InstanceBatch] = []
         self.improved: list[Tensor] = []
         self.health: list[Tensor] = []
+        self.climbed: list[bool] = []  # whether a gradient was taken at each iterate
+        self.stopped = torch.zeros_like(self.best_score, dtype=torch.bool)
+        self.iterates = torch.zeros_like(self.best_score, dtype=torch.int64)  # that each has used
 
     def restart(self, points: Sequence[Tensor]) -> None:
         self.point = stack(points)
@@ -107,12 +114,23 @@ class _Search:
         return ImageBatch.of(images), self.targets if unmoved else InstanceBatch.of(targets)
 
     def judge(self, step: StepBatch, score: Tensor) -> None:
-        better = score <= self.best_score
+        better = (score <= self.best_score) & ~self.stopped
+        self.iterates += ~self.stopped
         self.best = torch.where(self._per_image(better), self.point.detach(), self.best)
         self.best_score = torch.where(better, score, self.best_score)
         assert step.detections is not None
         self.seen.append(step.detections)
         self.improved.append(better)
+
+    def stop_where_lost(self, step: StepBatch) -> bool:
+        """Whether all have stopped. One that has goes along with its batch, but keeps its result."""
+        assert step.detections is not None
+        found, targets = step.detections, self.targets
+        iou = overlap(found.boxes[:, :, None], targets.boxes[:, None])
+        hits = (iou >= MATCH) & (found.labels[:, :, None] == targets.labels[:, None])
+        # An image without objects can still gain false boxes.
+        self.stopped |= ~hits.any((1, 2)) & targets.valid.any(1) & self.improved[-1]
+        return bool(self.stopped.all())
 
     def advance(self, pixels: Tensor, step: StepBatch, momentum: float, size: float) -> None:
         (gradient,) = torch.autograd.grad(pixels, self.point, step.gradient.nan_to_num(0, 0, 0))
@@ -128,14 +146,16 @@ class _Search:
     def results(self) -> list[tuple[Outcome, Tensor]]:
         seen, improved = _unpadded(self.seen), torch.stack(self.improved, 1).tolist()
         health = torch.stack(self.health, 1) if self.health else None
-        results = []
+        results, iterates = [], self.iterates.tolist()
         for i, point in enumerate(unstack(self.best, self.shapes)):
             image, target = self.spaces[i].render(point)
             outcome = Outcome(image, None if target is self.spaces[i].target else target)
-            for found, better in zip(seen[i :: len(self.spaces)], improved[i], strict=True):
+            own = seen[i :: len(self.spaces)][: iterates[i]]
+            for found, better in zip(own, improved[i], strict=False):
                 outcome.trace.append(found if better or not outcome.trace else outcome.trace[-1])
-            outcome.count([] if health is None else list(health[i].unbind()))
-            outcome.queries = len(self.seen) - len(self.health)
+            gradients = sum(self.climbed[: iterates[i]])
+            outcome.count([] if health is None else list(health[i, :gradients].unbind()))
+            outcome.queries = iterates[i] - gradients
             results.append((outcome, point))
         return results
 
@@ -200,9 +220,13 @@ def ascend(
                 climbs = index < schedule.steps
                 step = aimed.step_batch(images, targets, detections=True, gradient=climbs)
                 search.judge(step, judge(step, targets, search.targets))
+                search.climbed.append(climbs)
                 if climbs:
                     search.health.append(gradient_health(step, targets))
                     search.advance(images.pixels, step, schedule.momentum, schedule.size(index))
+                may_stop = schedule.early_stop and index >= _FEWEST_STEPS
+                if may_stop and search.stop_where_lost(step):
+                    return search.results()
         return search.results()
 
     keys = [detector.batch_key(*space.image.shape[1:]) for space in spaces]
