@@ -1,5 +1,6 @@
 """Attacks on a detector. Each is an ART `EvasionAttack` with `generate(x, y)`."""
 
+from robust_det.attacks.ap_descent import APDescent
 from robust_det.attacks.apgd import APGD
 from robust_det.attacks.base import Attack, Batch, PixelAttack
 from robust_det.attacks.black_box import Noise, Square
@@ -7,9 +8,11 @@ from robust_det.attacks.patch import Patch
 from robust_det.attacks.suite import Auto
 from robust_det.attacks.transforms import Color, Spatial
 from robust_det.core.traits import Traits
+from robust_det.metrics.prices import Prices
 
 __all__ = [
     "APGD",
+    "APDescent",
     "Attack",
     "Auto",
     "Batch",
@@ -17,6 +20,7 @@ __all__ = [
     "Noise",
     "Patch",
     "PixelAttack",
+    "Prices",
     "Spatial",
     "Square",
     "Traits",

@@ -73,6 +73,13 @@ class Instances(Generic[Array]):
         crowds = every[is_crowd]
         return replace(every[~is_crowd], crowd_boxes=crowds.boxes, crowd_labels=crowds.labels)
 
+    @staticmethod
+    def from_dict(given: Mapping[str, ArrayLike]) -> "Instances[np.ndarray]":
+        """The reverse of `as_dict`."""
+        arrays = {name: to_numpy(value) for name, value in given.items()}
+        columns = arrays["boxes"], arrays["labels"], arrays.get("scores")
+        return Instances.from_arrays(*columns, crowd=arrays.get("iscrowd"))
+
     def __len__(self) -> int:
         return len(self.labels)
 

@@ -64,7 +64,7 @@ def plot_attack(
     """
     clean, attacked = _as_rgb(clean, clean), _as_rgb(attacked, clean)
     was, now = _confident(before, threshold), _confident(after, threshold)
-    objects = was if truth is None else _instances(truth)
+    objects = was if truth is None else Instances.from_dict(truth)
     found_before = replace(objects, scores=np.ones(len(objects))) if moved else was
     counts = count_fates(found_before, now, objects, threshold, labels)
 
@@ -144,17 +144,8 @@ def _as_rgb(image: ArrayLike, scale_like: ArrayLike) -> np.ndarray:
     return (_channels_last(image) / (255 if to_numpy(scale_like).max() > 2 else 1)).clip(0, 1)
 
 
-def _instances(given: Mapping[str, ArrayLike]) -> Instances:
-    boxes, labels, scores, crowd = (
-        to_numpy(given[key]) if key in given else None
-        for key in ("boxes", "labels", "scores", "iscrowd")
-    )
-    assert boxes is not None and labels is not None
-    return Instances.from_arrays(boxes, labels, scores, crowd=crowd)
-
-
 def _confident(prediction: Mapping[str, ArrayLike], threshold: float) -> Instances:
-    found = _instances(prediction)
+    found = Instances.from_dict(prediction)
     return found[np.argsort(-found.scores)[: (found.scores >= threshold).sum()]]
 
 

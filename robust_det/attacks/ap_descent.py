@@ -1,0 +1,134 @@
+"""Descends AP itself: each hit and false box is priced by its effect on the whole set's AP."""
+
+import copy
+from dataclasses import replace
+from typing import ClassVar
+
+from torch import Tensor
+
+from robust_det.attacks.base import Batch, Batched, PixelAttack
+from robust_det.attacks.loop import Schedule, ascend
+from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.threat import PixelSpace
+from robust_det.core import defaults
+from robust_det.core.options import Count
+from robust_det.core.padded import InstanceBatch
+from robust_det.core.registry import ATTACKS
+from robust_det.core.traits import Traits
+from robust_det.detectors.batching import grouped
+from robust_det.detectors.detector import Detector
+from robust_det.detectors.steps import StepBatch
+from robust_det.estimator.art_estimator import Targets
+from robust_det.estimator.pixels import Images
+from robust_det.metrics.matching import Matches
+from robust_det.metrics.prices import LOGITS, Prices
+from robust_det.objectives.worth import LowerWorth, PriceTable, exact_worth
+
+_TEMPERATURES = 0.4, 0.15  # each falls over a round, from a broad view to the model's own
+_WIDTHS = 0.06, 0.025
+_BLUR = 0.25  # logits
+_SCHEDULE = Schedule(0, momentum=0.5, first_size=1.5, last_size=0.5)
+_SHORT_ROUND = 2  # steps
+_ONE_MORE_ROUND_FROM = 30  # steps
+
+
+@ATTACKS.register("ap-descent")
+class APDescent(Batched, PixelAttack):
+    """Descends the whole set's AP, by what each hit and false box is worth to it.
+
+    The first round only looks at the clean images. An attack moves the whole ranking, so their
+    prices are poor, and a short round shows where it goes. Each round starts from the clean image,
+    at the prices that the round before it left.
+
+    Args:
+        estimator, eps, norm, quantize: as for `PixelAttack`.
+        steps: gradients for each image, over all rounds.
+        random_start: whether each round starts from noise.
+        restarts: runs in the last round, which share its steps.
+        early_stop: stop on an image once none of its objects is found.
+
+    Example:
+        >>> attacked = APDescent(detector, eps=4 / 255, steps=20).generate(x, y)
+    """
+
+    steps: Count = defaults.STEPS
+    random_start: bool = False
+    restarts: Count = 1
+    early_stop: bool = False
+
+    _given: ClassVar[Prices | None] = None
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits(rounds=len(self._steps_by_round))
+
+    def generate(self, x: Images, y: Targets | None = None, **kwargs: object) -> Images:
+        """Prices each image alone, unless `prices` has a whole set's; then there is one round."""
+        prices = kwargs.pop("prices", None)
+        if not isinstance(prices, Prices | None):
+            raise ValueError("prices must come from Prices.from_predictions(predictions, targets)")
+        attack = copy.copy(self)
+        attack._given = prices  # type: ignore[misc]
+        return super(APDescent, attack).generate(x, y, **kwargs)
+
+    def aim(self, detector: Detector) -> Detector:
+        return replace(detector.with_objective("ap"), through_proposals=True)
+
+    def review(self, rounds: list[list[Matches]]) -> Prices:
+        return Prices.of(rounds[-1])
+
+    def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        if not (steps := self._steps_by_round[batch.round]):
+            return [Outcome(image, queries=1) for image in batch.images]
+        is_last = batch.round == self.traits.rounds - 1
+        restarts = self.restarts if is_last else 1
+        schedule = replace(
+            _SCHEDULE,
+            steps=steps // restarts,
+            restarts=restarts,
+            random_start=self.random_start,
+            early_stop=self.early_stop,
+        )
+        lessons = [self._given or each for each in batch.lessons]
+        outcomes = {}
+        for rows in grouped(map(id, lessons)):
+            results = _descend(
+                detector, self.spaces(batch.select(rows)), schedule, lessons[rows[0]]
+            )
+            outcomes |= {row: outcome for row, (outcome, _) in zip(rows, results, strict=True)}
+        return [outcomes[row] for row in sorted(outcomes)]
+
+    @property
+    def _steps_by_round(self) -> list[int]:
+        if self._given is not None:
+            return [self.steps]
+        earlier = [_SHORT_ROUND] if self.steps > 2 * _SHORT_ROUND else []
+        if self.steps >= _ONE_MORE_ROUND_FROM:
+            earlier.append(self.steps // 6)
+        return [0, *earlier, self.steps - sum(earlier)]
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        if self.restarts > self._steps_by_round[-1]:
+            raise ValueError(
+                f"{self.steps} steps are too few for {self.restarts} restarts; add some"
+            )
+
+
+def _descend(
+    detector: Detector, spaces: list[PixelSpace], schedule: Schedule, prices: Prices
+) -> list[tuple[Outcome, Tensor]]:
+    exact, smooth = (
+        PriceTable.of(each.gains, each.costs, LOGITS, spaces[0].image)
+        for each in (prices, prices.blurred(_BLUR))
+    )
+
+    def objective_at(progress: float) -> LowerWorth:
+        temperature, width = (a * (b / a) ** progress for a, b in (_TEMPERATURES, _WIDTHS))
+        return LowerWorth(smooth, detector.adapter.nms_iou, temperature, width)
+
+    def by_worth(step: StepBatch, moved: InstanceBatch, original: InstanceBatch) -> Tensor:
+        assert step.detections is not None
+        return exact_worth(step.detections, original, exact)
+
+    return ascend(detector, spaces, schedule, by_worth, objective_at)

@@ -1,0 +1,129 @@
+"""What one more hit gains, and one more false box costs, in the AP of a whole set.
+
+Take one class at one IoU threshold, with `rank` and `hits` counted down to each hit. A false box
+lowers the precision of every hit below it by `hits / (rank (rank + 1))`. A hit adds its own precision,
+and raises that of every hit below it by `(rank - hits) / (rank (rank + 1))`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.ndimage import gaussian_filter1d
+from scipy.special import expit, logit
+
+from robust_det.core.instances import Instances
+from robust_det.metrics.matching import IGNORED_SHIFT, THRESHOLDS, Matches, matched
+
+STEP = 0.125
+LOGITS = np.arange(-10, 14 + STEP, STEP)
+"""The scores at which prices are tabulated."""
+
+_BLUR = 0.375  # logits
+_POOLED = 10  # a class counts as if it also had so many objects of the average class
+_ASSUMED = 5  # and the set as if it also had so many, with scores of every size
+
+
+@dataclass(frozen=True, eq=False)
+class Prices:
+    """A set's prices. `from_predictions` makes them.
+
+    Args:
+        gains, costs: (classes, thresholds, logits). The last class stands for all without objects.
+
+    Example:
+        >>> prices = Prices.from_predictions(detector.predict(attacked), y)
+        >>> attacked = APDescent(detector, eps=4 / 255).generate(x, y, prices=prices)
+    """
+
+    gains: np.ndarray
+    costs: np.ndarray
+
+    @classmethod
+    def from_predictions(
+        cls,
+        predictions: Sequence[Mapping[str, ArrayLike]],
+        targets: Sequence[Mapping[str, ArrayLike]],
+    ) -> "Prices":
+        """From `predict`'s answers on a whole set, best on attacked images, and its targets."""
+        pairs = zip(predictions, targets, strict=True)
+        return cls.of([matched(*map(Instances.from_dict, pair)) for pair in pairs])
+
+    @classmethod
+    def of(cls, matches: Sequence[Matches]) -> "Prices":
+        labels = [np.zeros(0, np.int64), *(each.objects for each in matches)]
+        objects = np.append(np.bincount(np.concatenate(labels)), 0)
+        hits, false = _smoothed(_histograms(matches, len(objects)), objects)
+        count = objects.clip(min=1)[:, None, None]
+
+        hits_down_to = 1 + _above(hits) * (count - 1) / count  # no object is above itself
+        rank = hits_down_to + _above(false)
+        change = hits / (rank * (rank + 1))
+        costs = _below(change * hits_down_to)
+        gains = hits_down_to / rank + _below(change * (rank - hits_down_to))
+
+        # Under the model's own threshold a hit is gone. The lowest score seen tells where that is.
+        lowest = min((each.scores.min() for each in matches if len(each.scores)), default=0)
+        gains *= expit((LOGITS - _logits(np.array(lowest))) / 0.1)
+        weights = (objects > 0)[:, None, None] / count
+        return cls(gains * weights, costs * weights)
+
+    def blurred(self, width: float) -> "Prices":
+        """For a gradient, which should see what lies within `width` logits."""
+        return Prices(_blurred(self.gains, width), _blurred(self.costs, width))
+
+    def worth(self, matches: Matches) -> float:
+        """What an image adds to the set's AP, up to a factor: its gains less its costs."""
+        labels = matches.labels.clip(max=len(self.gains) - 1)
+        bins = _bins(matches.scores)
+        hit, false = _outcomes(matches.bits)
+        return float(
+            (hit * self.gains[labels, :, bins] - false * self.costs[labels, :, bins]).sum()
+        )
+
+
+def _histograms(matches: Sequence[Matches], classes: int) -> np.ndarray:
+    """(2, classes, thresholds, logits): hits and false boxes. Whole numbers, so order is nothing."""
+    counts = np.zeros((2, classes, len(LOGITS), len(THRESHOLDS)))
+    for each in matches:
+        places = each.labels.clip(max=classes - 1), _bins(each.scores)
+        for histogram, outcomes in zip(counts, _outcomes(each.bits), strict=True):
+            np.add.at(histogram, places, outcomes)
+    return counts.swapaxes(2, 3)
+
+
+def _smoothed(counts: np.ndarray, objects: np.ndarray) -> np.ndarray:
+    """A rare class's own few detections say little of where its next ones will rank."""
+    bell = np.exp(-0.5 * (LOGITS / 3) ** 2)
+    assumed = np.array([0.5, 1])[:, None, None] * bell / bell.sum()
+    average = (counts[:, objects > 0].sum(1) + _ASSUMED * assumed) / (objects.sum() + _ASSUMED)
+    share = (objects / (objects + _POOLED))[:, None, None]
+    return _blurred((counts + _POOLED * average[:, None]) * share, _BLUR)
+
+
+def _outcomes(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(detections, thresholds): which are hits, and which are false."""
+    shifts = np.arange(len(THRESHOLDS))
+    hit, ignored = (bits[:, None] >> (shifts + start) & 1 for start in (0, IGNORED_SHIFT))
+    return hit, 1 - (hit | ignored)
+
+
+def _logits(scores: np.ndarray) -> np.ndarray:
+    return logit(scores.clip(1e-9, 1 - 1e-9)).clip(LOGITS[0], LOGITS[-1])
+
+
+def _bins(scores: np.ndarray) -> np.ndarray:
+    return np.rint((_logits(scores) - LOGITS[0]) / STEP).astype(np.int64)
+
+
+def _blurred(table: np.ndarray, width: float) -> np.ndarray:
+    return gaussian_filter1d(table, width / STEP, mode="nearest")
+
+
+def _below(counts: np.ndarray) -> np.ndarray:
+    return counts.cumsum(-1) - counts / 2
+
+
+def _above(counts: np.ndarray) -> np.ndarray:
+    return counts.sum(-1, keepdims=True) - _below(counts)
