@@ -7,37 +7,43 @@ from typing import Any
 import numpy as np
 import torch
 from art.estimators.object_detection import PyTorchObjectDetector
+from torch import nn
 from torchvision.models import get_model
 
 from robust_det import RobustDetector
 from robust_det.data import load_dataset
 from robust_det.detectors.torchvision_base import TorchvisionAdapter
+from robust_det.detectors.transform import resize
 from robust_det.detectors.weights import freeze_batch_norm
-from robust_det.evaluation import provenance
+from robust_det.runs.provenance import launch_facts
+
+Case = tuple[np.ndarray, dict[str, np.ndarray]]
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="fasterrcnn_resnet50_fpn")
-    parser.add_argument("--weights", default="DEFAULT")
-    parser.add_argument(
-        "--widen", action="store_true", help="give a checkpoint's class layer COCO's 91 outputs"
-    )
-    parser.add_argument("--data", help="default: the bundled sample")
-    parser.add_argument("--min-size", type=int)
-    parser.add_argument("--max-size", type=int)
-    parser.add_argument("--device", default="auto")
+    add = parser.add_argument
+    add("--model", default="fasterrcnn_resnet50_fpn")
+    add("--weights", default="DEFAULT")
+    add("--widen", action="store_true", help="give a checkpoint's class layer COCO's 91 outputs")
+    add("--data", help="default: the bundled sample")
+    add("--min-size", type=int)
+    add("--max-size", type=int)
+    add("--device", default="auto")
+    add("--precision", default="fp32", choices=("fp32", "bf16", "fp16", "auto"))
 
 
 def our_estimator(args: argparse.Namespace, **options: Any) -> RobustDetector:
-    options |= {"min_size": args.min_size, "max_size": args.max_size, "device": args.device}
+    options |= {
+        name: getattr(args, name) for name in ("min_size", "max_size", "device", "precision")
+    }
     detector = RobustDetector(args.model, weights=args.weights, **options)
-    return (
-        RobustDetector(_widened(detector.model, args.model), **options) if args.widen else detector
-    )
+    if args.widen:
+        return RobustDetector(_widened(detector.model, args.model), **options)
+    return detector
 
 
-def _widened(model: Any, name: str) -> Any:
-    """The trained trunk under fresh class layers. Random weights throughout would give no realistic proposals."""
+def _widened(model: Any, name: str) -> nn.Module:
+    """The trained trunk, which gives realistic proposals, under fresh class layers."""
     freeze_batch_norm(model, without_eps=False)  # as with the COCO weights
     torch.manual_seed(0)
     fresh = get_model(name, weights=None, weights_backbone=None, num_classes=91)
@@ -49,19 +55,38 @@ def _widened(model: Any, name: str) -> Any:
     return model
 
 
-def art_estimator(detector: RobustDetector) -> Any:
-    """ART's estimator on a copy of the model, which it would change; None where it cannot run the model."""
-    adapter = detector._adapter
+def untrained_model(name: str, device: torch.device, **options: int) -> nn.Module:
+    """Random weights, arranged so that activations keep their size and some scores are high."""
+    torch.manual_seed(0)
+    model = get_model(name, weights=None, weights_backbone=None, **options).to(device).eval()
+    for path, module in model.named_modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.train().momentum = None
+            nn.init.constant_(module.weight, 0.2 if path.endswith("bn3") else 0.7)
+            nn.init.normal_(module.bias, 0.3, 0.1)
+        elif isinstance(module, nn.Conv2d | nn.Linear) and "head" in path and "reg" not in path:
+            nn.init.kaiming_normal_(module.weight, a=10 if "bbox" in path else 0.4)
+    photos = load_dataset()
+    with torch.no_grad():
+        batch = torch.stack([resize(photos.image(n), 256, 320) for n in range(len(photos))])
+        model.backbone((batch.to(device) - 0.45) / 0.225)
+    state = model.state_dict()
+    freeze_batch_norm(model, without_eps=False)
+    model.load_state_dict(state)
+    return model.cpu().eval()
+
+
+def art_estimator(detector: RobustDetector) -> PyTorchObjectDetector | None:
+    """On a copy of the model, which it would change; None where it cannot run the model."""
+    adapter = detector.detector.adapter
     if not isinstance(adapter, TorchvisionAdapter):
         return None
     model = copy.deepcopy(detector.model)
     for name, weight in model.named_parameters():
         # torchvision freezes these for trained weights, which spares ART work.
         weight.requires_grad_(not name.startswith(("backbone.body.conv1", "backbone.body.layer1")))
-    model.transform.min_size, model.transform.max_size = (
-        (adapter.transform.min_size,),
-        adapter.transform.max_size,
-    )
+    model.transform.min_size = (adapter.transform.min_size,)
+    model.transform.max_size = adapter.transform.max_size
     return PyTorchObjectDetector(
         model,
         clip_values=(0, 1),
@@ -71,26 +96,16 @@ def art_estimator(detector: RobustDetector) -> Any:
     )
 
 
-def read_cases(
-    args: argparse.Namespace, detector: RobustDetector, limit: int | None
-) -> list[tuple[np.ndarray, Any]]:
-    dataset = load_dataset(args.data, limit=limit)
-    cases = []
-    for index, truth in enumerate(
-        provenance.truths_of(dataset, provenance.match_model(dataset, detector, None))
-    ):
-        target = {
-            name: value[~truth.crowd]
-            for name, value in truth.as_target().items()
-            if name != "iscrowd"
-        }
-        cases.append(
-            (dataset.image(index).numpy(), target | {"boxes": target["boxes"].astype(np.float32)})
-        )
-    return cases
+def read_cases(data: str | None, detector: RobustDetector, limit: int | None) -> list[Case]:
+    """Without crowds, which ART does not know."""
+    dataset = load_dataset(data, limit=limit)
+    return [
+        (dataset.image(index).numpy(), {key: y[key][~y["iscrowd"]] for key in ("boxes", "labels")})
+        for index, y in enumerate(dataset.targets(detector))
+    ]
 
 
 def describe_machine(detector: RobustDetector) -> str:
-    facts = provenance.launch_facts(detector, None, 1)
-    versions = facts["versions"]
-    return f"{facts['hardware']}, torch {versions['torch']}, ART {versions['adversarial-robustness-toolbox']}"
+    launch = launch_facts(detector.detector)
+    art = launch.versions["adversarial-robustness-toolbox"]
+    return f"{launch.hardware}, torch {launch.versions['torch']}, ART {art}"
