@@ -30,12 +30,12 @@ class PlainAutograd:
     """What one would write without an estimator: the library's own forward pass, and `backward()`."""
 
     def __init__(self, detector: RobustDetector) -> None:
-        self.adapter, self.detector = detector._adapter, detector
+        self.adapter, self.detector = detector.detector.adapter, detector
 
     def loss_gradient(self, x: np.ndarray, y: Any) -> np.ndarray:
         pixels = torch.tensor(x, device=self.detector.device, requires_grad=True)
         self.adapter.model.zero_grad()
-        losses = self.adapter.losses(list(pixels), self.detector._targets(y, len(y)))
+        losses = self.adapter.losses(list(pixels), self.detector.detector.targets(y))
         torch.stack([term for terms in losses for term in terms.values()]).sum().backward()
         assert pixels.grad is not None
         return pixels.grad.cpu().numpy()
@@ -44,8 +44,8 @@ class PlainAutograd:
 def contestant(args: argparse.Namespace, ours: bool) -> tuple[Any, np.ndarray, list[Any]]:
     if args.keep_freed_memory:
         keep_freed_memory()
-    detector = our_estimator(args, batch_size=args.batch_size, precision=args.precision)
-    ((image, target),) = read_cases(args, detector, 1)
+    detector = our_estimator(args, batch_size=args.batch_size, objective=args.objective)
+    ((image, target),) = read_cases(args.data, detector, 1)
     x, y = np.stack([image] * args.batch_size), [target] * args.batch_size
     return detector if ours else art_estimator(detector) or PlainAutograd(detector), x, y
 
@@ -83,7 +83,7 @@ def report_memory(args: argparse.Namespace) -> None:
 def report_floor(detector: RobustDetector, x: np.ndarray, y: list[Any], tuned: np.ndarray) -> None:
     with FlopCounterMode(display=False) as counter:
         plain = RobustDetector(
-            detector._adapter, device=detector.device, tuned=False
+            detector.detector.adapter, device=detector.device, tuned=False
         ).loss_gradient(x[:1], y[:1])
     matrix = torch.rand(2048, 2048, device=detector.device)
     rate = 2 * 2048**3 / min(seconds(lambda: float((matrix @ matrix).sum())) for _ in range(8))
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument(
         "--batch-size", type=int, default=1, help="copies of the data's first image"
     )
-    parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
+    parser.add_argument("--objective", default="training", help="ours; ART has only training")
     parser.add_argument(
         "--keep-freed-memory", action="store_true", help="the CLI's allocator setting, for both"
     )

@@ -1,28 +1,32 @@
 #!/usr/bin/env python3
-"""The comparisons in docs/strength.md: `compare_attacks.py STUDY --out DIR [flags of robust-det evaluate]`.
+"""The comparisons in docs/strength.md: `compare_attacks.py STUDY [flags of robust-det evaluate]`.
 
 Like that command it resumes, and it can run under torchrun.
 """
 
 import argparse
-import os
 import sys
 
-from robust_det import Results, cli
+from robust_det import cli
 
+_HARMS = "vanish", "fabricate", "mislabel", "mislocalise"
 STUDIES = {
-    "strength": ["pgd", "apgd"],
-    "objectives": [
-        f"apgd:objective={name}" for name in ("vanish", "fabricate", "mislabel", "mislocalise")
+    "baselines": [
+        *("pgd", "pgd:objective=class-loss", "pgd:objective=box-loss", "cwa", "dag"),
+        *(
+            f"tog:mode={mode}"
+            for mode in ("untargeted", "vanishing", "fabricating", "mislabelling")
+        ),
+        *("afog", "afog:mode=vanishing", "apgd", "ap-descent"),
     ],
-    # A gradient costs about two forward passes, so the default 8 corners and 2 runs of 3 steps cost 22 draws.
+    "suites": ["auto:version=1", "auto:version=2"],
+    "floor": ["auto:version=2", "ap-descent:steps=1000,restarts=5"],
+    "objectives": [f"apgd:objective={name}" for name in _HARMS],
+    # A gradient costs about two forward passes, so 8 corners and 2 runs of 3 steps cost 22 draws.
     "transforms": [
         name + options
         for name in ("spatial", "color")
-        for options in (
-            "",
-            *(f":steps=0,corners={n},restarts={draws}" for n, draws in ((21, 1), (0, 22), (0, 1))),
-        )
+        for options in ("", ":steps=0,corners=21,restarts=1", ":steps=0,corners=0,restarts=22")
     ],
 }
 
@@ -30,27 +34,8 @@ STUDIES = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("--out", required=True)
     args, flags = parser.parse_known_args()
-    attacks = STUDIES[args.study]
-    status = cli.main(
-        ["evaluate", *flags, "--out", args.out, *(f"--attack={attack}" for attack in attacks)]
-    )
-    if status == 0 and attacks[0] == "pgd" and os.environ.get("RANK", "0") == "0":
-        entries = [entry for entry in Results(args.out)["attacks"] if entry["spec"] in attacks]
-        pgd = {entry["eps"]: entry["metrics"]["AP"] for entry in entries if entry["spec"] == "pgd"}
-        for entry in (
-            entry for entry in entries if entry["spec"] != "pgd" and pgd.get(entry["eps"])
-        ):
-            ap, baseline = entry["metrics"]["AP"], pgd[entry["eps"]]
-            enough = next(
-                (step for step, left in enumerate(entry["ap_by_step"]) if left <= baseline),
-                "no number of",
-            )
-            print(
-                f"apgd leaves {100 * ap:.2f} AP, {ap / baseline:.2f} of pgd's, and matches it at {enough} gradients"
-            )
-    return status
+    return cli.main(["evaluate", *flags, *(f"--attack={each}" for each in STUDIES[args.study])])
 
 
 if __name__ == "__main__":

@@ -9,21 +9,17 @@ import numpy as np
 from art.attacks.evasion import ProjectedGradientDescent
 from rivals import add_model_arguments, art_estimator, describe_machine, our_estimator, read_cases
 
-from robust_det import RobustDetector
+from robust_det import Instances, RobustDetector
 from robust_det.attacks import APGD
 from robust_det.core.specs import parse_number
-from robust_det.data.dataset import from_corners
-from robust_det.evaluation.coco_metrics import coco_metrics
-from robust_det.evaluation.matching import Found, Truth
+from robust_det.metrics.ap import average_precision
+from robust_det.metrics.matching import matched
 
 
 def ap_of(detector: RobustDetector, images: list[np.ndarray], targets: list[Any]) -> float:
     answers = detector.predict([np.rint(image * 255) / 255 for image in images])
-    truths = [
-        Truth.from_json(target | {"boxes": from_corners(target["boxes"])}) for target in targets
-    ]
-    found = [Found(from_corners(each["boxes"]), each["labels"], each["scores"]) for each in answers]
-    return 100 * (coco_metrics(truths, found)["AP"] or 0)
+    pairs = zip(answers, targets, strict=True)
+    return 100 * average_precision([matched(*map(Instances.from_dict, pair)) for pair in pairs])
 
 
 def main() -> None:
@@ -35,7 +31,7 @@ def main() -> None:
     args = parser.parse_args()
 
     detector = our_estimator(args)
-    cases, rival = read_cases(args, detector, args.limit), art_estimator(detector)
+    cases, rival = read_cases(args.data, detector, args.limit), art_estimator(detector)
     if rival is None:
         parser.error("ART's estimator runs torchvision's detectors only")
     attacks = {

@@ -1,28 +1,31 @@
 #!/usr/bin/env python3
-"""Time and peak memory at one size and at ten times that size: of a run, of reading a file, of the interval."""
+"""Time and peak memory at one size and at ten times that size: of a run, of reading a file, of a summary."""
 
 import argparse
 import json
 import multiprocessing
 import resource
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-import torch
+from msgspec.structs import replace
 from PIL import Image
-from torchvision.models.detection import RetinaNet
-from torchvision.models.detection.anchor_utils import AnchorGenerator
 
-from robust_det import RobustDetector, evaluate
 from robust_det.data import load_dataset
-from robust_det.evaluation.bootstrap import Matches, class_ap, resample
-from robust_det.evaluation.matching import Truth
+from robust_det.evaluation.tally import MOST_TRACED
+from robust_det.report.results import recompute
+from robust_det.runs.folder import RunFolder, json_digest
+from robust_det.runs.records import Records
+from robust_det.runs.schema import CLEAN, Job
 
 BOXES_AN_IMAGE = 7
+TEMPLATES = 25
 
 
 def write_coco(folder: Path, count: int) -> Path:
@@ -45,6 +48,12 @@ def write_coco(folder: Path, count: int) -> Path:
 
 def run(labels: Path, count: int) -> None:
     """FGSM on a RetinaNet with a one-layer backbone and random weights, which reports 100 boxes an image."""
+    import torch  # here, so that the other jobs are measured without it
+    from torchvision.models.detection import RetinaNet
+    from torchvision.models.detection.anchor_utils import AnchorGenerator
+
+    from robust_det import RobustDetector, evaluate
+
     torch.manual_seed(0)
     anchors = AnchorGenerator(((12, 24),), ((0.5, 1, 2),))
     model = RetinaNet(
@@ -65,18 +74,58 @@ def read(labels: Path, count: int) -> None:
     load_dataset(labels)
 
 
-def interval(labels: Path, count: int) -> None:
-    """Matches in COCO's proportions: 80 classes, 7 objects and 100 detections an image."""
-    random, truths, matches = np.random.default_rng(0), [], []
-    for classes in random.integers(80, size=(count, 100)):
-        truths.append(
-            Truth.from_json(
-                {"boxes": np.ones((BOXES_AN_IMAGE, 4)), "labels": classes[:BOXES_AN_IMAGE]}
-            )
-        )
-        hits = ((1 << random.integers(11, size=100)) - 1) * (np.arange(100) < BOXES_AN_IMAGE)
-        matches.append(Matches(classes, random.random(100) + (hits > 0) / 2, hits))
-    class_ap(truths, matches, resample(count, seed=0))
+def summary(labels: Path, count: int) -> None:
+    recompute(labels.with_name("suite"))
+
+
+def write_suite(labels: Path, count: int) -> None:
+    """The folder of an `auto` run in COCO's proportions: 80 classes, 100 detections an image."""
+    import torch
+
+    from robust_det import Adapter, Candidates, RobustDetector, evaluate
+
+    class Guesses(Adapter):
+        def candidates(self, images: list) -> list[Candidates]:
+            outputs = (self.model(image.mean((1, 2))).view(100, 84) for image in images)
+            return [Candidates(each[:, :4].abs().cumsum(1) * 20, each[:, 4:]) for each in outputs]
+
+    torch.manual_seed(0)
+    random, folder = np.random.default_rng(0), RunFolder(labels.with_name("suite"))
+    detector = RobustDetector(Guesses(torch.nn.Linear(3, 8400), 80), device="cpu")
+    images = torch.rand(TEMPLATES, 3, 64, 64) * torch.rand(TEMPLATES, 3, 1, 1)
+    chosen = [random.permutation(100)[:BOXES_AN_IMAGE] for _ in images]
+    targets = [
+        {"boxes": found["boxes"][rows] + [0, 0, 2, 2], "labels": found["labels"][rows]}
+        for found, rows in zip(detector.predict(images), chosen, strict=True)
+    ]
+    evaluate(detector, list(zip(images, targets, strict=True)), attacks="auto", out=folder.path)
+    _repeat(folder, count)
+
+
+def _repeat(folder: RunFolder, count: int) -> None:
+    """Turn a run of a few images into one of `count`, each a copy of one of those."""
+    manifest, truth = folder.manifest(), json.loads((folder.path / "truth.json").read_text())
+    old = Records(folder, manifest).refresh()
+    jobs = [Job(CLEAN, key=CLEAN), *(job for job in manifest.attacks if job.member)]
+    templates = [
+        [[old.read(places[n]) for n in range(TEMPLATES)] for _, places in old.rounds(job)]
+        for job in jobs
+    ]
+    shutil.rmtree(folder.path / "records")
+    truth["images"] = [truth["images"][n % TEMPLATES] | {"id": n} for n in range(count)]
+    (folder.path / "truth.json").write_text(json.dumps(truth))
+    manifest.settings.images = count
+    manifest.settings.data_names_and_classes_sha256 = json_digest(truth)
+    folder.save(manifest)
+    new = Records(folder, manifest)
+    with mock.patch("os.fsync", lambda _: None), new.appending() as append:
+        for job, rounds in zip(jobs, templates, strict=True):
+            for index, records in enumerate(rounds):
+                basis, _ = list(new.refresh().rounds(job))[index]
+                for n in range(count):
+                    record = records[n % TEMPLATES]
+                    steps = record.steps if count <= MOST_TRACED else []
+                    append(replace(record, image=n, basis=basis, steps=steps))
 
 
 def measure(job: Callable[[Path, int], None], labels: Path, count: int) -> tuple[float, float]:
@@ -88,7 +137,7 @@ def measure(job: Callable[[Path, int], None], labels: Path, count: int) -> tuple
 
 
 def main() -> None:
-    sizes = {run: 100, read: 5000, interval: 500}
+    sizes = {run: 100, read: 5000, summary: 500}
     parser = argparse.ArgumentParser(description=__doc__)
     for job, size in sizes.items():
         parser.add_argument(
@@ -100,6 +149,8 @@ def main() -> None:
             spawn = multiprocessing.get_context("spawn")
             with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as fresh:
                 labels = fresh.submit(write_coco, Path(folder), count).result()
+                if job is summary:
+                    fresh.submit(write_suite, labels, count).result()
                 with ProcessPoolExecutor(1, spawn) as another:
                     seconds, megabytes = another.submit(measure, job, labels, count).result()
             print(
