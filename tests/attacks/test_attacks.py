@@ -1,3 +1,4 @@
+import coco_oracle
 import numpy as np
 import pytest
 import torch
@@ -15,11 +16,11 @@ import toy
 PIXEL_ATTACKS = [APGD, Square, Noise, Auto]
 
 
-def scores(detector, x, y):
-    found = (Instances(*map(torch.from_numpy, each.values())) for each in detector.predict(x))
-    targets = (target.as_dict() for target in detector.detector.targets(y))
-    targets = (as_target(each["boxes"].tolist(), each["labels"].tolist()) for each in targets)
-    return np.array([float(image_score(*pair)) for pair in zip(found, targets, strict=True)])
+def coco_ap(detector, x, y):
+    """By pycocotools, which no attack optimises."""
+    found = (Instances.from_arrays(**each) for each in detector.predict(x))
+    truths = (target.numpy() for target in detector.detector.targets(y))
+    return coco_oracle.figures(list(zip(found, truths, strict=True)))["AP"]
 
 
 def as_target(boxes, labels):
@@ -43,10 +44,10 @@ def test_mixed_sizes_stay_in_budget_on_the_8_bit_grid_and_in_the_mask(kind, norm
 
 
 @pytest.mark.parametrize(("kind", "most"), [(APGD, 0.01), (Auto, 0.01), (Square, 0.5)])
-def test_the_score_falls_further_than_under_noise(kind, most, detector):
+def test_ap_falls_further_than_under_noise(kind, most, detector):
     x, y = toy.batch()
-    noisy = scores(detector, Noise(detector, 6 / 255).generate(x, y), y)
-    assert scores(detector, kind(detector, 6 / 255).generate(x, y), y).mean() < most < noisy.mean()
+    noisy = coco_ap(detector, Noise(detector, 6 / 255).generate(x, y), y)
+    assert coco_ap(detector, kind(detector, 6 / 255).generate(x, y), y) < most < noisy
 
 
 def test_apgd_finds_the_toys_known_optimum(detector):
@@ -63,7 +64,9 @@ def test_apgd_keeps_the_best_iterate_even_under_a_misleading_objective(detector)
         return candidates.logits.amax(0).clamp(max=20).sum()
 
     attacked = APGD(detector, 1 / 255, objective=helpful).generate(x, y)
-    assert (scores(detector, attacked, y) <= scores(detector, x, y)).all()
+    assert coco_ap(detector, attacked, y) <= coco_ap(detector, x, y)
+    pairs = zip(detector.predict(attacked), detector.predict(x), strict=True)
+    assert all(after["scores"][0] <= before["scores"][0] for after, before in pairs)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,7 @@ def test_transform_attacks_beat_one_draw_within_their_bounds(kind, detector):
     x, y = toy.batch(6)
     left = []
     for attack in (kind(detector, corners=0, steps=0, restarts=1), kind(detector)):
-        left.append(scores(detector, attack.generate(x, y), attack.targets).mean())
+        left.append(coco_ap(detector, attack.generate(x, y), attack.targets))
         assert all(
             abs(value) <= attack.bounds[name] + 1e-6 for each in attack.parameters for name, value in each.items()
         )
@@ -138,8 +141,8 @@ def test_the_worst_corner_is_the_start(detector):
     x, y = toy.batch(3)
     others = dict.fromkeys(("contrast", "saturation", "hue", "gamma"), 0)
     attack = Color(detector, brightness=0.6, **others, corners=32, steps=0, restarts=1)
-    ends = [scores(detector, np.rint((x * factor).clip(0, 1) * 255) / 255, y) for factor in (0.4, 1.6)]
-    assert scores(detector, attack.generate(x, y), y) == pytest.approx(np.minimum(*ends), abs=0.01)
+    ends = [coco_ap(detector, np.rint((x * factor).clip(0, 1) * 255) / 255, y) for factor in (0.4, 1.6)]
+    assert coco_ap(detector, attack.generate(x, y), y) == pytest.approx(min(ends), abs=0.01) != max(ends)
     assert [abs(each["brightness"]) for each in attack.parameters] == pytest.approx([0.6] * 3)
 
 
@@ -147,7 +150,7 @@ def test_spatial_gains_nothing_by_pushing_an_object_out_of_the_frame(detector):
     x = np.full((1, 3, 96, 128), 0.5, np.float32)
     x[0, 0, 40:56, 4:20] += toy.STRENGTH / 255
     y = [{"boxes": [[4, 40, 20, 56]], "labels": [0]}]
-    assert scores(detector, x, y)[0] > 0.1
+    assert coco_ap(detector, x, y) > 0.9
     attack = Spatial(detector, shift=0.2)
     attack.generate(x, y)
     assert attack.targets[0]["iscrowd"].tolist() == [False]
