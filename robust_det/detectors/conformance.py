@@ -8,6 +8,7 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from robust_det.core.candidates import Candidates
+from robust_det.core.instances import Instances
 from robust_det.core.randomness import seeded
 from robust_det.data import load_dataset
 from robust_det.detectors.adapter import Adapter
@@ -51,27 +52,44 @@ def check_adapter(adapter: object, images: Sequence[Tensor] | None = None) -> li
         for name, value in vars(adapter).items()
         if isinstance(value, torch.nn.Module) and name != "model" and list(value.parameters())
     ]
+    has_candidates = type(adapter).candidates is not Adapter.candidates
+    only_detects = type(adapter).detect is not Adapter.detect and not has_candidates
+    check = _detection_faults if only_detects else _faults
     with seeded(0, weight.device), torch.inference_mode(False), torch.enable_grad():
         try:
             for image in images:
-                for fault in _faults(
-                    frozen, torch.as_tensor(image).to(weight.device, dtype).clone()
-                ):
+                image = torch.as_tensor(image).to(weight.device, dtype).clone()
+                for fault in check(frozen, image):
                     faults.append(fault)  # one by one, so that those before an error are kept
         except Exception as error:
             faults.append(f"The adapter raised {type(error).__name__}: {error}")
     return list(dict.fromkeys(faults))
 
 
+def _is_one(result: object, kind: type) -> bool:
+    return isinstance(result, list | tuple) and len(result) == 1 and isinstance(result[0], kind)
+
+
+def _detection_faults(adapter: Adapter, image: Tensor) -> Iterator[str]:
+    given = image.clone()
+    result = adapter.detect([given])
+    if not _is_one(result, Instances) or not isinstance(result[0].scores, Tensor):
+        yield "detect() must return a list with one Instances for each image, of tensors with scores."
+        return
+    (found,) = result
+    if not torch.equal(given, image):
+        yield "detect() changes its input: use out-of-place operations such as x = x - mean."
+    if not set(found.labels.tolist()) <= set(adapter.labels):
+        yield "A detection's label is none of the classes: give one name for each label."
+    if len(found):
+        yield from _box_faults(found.boxes, image)
+
+
 def _faults(adapter: Adapter, image: Tensor) -> Iterator[str]:
     leaf = image.clone().requires_grad_()
     given = leaf * 1
     result = adapter.candidates([given])
-    if (
-        not isinstance(result, list | tuple)
-        or len(result) != 1
-        or not isinstance(result[0], Candidates)
-    ):
+    if not _is_one(result, Candidates):
         yield "candidates() must return a list with one Candidates for each image."
         return
     (found,) = result
@@ -92,11 +110,8 @@ def _faults(adapter: Adapter, image: Tensor) -> Iterator[str]:
         yield from _repeat_faults(adapter, image, found)
 
 
-def _meaning_faults(found: Candidates, image: Tensor) -> Iterator[str]:
-    boxes, (height, width) = found.boxes.detach().reshape(-1, 4), image.shape[1:]
-    if not len(boxes):
-        yield "There are no candidates: return them before any threshold."
-        return
+def _box_faults(boxes: Tensor, image: Tensor) -> Iterator[str]:
+    height, width = image.shape[1:]
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
     if (boxes[:, 2:] < boxes[:, :2]).any(1).float().mean() > 0.2:
         yield "Many boxes are inverted: they must be x1, y1, x2, y2, not a centre or corner and a size."
@@ -104,6 +119,13 @@ def _meaning_faults(found: Candidates, image: Tensor) -> Iterator[str]:
         yield "The boxes look like fractions: scale them to the pixels of the image given."
     elif (centres > boxes.new_tensor([width, height]) * 1.25).any(1).float().mean() > 0.1:
         yield "Many boxes lie outside the image: scale them back from the resized image to the one given."
+
+
+def _meaning_faults(found: Candidates, image: Tensor) -> Iterator[str]:
+    if not found.boxes.numel():
+        yield "There are no candidates: return them before any threshold."
+        return
+    yield from _box_faults(found.boxes.detach().reshape(-1, 4), image)
     if found.logits.min() >= 0 and found.logits.max() <= 1:
         yield "The logits look like probabilities: give them before the sigmoid, or use Candidates.from_softmax."
     best = found.detections()[:10]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from robust_det import Detector
+from robust_det import Detector, check_adapter
 from robust_det.attacks import APGD
 from torch import nn
 
@@ -33,6 +33,16 @@ def test_a_detector_says_what_it_can_do_and_needs_no_art_face(run):
         Detector(toy.Toy()).features([torch.zeros(3, 32, 32)])
     bare, faced = run("pgd", Detector(toy.Toy())), run("pgd")
     assert bare["attacks"][0]["metrics"] == faced["attacks"][0]["metrics"]
+
+
+def test_an_adapter_that_only_detects_is_checked_as_such():
+    class InFractions(mine.Oracle):
+        def detect(self, images):
+            return [found.with_boxes(lambda boxes: boxes / 64) for found in super().detect(images)]
+
+    images = list(torch.from_numpy(toy.batch(1)[0]))
+    (note,) = check_adapter(InFractions(), images)
+    assert "look like fractions" in note and check_adapter(mine.Oracle(), images) == []
 
 
 @pytest.mark.parametrize("given", [lambda module: module, lambda module: lambda x: module(x)], ids=["bare", "captured"])
