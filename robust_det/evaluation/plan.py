@@ -129,8 +129,11 @@ class Plan:
             used.append("precision")
             if self.attacked.is_random:
                 used.append("draws")
-            if attack.aim(self.attacked).objective == "training":
+            aimed = attack.aim(self.attacked)
+            if aimed.objective == "training":
                 used.append("attack_losses")
+            elif aimed is self.attacked and self.objective is None:  # the detector's own
+                used.append("objective")
         return tuple(used)
 
     def _check_task(self, job: Job, attack: Attack) -> None:

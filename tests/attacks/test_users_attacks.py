@@ -89,6 +89,11 @@ def test_an_object_without_an_objective_takes_the_runs(run):
     assert detections(results, 0) == detections(results, 1)
 
 
+def test_the_objective_of_an_objects_estimator_is_recorded(run, make):
+    detector = make(objective="vanish")
+    assert run(FastGradientMethod(detector, eps=4 / 255), detector)["settings"]["objective"] == "vanish"
+
+
 def test_a_class_with_a_fixed_eps_is_measured_against_it(run):
     class Fixed(mine.ArtStep):
         def __init__(self, estimator):
