@@ -148,10 +148,9 @@ def train_patch(
         >>> patch = train_patch(detector, "train.json", epochs=5)
         >>> evaluate(detector, "test.json", attacks="patch", patch=patch)
     """
+    detector, dataset = _pinned(detector), as_dataset(data, limit, data_classes)
     recipe = Placement(scale, at), size, epochs, learning_rate, smoothness, objective
-    training = PatchTraining(
-        _pinned(detector), as_dataset(data, limit, data_classes), label_map, *recipe
-    )
+    training = PatchTraining(detector, dataset, label_map, *recipe)
     return training.run(Path(out).expanduser() if out else _new_folder(), progress)
 
 
@@ -165,9 +164,8 @@ def _pinned(detector: object) -> Detector:
 
 def _checked_settings(**given: object) -> AttackSettings:
     kinds = {field.name: field.type for field in fields(AttackSettings)}
-    return AttackSettings(
-        **{k: check_value(v, kinds[k], f"evaluate: {k}") for k, v in given.items()}
-    )
+    checked = {name: check_value(given[name], kinds[name], f"evaluate: {name}") for name in given}
+    return AttackSettings(**checked)
 
 
 def _listed(one_or_many: object) -> list:

@@ -42,12 +42,9 @@ class Placement:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "at", self.at and tuple(self.at))
-        if not 0 < self.scale <= 1 or (
-            self.at and (len(self.at) != 2 or not all(0 <= v <= 1 for v in self.at))
-        ):
-            raise ValueError(
-                "a patch's scale, and the x and y of its spot, are fractions from 0 to 1"
-            )
+        at = self.at or (0, 0)
+        if not 0 < self.scale <= 1 or len(at) != 2 or not all(0 <= each <= 1 for each in at):
+            raise ValueError("a patch's scale, and its spot's x and y, are fractions from 0 to 1")
 
     def paste(
         self, patch: Tensor, image: Tensor, target: Instances, generator: torch.Generator
@@ -63,12 +60,10 @@ class Placement:
             ]
         for x, y, extent in sorted(spots, key=lambda spot: -spot[2]):
             sticker = _distorted(patch, max(round(self.scale * extent), 1), generator)
-            left, top = round(x - sticker.shape[2] / 2), round(y - sticker.shape[1] / 2)
-            if -sticker.shape[2] < left < width and -sticker.shape[1] < top < height:
-                layer = F.pad(
-                    sticker,
-                    (left, width - left - sticker.shape[2], top, height - top - sticker.shape[1]),
-                )
+            side = sticker.shape[2]
+            left, top = round(x - side / 2), round(y - side / 2)
+            if -side < left < width and -side < top < height:
+                layer = F.pad(sticker, (left, width - left - side, top, height - top - side))
                 image = image * (1 - layer[3:]) + layer[:3]
         return image
 
@@ -76,14 +71,12 @@ class Placement:
 def _distorted(patch: Tensor, side: int, generator: torch.Generator) -> Tensor:
     """RGBA, with the colours already multiplied by the opacity."""
     draw = patch.new_empty(6).uniform_(-1, 1, generator=generator)
-    patch = ops.adjust_contrast(
-        ops.adjust_brightness(patch, 1 + _COLOR * draw[0]), 1 + _COLOR * draw[1]
-    )
+    patch = ops.adjust_brightness(patch, 1 + _COLOR * draw[0])
+    patch = ops.adjust_contrast(patch, 1 + _COLOR * draw[1])
     patch = resize(patch, side, side, antialias=True)
     sticker = F.pad(torch.cat([patch, torch.ones_like(patch[:1])]), [side // 3 + 1] * 4)
-    return ops.affine(
-        sticker, _DEGREES * draw[2], _SHIFT * side * draw[3:5], 1 + _ZOOM * draw[5], 0.0
-    )
+    angle, shift, zoom = _DEGREES * draw[2], _SHIFT * side * draw[3:5], 1 + _ZOOM * draw[5]
+    return ops.affine(sticker, angle, shift, zoom, 0.0)
 
 
 def random_patch(size: int, seed: int) -> Tensor:
@@ -128,9 +121,8 @@ class Patch(Batched, Attack):
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
         if any(mask is not None for mask in batch.masks):
             raise ValueError("a patch has its own placement; drop the mask")
-        patch = (
-            random_patch(max(self.patch.shape[1:]), detector.seed) if self.random else self.patch
-        )
+        side = max(self.patch.shape[1:])
+        patch = random_patch(side, detector.seed) if self.random else self.patch
         outcomes = []
         for image, target in zip(batch.images, batch.targets, strict=True):
             generator = image_generator(image, detector.seed)

@@ -84,8 +84,9 @@ def report(flags: Flags, command: str) -> int:
     from robust_det.report.comparison import comparison, differences
     from robust_det.report.results import rebuild, recompute
 
-    paths, out = list(map(Path, flags["runs"])), "out" in flags and Path(flags["out"])
-    kind = _report_format(flags.get("format"), out or None, paths)
+    paths = list(map(Path, flags["runs"]))
+    out = Path(flags["out"]) if "out" in flags else None
+    kind = _report_format(flags.get("format"), out, paths)
     if kind == "html" and len(paths) == 1 and not out:
         runs, out = [rebuild(paths[0])], paths[0] / "report.html"
     else:
@@ -124,8 +125,9 @@ def _report_format(given: str | None, out: Path | None, runs: list[Path]) -> str
             raise ValueError(f"{out} could replace a part of the run; write it elsewhere")
     ending = out.suffix.lower()
     by_ending = _ENDINGS.get(ending)
-    is_free = given and ending in ("", ".txt")
-    if not (is_free or (by_ending and given in (None, by_ending)) or (not given and not ending)):
+    is_neutral = not ending or (ending == ".txt" and given)
+    is_fitting = by_ending and given in (None, by_ending)
+    if not (is_neutral or is_fitting):
         raise ValueError(
             f"cannot write {given or 'a report'} as {out.name}; end --out in .html, .md, .csv or "
             ".tex, to suit --format"

@@ -45,9 +45,8 @@ class Stage:
             declared = (0, 1) if in_torch else self.clip_values
         low, high = float(np.min(declared[0])), float(np.max(declared[1]))
         x = (image if channels_first else image.permute(1, 2, 0))[None] * (high - low) + low
-        out = (
-            self._through_torch(x) if in_torch else _ThroughNumpy.apply(x, self.defense, low, high)
-        )
+        numpy_arguments = self.defense, low, high
+        out = self._through_torch(x) if in_torch else _ThroughNumpy.apply(x, *numpy_arguments)
         out = (out[0] - low) / (high - low)
         return out if channels_first else out.permute(2, 0, 1)
 
@@ -92,7 +91,7 @@ class _ThroughNumpy(torch.autograd.Function):
         ctx.defense, ctx.x = defense, x.detach().cpu().numpy().copy()
         pixels = ctx.x.copy()
         if isinstance(defense, JpegCompression):
-            # It refuses pixels out of range and truncates to 8 bits, which would turn a stray 1e-7 into a level.
+            # It refuses pixels out of range, and truncates: a stray 1e-7 would cost a level.
             levels = np.clip(np.rint((pixels - low) / (high - low) * 255) + 0.25, 0, 255)
             pixels = levels / 255 * (high - low) + low
         out = np.ascontiguousarray(defense(pixels, None)[0])

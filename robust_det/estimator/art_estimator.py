@@ -57,7 +57,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         preprocessing_defences: ART's preprocessors, their names, or functions.
         device: "auto", "cpu", "cuda" or "cuda:N".
         batch_size: by default 8 on a GPU and 1 on the CPU.
-        precision: of gradients, and never of scores: "fp32", "bf16", "fp16" or "auto".
+        precision: of gradients, and never of scores: "fp32", "bf16" or "fp16".
         tuned: whether gradients run through fast layers.
         draws: of a random defense, for each gradient.
         seed: for anchor sampling, random starts and random defenses.

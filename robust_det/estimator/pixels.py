@@ -26,9 +26,9 @@ class Pixels:
 
     def read(self, x: Images) -> list[Tensor]:
         """Copies of the images. Those of a tensor stay attached to its graph."""
-        if not hasattr(x, "__len__") or (
-            getattr(x, "ndim", 4) != 4 and getattr(x, "dtype", None) != np.dtype("O")
-        ):
+        has_mixed_sizes = getattr(x, "dtype", None) == np.dtype("O")
+        is_batch = getattr(x, "ndim", 4) == 4 or has_mixed_sizes
+        if not hasattr(x, "__len__") or not is_batch:
             raise ValueError(
                 f"x must be a batch ({self._layout('N, ')}) or a list of images, "
                 f"not {getattr(x, 'shape', type(x).__name__)}; wrap a single image as [image]"
@@ -37,15 +37,7 @@ class Pixels:
 
     def read_masks(self, mask: Images, images: list[Tensor]) -> list[Tensor]:
         """A mask for each image, or one for all; each is (H, W) or is laid out like an image."""
-        dimensions = getattr(mask, "ndim", 0)
-        one = dimensions == 2 or (dimensions == 3 and mask.shape[1:] != tuple(images[0].shape[1:]))
-        one = one or (
-            dimensions == 3
-            and self.channels_first
-            and len(mask) in (1, 3)
-            and len(mask) != len(images)
-        )
-        masks = [mask] * len(images) if one else list(mask)
+        masks = [mask] * len(images) if self._is_one_mask(mask, images) else list(mask)
         if len(masks) != len(images):
             raise ValueError(
                 f"{len(images)} images but {len(masks)} masks; give one for each, or one for all"
@@ -53,13 +45,10 @@ class Pixels:
         read = []
         for index, (each, image) in enumerate(zip(masks, images, strict=True)):
             each = _as_tensor(each).to(self.device) != 0
-            each = (
-                each[None]
-                if each.ndim == 2
-                else each
-                if self.channels_first
-                else each.movedim(-1, 0)
-            )
+            if each.ndim == 2:
+                each = each[None]
+            elif not self.channels_first:
+                each = each.movedim(-1, 0)
             if each.shape[1:] != image.shape[1:] or len(each) not in (1, 3):
                 raise ValueError(
                     f"image {index}: its mask must be {tuple(image.shape[1:])} or shaped like it"
@@ -73,23 +62,26 @@ class Pixels:
     def write_gradients(self, gradients: list[Tensor], like: Images) -> Images:
         return self._write([gradient / self.span for gradient in gradients], like)
 
+    def _is_one_mask(self, mask: Images, images: list[Tensor]) -> bool:
+        """Three dimensions may be an image's layout, or an (H, W) mask for each image."""
+        dimensions = getattr(mask, "ndim", 0)
+        if dimensions != 3:
+            return dimensions == 2
+        has_channels = self.channels_first and len(mask) in (1, 3) and len(mask) != len(images)
+        return has_channels or mask.shape[1:] != tuple(images[0].shape[1:])
+
     def _layout(self, batch: str = "") -> str:
         return f"{batch}{'3, H, W' if self.channels_first else 'H, W, 3'}"
 
     def _read_image(self, image: object, index: int) -> Tensor:
         tensor = _as_tensor(image)
-        if (
-            tensor.ndim != 3
-            or tensor.shape[0 if self.channels_first else 2] != 3
-            or not tensor.numel()
-        ):
+        channels = 0 if self.channels_first else 2
+        if tensor.ndim != 3 or tensor.shape[channels] != 3 or not tensor.numel():
             raise ValueError(
                 f"image {index}: shape {tuple(tensor.shape)} is not ({self._layout()}); "
                 f"give RGB images, and check channels_first={self.channels_first}"
             )
-        tensor = (tensor if self.channels_first else tensor.permute(2, 0, 1)).to(
-            self.device, self.dtype
-        )
+        tensor = tensor.movedim(channels, 0).to(self.device, self.dtype)
         unit = ((tensor - self.low) / self.span).contiguous()
         lowest, highest = torch.stack(unit.detach().aminmax()).tolist()
         if not np.isfinite([lowest, highest]).all():
@@ -109,13 +101,8 @@ class Pixels:
         return unit
 
     def _write(self, tensors: list[Tensor], like: Images) -> Images:
-        images = [
-            _like(
-                tensor.detach() if self.channels_first else tensor.detach().permute(1, 2, 0),
-                original,
-            )
-            for tensor, original in zip(tensors, like, strict=True)
-        ]
+        laid_out = (each.detach().movedim(0, 0 if self.channels_first else 2) for each in tensors)
+        images = [_like(*pair) for pair in zip(laid_out, like, strict=True)]
         if isinstance(like, Tensor):
             return torch.stack(images) if images else torch.zeros_like(like)
         if not isinstance(like, np.ndarray):
@@ -134,17 +121,15 @@ def _as_tensor(image: object) -> Tensor:
         return plain.clone() if plain.is_inference() else plain
     array = np.asarray(image)
     # The copy also mends negative strides, foreign byte order and read-only memory.
-    return torch.from_numpy(
-        np.array(array, dtype=np.float64 if array.dtype == np.float64 else np.float32)
-    )
+    dtype = np.float64 if array.dtype == np.float64 else np.float32
+    return torch.from_numpy(np.array(array, dtype))
 
 
 def _like(tensor: Tensor, original: object) -> Images:
     """In the original's type, unless that is an integer, which could not hold the values."""
     if isinstance(original, Tensor):
-        return tensor.to(
-            original.device, original.dtype if original.is_floating_point() else torch.float32
-        )
+        kind = original.dtype if original.is_floating_point() else torch.float32
+        return tensor.to(original.device, kind)
     dtype = np.asarray(original).dtype
     exact = tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
     return np.ascontiguousarray(exact, dtype=dtype if dtype.kind == "f" else np.float32)

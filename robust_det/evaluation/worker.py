@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -76,7 +77,7 @@ class Worker:
             for index in range(len(dataset))
             if not dataset.labelled or len(dataset.objects(index, source_classes))
         )
-        self.probed = [index for index, _ in zip(with_objects, range(_SLOPE_CHECKED), strict=False)]
+        self.probed = list(islice(with_objects, _SLOPE_CHECKED))
 
     def prepare(self, index: int, stored: Tensor) -> Scene:
         image, size = stored.to(self.scoring.device, self.scoring.dtype), tuple(stored.shape[1:])
@@ -113,7 +114,7 @@ class Worker:
     def attack(
         self, turn: Round, attack: Attack, scenes: list[Scene]
     ) -> list[tuple[Record, Tensor]]:
-        detector = self.detector_of(turn.job)
+        detector = replace(self.attacked, defenses=()) if turn.job.unaware else self.attacked
         clean = [scene.image for scene in scenes]
         targets = [scene.attacked.target for scene in scenes]
         batch = Batch.of(clean, targets, attack.ball and self.plan.settings.mask)
@@ -134,7 +135,7 @@ class Worker:
             moved = outcome.target if turn.job.traits.moves_boxes else None
             record = self._record(turn.key, scene, answers[n], moved)
             record = amended(record, **_effort(outcome, image, scene.image, attack.ball))
-            record.basis, record.seconds = turn.basis, seconds
+            record.seconds = seconds
             if views:
                 record.view = self._view(views[n], scene)
             if detector is self.scoring:
@@ -143,9 +144,6 @@ class Worker:
                 record.masked = self._is_masked(attack.aim(detector), scene)
             records.append(record)
         return list(zip(records, images, strict=True))
-
-    def detector_of(self, job: Job) -> Detector:
-        return replace(self.attacked, defenses=()) if job.unaware else self.attacked
 
     def _is_masked(self, detector: Detector, scene: Scene) -> bool | None:
         detector = checked_objective(detector)
@@ -211,9 +209,8 @@ def _as_stored(
     detections: Instances, image: Tensor, size: tuple[int, ...]
 ) -> Instances[np.ndarray]:
     """Rounded as the records are, so that every figure comes from the numbers that are stored."""
-    found = _rescaled(
-        detections.to(torch.device("cpu"), torch.float64), image.shape[1:], size
-    ).numpy()
+    exact = detections.to(torch.device("cpu"), torch.float64)
+    found = _rescaled(exact, image.shape[1:], size).numpy()
     boxes = from_xywh(to_xywh(found.boxes).round(3))
     return Instances.from_arrays(boxes, found.labels, found.scores.round(9))
 

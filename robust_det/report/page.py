@@ -75,19 +75,13 @@ def _gallery(results: Stored, folder: RunFolder) -> Iterator[Picture]:
     for index in entry["worst"]:
         if not (path := folder.preview_path(job.key, index)).exists():
             continue
-        image, (clean, attacked) = truth.images[index], np.split(read_pixels(path) / 255, 2, axis=1)
-        before, after = (
-            records.read(each[index]) for each in (records.places(CLEAN), attacked_places)
-        )
+        image = truth.images[index]
+        clean, attacked = np.split(read_pixels(path) / 255, 2, axis=1)
+        before = records.read(records.places(CLEAN)[index])
+        after = records.read(attacked_places[index])
         shrink = np.tile([clean.shape[1] / image.width, clean.shape[0] / image.height], 2)
-        was, now, objects = (
-            each.with_boxes(shrink.__mul__).as_dict()
-            for each in (
-                before.detections(),
-                after.detections(),
-                (after.truth or image).instances(),
-            )
-        )
+        shown = before.detections(), after.detections(), (after.truth or image).instances()
+        was, now, objects = (each.with_boxes(shrink.__mul__).as_dict() for each in shown)
         options: Stored = {
             "truth": objects,
             "moved": after.moved,

@@ -87,21 +87,13 @@ def plot_attack(
     peak = max(float(np.abs(change).max()), 1e-9)
 
     aspect = float(np.clip(clean.shape[0] / clean.shape[1], 0.3, 1.3))
-    figure = (
-        Canvas(4.2, 12.6 * aspect + 1.4, photo=True)
-        if vertical
-        else Canvas(11, 3.6 * aspect + 0.75, photo=True)
-    )
-    titles = (
-        "Clean",
-        "Attacked",
-        f"Change{', magnified' * (peak < 0.2)} (at most {peak * 255:.3g}/255)",
-    )
+    width, height = (4.2, 12.6 * aspect + 1.4) if vertical else (11, 3.6 * aspect + 0.75)
+    figure = Canvas(width, height, photo=True)
     panels = figure.subplots(3, 1) if vertical else figure.subplots(1, 3)
-    for panel, pixels, title in zip(
-        panels, (clean, attacked, 0.5 + change / (5 * peak)), titles, strict=True
-    ):
-        _show(panel, pixels, title)
+    title = f"Change{', magnified' * (peak < 0.2)} (at most {peak * 255:.3g}/255)"
+    _show(panels[0], clean, "Clean")
+    _show(panels[1], attacked, "Attacked")
+    _show(panels[2], 0.5 + change / (5 * peak), title)
     _legend(figure, counts, columns=2 if vertical else 5)
     figure.draw_without_rendering()  # fixes the layout, so that labels can be measured
     _draw(panels[0], marks(was, ["kept"] * len(was.labels)))
@@ -183,33 +175,31 @@ def _draw(panel: Axes, marks: list[_Mark]) -> None:
         drawn[fate] += 1
         if drawn[fate] > _MOST_BOXES:
             continue
-        (color, line), (x, y, width, height) = _STYLES[fate], to_xywh(box)[0]
-        style: Any = (
-            {"linewidth": 1.0, "zorder": 1}
-            if fate == "fabricated"
-            else {"linewidth": 1.8, "zorder": 2}
-        )
-        panel.add_patch(
-            Rectangle(
-                (x, y), width, height, fill=False, ec=color, ls=line, path_effects=outline, **style
-            )
-        )
-        spots = (
-            (x, y, "left", "bottom"),
-            (x, y, "left", "top"),
-            (x + width, y + height, "right", "bottom"),
-        )
-        for at_x, at_y, side, edge in spots if len(taken) < _MOST_LABELS else ():
-            backing = {"facecolor": color, "pad": 1, "linewidth": 0}
-            text = panel.text(
-                at_x, at_y, label, fontsize=8, ha=side, va=edge, bbox=backing, in_layout=False
-            )
-            extent, frame = text.get_window_extent().padded(2), panel.get_window_extent().padded(3)
-            if (
-                frame.contains(*extent.p0)
-                and frame.contains(*extent.p1)
-                and not extent.count_overlaps(taken)
-            ):
-                taken.append(extent)
-                break
-            text.remove()
+        color, line = _STYLES[fate]
+        x, y, width, height = to_xywh(box)[0]
+        frame = Rectangle((x, y), width, height, fill=False, ec=color, ls=line)
+        is_real = fate != "fabricated"
+        frame.set(path_effects=outline, linewidth=1.8 if is_real else 1.0, zorder=1 + is_real)
+        panel.add_patch(frame)
+        if len(taken) < _MOST_LABELS:
+            taken += _label(panel, box, label, color, taken)
+
+
+def _label(panel: Axes, box: np.ndarray, label: str, color: str, taken: list[Bbox]) -> list[Bbox]:
+    """Writes it at the first free spot, if there is one, and returns the room that it takes."""
+    left, top, right, bottom = box
+    spots = (
+        (left, top, "left", "bottom"),
+        (left, top, "left", "top"),
+        (right, bottom, "right", "bottom"),
+    )
+    backing = {"facecolor": color, "pad": 1, "linewidth": 0}
+    frame = panel.get_window_extent().padded(3)
+    for x, y, side, edge in spots:
+        text = panel.text(x, y, label, fontsize=8, ha=side, va=edge, bbox=backing, in_layout=False)
+        extent = text.get_window_extent().padded(2)
+        is_inside = frame.contains(*extent.p0) and frame.contains(*extent.p1)
+        if is_inside and not extent.count_overlaps(taken):
+            return [extent]
+        text.remove()
+    return []

@@ -61,9 +61,8 @@ class PatchTraining:
 
     def run(self, out: Path, progress: bool) -> Path:
         if progress:
-            logger.info(
-                "\n".join([self.dataset.summary(), *self.classes.notes, f"Writing to {out}"])
-            )
+            notes = self.dataset.summary(), *self.classes.notes, f"Writing to {out}"
+            logger.info("\n".join(notes))
         shape, detector = (3, self.size, self.size), self.detector
         patch = torch.full(shape, 0.5, device=detector.device, dtype=detector.dtype)
         optimizer = torch.optim.Adam([patch.requires_grad_()], self.learning_rate, maximize=True)
@@ -113,9 +112,8 @@ class PatchTraining:
     def _gradient(self, patch: Tensor, step: int) -> Tensor:
         seed, (epoch, position) = self.detector.seed, divmod(step, len(self.usable))
         order = torch.Generator().manual_seed(derive_seed(seed, epoch))
-        index = self.usable[
-            torch.randperm(len(self.usable), generator=order, device="cpu")[position]
-        ]
+        shuffled = torch.randperm(len(self.usable), generator=order, device="cpu")
+        index = self.usable[shuffled[position]]
         (target,) = self.detector.targets([self.dataset.objects(index, self.classes)])
         draws = torch.Generator(patch.device).manual_seed(derive_seed(seed, "patch", step))
         image = self.placement.paste(patch, self.dataset.image(index).to(patch), target, draws)
