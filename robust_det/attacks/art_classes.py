@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import field, replace
 from typing import Any, ClassVar
 
@@ -164,7 +165,7 @@ class ArtClass(Attack):
             if ball.norm != "inf" and "norm" not in takes:
                 raise ValueError(f"{self.kind.__name__} is for the norm inf alone")
             steps = max(self.options.get("max_iter", self.steps), 1)
-            offered["eps"] = ball.eps
+            offered |= {"eps": ball.eps, "quantize": ball.quantize}
             offered["eps_step"] = ball.eps if self.kind is _FGM else 2.5 * ball.eps / steps
             offered["norm"] = np.inf if ball.norm == "inf" else 2
         if self.kind is evasion.SquareAttack:
@@ -214,7 +215,7 @@ class ArtClass(Attack):
 class ArtInstance(Attack):
     """An attack that the user has built. It keeps its own options, units and layout."""
 
-    instance: Any
+    instance: EvasionAttack
     quantize: bool = True
 
     default_objective: ClassVar[object] = "training"
@@ -233,11 +234,19 @@ class ArtInstance(Attack):
         x = pixels.write_images(batch.images, np.zeros((1, 1, 1, 1), np.float32))
         conventions = {"clip_values": own.clip_values, "channels_first": own.channels_first}
         estimator = RobustDetector.around(detector, input_shape=x.shape[1:], **conventions)
-        # A copy for each image, so that neither the user's object nor a later image is affected.
-        attack = copy.deepcopy(self.instance, {id(own): estimator})
+        attack = self._copy_on(estimator)
         y = np.array([target.as_dict() for target in batch.targets])
         attacked = _generate(attack, x, y, defaults.PATCH_SCALE)
         return replace(pixels, slack=np.inf).read(attacked)
+
+    def _copy_on(self, estimator: RobustDetector) -> EvasionAttack:
+        """One for each image, so that neither the user's object nor a later image is affected."""
+        attack = copy.copy(self.instance)
+        replaced = {id(self.instance): attack, id(self.estimator): estimator}
+        for name, value in vars(self.instance).items():
+            with suppress(TypeError, RuntimeError):  # a lock or an open file is shared
+                vars(attack)[name] = copy.deepcopy(value, replaced)
+        return attack
 
     def _check_params(self) -> None:
         super()._check_params()

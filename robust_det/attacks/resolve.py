@@ -109,7 +109,7 @@ def _build(
         if "objective" in options.keys() - parameters(kind):
             ours["objective"] = options.pop("objective")
         return FunctionAttack.build(estimator, ours, run)
-    if issubclass(kind, Attack):
+    if issubclass(kind, Attack) and _is_run_directly(kind):
         return kind.build(estimator, options, run)
     if issubclass(kind, EvasionAttack):
         return ArtClass.build(estimator, options, run, kind)
@@ -118,10 +118,15 @@ def _build(
     )
 
 
+def _is_run_directly(kind: type[Attack]) -> bool:
+    """A user's subclass that writes its own `generate` is run through that, as ART's are."""
+    return kind.generate.__module__.startswith("robust_det.")
+
+
 def _built(attack: Any, run: Mapping[str, Any]) -> tuple[str, Attack]:
     """Its spec has each option that the name alone would not give."""
     usual = {name: each.default for name, each in parameters(type(attack)).items()}
-    if isinstance(attack, Attack):
+    if isinstance(attack, Attack) and _is_run_directly(type(attack)):
         usual |= {name: value for name, value in run.items() if attack.uses(name)}
         result = attack = copy.copy(attack)
         if attack.uses("objective") and attack.objective is None:

@@ -27,7 +27,8 @@ from robust_det.core.files import sha256
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), np.generic)
 _NAMED_VALUES = (Enum, PurePath, re.Pattern, bytearray, torch.dtype, torch.device)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_IGNORED = frozenset(vars(nn.Module())) | {"_abc_impl", "_estimator", "estimator"}
+_OF_ART = {"_estimator", "estimator", "_batch_id", "_i_max_iter"}
+_IGNORED = frozenset({*vars(nn.Module()), "_abc_impl", *_OF_ART})
 _WRAPPERS = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),

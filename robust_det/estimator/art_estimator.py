@@ -139,12 +139,18 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         """ART's face on this very detector, in the given units, layout and input shape."""
         estimator = cls(detector.adapter, device=detector.device, **conventions)
         estimator._fixed = detector
+        estimator.objective, estimator.attack_losses = detector.objective, detector.attack_losses
         return estimator
 
     @property
     def detector(self) -> Detector:
         """The `Detector` with the current settings, for work on tensors."""
-        return self._fixed or self._configured("apply_predict").with_objective(self.objective)
+        if (fixed := self._fixed) is None:
+            return self._configured("apply_predict").with_objective(self.objective)
+        if self.objective is fixed.objective and self.attack_losses is fixed.attack_losses:
+            return fixed
+        aimed = fixed.with_objective(self.objective)  # an attack has called `set_params`
+        return replace(aimed, attack_losses=_loss_names(self.attack_losses))
 
     @property
     def pixels(self) -> Pixels:

@@ -47,14 +47,7 @@ class Plan:
         tasks: list[Task] = []
         for given in self.attacks:
             for eps in self.budgets if given != "none" else ():
-                for job, attack in self._tasks_of(given, eps):
-                    same = next((each for old, each in tasks if old.work == job.work), None)
-                    if same is None:
-                        tasks.append((job, attack))
-                    elif _differ(same, attack):
-                        raise ValueError(
-                            f"two different attacks are both called {job.spec}; rename one"
-                        )
+                tasks += self._new_tasks(given, eps, tasks)
         return tasks
 
     def check(self) -> None:
@@ -77,8 +70,19 @@ class Plan:
             flag = "--" + option.replace("_", "-")
             logger.warning("%s has no effect on this run's attacks, and is ignored", flag)
 
-    def _tasks_of(self, given: object, eps: float) -> Iterator[Task]:
+    def _new_tasks(self, given: object, eps: float, known: list[Task]) -> list[Task]:
+        """An object whose name another has taken gets a number; what was typed keeps its name."""
         spec, attack = self._resolve(given, eps)
+        name, colon, options = spec.partition(":")
+        numbers = () if isinstance(given, str) else range(2, len(known) + 2)
+        for each in (spec, *(f"{name}-{number}{colon}{options}" for number in numbers)):
+            tasks = list(self._tasks_of(each, attack))
+            alike = [(new, old) for new in tasks for old in known if new[0].work == old[0].work]
+            if not any(_differ(new, old) for (_, new), (_, old) in alike):
+                return [task for task in tasks if all(task is not new for new, _ in alike)]
+        raise ValueError(f"two different attacks are both called {spec}; rename one")
+
+    def _tasks_of(self, spec: str, attack: Attack) -> Iterator[Task]:
         members = attack.members(self._estimator)
         job = self._job(spec, attack, suite=bool(members))
         for name, member in members:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import threading
 from functools import partial
 
 import numpy as np
@@ -158,13 +159,43 @@ def test_an_option_named_version_tells_attacks_apart(run, monkeypatch, tmp_path)
         assert levels(run(attacks, out=tmp_path)) == [1, 2, 4]
 
 
-@pytest.mark.parametrize("order", [list, reversed])
-def test_two_attacks_of_one_name_are_not_merged(run, order):
+def test_two_attacks_of_one_name_are_not_merged(run):
     def noise(detector, images, targets):
-        return mine.bluer(detector, images, targets)
+        return mine.bluer(detector, images, targets, 1)
 
+    results = run(["noise", noise, noise])
+    assert [entry["spec"] for entry in results["attacks"]] == ["noise", "noise-2"] and levels(results) == [4, 1]
     with pytest.raises(ValueError, match="two different attacks are both called noise"):
-        run(list(order([noise, "noise"])))
+        run([noise, "noise"])
+
+
+def test_a_subclass_that_writes_generate_is_run_through_it(run, detector):
+    class Halved(APGD):
+        def generate(self, x, y=None, **kwargs):
+            return (x + super().generate(x, y)) / 2
+
+    assert levels(run([Halved, Halved(detector, 2 / 255, steps=1)], detector)) == [2, 1]
+
+
+def test_an_art_attack_may_hold_a_lock_and_set_its_estimators_objective(run, detector):
+    class Aims(mine.ArtStep):
+        def generate(self, x, y=None):
+            with self.lock:
+                self.estimator.set_params(objective="vanish")
+                return super().generate(x, y)
+
+    attack = Aims(detector, 4 / 255)
+    attack.lock = threading.Lock()
+    results = run([attack, "fgsm:objective=vanish"], detector)
+    assert results["attacks"][0]["objective_by_step"] == results["attacks"][1]["objective_by_step"]
+    assert detector.objective == "training"
+
+
+def test_an_art_object_resumes_after_the_caller_has_used_it(run, detector, tmp_path):
+    attack = ProjectedGradientDescent(detector, eps=4 / 255, max_iter=2, verbose=False)
+    first = run(attack, detector, out=tmp_path)
+    attack.generate(*toy.batch(1))
+    assert run(attack, detector, out=tmp_path)["attacks"] == first["attacks"]
 
 
 def test_one_attack_written_in_several_ways_runs_once(run, detector):
