@@ -95,7 +95,7 @@ class APDescent(Batched, PixelAttack):
             results = _descend(
                 detector, self.spaces(batch.select(rows)), schedule, lessons[rows[0]]
             )
-            outcomes |= {row: outcome for row, (outcome, _) in zip(rows, results, strict=True)}
+            outcomes |= dict(zip(rows, results, strict=True))
         return [outcomes[row] for row in sorted(outcomes)]
 
     @property
@@ -117,7 +117,7 @@ class APDescent(Batched, PixelAttack):
 
 def _descend(
     detector: Detector, spaces: list[PixelSpace], schedule: Schedule, prices: Prices
-) -> list[tuple[Outcome, Tensor]]:
+) -> list[Outcome]:
     exact, smooth = (
         PriceTable.of(each.gains, each.costs, LOGITS, spaces[0].image)
         for each in (prices, prices.blurred(_BLUR))
@@ -131,4 +131,6 @@ def _descend(
         assert step.detections is not None
         return exact_worth(step.detections, original, exact)
 
-    return ascend(detector, spaces, schedule, by_worth, objective_at)
+    results = ascend(detector, spaces, schedule, by_worth, objective_at)
+    # The objective sharpens as it goes, so its values make no curve.
+    return [replace(outcome, values=[]) for outcome, _ in results]

@@ -61,7 +61,7 @@ def _model(add: Add) -> None:
     add("--max-size", _COUNT, "but the longer side to no more than N")
     add("--device", "D", "auto, cpu, cuda or cuda:N")
     add("--batch-size", _COUNT, "images at once", f"{defaults.GPU_BATCH_SIZE} on a GPU, else 1")
-    add("--precision", ("fp32", "bf16", "fp16"), "of attack steps; never of scoring")
+    add("--precision", ("fp32", "bf16", "fp16", "auto"), "of attack steps; never of scoring")
     add("--no-tuning", bool, "take gradients through the stock layers")
     add("--defense", "NAME", f"{DEFENSES.choices()}, with {_OPTIONS}", action="append")
     add("--draws", _COUNT, "draws of a random defense for each gradient", defaults.DRAWS)

@@ -37,7 +37,11 @@ def evaluate(flags: Flags, command: str) -> int:
         flags["source"] = _detector(flags, shared, "source_")
 
     from robust_det import api
+    from robust_det.detectors.fast import has_native_bf16
 
+    attacks = set(flags.get("attacks", [defaults.ATTACK])) - {"none"}
+    if attacks and "precision" not in shared and has_native_bf16(detector.device):
+        logger.info("This hardware has bfloat16: --precision auto would take gradients faster.")
     results = api.evaluate(detector, data, command=command, **flags)
     if os.environ.get("RANK", "0") != "0":
         return 0

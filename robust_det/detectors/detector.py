@@ -75,7 +75,9 @@ class Detector:
         if self.copies is None:
             object.__setattr__(self, "copies", FrozenCopies(self.adapter.model, self.device))
         if self.precision not in PRECISIONS:
-            raise ValueError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
+            raise ValueError(
+                f"unknown precision {self.precision!r}; use auto, {', '.join(PRECISIONS)}"
+            )
         check_value(self.draws, Count, "the detector: draws")
         if self.attack_losses and self.adapter.loss_names:
             _check_loss_names(self.attack_losses, self.adapter.loss_names)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from robust_det.core.randomness import GLOBAL_STATE
+from robust_det.detectors.fast import has_native_bf16
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -29,6 +30,13 @@ def choose_device(name: str | torch.device) -> torch.device:
     if (device.index or 0) >= count:
         raise ValueError(f"there is no {device}: torch sees {count} GPUs. Use the device cpu.")
     return torch.device("cuda", device.index or 0)
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """`auto` is bf16 where the hardware multiplies in it."""
+    if name != "auto":
+        return name
+    return "bf16" if has_native_bf16(device) else "fp32"
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from robust_det.defenses import describe_defense, read_defense
 from robust_det.defenses.stage import Stage
 from robust_det.detectors.batching import Batching
 from robust_det.detectors.detector import Detector, Transform
-from robust_det.detectors.devices import choose_device
+from robust_det.detectors.devices import choose_device, choose_precision
 from robust_det.detectors.fit import default_optimizer, train_epoch
 from robust_det.detectors.registry import load_adapter
 from robust_det.detectors.transform import normalize
@@ -276,7 +276,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             preprocessing=self._preprocessing(),
             seed=self.seed,
             tuned=check_value(self.tuned, bool, "the detector: tuned"),
-            precision=self.precision,
+            precision=choose_precision(self.precision, self.device),
             draws=self.draws,
             about={**self._bare.about, **about},
         )

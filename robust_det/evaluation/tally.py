@@ -12,6 +12,8 @@ from robust_det.metrics.matching import FATES, Matches, count_fates
 from robust_det.runs.records import as_matches
 from robust_det.runs.schema import Record
 
+MOST_TRACED = 500
+"""On more images, a suite's members record no AP by step, which would outweigh all else."""
 EFFORT = ("gradients", "nan_gradients", "zero_gradients", "queries", "strayed", "seconds")
 
 

@@ -21,6 +21,7 @@ from robust_det.detectors.detector import Detector
 from robust_det.detectors.transform import scale_boxes
 from robust_det.evaluation.plan import Plan
 from robust_det.evaluation.slope import checked_objective, is_masked
+from robust_det.evaluation.tally import MOST_TRACED
 from robust_det.metrics.matching import match
 from robust_det.objectives.image_score import image_score
 from robust_det.runs.schema import CLEAN, Answer, AttackersView, Job, Objects, Record
@@ -138,7 +139,8 @@ class Worker:
             record.seconds = seconds
             if views:
                 record.view = self._view(views[n], scene)
-            if detector is self.scoring:
+            is_traced = not turn.job.member or len(self.dataset) <= MOST_TRACED
+            if is_traced and detector is self.scoring and turn.key == turn.job.key:
                 record.steps = self._steps(outcome.trace, scene)
             if outcome.gradients and scene.index in self.probed and not turn.job.unaware:
                 record.masked = self._is_masked(attack.aim(detector), scene)
