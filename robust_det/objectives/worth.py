@@ -77,8 +77,8 @@ class LowerWorth(BatchObjective):
         rows, labels, real = self._pairs(candidates, targets)
         boxes, logits = candidates.boxes_of(rows, labels), take(candidates.logits, rows, labels)
         leaders = self._leaders(boxes.detach(), logits.detach(), rows, labels, real)
-        behind = (logits - logits.detach().gather(1, leaders)).clamp(max=0)
-        weights = (behind / self.temperature).exp() * real
+        behind = logits - logits.detach().gather(1, leaders)  # never above 0, but for padding
+        weights = (behind * real / self.temperature).exp() * real
         mates = (leaders[:, :, None] == leaders[:, None]).to(weights.dtype)
         reported = weights[..., None] / (mates @ weights[..., None]).clamp(min=1e-6)
 
