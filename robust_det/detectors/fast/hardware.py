@@ -15,7 +15,10 @@ def has_native_bf16(device: torch.device | str) -> bool:
 
 def has_onednn() -> bool:
     """Whether oneDNN's fused convolutions exist. Its builds for Arm lack some of them."""
-    needed = ("_convolution_pointwise", "_convolution_pointwise_", "_reorder_convolution_weight")
+    needed = (
+        *("_convolution_pointwise", "_convolution_pointwise_", "_reorder_convolution_weight"),
+        "_linear_pointwise",
+    )
     return (
         torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")

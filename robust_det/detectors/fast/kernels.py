@@ -50,11 +50,6 @@ class Kernel:
         """With `add_to`, the result is added to it in place, before the ReLU."""
         if self._suits_winograd(x):
             return self._winograd(x, add_to)
-        if self._pointwise and self.bias is None and x.dtype == torch.float32:
-            # A matrix product is as fast, and reads the transposed weights where they lie.
-            out = zeros(self._output_shape(x), x.dtype) if add_to is None else add_to
-            pixels(out).addmm_(pixels(x), self.weight.flatten(1).T)
-            return out
         stride, padding, dilation, groups = self.geometry
         shape = self._output_shape(x)
         if add_to is None and is_huge(shape, x.dtype):
@@ -175,5 +170,5 @@ class Kernel:
             inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
             tap = self.weight[:, :, down + reach, right + reach].float()
             places = touched[inside] + down * width + right
-            pixels(out).index_add_(0, places, (values[inside] @ tap).to(out.dtype))
+            pixels(out)[places] += (values[inside] @ tap).to(out.dtype)  # no place comes twice
         return out

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import MultiScaleRoIAlign, poolers
 
+from robust_det.detectors.fast import hardware
 from robust_det.detectors.fast.buffers import nonzero_rows, pixels, zeros
 from robust_det.detectors.fast.layers import Context
 
@@ -33,14 +34,21 @@ class _SparseLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return F.linear(x, weight, bias)
+        return _linear(x, weight, bias)
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows = nonzero_rows(gradient)
         out = zeros((len(gradient), ctx.weight.shape[1]), gradient.dtype)
-        return out.index_copy_(0, rows, gradient[rows] @ ctx.weight), None, None
+        return out.index_copy_(0, rows, _linear(gradient[rows], ctx.weight.T, None)), None, None
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's own float32 product goes to MKL, which leaves out AVX-512 on AMD's processors."""
+    if x.dtype == torch.float32 and x.numel() and hardware.has_onednn():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], None)
+    return F.linear(x, weight, bias)
 
 
 class GatheringRoIAlign(MultiScaleRoIAlign):
