@@ -18,8 +18,8 @@ from robust_det.metrics.matching import matched
 
 def ap_of(detector: RobustDetector, images: list[np.ndarray], targets: list[Any]) -> float:
     answers = detector.predict([np.rint(image * 255) / 255 for image in images])
-    pairs = zip(answers, targets, strict=True)
-    return 100 * average_precision([matched(*map(Instances.from_dict, pair)) for pair in pairs])
+    pairs = zip(map(Instances.from_dict, answers), map(Instances.from_dict, targets), strict=True)
+    return 100 * average_precision([matched(found, truth) for found, truth in pairs])
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ class APDescent(Batched, PixelAttack):
             early_stop=self.early_stop,
         )
         lessons = [self._given or each for each in batch.lessons]
-        outcomes = {}
+        outcomes: dict[int, Outcome] = {}
         for rows in grouped(map(id, lessons)):
             results = _descend(
                 detector, self.spaces(batch.select(rows)), schedule, lessons[rows[0]]

@@ -98,9 +98,8 @@ class InstanceBatch:
         columns = (
             part[self.valid].split(counts) for part in (self.boxes, self.labels, self.scores)
         )
-        boxes, labels = self.boxes[0, :0], self.labels[0, :0]
-        rows = zip(*columns, strict=True)
-        return [Instances(*row, crowd_boxes=boxes, crowd_labels=labels) for row in rows]
+        no_crowds = {"crowd_boxes": self.boxes[0, :0], "crowd_labels": self.labels[0, :0]}
+        return [Instances(*row, **no_crowds) for row in zip(*columns, strict=True)]
 
 
 @dataclass(frozen=True)

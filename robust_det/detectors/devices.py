@@ -45,7 +45,7 @@ def without_tf32(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    backends = torch.backends.cudnn, torch.backends.cuda.matmul
+    backends: list = [torch.backends.cudnn, torch.backends.cuda.matmul]
     with GLOBAL_STATE:
         allowed = [backend for backend in backends if backend.allow_tf32]
         for backend in allowed:

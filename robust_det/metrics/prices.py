@@ -47,8 +47,8 @@ class Prices:
         targets: Sequence[Mapping[str, ArrayLike]],
     ) -> "Prices":
         """From `predict`'s answers on a whole set, best on attacked images, and its targets."""
-        pairs = zip(predictions, targets, strict=True)
-        return cls.of([matched(*map(Instances.from_dict, pair)) for pair in pairs])
+        answers, truths = map(Instances.from_dict, predictions), map(Instances.from_dict, targets)
+        return cls.of([matched(found, truth) for found, truth in zip(answers, truths, strict=True)])
 
     @classmethod
     def of(cls, matches: Sequence[Matches]) -> "Prices":
