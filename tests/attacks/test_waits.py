@@ -1,6 +1,7 @@
 """What one step asks of the host. The counts are those of a GPU's path, wherever they are taken."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -74,6 +75,9 @@ def step(make, monkeypatch):
             for ks in [range(objects + i % 2)]
         ]
         batch = Batch.of(images, detector.targets(y))
+        if kind is attacks.APDescent:  # whose first round only looks
+            prices = attacks.Prices.from_predictions(estimator.predict(images), y)
+            batch = replace(batch, round=1, lessons=[prices] * len(images))
         runs = [counted(lambda n=n: kind(estimator, steps=n).run_round(detector, batch)) for n in (1, 1, 2)]
         _, shorter, longer = runs  # the first fills the caches
         return +(longer.waits - shorter.waits), +(longer.all - shorter.all)
@@ -89,11 +93,13 @@ def test_every_kind_of_wait_is_counted(device):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_step_is_cheap_and_no_dearer_for_more_images_classes_or_objects(step, name):
-    waits, operations = step(name, classes=12, objects=9)
+@pytest.mark.parametrize("kind", [attacks.APGD, attacks.APDescent])
+def test_a_step_is_cheap_and_no_dearer_for_more_images_classes_or_objects(step, name, kind):
+    waits, operations = step(name, kind, classes=12, objects=9)
+    print(f"{name}, {kind.__name__}: {waits.total()} waits, {operations.total()} operations")
     assert waits.total() <= 24
     assert operations.total() <= 2500
-    assert step(name, widths=(40, 40)) == (waits, operations)
+    assert step(name, kind, widths=(40, 40)) == (waits, operations)
 
 
 def test_each_further_stored_size_costs_a_few_operations_and_no_wait(step):
