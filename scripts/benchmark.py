@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -80,23 +81,16 @@ def report_memory(args: argparse.Namespace) -> None:
         print(f"{name:<14}{theirs:>8.0f} MB{own:>8.0f} MB   {own / theirs:.2f} of the baseline's")
 
 
-def report_floor(detector: RobustDetector, x: np.ndarray, y: list[Any], tuned: np.ndarray) -> None:
+def report_floor(ours: RobustDetector, x: np.ndarray, y: list[Any], fast: np.ndarray) -> None:
+    detector = ours.detector
+    stock = RobustDetector.around(replace(detector, tuned=False, precision="fp32"))
     with FlopCounterMode(display=False) as counter:
-        plain = RobustDetector(
-            detector.detector.adapter, device=detector.device, tuned=False
-        ).loss_gradient(x[:1], y[:1])
+        plain = stock.loss_gradient(x[:1], y[:1])
     matrix = torch.rand(2048, 2048, device=detector.device)
     rate = 2 * 2048**3 / min(seconds(lambda: float((matrix @ matrix).sum())) for _ in range(8))
-    work = counter.get_total_flops()
-    print(
-        f"matrix products run at {rate / 1e9:.0f} GFLOP/s. An image's gradient is {work / 1e9:.0f} GFLOP,"
-    )
-    print(
-        f"so direct convolutions need at least {work / rate:.2f} s; Winograd and sparsity can go below that"
-    )
-    print(
-        f"the tuned and plain paths agree on {np.mean(np.sign(plain[0]) == np.sign(tuned[0])):.2%} of gradient signs"
-    )
+    work, agreement = counter.get_total_flops(), np.mean(np.sign(plain[0]) == np.sign(fast[0]))
+    print(f"a gradient is {work / 1e9:.0f} GFLOP; torch multiplies at {rate / 1e9:.0f} GFLOP/s")
+    print(f"{agreement:.2%} of the gradient's signs are those of the stock layers in float32")
 
 
 def main() -> None:
@@ -131,7 +125,7 @@ def main() -> None:
     }
     if not isinstance(baseline, PlainAutograd):
         tasks |= {"predict": lambda estimator: estimator.predict(x), "pgd": pgd}
-    _, tuned = (
+    _, fast = (
         estimator.loss_gradient(x, y) for estimator in (baseline, detector)
     )  # and warms both up
     for name in (name for name in tasks if name in args.tasks):
@@ -145,7 +139,7 @@ def main() -> None:
             f"{name:<14}{theirs:>9.2f} s{ours:>9.2f} s   {theirs / ours:.2f} times as fast ({each_turn})",
             flush=True,
         )
-    report_floor(detector, x, y, tuned)
+    report_floor(detector, x, y, fast)
     print(
         f"{args.model} against {type(baseline).__name__}, images {x.shape}, {describe_machine(detector)}"
     )
