@@ -73,6 +73,25 @@ def test_version_1_of_the_suite_gives_the_released_figures(run, make, squares):
     assert [member["chosen"] for member in suite["members"]] == [0, 0, 4, 0, 0, 0]
 
 
+VERSION_2 = {
+    "ap-descent:steps=59,early_stop=true": (0.524950, 59, 4),
+    "ap-descent:steps=20,random_start=true,early_stop=true": (0.513729, 20, 3),
+    "apgd:objective=ap,steps=20,early_stop=true": (0.559158, 20, 1),
+    **dict(list(VERSION_1.items())[3:]),
+}
+
+
+def test_version_2_of_the_suite_is_the_default_and_gives_its_figures(run, make, squares):
+    results = run("auto", make(device="cpu"), squares, limit=4, eps="1/255")
+    (suite,) = results["attacks"]
+    assert (suite["suite_version"], suite["metrics"]["AP"]) == ("v2", pytest.approx(0.513729, abs=1e-6))
+    assert [member["spec"] for member in suite["members"]] == list(VERSION_2)
+    for member in suite["members"]:
+        figures = member["metrics"]["AP"], member["gradients"] / 4, member["queries"] / 4
+        assert figures == pytest.approx(VERSION_2[member["spec"]], abs=1e-6), member["spec"]
+    assert suite["gradients"] <= 4 * 100 and "suite v2" in str(results)
+
+
 def test_version_1_of_the_suite_generates_the_released_images(make):
     detector = make(device="cpu")
     found = detector.predict(Auto(detector, 2 / 255, version=1).generate(*toy.batch(2)))

@@ -21,6 +21,14 @@ SUITES = {
         "square:queries=30",
         "noise",
     ),
+    2: (
+        "ap-descent:steps=59,early_stop=true",
+        "ap-descent:steps=20,random_start=true,early_stop=true",
+        "apgd:objective=ap,steps=20,early_stop=true",
+        "fgsm:objective=training",
+        "square:queries=30",
+        "noise",
+    ),
 }
 """Published figures cite a version. Any change to a member, or to how it works, makes a new one."""
 
@@ -37,7 +45,7 @@ class Auto(Batched, PixelAttack):
         >>> attacked = Auto(detector, eps=4 / 255).generate(x, y)
     """
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
 
     def members(self, estimator: RobustDetector) -> list[tuple[str, Attack]]:
         ball = self.ball
