@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -9,7 +10,6 @@ from pathlib import Path
 import pytest
 from robust_det import Adapter
 from robust_det.cli import main
-from robust_det.cli.arguments import parser
 from robust_det.data import discover
 from robust_det.data.labels import coco_names
 from robust_det.detectors import huggingface, registry, torchvision_base
@@ -71,7 +71,6 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_flag_is_documented():
-    commands = next(action for action in parser()._actions if action.dest == "command").choices.values()
-    flags = {flag for command in commands for flag in re.findall(r"--[a-z-]+", command.format_usage())}
-    assert flags <= set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "cli.md").read_text()))
+def test_the_reference_is_that_of_todays_code():
+    for path, text in runpy.run_path(str(ROOT / "scripts" / "reference.py"))["pages"]().items():
+        assert path.read_text("utf-8") == text, "run scripts/reference.py"

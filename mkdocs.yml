@@ -1,0 +1,40 @@
+site_name: robust_det
+theme: readthedocs
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]
+            docstring_options: { warnings: false }
+nav:
+  - index.md
+  - Guides:
+      - publish.md
+      - extend.md
+  - Manual:
+      - cli.md
+      - api.md
+      - art.md
+      - attacks.md
+      - models.md
+      - data.md
+      - intervals.md
+      - run-folder.md
+  - Measurements:
+      - strength.md
+      - performance.md
+  - Reference:
+      - flags.md
+      - names.md
+      - functions.md
+  - Maintainers:
+      - architecture.md
+      - contributing.md
