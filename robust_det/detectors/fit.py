@@ -1,4 +1,4 @@
-"""Trains the caller's model in place, for `RobustDetector.fit`."""
+"""The training step, for `RobustDetector.fit` and for `train`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,28 @@ from torch import Tensor, nn
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import derive_seed, seeded
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.family import Family, grouped_losses
+
+
+class TrainingLoss(nn.Module):
+    """A batch's mean loss, through the model itself. As a module, it suits DistributedDataParallel."""
+
+    def __init__(self, detector: Detector, half: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.model, self.detector, self.half_dtype = detector.adapter.model, detector, half
+
+    def forward(self, images: list[Tensor], targets: list[Instances], *draw: int) -> Tensor:
+        """`draw` seeds all that is random. Its first number alone seeds a defense."""
+        detector, half = self.detector, self.half_dtype
+        adapter, device = detector.adapter, detector.device
+        with seeded(derive_seed(detector.seed, *draw), device):
+            inputs = [detector.defend(image, draw[0]) for image in images]
+            with torch.autocast(device.type, half, enabled=half is not None):
+                if isinstance(adapter, Family) and len(images) > 1:
+                    losses = adapter.batch_losses(inputs, targets)
+                else:
+                    losses = grouped_losses(adapter, inputs, targets)
+        return torch.stack(list(map(detector.total, losses))).mean()
 
 
 def default_optimizer(model: nn.Module) -> torch.optim.Optimizer:
@@ -16,6 +38,12 @@ def default_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     if not weights:
         raise ValueError("the model has no weights to train; call model.requires_grad_(True) first")
     return torch.optim.AdamW(weights, lr=1e-4)
+
+
+def shuffled(count: int, seed: int, epoch: int) -> Tensor:
+    """An epoch's order."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, epoch))
+    return torch.randperm(count, generator=generator, device="cpu")
 
 
 def train_epoch(
@@ -28,21 +56,18 @@ def train_epoch(
     epoch: int,
 ) -> float:
     """One shuffled pass, returning the mean loss. A batch's gradient is summed up image by image."""
-    if any(weight.element_size() < 4 for weight in detector.adapter.model.parameters()):
+    model, device = detector.adapter.model, detector.device
+    if any(weight.element_size() < 4 for weight in model.parameters()):
         raise ValueError("fit needs weights in float32; call model.float() first")
-    generator = torch.Generator().manual_seed(derive_seed(detector.seed, epoch))
-    order = torch.randperm(len(images), generator=generator, device="cpu")
-    losses = []
-    with _trainable(detector.adapter.model, optimizer, detector.device):
-        for batch in order.split(batch_size):
+    loss_of, losses = TrainingLoss(detector), []
+    # One image gives no batch statistics worth having.
+    with trainable(model, device, freeze_batch_norm=True):
+        for batch in shuffled(len(images), detector.seed, epoch).split(batch_size):
             if drop_last and len(batch) < batch_size:
                 break
             optimizer.zero_grad()
             for index in batch.tolist():
-                with seeded(derive_seed(detector.seed, epoch, index), detector.device):
-                    image = detector.defend(images[index].to(detector.device), epoch)
-                    (terms,) = detector.adapter.losses([image], [targets[index]])
-                loss = detector.total(terms)
+                loss = loss_of([images[index].to(device)], [targets[index]], epoch, index)
                 if not loss.isfinite():
                     raise ValueError(
                         f"image {index}: the training loss is {loss.item()}; lower the learning rate"
@@ -50,26 +75,33 @@ def train_epoch(
                 (loss / len(batch)).backward()
                 losses.append(loss.item())
             optimizer.step()
+        optimizer.zero_grad()
     return sum(losses) / max(len(losses), 1)
 
 
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+
+
 @contextmanager
-def _trainable(
-    model: nn.Module, optimizer: torch.optim.Optimizer, device: torch.device
-) -> Iterator[None]:
+def kept_modes(model: nn.Module) -> Iterator[nn.Module]:
     modes = {module: module.training for module in model.modules()}
-    home = next(model.parameters()).device
-    model.to(device).train()
-    for module in modes:
-        # One image gives no batch statistics worth having.
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.eval()
     try:
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
+        yield model
     finally:
-        optimizer.zero_grad()
-        model.zero_grad()
-        model.to(home)
         for module, mode in modes.items():
             module.training = mode
+
+
+@contextmanager
+def trainable(model: nn.Module, device: torch.device, freeze_batch_norm: bool) -> Iterator[None]:
+    home = next(model.parameters()).device
+    with kept_modes(model), torch.inference_mode(False), torch.enable_grad():
+        model.to(device).train()
+        for module in batch_norms(model) if freeze_batch_norm else ():
+            module.eval()
+        try:
+            yield
+        finally:
+            model.zero_grad()
+            model.to(home)

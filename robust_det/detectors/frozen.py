@@ -46,6 +46,19 @@ class FrozenCopies:
             return self._cached[dtype]
 
 
+class LiveModel(FrozenCopies):
+    """No copy at all, for attacking a model between two updates. The caller sets its mode."""
+
+    def refresh(self) -> None:
+        pass
+
+    def stock(self) -> nn.Module:
+        return self._model
+
+    def fast(self, dtype: torch.dtype | None) -> nn.Module:
+        return self._model
+
+
 def _frozen_copy(model: nn.Module, device: torch.device) -> nn.Module:
     """In eval mode. Weights share the model's memory where they need no move or widening."""
 

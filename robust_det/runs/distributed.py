@@ -1,13 +1,14 @@
 """The processes that torchrun starts for one run. Alone, a process is a group of one."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
 
-from torch import distributed
+import torch
+from torch import Tensor, distributed, nn
 
 T = TypeVar("T")
 _PATIENCE = timedelta(days=7)  # a worker that is done waits for the slowest
@@ -15,7 +16,7 @@ _PATIENCE = timedelta(days=7)  # a worker that is done waits for the slowest
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Only Python objects travel, so it runs over gloo, also between GPUs."""
+    """Python objects travel over gloo, also between GPUs."""
 
     rank: int = 0
     size: int = 1
@@ -40,6 +41,35 @@ class ProcessGroup:
         if message[1] is not None:
             raise message[1]
         return message[0]
+
+    def gather(self, mine: T) -> list[T]:
+        """Every worker's value, by rank."""
+        values = [mine] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, mine, self.gloo)
+        return values
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """Set each, in place, to its mean over the workers."""
+        if self.size > 1 and tensors:
+            joined = nn.utils.parameters_to_vector(tensors).cpu()
+            distributed.all_reduce(joined, group=self.gloo)
+            means = (joined / self.size).to(tensors[0].device).split([*map(Tensor.numel, tensors)])
+            for tensor, mean in zip(tensors, means, strict=True):
+                tensor.copy_(mean.view_as(tensor))
+
+    def parallel(self, module: nn.Module, device: torch.device) -> nn.Module:
+        """The module, with its gradients averaged over the workers. Between GPUs that takes NCCL."""
+        if self.size == 1:
+            return module
+        peers = self.gloo
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            peers = distributed.new_group(backend="nccl")
+        # A mask head, or a pyramid level that a batch does not use, gets no gradient.
+        return nn.parallel.DistributedDataParallel(
+            module, process_group=peers, broadcast_buffers=False, find_unused_parameters=True
+        )
 
 
 def world_size() -> int:
