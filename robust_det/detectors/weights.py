@@ -16,7 +16,8 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from robust_det.core.download import download
 from robust_det.core.files import sha256
-from robust_det.detectors.family import first_conv
+from robust_det.detectors.family import Resizing, first_conv
+from robust_det.detectors.trained import Card, is_safetensors, read_safetensors
 
 State = dict[str, Tensor]
 
@@ -36,7 +37,7 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
     releases = get_model_weights(name).__members__
     published = releases.get(str(weights))
     path = Path(weights).expanduser() if published is None else _fetch(published)
-    state, names = read_checkpoint(path)
+    state, card = read_checkpoint(path)
     digest = sha256(path)
     release = next((r for r in releases.values() if digest.startswith(_hash_prefix(r))), None)
     try:
@@ -57,13 +58,27 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
             f"image_mean={mean} and image_std={std}. If yours differ, pass the module itself.",
             stacklevel=2,
         )
-    if release is not None:
-        names = release.meta["categories"]
+    set_sizes(model, card.resize or {})
+    names = card.classes if release is None else release.meta["categories"]
     return model, [None if each == "N/A" else each for each in names] if names else None
 
 
-def read_checkpoint(path: Path) -> tuple[State, list[str] | None]:
-    """The state dict inside the usual wrappings, and any class names stored beside it."""
+def set_sizes(model: Any, resizing: Resizing) -> nn.Module:
+    transform = model.transform
+    if "min_size" in resizing:
+        transform.min_size = (resizing["min_size"],)
+    transform.max_size = resizing.get("max_size", transform.max_size)
+    return model
+
+
+def read_checkpoint(path: Path) -> tuple[State, Card]:
+    """The state dict inside the usual wrappings, and what is stored beside it."""
+    state, card = read_safetensors(path) if is_safetensors(path) else _read_pickle(path)
+    prefixes = re.compile(r"^((module|model|_orig_mod)\.)+")
+    return {prefixes.sub("", str(key)): value for key, value in state.items()}, card
+
+
+def _read_pickle(path: Path) -> tuple[State, Card]:
     if not path.is_file():
         raise FileNotFoundError(
             f"there is no weights file {path}; check the path given as --weights"
@@ -91,9 +106,7 @@ def read_checkpoint(path: Path) -> tuple[State, list[str] | None]:
         raise ValueError(
             f"{path} holds no state dict; save one with torch.save(model.state_dict(), path)"
         )
-    prefixes = re.compile(r"^((module|model|_orig_mod)\.)+")
-    state = {prefixes.sub("", str(key)): value for key, value in stored.items()}
-    return state, names
+    return stored, Card(names)
 
 
 def _fetch(release: WeightsEnum) -> Path:
