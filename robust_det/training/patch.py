@@ -10,21 +10,20 @@ from pathlib import Path
 import msgspec
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from robust_det.attacks.base import Attack
 from robust_det.attacks.patch import Placement, save_patch
-from robust_det.core.files import replacing
 from robust_det.core.options import Count, NonNegative, Positive, check_fields
 from robust_det.core.randomness import derive_seed
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import match_classes
 from robust_det.data.truth import truth_document
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.fit import shuffled
 from robust_det.runs import provenance
-from robust_det.runs.folder import RunFolder, check_settings
-from robust_det.runs.identity import changes, deployment, identify
-from robust_det.runs.schema import Identity
+from robust_det.runs.folder import RunFolder
+from robust_det.runs.identity import deployment, identify
+from robust_det.training.checkpoint import Checkpoint, progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -67,22 +66,24 @@ class PatchTraining:
         patch = torch.full(shape, 0.5, device=detector.device, dtype=detector.dtype)
         optimizer = torch.optim.Adam([patch.requires_grad_()], self.learning_rate, maximize=True)
         with RunFolder(out).locked(), torch.enable_grad():
-            state = self._resumed(out, patch, optimizer)
-            done, total = state["step"], self.epochs * len(self.usable)
-            bar = {"initial": done, "unit": "step", "disable": not progress}
-            for step in tqdm(range(done, total), "training", total, **bar):
-                state["failed"] += not self._climb(patch, optimizer, self._gradient(patch, step))
-                state.update(step=step + 1, patch=patch.detach(), optimizer=optimizer.state_dict())
-                with replacing(out / "state.pt") as scratch, scratch.open("wb") as file:
-                    torch.save(state, file)
-                save_patch(patch, self.placement, out / "patch.png")
+            checkpoint = self._checkpoint(out)
+            state = _resumed(checkpoint, patch, optimizer)
+            total = self.epochs * len(self.usable)
+            with progress_bar(state["step"], total, "step", progress) as bar:
+                for step in range(state["step"], total):
+                    gradient = self._gradient(patch, step)
+                    state["failed"] += not self._climb(patch, optimizer, gradient)
+                    state |= {"step": step + 1, "optimizer": optimizer.state_dict()}
+                    checkpoint.save(state | {"patch": patch.detach()})
+                    save_patch(patch, self.placement, out / "patch.png")
+                    bar.update()
             save_patch(patch, self.placement, out / "patch.png")
         if state["failed"]:
             message = f"{state['failed']} of {state['step']} gradients were NaN or zero"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return out / "patch.png"
 
-    def _resumed(self, out: Path, patch: Tensor, optimizer: torch.optim.Optimizer) -> dict:
+    def _checkpoint(self, out: Path) -> Checkpoint:
         truth = truth_document(self.dataset, self.classes)
         settings = {
             **msgspec.to_builtins(provenance.model_settings(self.detector, self.objective)),
@@ -91,29 +92,11 @@ class PatchTraining:
             "placement": asdict(self.placement),
         }
         identity = identify(deployment(self.detector) | {"objective": self.aimed.objective})
-        hashes = {"code": identity.code, "values": identity.values}
-        if not (out / "state.pt").exists():
-            if (out / "patch.png").exists():
-                raise ValueError(
-                    f"{out} holds a patch.png but no training state; give another --out"
-                )
-            return {"settings": settings, "step": 0, "failed": 0, **hashes}
-        state = torch.load(out / "state.pt", map_location="cpu", weights_only=True)
-        check_settings(out, state["settings"], settings)
-        code, values, _ = changes(
-            Identity(state.get("code", {}), state.get("values", {})), identity
-        )
-        if changed := code + values:
-            raise ValueError(f"{changed[0]} has changed since {out} was begun; give another --out")
-        patch.data.copy_(state["patch"])
-        optimizer.load_state_dict(state["optimizer"])
-        return state
+        return Checkpoint(out, settings, identity)
 
     def _gradient(self, patch: Tensor, step: int) -> Tensor:
         seed, (epoch, position) = self.detector.seed, divmod(step, len(self.usable))
-        order = torch.Generator().manual_seed(derive_seed(seed, epoch))
-        shuffled = torch.randperm(len(self.usable), generator=order, device="cpu")
-        index = self.usable[shuffled[position]]
+        index = self.usable[shuffled(len(self.usable), seed, epoch)[position]]
         (target,) = self.detector.targets([self.dataset.objects(index, self.classes)])
         draws = torch.Generator(patch.device).manual_seed(derive_seed(seed, "patch", step))
         image = self.placement.paste(patch, self.dataset.image(index).to(patch), target, draws)
@@ -130,3 +113,15 @@ class PatchTraining:
         optimizer.step()
         patch.data.clamp_(0, 1)
         return True
+
+
+def _resumed(checkpoint: Checkpoint, patch: Tensor, optimizer: torch.optim.Optimizer) -> dict:
+    if (state := checkpoint.load()) is not None:
+        patch.data.copy_(state["patch"])
+        optimizer.load_state_dict(state["optimizer"])
+        return state
+    if (checkpoint.folder / "patch.png").exists():
+        raise ValueError(
+            f"{checkpoint.folder} holds a patch.png but no training state; give another --out"
+        )
+    return {"step": 0, "failed": 0}
