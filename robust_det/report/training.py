@@ -1,0 +1,84 @@
+"""A training's curves, as curves.csv and as training.html."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from matplotlib.ticker import MaxNLocator
+
+from robust_det.core.files import write_text
+from robust_det.core.specs import format_eps
+from robust_det.report.canvas import BLUE, GREY, ORANGE, VERMILLION, Canvas
+from robust_det.report.page import render
+from robust_det.report.tables import Cells, as_csv
+from robust_det.training.history import Epoch
+from robust_det.training.run import Account
+
+_SCORES = {"clean": (BLUE, "o"), "fgsm": (ORANGE, "s"), "pgd": (VERMILLION, "D")}
+
+
+def write_curves(folder: Path, account: Account) -> None:
+    records = [_record(epoch, epoch is account.kept) for epoch in account.epochs]
+    write_text(folder / "curves.csv", as_csv(records))
+    settings = account.settings
+    eps = settings.get("eps")
+    page = render(
+        "training.html",
+        account=account,
+        eps=format_eps(eps, str(settings["norm"])) if isinstance(eps, float) else None,
+        table=_table(account),
+        charts=dict(_charts(account)),
+    )
+    write_text(folder / "training.html", page)
+
+
+def _record(epoch: Epoch, kept: bool) -> dict[str, object]:
+    return {
+        "epoch": epoch.number,
+        "loss": epoch.loss,
+        "learning_rate": epoch.learning_rate,
+        "eps": epoch.eps,
+        "seconds": round(epoch.seconds, 3),
+        **{f"{name}_AP": getattr(epoch.scores, name, None) for name in _SCORES},
+        "failed_gradients": getattr(epoch.scores, "failed_gradients", None),
+        "kept": int(kept),
+    }
+
+
+def _table(account: Account) -> Cells:
+    names = list(_SCORES) * any(epoch.scores for epoch in account.epochs)
+    rows = []
+    for epoch in account.epochs:
+        marks = " (kept)" * (epoch is account.kept)
+        marks += " (FAULTY)" * bool(epoch.scores and epoch.scores.failed_gradients)
+        figures = [f"{100 * getattr(epoch.scores, n):.1f}" if epoch.scores else "" for n in names]
+        costs = f"{epoch.loss:.3f}", f"{epoch.learning_rate:.1e}", f"{epoch.seconds:.1f}"
+        rows.append([f"{epoch.number}{marks}", *figures, *costs])
+    header = ["epoch", *(f"AP {name}" for name in names), "loss", "learning rate", "seconds"]
+    return Cells(header, rows)
+
+
+def _charts(account: Account) -> Iterator[tuple[str, str]]:
+    if scored := [epoch for epoch in account.epochs if epoch.scores]:
+        curves = {name: [100 * getattr(e.scores, name) for e in scored] for name in _SCORES}
+        yield _chart("Validation AP", "AP (%)", scored, curves, account.kept)
+    losses = {"loss": [epoch.loss for epoch in account.epochs]}
+    yield _chart("Training loss", "loss", account.epochs, losses, account.kept)
+
+
+def _chart(
+    title: str, unit: str, epochs: Sequence[Epoch], curves: dict[str, list[float]], kept: Epoch
+) -> tuple[str, str]:
+    figure = Canvas(5, 3.4)
+    axes = figure.subplots()
+    numbers = [epoch.number for epoch in epochs]
+    for name, values in curves.items():
+        color, marker = _SCORES.get(name, (BLUE, "o"))
+        axes.plot(numbers, values, marker, ls="-", ms=4.5, color=color, label=name, clip_on=False)
+    axes.axvline(kept.number, color=GREY, linestyle=":", label="kept")
+    axes.set(title=title, xlabel="epoch", ylabel=unit, xlim=(0, None), ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return title, f"data:{figure.mime};base64,{base64.b64encode(figure.encoded(150)).decode()}"

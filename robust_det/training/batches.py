@@ -1,0 +1,107 @@
+"""The batches of a training run. Each follows from the seed and its number, so any can be made again."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision import tv_tensors
+from torchvision.ops import box_area
+from torchvision.transforms import v2
+
+from robust_det.core.instances import Instances
+from robust_det.core.randomness import derive_seed, seeded
+from robust_det.data.dataset import Dataset
+from robust_det.data.labels import ClassMatch
+from robust_det.detectors.detector import Detector
+from robust_det.detectors.fit import shuffled
+from robust_det.runs.distributed import ProcessGroup
+from robust_det.training.recipe import Recipe
+
+_LEAST_VISIBLE = 0.25  # of an object's area, for it to keep its label in a crop
+
+
+class TrainingBatch(NamedTuple):
+    number: int
+    images: list[Tensor]
+    targets: list[Instances]
+    attacked: list[int]  # the positions of the images that do not stay clean
+    seed: int
+
+
+@dataclass(frozen=True)
+class Batches:
+    """One worker's share of every batch. An epoch's last batch is filled up from its first."""
+
+    dataset: Dataset
+    classes: ClassMatch
+    detector: Detector
+    recipe: Recipe
+    group: ProcessGroup
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(len(self.dataset) / (self.recipe.batch_size * self.group.size))
+
+    def __len__(self) -> int:
+        return self.per_epoch * self.recipe.epochs
+
+    def rows(self, number: int) -> list[int]:
+        """The images of a batch, over all workers."""
+        epoch, position = divmod(number, self.per_epoch)
+        size = self.recipe.batch_size * self.group.size
+        order = shuffled(len(self.dataset), self.detector.seed, epoch)
+        return order[(position * size + torch.arange(size, device="cpu")) % len(order)].tolist()
+
+    def starting_at(self, first: int, loaders: int) -> Iterator[TrainingBatch]:
+        """Threads decode the next batch's files while this one is in use."""
+        with ThreadPoolExecutor(loaders) as pool:
+
+            def read(number: int) -> Iterator[tuple[int, Tensor]]:
+                rows = self.rows(number)[self.group.rank :: self.group.size]
+                return zip(rows, pool.map(self.dataset.image, rows), strict=True)
+
+            ahead = read(first)
+            for number in range(first, len(self)):
+                decoded, ahead = ahead, read(number + 1)
+                yield self._batch(number, list(decoded))
+
+    def _batch(self, number: int, decoded: list[tuple[int, Tensor]]) -> TrainingBatch:
+        detector, group = self.detector, self.group
+        images, targets, attacked = [], [], []
+        for position, (row, image) in enumerate(decoded):
+            objects = self.dataset.objects(row, self.classes).to(image.device, detector.dtype)
+            slot = position * group.size + group.rank
+            with seeded(derive_seed(detector.seed, "augment", number, slot)):
+                image, objects = augmented(image, objects, self.recipe.flip, self.recipe.crop)
+                attacked += [position] * bool(torch.rand(()) >= self.recipe.clean_share)
+            images.append(image.to(detector.device, detector.dtype))
+            targets.append(objects.to(detector.device, detector.dtype))
+        seed = derive_seed(detector.seed, "attack", number, group.rank)
+        return TrainingBatch(number, images, targets, attacked, seed)
+
+
+def augmented(
+    image: Tensor, objects: Instances, flip: str, crop: float
+) -> tuple[Tensor, Instances]:
+    """Flipped at random, and cropped from a padded copy at its own size.
+
+    No pixel is resampled, and the model resizes it by the same factor as the whole image. So a
+    perturbation of it is one that `evaluate` would allow.
+    """
+    height, width = image.shape[1:]
+    colour = (image.mean((1, 2)) * 255).round() / 255
+    padding = [round(crop * width), round(crop * height)]
+    steps = [
+        v2.RandomHorizontalFlip(0.5 * (flip != "none")),
+        v2.RandomVerticalFlip(0.5 * (flip == "both")),
+        v2.RandomCrop((height, width), padding, fill=colour.tolist()),
+    ]
+    boxes = tv_tensors.BoundingBoxes(objects.boxes, format="XYXY", canvas_size=(height, width))
+    image, boxes = v2.Compose(steps)(image, boxes)
+    boxes = boxes.as_subclass(Tensor)
+    visible = box_area(boxes) > _LEAST_VISIBLE * box_area(objects.boxes)
+    return image, Instances(boxes, objects.labels)[visible]

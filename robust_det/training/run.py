@@ -1,0 +1,219 @@
+"""A model's training from its first batch, or its checkpoint, to weights.safetensors."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from robust_det.core.specs import format_eps
+from robust_det.detectors.fit import trainable
+from robust_det.detectors.trained import Card, write_safetensors
+from robust_det.runs import provenance
+from robust_det.runs.distributed import ProcessGroup
+from robust_det.runs.folder import RunFolder
+from robust_det.training.batches import Batches, TrainingBatch
+from robust_det.training.checkpoint import Checkpoint, progress_bar
+from robust_det.training.history import Epoch, describe_epoch, kept_epoch, warnings_at
+from robust_det.training.preparation import Setup, state_digest
+from robust_det.training.trainer import Diverged, Trainer, channels_last
+
+logger = logging.getLogger(__name__)
+
+WEIGHTS = "weights.safetensors"
+_SAVE_EVERY = 300  # seconds, within an epoch
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds beside tensors. Every random draw follows from `batches`."""
+
+    batches: int = 0
+    loss_sum: float = 0.0  # of the epoch under way, as `seconds` is
+    seconds: float = 0.0
+    epochs: list[Epoch] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Account:
+    """What the page and the CSV show."""
+
+    epochs: list[Epoch]
+    kept: Epoch
+    settings: dict[str, object]
+    launch: dict[str, object]
+    notes: list[str]
+    warnings: list[str]
+
+
+class Training:
+    """Leaves the kept weights in the model. After an error it leaves those that it started from."""
+
+    def __init__(self, setup: Setup, out: Path, group: ProcessGroup, progress: bool) -> None:
+        self.setup, self.out, self.group = setup, out, group
+        self.recipe, self.model = setup.recipe, setup.detector.adapter.model
+        self.shown = progress and group.is_main
+        self.batches = Batches(setup.dataset, setup.classes, setup.detector, self.recipe, group)
+        settings = setup.settings | {"workers": group.size}
+        self.checkpoint = Checkpoint(out, settings, setup.identity())
+        self.progress = Progress()
+        self.kept: dict[str, Tensor] = {}
+
+    def run(self, loaders: int, report: Callable[[Account], None]) -> Path:
+        """`report` is called on the main process, whenever there is more to show."""
+        self.report, detector = report, self.setup.detector
+        with ExitStack() as held:
+            state = self.group.broadcast(lambda: self._begin(held))
+            held.enter_context(_undone_by_errors(self.model))
+            freeze = self.recipe.freeze_batch_norm
+            held.enter_context(trainable(self.model, detector.device, freeze))
+            held.enter_context(channels_last(detector))
+            self.trainer = Trainer(detector, self.recipe, self.group, len(self.batches))
+            if state is not None:
+                self._resume(state)
+            self._train(loaders)
+            self.model.load_state_dict(self.kept)
+        if self.shown:
+            logger.info("The weights are those of epoch %d.", self._kept_epoch().number)
+        return self.out / WEIGHTS
+
+    def _begin(self, held: ExitStack) -> dict | None:
+        folder = RunFolder(self.out)
+        held.enter_context(folder.locked())
+
+        def own_result(state: dict) -> list[str]:
+            """A model that this folder's run has trained may open the folder again."""
+            kept = state_digest(state.get("kept", {}))
+            return ["weights_sha256"] * (kept == self.setup.settings["weights_sha256"])
+
+        if (state := self.checkpoint.load(own_result)) is None:
+            folder.check_unused()
+        if self.shown:
+            logger.info("\n".join([*self.setup.notes, self._plan(), f"Writing to {self.out}"]))
+        for warning in self.setup.warnings:
+            logger.warning(warning)
+        return state
+
+    def _plan(self) -> str:
+        recipe = self.recipe
+        budget = f" at {format_eps(recipe.ball().eps, str(recipe.norm))}"
+        return (
+            f"Method {recipe.method}{budget * (recipe.method != 'plain')}: {len(self.batches)} "
+            f"batches of {recipe.batch_size * self.group.size} in {recipe.precision}, "
+            f"with a learning rate of up to {recipe.learning_rate:g}"
+        )
+
+    def _resume(self, state: dict) -> None:
+        self.progress = msgspec.convert(state["progress"], Progress)
+        self.kept = state["kept"]
+        self.trainer.load_state_dict(state["trainer"])
+        self.group.broadcast(self._publish)  # a kill may have come between the two writes
+
+    def _train(self, loaders: int) -> None:
+        progress, total = self.progress, len(self.batches)
+        with progress_bar(progress.batches, total, "batch", self.shown) as bar:
+            clock = time.perf_counter()
+            for batch in self.batches.starting_at(progress.batches, loaders):
+                with self._explained(batch):
+                    loss = self.trainer.learn(batch)
+                progress.batches += 1
+                progress.loss_sum += loss
+                progress.seconds += time.perf_counter() - clock
+                bar.set_postfix(epoch=len(progress.epochs) + 1, loss=f"{loss:.3f}", refresh=False)
+                bar.update()
+                if progress.batches % self.batches.per_epoch == 0:
+                    self._end_epoch()
+                elif (
+                    self.group.is_main and time.monotonic() > self.checkpoint.saved_at + _SAVE_EVERY
+                ):
+                    self._save()
+                clock = time.perf_counter()
+
+    def _end_epoch(self) -> None:
+        progress, recipe, validation = self.progress, self.recipe, self.setup.validation
+        number, last = len(progress.epochs) + 1, self.trainer.share_done(progress.batches - 1)
+        epoch = Epoch(
+            number,
+            loss=progress.loss_sum / self.batches.per_epoch,
+            learning_rate=recipe.rate(last),
+            eps=None if recipe.method == "plain" else recipe.ball(last).radius,
+            seconds=progress.seconds,
+        )
+        if validation and (number % recipe.val_every == 0 or number == recipe.epochs):
+            epoch.scores = validation.scores(self.setup.detector, self.group, self.shown)
+        progress.epochs.append(epoch)
+        progress.loss_sum = progress.seconds = 0.0
+        if self._kept_epoch() is epoch:
+            self.kept = _copy_of(self.model)
+        self.group.broadcast(self._save)
+        self.group.broadcast(self._publish)
+        if self.group.is_main:
+            with tqdm.external_write_mode():
+                if self.shown and epoch.scores:
+                    logger.info(describe_epoch(epoch))
+                for warning in warnings_at(progress.epochs, recipe.method):
+                    logger.warning(warning)
+
+    def _kept_epoch(self) -> Epoch:
+        return kept_epoch(self.progress.epochs, self.recipe.method)
+
+    def _save(self) -> None:
+        progress, trainer = msgspec.to_builtins(self.progress), self.trainer.state_dict()
+        self.checkpoint.save({"progress": progress, "trainer": trainer, "kept": self.kept})
+
+    def _publish(self) -> None:
+        """The files for people, all of which follow from the checkpoint."""
+        setup, epochs = self.setup, self.progress.epochs
+        if not epochs:
+            return
+        write_safetensors(self.out / WEIGHTS, self.kept, Card.of(setup.detector.adapter))
+        warnings = list(setup.warnings)
+        for count in range(1, len(epochs) + 1):
+            warnings += warnings_at(epochs[:count], self.recipe.method)
+        facts = provenance.launch_facts(setup.detector, workers=self.group.size)
+        launch = {"device": facts.device, "hardware": facts.hardware, **facts.versions}
+        settings = dict(self.checkpoint.settings)
+        self.report(Account(epochs, self._kept_epoch(), settings, launch, setup.notes, warnings))
+
+    @contextmanager
+    def _explained(self, batch: TrainingBatch) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"{self.setup.detector.device} has too little memory for {len(batch.images)} "
+                "images; lower --batch-size or --min-size"
+            ) from error
+        except Diverged as error:
+            samples = self.setup.dataset.samples
+            names = ", ".join(samples[row].name for row in self.batches.rows(batch.number))
+            mend = f"Lower --learning-rate from {self.recipe.learning_rate:g}, with a new --out."
+            if self.recipe.precision == "fp16":
+                mend += " Or use --precision bf16 or fp32, which have a wider range."
+            if not self.trainer.updates:
+                mend = "No update came before, so check the model's weights and those labels."
+            if self.checkpoint.path.exists():
+                mend += f" The last good checkpoint stays in {self.out}."
+            where = f"epoch {len(self.progress.epochs) + 1}, on {names}"
+            raise ValueError(f"training stopped in {where}: {error}. {mend}") from error
+
+
+def _copy_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: each.to("cpu", copy=True) for name, each in model.state_dict().items()}
+
+
+@contextmanager
+def _undone_by_errors(model: nn.Module) -> Iterator[None]:
+    """So that after an interruption in a notebook, the same cell resumes."""
+    start = _copy_of(model)
+    try:
+        yield
+    except BaseException:
+        model.load_state_dict(start)
+        raise
