@@ -62,7 +62,7 @@ class ProcessGroup:
         """The module, with its gradients averaged over the workers. Between GPUs that takes NCCL."""
         if self.size == 1:
             return module
-        peers = self.gloo
+        peers: object = self.gloo
         if device.type == "cuda":
             torch.cuda.set_device(device)
             peers = distributed.new_group(backend="nccl")

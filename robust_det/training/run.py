@@ -47,7 +47,7 @@ class Account:
     epochs: list[Epoch]
     kept: Epoch
     settings: dict[str, object]
-    launch: dict[str, object]
+    launch: dict[str, str]
     notes: list[str]
     warnings: list[str]
 
