@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from robust_det.version import __version__
 
 if TYPE_CHECKING:
-    from robust_det.api import evaluate, train_patch
+    from robust_det.api import evaluate, train, train_patch
     from robust_det.core.instances import Instances
     from robust_det.detectors import Adapter, Candidates, Detector, list_models
     from robust_det.detectors.conformance import check_adapter
@@ -24,6 +24,7 @@ __all__ = [
     "check_adapter",
     "evaluate",
     "list_models",
+    "train",
     "train_patch",
 ]
 
@@ -39,6 +40,7 @@ _HOMES = {
     "check_adapter": "detectors.conformance",
     "evaluate": "api",
     "list_models": "detectors",
+    "train": "api",
     "train_patch": "api",
 }
 

@@ -4,6 +4,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,18 +13,25 @@ from msgspec.structs import fields
 from robust_det.attacks.patch import Placement
 from robust_det.core import defaults
 from robust_det.core.messages import shown
-from robust_det.core.options import Natural, check_value
+from robust_det.core.options import Natural, check_value, parameters
 from robust_det.core.specs import parse_eps, parse_norm
-from robust_det.data.discover import as_dataset
+from robust_det.data.dataset import Dataset
+from robust_det.data.discover import as_dataset, load_dataset, split_of
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
+from robust_det.estimator.art_estimator import note_weights
 from robust_det.evaluation.launch import Launch
 from robust_det.evaluation.plan import Plan
 from robust_det.report.results import Results, rebuild
-from robust_det.runs.distributed import world_size
+from robust_det.report.training import write_curves
+from robust_det.runs.distributed import joined, world_size
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.schema import AttackSettings
+from robust_det.training import defaults as usual
 from robust_det.training.patch import PatchTraining
+from robust_det.training.preparation import prepare
+from robust_det.training.recipe import Recipe
+from robust_det.training.run import Training
 
 logger = logging.getLogger(__name__)
 
@@ -116,6 +124,85 @@ def evaluate(
 
 @torch.inference_mode(False)
 @shown()
+def train(
+    detector: RobustDetector | Detector,
+    data: object,
+    *,
+    out: str | Path | None = None,
+    method: str = usual.METHOD,
+    eps: float | str = usual.EPS,
+    norm: str | float = defaults.NORM,
+    epochs: int = usual.EPOCHS,
+    batch_size: int = usual.BATCH_SIZE,
+    replays: int = usual.REPLAYS,
+    steps: int = usual.STEPS,
+    objective: object = usual.OBJECTIVE,
+    clean_share: float = usual.CLEAN_SHARE,
+    eps_warm_up: float = usual.EPS_WARM_UP,
+    learning_rate: float | None = None,
+    backbone_factor: float = usual.BACKBONE_FACTOR,
+    weight_decay: float = usual.WEIGHT_DECAY,
+    freeze_batch_norm: bool = False,
+    flip: str = usual.FLIP,
+    crop: float = usual.CROP,
+    precision: str = usual.PRECISION,
+    val: object = None,
+    val_every: int = usual.VAL_EVERY,
+    label_map: Mapping[str, str | None] | None = None,
+    data_classes: Sequence[str | None] | None = None,
+    loaders: int = usual.LOADERS,
+    progress: bool = True,
+) -> Path:
+    """Train the model in place, and return its weights.safetensors. With the same `out`, it resumes.
+
+    Args:
+        detector: its head is replaced if it lacks a class of the data.
+        data, label_map, data_classes, progress: as for `evaluate`. Of a data.yaml, the split train.
+        out: the folder for the weights and the curves; by default a new one under runs/.
+        method: "free" replays each batch, and one backward pass steps both the weights and the
+            perturbation. "pgd" attacks each batch before its update. "plain" attacks nothing.
+        eps, norm: the budget, on the stored image's pixels in [0, 1].
+        epochs: passes over the data.
+        batch_size: images for each update, on each worker.
+        replays: for "free", the updates on each batch.
+        steps, objective: for "pgd", of the inner attack.
+        clean_share: the share of images that stay clean.
+        eps_warm_up: the share of the run over which eps rises from 0.
+        learning_rate: AdamW's peak; by default 1e-4 to 1e-3, by the model's size.
+        backbone_factor: the backbone's share of that rate.
+        weight_decay: of AdamW. Biases and norms have none.
+        freeze_batch_norm: keep batch norm's statistics as they are.
+        flip: random flips: "horizontal", "both" or "none".
+        crop: the largest shift of a random crop, as a share of the image's side.
+        precision: of the passes: "auto", "fp32", "bf16" or "fp16". Weights stay in float32.
+        val: held-out data, by which the best epoch is kept. Of a data.yaml, the split val.
+        val_every: epochs between two validations.
+        loaders: threads that decode images ahead.
+
+    Example:
+        >>> detector = RobustDetector("fasterrcnn_resnet50_fpn")
+        >>> weights = train(detector, "train.json", eps="4/255", val="val.json", out="hardened")
+        >>> evaluate(detector, "test.json", attacks="auto", eps="4/255")
+    """
+    given = locals()
+    recipe = Recipe(**{name: given[name] for name in parameters(Recipe)})
+    recipe.warn_of_idle(validates=val is not None)
+    loaders = check_value(loaders, Natural, "train: loaders") or 1
+    if out is None and world_size() > 1:
+        raise ValueError("several workers need one folder that all can reach; give it as --out")
+    dataset = _split(data, "train", data_classes)
+    held_out = None if val is None else _split(val, "val", data_classes)
+    setup = prepare(_pinned(detector), dataset, held_out, label_map, recipe)
+    folder = Path(out).expanduser() if out else _new_folder()
+    with joined() as group:
+        path = Training(setup, folder, group, progress).run(loaders, partial(write_curves, folder))
+    if isinstance(detector, RobustDetector):
+        note_weights(detector, path)
+    return path
+
+
+@torch.inference_mode(False)
+@shown()
 def train_patch(
     detector: RobustDetector | Detector,
     data: object = None,
@@ -152,6 +239,11 @@ def train_patch(
     recipe = Placement(scale, at), size, epochs, learning_rate, smoothness, objective
     training = PatchTraining(detector, dataset, label_map, *recipe)
     return training.run(Path(out).expanduser() if out else _new_folder(), progress)
+
+
+def _split(data: object, name: str, data_classes: Sequence[str | None] | None) -> Dataset:
+    split = split_of(data, name)
+    return as_dataset(load_dataset(str(data), split=split) if split else data, None, data_classes)
 
 
 def _pinned(detector: object) -> Detector:

@@ -196,10 +196,10 @@ def ascend(
     detector: Detector,
     spaces: Sequence[Space],
     schedule: Schedule,
-    judge: Judge = by_detections,
+    judge: Judge | None = by_detections,
     objective_at: Callable[[float], Objective] | None = None,
 ) -> list[tuple[Outcome, Tensor]]:
-    """Each image's best iterate, and its point.
+    """Each image's best iterate, and its point. Without a judge it is the last, and has no trace.
 
     `objective_at` gives an objective that changes as a run goes from 0 to 1.
     """
@@ -218,8 +218,12 @@ def ascend(
                     aimed = replace(detector, objective=objective_at(progress))
                 images, targets = search.render()
                 climbs = index < schedule.steps
-                step = aimed.step_batch(images, targets, detections=True, gradient=climbs)
-                search.judge(step, judge(step, targets, search.targets))
+                if judge is None and not climbs:
+                    ends = unstack(search.point.detach(), search.shapes)
+                    return list(zip(map(Outcome, images.each()), ends, strict=True))
+                step = aimed.step_batch(images, targets, judge is not None, gradient=climbs)
+                if judge is not None:
+                    search.judge(step, judge(step, targets, search.targets))
                 search.climbed.append(climbs)
                 if climbs:
                     search.health.append(gradient_health(step, targets))

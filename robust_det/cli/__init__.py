@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from robust_det.cli import commands
+from robust_det.cli import commands, training
 from robust_det.cli.arguments import parser
 from robust_det.core.messages import shown
 
@@ -25,9 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal lacks must not cost the table.
         sys.stdout.reconfigure(errors="backslashreplace")
-    resume = _RESUME if command in ("evaluate", "patch") else ""
+    resume = _RESUME if command in ("evaluate", "patch", "train") else ""
     try:
-        return getattr(commands, command)(flags, shlex.join(["robust-det", *argv]))
+        run = training.train if command == "train" else getattr(commands, command)
+        return run(flags, shlex.join(["robust-det", *argv]))
     except KeyboardInterrupt:
         logger.error("\nInterrupted. %s", resume)
         return _INTERRUPTED

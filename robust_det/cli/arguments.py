@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 
+from robust_det.cli import training
 from robust_det.core import defaults
 from robust_det.core.registry import ATTACKS, DEFENSES, OBJECTIVES, READERS
 from robust_det.core.specs import parse_number
@@ -19,6 +20,7 @@ def parser() -> argparse.ArgumentParser:
     for name, summary, *sections in (
         ("evaluate", "score a model, clean and attacked", _model, _data, _attack, _scoring, _run),
         ("score", "COCO's 12 figures for a COCO results file", _data, _scoring, _score),
+        ("train", "harden a model by adversarial training", _model, _data, *training.SECTIONS),
         ("patch", "train one universal patch on a data set", _model, _data, _patch),
         ("report", "rebuild a run's report, compare runs, or export their table", _report),
         ("models", "list the models that can be named"),
@@ -28,6 +30,7 @@ def parser() -> argparse.ArgumentParser:
             help=summary,
             description=summary,
             allow_abbrev=False,
+            conflict_handler="resolve",
             argument_default=argparse.SUPPRESS,
         )
         for section in sections:

@@ -69,6 +69,15 @@ def load_dataset(
     return read_folder(path, limit)
 
 
+def split_of(data: object, split: str) -> str | None:
+    """`split` where `data` names a file or folder that has several, and else None."""
+    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+    if path is None or not path.exists():
+        return None
+    reader = _labels_in(path)[0] if path.is_dir() else _reader_of(path)
+    return split if reader and reader.has_splits else None
+
+
 def as_dataset(
     data: object, limit: int | None = None, data_classes: Sequence[str | None] | None = None
 ) -> Dataset:

@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from robust_det.core.instances import Instances
 from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.batching import grouped
+from robust_det.detectors.heads import Relabelling
 
 Names = Sequence[str | None]
 Weights = str | Path | None
+Losses = list[dict[str, Tensor]]
+Resizing = dict[str, Any]
 
 
 class ModelInfo(NamedTuple):
@@ -44,6 +49,8 @@ class Family(Adapter):
     """Where two families accept a name or a module, the higher one gets it."""
     may_skip_zero = False
     """Whether label 0 is scored, but left unused by convention."""
+    highest_learning_rate = 1e-3
+    """Of AdamW, when `train` chooses one."""
 
     @classmethod
     def listed(cls) -> list[ModelInfo]:
@@ -63,6 +70,23 @@ class Family(Adapter):
         """By default, whether the model's class or one of its bases comes from `library`."""
         return any(kind.__module__.split(".")[0] == cls.library for kind in type(model).__mro__)
 
+    def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> Losses:
+        """Terms whose mean is a training batch's loss. Its images may have any sizes."""
+        return grouped_losses(self, images, targets)
+
+    def replace_head(self, change: Relabelling) -> None:
+        """Give the model, in place, an output for each of the new labels."""
+        raise NotImplementedError
+
+    @property
+    def resizing(self) -> Resizing:
+        """How it resizes, in its library's terms. It is saved with trained weights."""
+        return {}
+
+    def resized(self, resizing: Resizing) -> object:
+        """What `load` gives, changed in place to resize so. Keys may be missing."""
+        return self.model
+
     def resized_size(self, height: int, width: int) -> tuple[int, int]:
         """The size that `resize` gives, without touching a pixel."""
         skipped = "resize" in vars(self)  # the resized threat model puts the identity there
@@ -70,6 +94,14 @@ class Family(Adapter):
 
     def _resized_size(self, height: int, width: int) -> tuple[int, int]:
         return height, width
+
+
+def grouped_losses(adapter: Adapter, images: list[Tensor], targets: list[Instances]) -> Losses:
+    """Each image's losses, from as few batches as the adapter allows."""
+    losses: Losses = []
+    for rows in grouped(adapter.batch_key(*image.shape[1:]) for image in images):
+        losses += adapter.losses([images[i] for i in rows], [targets[i] for i in rows])
+    return losses
 
 
 def first_conv(network: nn.Module) -> nn.Conv2d | None:

@@ -21,8 +21,11 @@ from torchvision.ops import box_convert
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
+from robust_det.core.padded import stack
 from robust_det.core.registry import FAMILIES
+from robust_det.detectors.batching import grouped
 from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
+from robust_det.detectors.heads import Relabelling, relabel_transformer
 from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import constant, luma, normalize, resize, scale_boxes
 
@@ -43,6 +46,7 @@ class _KeepAttached(TorchFunctionMode):
 @FAMILIES.register("huggingface")
 class HuggingFaceAdapter(Family):
     library, needs = "transformers", "the hf extra"
+    highest_learning_rate = 1e-4
     priority = -1  # it takes any id, folder or model that no other family wants
     # One example of each architecture; any other id or folder of these works too.
     names = (
@@ -61,7 +65,7 @@ class HuggingFaceAdapter(Family):
     @classmethod
     def load(cls, name: str, weights: Weights) -> tuple[object, None]:
         if weights != "DEFAULT":
-            raise ValueError(f"{name} brings its own weights; drop --weights")
+            raise ValueError(f"{name} brings its own weights; drop --weights, or give .safetensors")
         return load(name), None
 
     def __init__(self, model: Any, options: Options) -> None:
@@ -123,10 +127,32 @@ class HuggingFaceAdapter(Family):
         # One image at a time, because the library normalises by the box count of the whole batch.
         return [self._loss(*pair) for pair in zip(images, targets, strict=True)]
 
-    def _loss(self, image: Tensor, target: Instances) -> dict[str, Tensor]:
+    def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict]:
+        """One pass, or for a model that takes no mask of the padding, one for each size."""
+        masks = "pixel_mask" in inspect.signature(self.model.forward).parameters
+        losses = []
+        for rows in grouped(masks or self.batch_key(*image.shape[1:]) for image in images):
+            labels = [self._labels(images[row], targets[row]) for row in rows]
+            outputs = self.model(**self._inputs([images[row] for row in rows]), labels=labels)
+            losses += [{"loss": outputs.loss}] * len(rows)
+        return losses
+
+    def replace_head(self, change: Relabelling) -> None:
+        relabel_transformer(self.model, change)
+
+    @property
+    def resizing(self) -> dict:
+        return {"size": _sides(self.processor.size), "pad_size": _canvas_of(self.processor) or None}
+
+    def resized(self, resizing: dict) -> object:
+        return self.model, type(self.processor).from_dict(self.processor.to_dict() | resizing)
+
+    def _labels(self, image: Tensor, target: Instances) -> dict[str, Tensor]:
         corners = scale_boxes(target.boxes, self._extent(*image.shape[1:]), (1, 1))
-        labels = {"class_labels": target.labels, "boxes": box_convert(corners, "xyxy", "cxcywh")}
-        outputs = self.model(**self._inputs([image]), labels=[labels])
+        return {"class_labels": target.labels, "boxes": box_convert(corners, "xyxy", "cxcywh")}
+
+    def _loss(self, image: Tensor, target: Instances) -> dict[str, Tensor]:
+        outputs = self.model(**self._inputs([image]), labels=[self._labels(image, target)])
         reported = outputs.loss_dict
         terms = {name: value for name, value in reported.items() if name.startswith("loss")}
         weighted = {name: value * self._weight(name) for name, value in terms.items()}
@@ -142,9 +168,9 @@ class HuggingFaceAdapter(Family):
 
     def _inputs(self, images: list[Tensor]) -> dict[str, Tensor]:
         pixels, masks = zip(*map(self._prepare, images), strict=True)
-        inputs = {"pixel_values": torch.stack(pixels)}
+        inputs = {"pixel_values": stack(pixels)}
         if "pixel_mask" in inspect.signature(self.model.forward).parameters:
-            inputs["pixel_mask"] = torch.stack(masks)
+            inputs["pixel_mask"] = stack(masks)
         return inputs
 
     def _prepare(self, image: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, InstanceBatch, take, unbind
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.boxes import Sizes, anchors_of, clip, decode, rescale, suppressed
+from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
     at_least_float32,
@@ -58,6 +59,11 @@ class RetinaNetAdapter(TorchvisionAdapter):
         batch = self._inputs(images)
         heads = self._heads(batch, stock=True).each()
         return list(map(self._loss, heads, resized_targets(targets, images, batch)))
+
+    def replace_head(self, change: Relabelling) -> None:
+        head = self.model.head.classification_head
+        change.apply([head.cls_logits])
+        head.num_classes = len(change.sources)
 
     def _bypassed(self) -> list[Callable]:
         return [self.model.postprocess_detections, self.model.anchor_generator.forward]
@@ -145,6 +151,11 @@ class SSDAdapter(RetinaNetAdapter):
     @property
     def labels(self) -> range:
         return range(1, self.model.head.classification_head.num_columns)
+
+    def replace_head(self, change: Relabelling) -> None:
+        head = self.model.head.classification_head
+        change.apply(list(level.modules())[-1] for level in head.module_list)
+        head.num_columns = len(change.sources)
 
     def _shortlist(self, logits: Tensor, per_level: list[int]) -> tuple[Tensor, Tensor]:
         """Each class's best rows."""

@@ -1,6 +1,7 @@
 """From a name, a file or a module to its adapter."""
 
 import copy
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -9,6 +10,7 @@ from robust_det.core.registry import FAMILIES, did_you_mean
 from robust_det.core.specs import is_reference, resolve_reference
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.family import Family, ModelInfo, Names, Options, Weights, warn_ignored
+from robust_det.detectors.trained import fill, is_safetensors
 
 
 def list_models() -> list[ModelInfo]:
@@ -102,9 +104,16 @@ def _families() -> list[type[Family]]:
 
 
 def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
+    shaped_by_file = any(
+        name in each.names for each in _families() if each.library == "torchvision"
+    )
+    if is_safetensors(weights) and not shaped_by_file:
+        start, names = _load(name, None if name.endswith(".yaml") else "DEFAULT")
+        filled, stored = fill(Path(str(weights)).expanduser(), partial(_adapt, start, None, None))
+        return filled, stored or names
     if is_reference(name):
         if weights != "DEFAULT":
-            raise ValueError(f"{name} brings its own weights; drop --weights")
+            raise ValueError(f"{name} brings its own weights; drop --weights, or give .safetensors")
         return resolve_reference(name)(), None
     for family in _families():
         if family.loads(name, weights):

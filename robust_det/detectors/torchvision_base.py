@@ -18,9 +18,11 @@ from robust_det.core.padded import CandidateBatch, ImageBatch
 from robust_det.detectors.boxes import Sizes
 from robust_det.detectors.family import (
     Family,
+    Losses,
     ModelInfo,
     Names,
     Options,
+    Resizing,
     Weights,
     takes_grey,
     warn_ignored,
@@ -32,7 +34,7 @@ from robust_det.detectors.transform import (
     round_up,
     scale_boxes,
 )
-from robust_det.detectors.weights import build
+from robust_det.detectors.weights import build, set_sizes
 
 
 def named(pattern: str) -> tuple[str, ...]:
@@ -118,6 +120,16 @@ class TorchvisionAdapter(Family):
     def batch_key(self, height: int, width: int) -> Hashable:
         divisor = self.model.transform.size_divisible
         return tuple(round_up(side, divisor) for side in self.resized_size(height, width))
+
+    def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> Losses:
+        return self.losses(images, targets)  # which pads to the largest, as torchvision trains
+
+    @property
+    def resizing(self) -> Resizing:
+        return {"min_size": self.transform.min_size, "max_size": self.transform.max_size}
+
+    def resized(self, resizing: Resizing) -> object:
+        return set_sizes(self.model, resizing)
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         levels = self._features(self._inputs(images)).values()

@@ -18,6 +18,7 @@ from robust_det.core.padded import CandidateBatch, InstanceBatch, unstack
 from robust_det.core.randomness import kept_torch_state
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.boxes import Sizes, clip, decode, rescale, suppressed, wide_enough
+from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.regions import FirstStage, FollowRegions, pool_regions
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
@@ -79,6 +80,16 @@ class TwoStageAdapter(TorchvisionAdapter):
                 outputs, samples, rpn_losses, strict=True
             )
         ]
+
+    def replace_head(self, change: Relabelling) -> None:
+        heads = self.model.roi_heads
+        if not hasattr(heads.box_predictor, "cls_score"):
+            raise NotImplementedError
+        change.apply([heads.box_predictor.cls_score])
+        change.apply([heads.box_predictor.bbox_pred], each=4)
+        masks = getattr(heads.mask_predictor, "mask_fcn_logits", None)
+        if masks is not None and masks.out_channels == change.old_count:
+            change.apply([masks])
 
     def _bypassed(self) -> list[Callable]:
         rpn, heads = self.model.rpn, self.model.roi_heads

@@ -13,8 +13,10 @@ from torchvision.ops import box_convert, clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
+from robust_det.core.padded import stack
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
+from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import constant, luma, resize, round_up, scale_boxes
 
@@ -112,27 +114,51 @@ class YoloAdapter(Family):
         return torch.cat([boxes, raw["scores"].sigmoid()], 1)
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
+        criterion = self._criterion()
+        return [self._loss(criterion, [x], [y]) for x, y in zip(images, targets, strict=True)]
+
+    def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict]:
+        return [self._loss(self._criterion(), images, targets)]
+
+    def replace_head(self, change: Relabelling) -> None:
+        head = self.model.model[-1]
+        branches = [*head.cv3, *(getattr(head, "one2one_cv3", None) or ())]
+        change.apply(branch[-1] for branch in branches)
+        head.no += len(change.names) - head.nc
+        head.nc, self.model.names = len(change.names), dict(enumerate(change.names))
+
+    @property
+    def resizing(self) -> dict:
+        return {"imgsz": self._size}
+
+    def resized(self, resizing: dict) -> object:
+        self.model.args = self._arguments() | resizing
+        return self.model
+
+    def _criterion(self) -> Callable:
         from ultralytics.cfg import get_cfg
 
         model = copy.copy(self.model)
         gains = {k: gain for k, gain in self._arguments().items() if k in ("box", "cls", "dfl")}
         model.args = get_cfg(overrides=gains)
-        criterion = model.init_criterion()
-        return [self._loss(criterion, *pair) for pair in zip(images, targets, strict=True)]
+        return model.init_criterion()
 
-    def _loss(self, criterion: Callable, image: Tensor, target: Instances) -> dict[str, Tensor]:
-        boxed, size, offset = self._letterbox(image)
-        boxes = scale_boxes(target.boxes, image.shape[1:], size) + offset
-        fractions = scale_boxes(boxes, boxed.shape[1:], (1, 1))
+    def _loss(self, criterion: Callable, images: list[Tensor], targets: list[Instances]) -> dict:
+        boxed, sizes, offsets = zip(*map(self._letterbox, images), strict=True)
+        pixels, rows = stack(boxed, _GREY), zip(images, targets, sizes, offsets, strict=True)
+        boxes = [scale_boxes(y.boxes, x.shape[1:], size) + offset for x, y, size, offset in rows]
+        fractions = scale_boxes(torch.cat(boxes), pixels.shape[2:], (1, 1))
         batch = {
-            "batch_idx": boxes.new_zeros(len(boxes)),
-            "cls": target.labels.to(boxes.dtype),
+            "batch_idx": torch.cat(
+                [each.new_full((len(each),), i) for i, each in enumerate(boxes)]
+            ),
+            "cls": torch.cat([target.labels for target in targets]).to(fractions.dtype),
             "bboxes": box_convert(fractions, "xyxy", "cxcywh"),
         }
-        outputs = self.model(boxed[None])
+        outputs = self.model(pixels)
         raw = outputs[1] if isinstance(outputs, tuple) else outputs  # training mode decodes nothing
-        with torch.autocast(image.device.type, enabled=False):
-            terms = criterion(_widened(raw), batch)[0]
+        with torch.autocast(pixels.device.type, enabled=False):
+            terms = criterion(_widened(raw), batch)[0] / len(images)
         return dict(zip(self.loss_names, terms, strict=True))
 
     def _arguments(self) -> dict:
@@ -208,4 +234,6 @@ def load(name: str, random: bool) -> nn.Module:
             "name the architecture with --model and give the file with --weights."
         ) from error
     model.args = checkpoint.get("train_args") or {}
+    for key, weight in model.named_parameters():  # a finished checkpoint has all of them frozen
+        weight.requires_grad_(".dfl." not in key)
     return model

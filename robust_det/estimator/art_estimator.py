@@ -301,6 +301,13 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         _ = self.detector  # which checks the rest
 
 
+def note_weights(estimator: RobustDetector, path: Path) -> None:
+    """After training, reports must not name the weights that the model started from."""
+    estimator._bare = replace(
+        estimator._bare, about={**estimator._bare.about, "weights": str(path)}
+    )
+
+
 def warn_of_ignored(keywords: Mapping[str, object], call: str) -> None:
     if ignored := sorted(keywords.keys() - _ART_KEYWORDS):
         warnings.warn(f"{call} has no option {', '.join(ignored)}, and ignores it", stacklevel=3)
