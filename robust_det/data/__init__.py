@@ -1,4 +1,4 @@
-"""Readers for COCO, Pascal VOC, YOLO and CSV data sets, and for folders of unlabelled images."""
+"""A reader for each label format, and for folders of unlabelled images."""
 
 from robust_det.data.coco import read_coco
 from robust_det.data.dataset import Dataset, Sample

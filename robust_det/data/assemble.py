@@ -1,10 +1,7 @@
 """Checks and mends what a reader parsed, the same way for every format."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -12,137 +9,81 @@ from tqdm.auto import tqdm
 from robust_det.core.instances import from_xywh, to_xywh
 from robust_det.data.dataset import Dataset, Sample, first
 from robust_det.data.images import SUFFIXES, files_under, inspect_image
-from robust_det.data.locate import Locator
-from robust_det.data.text import counted, identity
-
-Size = tuple[int, int]  # width, height
+from robust_det.data.locate import MOVED
+from robust_det.data.reader import EVERY_CLASS, Entry, Parsed, Request, Size
+from robust_det.data.text import counted
 
 _EDGE_SLACK = 0.05  # pixels; exports round each number on its own
-_LARGEST_FRACTION = 1.5  # a box may pass the edge
 _SHOWN = 5
 
 
-class Reader:
-    """A format, as `load_dataset` finds it. Register a subclass with `READERS`.
-
-    Example:
-        >>> @READERS.register("mine")
-        ... class Mine(Reader):
-        ...     suffixes, marks = (".mine",), ()
-        ...     read = staticmethod(read_mine)  # takes path, images, limit, with_images
-    """
-
-    read: ClassVar[Callable[..., Dataset]]
-    suffixes: ClassVar[tuple[str, ...]]
-    marks: ClassVar[tuple[str, ...]]
-    """Patterns that all occur in such a file, by which it is known in a folder."""
-    precedence: ClassVar[int] = 0
-    """Of several formats in one folder, the lowest is read."""
-    file_per_image: ClassVar[bool] = False
-    has_splits: ClassVar[bool] = False
+class _UnreadableError(ValueError):
+    """An image that is not there, or does not decode."""
 
 
-class Box(NamedTuple):
-    x: float
-    y: float
-    width: float
-    height: float
-    category: int
-    crowd: bool = False
-    area: float | None = None
-
-    @property
-    def is_speck(self) -> bool:
-        """Whether, in pixels, it would be no more than the image's first one."""
-        return max(map(abs, self[:4])) <= _LARGEST_FRACTION
-
-    @property
-    def is_fraction(self) -> bool:
-        """Not 0, 0, 1, 1, which is also a usual stand-in for no box."""
-        return self.is_speck and any(value % 1 for value in self[:4])
-
-
-@dataclass(slots=True)
-class Entry:
-    """An image as its label file states it."""
-
-    id: int | str
-    name: str
-    size: Size | None = None
-    boxes: list[Box] = field(default_factory=list)
-    path: Path | None = None
-    relative: bool = False  # the boxes are fractions of the image
-    upright: bool = True
-
-
-class Classes:
-    """Numbers class names in the order met, merging those that differ only in case or spacing."""
-
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        """`names` are numbered alphabetically, for the formats that have no list of classes."""
-        self.names: list[str] = []
-        self._indices: dict[str, int] = {}
-        for name in sorted(set(names), key=lambda name: (name.casefold(), name)):
-            self.index(name)
-
-    def index(self, name: str) -> int:
-        name = " ".join(name.split())
-        index = self._indices.setdefault(name.casefold(), len(self.names))
-        if index == len(self.names):
-            self.names.append(name)
-        return index
-
-    def ids_from_one(self) -> dict[int | str, int]:
-        return {index + 1: index for index in range(len(self.names))}
-
-
-def image_ids(stems: Sequence[str], otherwise: Sequence[str]) -> Sequence[int | str]:
-    """For the formats without ids: the files' stems, where those all differ."""
-    ids = [identity(stem) for stem in stems]
-    return ids if len(set(ids)) == len(ids) else otherwise
-
-
-def note_unlisted(dataset: Dataset, note: str) -> None:
-    """Count the images that lie among the data set's, but are not in it."""
-    used = {sample.path for sample in dataset.samples if sample.path}
-    homes = {path.parent for path in used}
-    beside = {path for home in homes for path in files_under(home, SUFFIXES, depth=0)}
-    dataset.notes += Counter({note: len(beside - used)})
-
-
-def assemble(
-    source: Path,
-    entries: list[Entry],
-    classes: list[str],
-    category_ids: dict[int | str, int],
-    notes: Counter[str],
-    locator: Locator | None,
-    limit: int | None = None,
-) -> Dataset:
-    """Without a locator the images are not looked for, which is enough for scoring detections."""
+def assemble(parsed: Parsed, request: Request) -> Dataset:
+    """Without `with_images`, an image is opened only where its size is needed."""
+    source, entries, notes = parsed.source, parsed.entries, parsed.notes
     if not entries:
         raise ValueError(f"{source} holds no images; check the path")
-    chosen = first(entries, limit)
+    chosen = first(entries, request.limit)
     if _are_fractions(source, entries):
         for entry in chosen:
             entry.relative = True
             notes["boxes given as fractions of the image, scaled to pixels"] += len(entry.boxes)
-    if locator is not None:
-        locator.locate([entry.name for entry in entries if entry.path is None])
-    samples, problems = [], []
+    opens = request.with_images or any(each.relative and not each.size for each in chosen)
+    if opens and parsed.locator:
+        parsed.locator.locate([entry.name for entry in entries if entry.path is None])
+    samples, skipped, problems = [], [], list[ValueError]()
     for entry in tqdm(chosen, "checking images", unit="image", delay=3, leave=False, disable=None):
         try:
-            if locator is not None:
-                _check_image(entry, locator, notes)
-            samples.append(_sample(entry, notes))
-        except (OSError, ValueError) as error:
-            problems.append(str(error))
-    if problems:
-        listed = "".join(f"\n  {problem}" for problem in problems[:_SHOWN])
-        more = f"\n  and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
-        which = f"{len(problems)} of the {len(chosen)} images" if len(chosen) > 1 else "the image"
-        raise ValueError(f"{which} in {source} cannot be used:{listed}{more}")
-    return Dataset(str(source), samples, classes, category_ids, +notes)
+            if opens:
+                _check_image(entry, parsed, request)
+            samples.append(to_sample(entry, len(parsed.classes), notes))
+        except ValueError as error:
+            if request.skip_unreadable and isinstance(error, _UnreadableError):
+                skipped.append((entry.name, error))
+            else:
+                problems.append(error)
+    if problems or not samples:
+        problems = problems or [error for _, error in skipped]
+        raise _refusal(source, problems, len(chosen))
+    if parsed.paired:
+        del notes[MOVED]
+        for sample in samples:
+            sample.name = sample.path.name if sample.path else sample.name
+    if parsed.unlisted and request.limit is None:
+        notes[parsed.unlisted] = _unlisted(entries)
+    return Dataset(
+        *(str(source), samples, parsed.classes, parsed.category_ids, +notes),
+        unused_ids=parsed.unused_ids,
+        caveats=(*parsed.caveats, *_skipped_note([name for name, _ in skipped], len(chosen))),
+    )
+
+
+def _refusal(source: Path, problems: list[ValueError], count: int) -> ValueError:
+    listed = "".join(f"\n  {problem}" for problem in problems[:_SHOWN])
+    if len(problems) > _SHOWN:
+        listed += f"\n  and {len(problems) - _SHOWN} more"
+    if len(problems) < count and any(isinstance(each, _UnreadableError) for each in problems):
+        listed += "\n--skip-unreadable leaves out those that are missing or do not decode."
+    which = f"{len(problems)} of the {count} images" if count > 1 else "the image"
+    return ValueError(f"{which} in {source} cannot be used:{listed}")
+
+
+def _skipped_note(names: list[str], count: int) -> list[str]:
+    if not names:
+        return []
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    listed = ", ".join(names[:_SHOWN]) + more
+    return [f"Left out as missing or unreadable, {len(names)} of {count} images: {listed}."]
+
+
+def _unlisted(entries: list[Entry]) -> int:
+    """The images that lie among the data set's, but are not in it."""
+    used = {entry.path for entry in entries if entry.path}
+    homes = {path.parent for path in used}
+    return len({path for home in homes for path in files_under(home, SUFFIXES, depth=0)} - used)
 
 
 def _are_fractions(source: Path, entries: list[Entry]) -> bool:
@@ -166,13 +107,20 @@ def _are_fractions(source: Path, entries: list[Entry]) -> bool:
     return True
 
 
-def _check_image(entry: Entry, locator: Locator, notes: Counter[str]) -> None:
+def _check_image(entry: Entry, parsed: Parsed, request: Request) -> None:
     """Fill in the entry's path and size, from a file that decodes."""
-    if entry.path is None:
-        entry.path = locator.path(entry.name)
-        if note := locator.note(entry.name):
-            notes[note] += 1
-    width, height, turned = inspect_image(entry.path)
+    locator, notes = parsed.locator, parsed.notes
+    if locator is None:  # the images are in memory
+        return
+    try:
+        is_written = entry.path is None
+        entry.path = entry.path or locator.path(entry.name)
+        width, height, turned = inspect_image(entry.path)
+    except (OSError, ValueError) as error:
+        why = ". Its boxes are fractions, so give the image, or state its width and height"
+        raise _UnreadableError(f"{error}{'' if request.with_images else why}") from None
+    if is_written and (note := locator.note(entry.name)):
+        notes[note] += 1
     if turned and entry.size == (height, width) != (width, height):
         entry.upright = False
         notes["images labelled without their EXIF rotation, read so"] += 1
@@ -186,19 +134,28 @@ def _check_image(entry: Entry, locator: Locator, notes: Counter[str]) -> None:
         notes["images turned upright by their EXIF tag"] += turned
 
 
-def _sample(entry: Entry, notes: Counter[str]) -> Sample:
+def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
+    """With its boxes in pixels and mended. If they are fractions, it must have its size."""
     rows = [(*box[:6], box.area or 0) for box in entry.boxes]
     table = np.array(rows, np.float64).reshape(-1, 7)
-    boxes, categories, crowd, areas = table[:, :4], table[:, 4], table[:, 5], table[:, 6]
-    if entry.relative and rows:
-        if entry.size is None:
-            raise ValueError(f"{entry.name} has boxes as fractions; state its width and height")
+    boxes, areas = table[:, :4], table[:, 6]
+    if entry.relative and entry.size:
         boxes *= (*entry.size, *entry.size)
         areas[areas <= 1] *= entry.size[0] * entry.size[1]
-    kept = _mend(boxes, areas, entry.size, notes)
-    columns = boxes[kept], categories[kept].astype(np.int64), crowd[kept] != 0, areas[kept]
-    size = entry.size or (0, 0)
-    return Sample(entry.id, entry.name, *size, *columns, len(rows), entry.path, entry.upright)
+    table = table[_mend(boxes, areas, entry.size, notes)]
+    regions = table[table[:, 4] == EVERY_CLASS]
+    notes["areas that are ignored for every class"] += len(regions)
+    copies = regions.repeat(classes, 0)  # COCO's crowds have one class each
+    copies[:, 4], copies[:, 5] = np.tile(np.arange(classes), len(regions)), True
+    table = np.concatenate([table[table[:, 4] != EVERY_CLASS], copies])
+    columns = (
+        table[:, :4].copy(),
+        table[:, 4].astype(np.int64),
+        table[:, 5] != 0,
+        table[:, 6].copy(),
+    )
+    size, image = entry.size or (0, 0), (entry.path, entry.upright)
+    return Sample(entry.id, entry.name, *size, *columns, len(rows), *image, len(copies))
 
 
 def _mend(

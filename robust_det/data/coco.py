@@ -1,16 +1,15 @@
 """COCO JSON, as labelling tools really write it."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from robust_det.core.registry import READERS
-from robust_det.data.assemble import Box, Classes, Entry, Reader, assemble
+from robust_det.data.assemble import assemble
 from robust_det.data.dataset import Dataset
 from robust_det.data.images import portable
 from robust_det.data.locate import Locator
+from robust_det.data.reader import Box, Classes, Entry, Parsed, Reader, Request, stated_size
 from robust_det.data.text import flag, identity, number, read_json, reading
 
 Id = int | str
@@ -37,26 +36,24 @@ def read_coco(
     Example:
         >>> data = read_coco("annotations/instances_val2017.json", limit=100)
     """
-    locator = Locator.around(Path(path), images) if with_images else None
-    return read_located(Path(path), locator, limit)
+    request = Request(images, limit, with_images=with_images)
+    return assemble(Coco.parse(Path(path), request), request)
 
 
 @READERS.register("coco")
 class Coco(Reader):
     """A COCO JSON."""
 
-    read = staticmethod(read_coco)
     suffixes = (".json",)
     marks = ('"images"', '"annotations"')
+    precedence = 0
+
+    @staticmethod
+    def parse(path: Path, request: Request) -> Parsed:
+        return parse_coco(path, Locator.around(path, request.images))
 
 
-def read_located(
-    path: Path,
-    locator: Locator | None,
-    limit: int | None,
-    fetch: Callable[[list[Entry]], None] | None = None,
-) -> Dataset:
-    """`fetch` is called with the entries, before their images are looked for."""
+def parse_coco(path: Path, locator: Locator) -> Parsed:
     document, notes = read_json(path), Counter[str]()
     with reading(path):
         if not isinstance(document, dict) or "images" not in document:
@@ -78,10 +75,8 @@ def read_located(
                 _owner(annotation, by_id).boxes.append(_box(annotation, category_ids, notes))
             except ValueError as error:
                 raise ValueError(f"annotations[{position}]: {error}") from None
-    if fetch:
-        fetch(entries)
-    dataset = assemble(path, entries, classes, category_ids, notes, locator, limit)
-    return replace(dataset, unused_ids=frozenset(category_ids) - used)
+    unused = frozenset(category_ids) - used
+    return Parsed(path, entries, classes, category_ids, notes, locator, unused)
 
 
 def _objects(document: Item, key: str) -> list[Item]:
@@ -124,8 +119,7 @@ def _images(items: list[Item], notes: Counter[str]) -> tuple[list[Entry], dict[I
             name = next((str(item[key]) for key in _NAME_KEYS if item.get(key)), None)
             if name is None:
                 raise ValueError("it has no 'file_name'")
-            width, height = (round(number(item.get(s) or 0, s)) for s in ("width", "height"))
-        size = (width, height) if min(width, height) > 0 else None
+            size = stated_size(*(number(item.get(side) or 0, side) for side in ("width", "height")))
         # Without an id, annotations can only mean the name: a position could count from 0 or 1.
         missing = item.get("id") in (None, "")
         key = identity(portable(name).stem if missing else item["id"])
@@ -181,5 +175,4 @@ def _around_polygons(polygons: object) -> list[float]:
     if len(flat) < 4:
         raise ValueError("it has no 'bbox', and its polygon has under two points")
     values = [number(value, "a value in segmentation") for value in flat]
-    xs, ys = values[::2], values[1::2]
-    return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+    return list(Box.around(values[::2], values[1::2])[:4])

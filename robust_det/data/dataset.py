@@ -38,6 +38,7 @@ class Sample:
         crowd: (N,) true for crowds and VOC's `difficult`, which are neither a hit nor a miss.
         boxes_read: their number in the file, with those that were left out.
         upright: False where the labels were drawn without the EXIF rotation.
+        copies: how many of the last rows repeat an ignored region, as a crowd of each class.
 
     Example:
         >>> load_dataset().samples[1].name
@@ -55,6 +56,7 @@ class Sample:
     boxes_read: int
     path: Path | None = None
     upright: bool = True
+    copies: int = 0
 
 
 @dataclass
@@ -66,6 +68,7 @@ class Dataset:
         notes: what was mended or left out, and how often.
         unused_ids: the ids that no box of the whole file has, where the format tells.
         named: False where `classes` are only the numbers of the labels.
+        caveats: sentences that stand beside every figure, such as on images that were skipped.
 
     Example:
         >>> image, target = load_dataset()[0]
@@ -79,6 +82,7 @@ class Dataset:
     labelled: bool = True
     unused_ids: frozenset[int | str] = frozenset()
     named: bool = True
+    caveats: tuple[str, ...] = ()
 
     @property
     def boxes_read(self) -> int:
@@ -156,7 +160,8 @@ class Dataset:
         labels = boxes if self.labelled else "no labels"
         counts = f"{self.source}: {counted(len(self), 'images')}, {labels}"
         notes = "".join(f"\n  {counted(count, note)}" for note, count in self.notes.items())
-        return f"{counts}. Mended or left out:{notes}" if notes else counts
+        mended = f"{counts}. Mended or left out:{notes}" if notes else counts
+        return "\n".join([mended, *self.caveats])
 
     def __repr__(self) -> str:
         return f"<Dataset {self.summary()}>"

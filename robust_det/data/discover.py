@@ -2,24 +2,24 @@
 
 import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from robust_det.core.registry import READERS
-from robust_det.data.assemble import Entry, Reader, assemble
-from robust_det.data.coco import read_coco
+from robust_det.data.agreement import difference
+from robust_det.data.assemble import assemble
 from robust_det.data.dataset import Dataset
 from robust_det.data.images import SUFFIXES, files_under
 from robust_det.data.locate import Locator
-from robust_det.data.text import read_text
+from robust_det.data.reader import Entry, Parsed, Reader, Request
 from robust_det.data.unread import refuse_unread_labels, warn_of_labels_nearby
 from robust_det.data.val2017 import read_val2017
 
 SAMPLE = Path(__file__).with_name("photos") / "instances.json"
 logger = logging.getLogger(__name__)
+Found = tuple[type[Reader], Path]
 
 
 def load_dataset(
@@ -29,6 +29,8 @@ def load_dataset(
     *,
     split: str | None = None,
     with_images: bool = True,
+    data_format: str | None = None,
+    skip_unreadable: bool = False,
 ) -> Dataset:
     """Read and check a data set.
 
@@ -36,8 +38,10 @@ def load_dataset(
         data: a label file, a folder, "coco-val2017", or by default the bundled sample.
         images: the folder of the images.
         limit: how many images to take, from the first.
-        split: for YOLO, such as "val" or "val,test".
+        split: for YOLO and Darknet, such as "val" or "val,test".
         with_images: False reads only the labels, which is enough for scoring detections.
+        data_format: such as "voc", where a folder holds several formats that disagree.
+        skip_unreadable: leave out the images that are missing or do not decode, and say so.
 
     Example:
         >>> print(load_dataset().summary())
@@ -45,28 +49,31 @@ def load_dataset(
     """
     if images is not None and not Path(images).expanduser().is_dir():
         raise FileNotFoundError(f"there is no folder {images}; check --images")
+    if data_format is not None and data_format not in READERS:
+        raise READERS.unknown(data_format)
+    request = Request(images, limit, split, with_images, skip_unreadable)
     is_sample = data is None or (str(data) == "sample" and not Path(data).exists())
     if is_sample or str(data) == "coco-val2017":
-        if split:
-            logger.warning("--split has no effect on %s, which is one split.", data or "the sample")
+        for flag in filter(None, [split and "--split", data_format and "--data-format"]):
+            logger.warning("%s has no effect on %s.", flag, data or "the sample")
         if not is_sample:
-            return read_val2017(images, limit, with_images)
-        return replace(read_coco(SAMPLE, images, limit, with_images=with_images), source="sample")
+            return read_val2017(request)
+        return replace(assemble(READERS["coco"].parse(SAMPLE, request), request), source="sample")
     path = Path(str(data)).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}; check --data")
-    reader, labels = _labels_in(path) if path.is_dir() else (_reader_of(path), path)
-    if reader and reader.has_splits:
-        return reader.read(labels, images, limit, split=split)
-    if split:
-        raise ValueError("--split is for a YOLO data.yaml; give the split's own file as --data")
-    if images and not (reader and with_images):
-        why = "only the labels are read" if reader else f"{path} has no labels that name images"
+    found = (_labels_in if path.is_dir() else _labels_at)(path, data_format)
+    if split and not (found and found[0][0].has_splits):
+        raise ValueError("--split is for YOLO and Darknet; give the split's own file as --data")
+    dataset = _read(found, request) if found else _unlabelled(path, request)
+    if not found:
+        warn_of_labels_nearby(path)
+    if images and not (found and dataset.samples[0].path):
+        why = "only the labels are read" if found else f"{path} has no labels that name images"
         logger.warning("--images has no effect: %s.", why)
-    if reader:
-        return reader.read(labels, images, limit, with_images=with_images)
-    warn_of_labels_nearby(path)
-    return read_folder(path, limit)
+    if skip_unreadable and not dataset.samples[0].path:
+        logger.warning("--skip-unreadable has no effect: only the labels are read.")
+    return dataset
 
 
 def as_dataset(
@@ -111,48 +118,63 @@ def read_folder(path: str | Path, limit: int | None = None) -> Dataset:
         >>> read_folder("photos").labelled
         False
     """
-    path = Path(path)
+    return _unlabelled(Path(path), Request(limit=limit))
+
+
+def _unlabelled(path: Path, request: Request) -> Dataset:
     root, files = (path, files_under(path, SUFFIXES)) if path.is_dir() else (path.parent, [path])
     names = (file.relative_to(root).as_posix() for file in files)
     entries = [Entry(n, name, path=root / name) for n, name in enumerate(names, 1)]
-    dataset = assemble(path, entries, [], {}, Counter(), Locator([root]), limit)
-    return replace(dataset, labelled=False)
+    parsed = Parsed(path, entries, [], {}, Counter(), Locator([root]))
+    return replace(assemble(parsed, replace(request, with_images=True)), labelled=False)
 
 
-def _reader_of(file: Path) -> type[Reader] | None:
+def _read(found: list[Found], request: Request) -> Dataset:
+    """The first, once the others are seen to state the same."""
+    (reader, path), *others = found
+    parsed = reader.parse(path, request)
+    dataset = assemble(parsed, request)
+    for other, place in others:
+        ours, theirs = READERS.name_of(reader), READERS.name_of(other)
+        try:
+            second = other.parse(place, Request(request.images, with_images=False))
+        except (OSError, ValueError) as error:
+            logger.warning("The %s labels are read. The %s ones cannot be: %s", ours, theirs, error)
+            continue
+        if cause := difference(dataset, second, None if reader.has_splits else parsed.entries):
+            raise ValueError(
+                f"the {ours} labels at {path} and the {theirs} labels at {place} disagree: "
+                f"{cause}. Which are meant? Say --data-format {ours} or --data-format {theirs}"
+            )
+    return dataset
+
+
+def _readers(data_format: str | None) -> list[type[Reader]]:
+    readers = [READERS[data_format]] if data_format else READERS.values()
+    return sorted(readers, key=lambda reader: reader.precedence)
+
+
+def _labels_at(file: Path, data_format: str | None) -> list[Found]:
     """None for an image."""
-    suffix = file.suffix.lower()
-    reader = next((each for each in READERS.values() if suffix in each.suffixes), None)
-    if reader is None and suffix not in SUFFIXES:
-        known = ", ".join(suffix for each in READERS.values() for suffix in each.suffixes)
+    suffix, readers = file.suffix.lower(), _readers(data_format)
+    fitting = readers if data_format else [each for each in readers if suffix in each.suffixes]
+    if not fitting and suffix not in SUFFIXES:
+        known = ", ".join(dict.fromkeys(end for each in readers for end in each.suffixes))
         mend = f"give a label file ({known}) or a folder, unpacked if it is a zip"
         raise ValueError(f"cannot read {file}; {mend}")
-    return reader
+    if len(fitting) > 1:  # if none claims it, the first says what is wrong with it
+        fitting = [next((each for each in fitting if each.claims(file)), fitting[0])]
+    return [(reader, file) for reader in fitting]
 
 
-def _labels_in(folder: Path) -> tuple[type[Reader] | None, Path]:
-    """The folder's format and what to give its reader, or None where it has no labels."""
-    readers: list[type[Reader]] = list(READERS.values())
-    for precedence in sorted({reader.precedence for reader in readers}):
-        peers = [reader for reader in readers if reader.precedence == precedence]
-        found = [(reader, path) for reader in peers for path in _found_by(reader, folder)]
-        if len(found) > 1:
-            listed = ", ".join(str(path.relative_to(folder)) for _, path in found[:6])
-            raise ValueError(f"{folder} holds several data sets ({listed}); give one as --data")
-        if found:
-            return found[0]
-    refuse_unread_labels(folder)
-    return None, folder
-
-
-def _found_by(reader: type[Reader], folder: Path) -> list[Path]:
-    def is_marked(file: Path) -> bool:
-        text = read_text(file)
-        return all(re.search(mark, text) for mark in reader.marks)
-
-    # Of a format with a file for each image, the other suffixes are lists of those files.
-    suffixes = reader.suffixes[:1] if reader.file_per_image else reader.suffixes
-    marked = filter(is_marked, files_under(folder, set(suffixes), depth=3))
-    if reader.file_per_image:
-        return [folder] if any(marked) else []
-    return list(marked)
+def _labels_in(folder: Path, data_format: str | None) -> list[Found]:
+    """Each format's labels, with the ones to read first. None where it has no labels."""
+    found = [(each, path) for each in _readers(data_format) for path in each.found_in(folder)]
+    if data_format and not found:
+        raise ValueError(f"{folder} has no {data_format} labels; check --data-format")
+    if not found:
+        refuse_unread_labels(folder)
+    if len(peers := [path for reader, path in found if reader is found[0][0]]) > 1:
+        listed = ", ".join(str(path.relative_to(folder)) for path in peers[:6])
+        raise ValueError(f"{folder} holds several data sets ({listed}); give one as --data")
+    return found

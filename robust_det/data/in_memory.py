@@ -15,10 +15,12 @@ from torch import Tensor
 
 from robust_det.core.instances import to_numpy, to_xywh
 from robust_det.core.targets import corner_boxes
-from robust_det.data.assemble import Box, Entry, Size, assemble
+from robust_det.data.assemble import assemble
 from robust_det.data.coco import read_bbox
 from robust_det.data.dataset import Dataset, as_tensor, first
 from robust_det.data.images import is_turned, rgb_pixels
+from robust_det.data.maite import MaitePairs, is_maite, names_in
+from robust_det.data.reader import Box, Entry, Parsed, Request, Size
 from robust_det.data.text import counted, flag, identity, number, reading
 
 
@@ -51,7 +53,7 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
     """Check the pairs as the same images and boxes in files are checked.
 
     Args:
-        pairs: a sequence or an iterable of (image, target).
+        pairs: a sequence or an iterable of (image, target), or a MAITE data set.
         classes: the name of each label. Without it they are taken to be the model's own.
         limit: how many to take.
 
@@ -59,6 +61,10 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
         >>> data = from_pairs([(image, {"boxes": boxes, "labels": [1]})], [None, "cat"], None)
     """
     first([], limit)
+    source = type(pairs).__name__
+    if is_maite(pairs) and hasattr(pairs, "__getitem__"):
+        source, classes = str(pairs.metadata["id"]), classes or names_in(pairs)
+        pairs = MaitePairs(pairs)
     if isinstance(pairs, torch.utils.data.IterableDataset) or not hasattr(pairs, "__getitem__"):
         pairs = list(islice(pairs, limit))
     entries, digests, peaks = [], [], dict[str, float]()
@@ -82,6 +88,9 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
         digests.append(_digest(as_tensor(pixels)))
         peaks[kind] = max(peak, peaks.get(kind, 0))
     _check_scale(peaks)
+    if isinstance(pairs, MaitePairs) and len(set(pairs.ids.values())) == len(entries):
+        for entry, key in zip(entries, pairs.ids.values(), strict=True):
+            entry.id = key
 
     used = sorted({box.category for entry in entries for box in entry.boxes})
     ids: dict[int | str, int] = {label: index for index, label in enumerate(used)}
@@ -89,7 +98,7 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
         entry.boxes = [box._replace(category=ids[box.category]) for box in entry.boxes]
     given = () if classes is None else list(classes)
     names = list(map(str, used)) if classes is None else _names(used, classes)
-    read = assemble(Path(type(pairs).__name__), entries, names, ids, notes, None)
+    read = assemble(Parsed(Path(source), entries, names, ids, notes, None), Request())
     fields = vars(replace(read, named=classes is not None))
     return PairDataset(**fields, pairs=pairs, given_classes=given, pixel_digests=digests)
 

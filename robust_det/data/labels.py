@@ -85,7 +85,8 @@ def match_classes(
         if _key(names[label]) not in _NO_CLASS:
             by_key.setdefault(_key(names[label]), []).append(label)
 
-    counts = Counter(n for sample in dataset.samples for n in sample.categories.tolist())
+    own = (each.categories[: len(each.categories) - each.copies] for each in dataset.samples)
+    counts = Counter(n for categories in own for n in categories.tolist())
     matched: list[int | None] = []
     left_out = Counter[str]()
     for index, wanted in enumerate(_wanted(dataset, names, by_key, label_map or {})):
@@ -112,6 +113,14 @@ def match_classes(
         notes.append(f"Left out {boxes} of classes that the model lacks (see --label-map): {each}")
     assumed = " ".join(f"{guess}." for guess in guesses) if dataset.labelled else ""
     return ClassMatch(matched, list(names), notes, dict(left_out), assumed or None)
+
+
+def wanted_names(dataset: "Dataset", label_map: LabelMap | None) -> list[str]:
+    """The classes that a model needs for this data, under the names that `label_map` gives."""
+    renamed = {_key(old): new for old, new in (label_map or {}).items()}
+    own = dataset.training_classes() if dataset.named else []
+    names = (renamed.get(_key(name), name) for name in own)
+    return list({_key(name): str(name) for name in names if _key(name) not in _NO_CLASS}.values())
 
 
 def _wanted(

@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element
 
 import chardet
 import yaml
 from chardet.registry import lookup_encoding
+from defusedxml import DefusedXmlException, ElementTree
 
 MAX_FILE_BYTES = 2 << 30  # COCO's train2017 annotations are 450 MB
 MAX_YAML_BYTES = 4 << 20
+MAX_XML_BYTES = 64 << 20
 MAX_NESTING = 100
 
 _REGULAR = ("image", "area", "annotation", "detection", "file", "row")
@@ -21,6 +24,7 @@ _SINGULAR = {"boxes": "box", "classes": "class", "categories": "category"}
 _SINGULAR |= {f"{noun}s": noun for noun in _REGULAR}
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_DECLARED = re.compile(rb"\A\s*<\?xml[^>]*encoding=[\"']([\w-]+)")
 
 
 def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> None:
@@ -93,6 +97,34 @@ def read_yaml(path: Path) -> Any:
             raise ValueError(f"not valid YAML ({cause}); mend it there") from None
 
 
+def read_xml(path: Path) -> Element:
+    """Its tags are in lower case, and without their namespaces."""
+    check_file(path, MAX_XML_BYTES)
+    declared = [name.decode() for name in _DECLARED.findall(path.read_bytes())]
+    text = read_text(path, MAX_XML_BYTES, declared)
+    with reading(path):
+        try:
+            # The text is decoded already, and its declaration may name another encoding.
+            root = ElementTree.fromstring(re.sub(r"^\s*<\?xml[^>]*\?>", "", text))
+        except DefusedXmlException:
+            problem = "it declares XML entities, which are not read"
+            raise ValueError(f"{problem}; write them out") from None
+        except ElementTree.ParseError as error:
+            raise ValueError(f"not valid XML ({error}); mend it there") from None
+        level = [root]
+        for _ in range(MAX_NESTING):
+            for element in level:
+                element.tag = element.tag.rpartition("}")[2].lower()
+            level = [child for element in level for child in element]
+        if level:
+            raise RecursionError
+    return root
+
+
+def child_text(element: Element, tag: str) -> str:
+    return (element.findtext(tag) or "").strip()
+
+
 def number(value: object, what: str) -> float:
     try:
         result = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
@@ -122,5 +154,5 @@ def counted(count: int, things: str) -> str:
     """The count before a plural phrase, which becomes singular for 1."""
     if count == 1:
         things = re.sub("|".join(_SINGULAR), lambda word: _SINGULAR[word[0]], things, count=1)
-        things = things.replace(" their ", " its ")
+        things = things.replace(" their ", " its ").replace(" that are ", " that is ")
     return f"{count} {things}"

@@ -24,13 +24,9 @@ _BOX_WORD = re.compile(
     re.I,
 )
 _FOUR_NUMBERS = re.compile(r"(?<![\w.-])(-?\d[\d.]*[ \t,;\"]+){3}-?\d")
-_EXPORT = "Export them as COCO JSON, Pascal VOC or YOLO"
-_FORMATS = (
-    ("LabelMe", r'"shapes"\s*:', "Convert them with labelme2coco"),
-    ("CVAT", r"<annotations>", "Export the task as COCO 1.0"),
-    ("KITTI", r"(?m)^[A-Za-z]\S*( +-?\d\S*){14}", "Convert them to COCO JSON or YOLO"),
-    ("YOLO or Darknet", r"\A\s*\d+(\s+\d?\.\d+){4}", "Add a data.yaml with `val:` and `names:`"),
-)
+_EXPORT = "Export them in a format of docs/data.md, such as COCO JSON"
+_YOLO = re.compile(r"\A\s*\d+(\s+\d?\.\d+){4}")
+_NAME_THEM = "Add a data.yaml with `val:` and `names:`, or a classes.txt with a class on each line"
 
 
 def refuse_unread_labels(folder: Path) -> None:
@@ -40,9 +36,8 @@ def refuse_unread_labels(folder: Path) -> None:
     for file in files_under(folder, _ALL):
         suffix, shown = file.suffix.lower(), file.relative_to(folder)
         text = "" if suffix in _OPAQUE else read_text(file)[:100_000]
-        for kind, mark, mend in _FORMATS:
-            if re.search(mark, text):
-                raise _refusal(folder, f"{kind} labels, such as {shown}", mend)
+        if _YOLO.search(text):
+            raise _refusal(folder, f"YOLO or Darknet labels, such as {shown}", _NAME_THEM)
         is_named_so = file.stem.casefold() in names or _LABEL_NAME.search(str(shown))
         if suffix in _STRUCTURED and not text.strip():
             raise ValueError(f"{file} is empty; export the labels again, or remove it")

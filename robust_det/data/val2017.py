@@ -11,11 +11,12 @@ from tqdm.auto import tqdm
 
 from robust_det.core.download import download
 from robust_det.core.files import replacing
-from robust_det.data.assemble import Entry
-from robust_det.data.coco import read_located
+from robust_det.data.assemble import assemble
+from robust_det.data.coco import parse_coco
 from robust_det.data.dataset import Dataset, first
 from robust_det.data.images import portable
 from robust_det.data.locate import Locator
+from robust_det.data.reader import Request
 
 # The bucket behind images.cocodataset.org, by the address at which its certificate is valid.
 _SERVER = "https://s3.amazonaws.com/images.cocodataset.org"
@@ -23,24 +24,18 @@ _ARCHIVE, _MEMBER = "annotations/annotations_trainval2017.zip", "annotations/ins
 _MEND = "Run the command again to resume, or fetch COCO yourself and give its JSON as --data."
 
 
-def read_val2017(
-    images: str | Path | None = None, limit: int | None = None, with_images: bool = True
-) -> Dataset:
+def read_val2017(request: Request) -> Dataset:
     server = os.environ.get("ROBUST_DET_COCO_URL", _SERVER).rstrip("/")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "robust_det")
     folder = Path(os.environ.get("ROBUST_DET_CACHE") or cache, "coco")
     if not (folder / _MEMBER).exists():
         _extract(download(f"{server}/{_ARCHIVE}", folder / _ARCHIVE, mend=_MEND), folder / _MEMBER)
-    home = Path(images or folder / "val2017")
-
-    def fetch(entries: list[Entry]) -> None:
-        names = [portable(entry.name).name for entry in first(entries, limit)]
+    home = Path(request.images or folder / "val2017")
+    parsed = parse_coco(folder / _MEMBER, Locator([], home))
+    if request.with_images and not request.images:
+        names = [portable(entry.name).name for entry in first(parsed.entries, request.limit)]
         _fetch_images(names, f"{server}/val2017", home)
-
-    locator = Locator([], home) if with_images else None
-    needs_images = with_images and not images
-    dataset = read_located(folder / _MEMBER, locator, limit, fetch if needs_images else None)
-    return replace(dataset, source="coco-val2017")
+    return replace(assemble(parsed, request), source="coco-val2017")
 
 
 def _extract(archive: Path, target: Path) -> None:

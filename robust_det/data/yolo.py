@@ -1,19 +1,24 @@
 """YOLO: a data.yaml, and one text file of boxes or polygons for each image."""
 
+import os
+import re
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from robust_det.core.registry import READERS
-from robust_det.data.assemble import Box, Classes, Entry, Reader, assemble, image_ids
-from robust_det.data.dataset import Dataset, first
+from robust_det.data.assemble import assemble
+from robust_det.data.dataset import Dataset
 from robust_det.data.images import SUFFIXES, files_under, portable
 from robust_det.data.locate import Locator
+from robust_det.data.reader import Box, Classes, Entry, Parsed, Reader, Request, image_ids
 from robust_det.data.text import identity, number, read_text, read_yaml, reading
 
 Config = dict[str, Any]
 
-_SPLITS = ("val", "valid", "validation", "test", "train")
+SPLITS = ("val", "valid", "validation", "test", "train")
+_NO_LABELS = re.compile(rf"(?i)(classes|labels|readme.*|licen[cs]e|source|{'|'.join(SPLITS)})\Z")
 
 
 def read_yolo(
@@ -34,46 +39,69 @@ def read_yolo(
     Example:
         >>> data = read_yolo("data.yaml", split="test")
     """
-    path, notes = Path(path), Counter[str]()
-    config = read_yaml(path)
-    with reading(path):
-        if not isinstance(config, dict) or not config.get("names"):
-            raise ValueError("it has no 'names'; a YOLO data.yaml lists its classes there")
-        classes = Classes()
-        ids = {key: classes.index(name) for key, name in _names(config, path).items()}
-        files = _split_files(config, path, split, notes)
-    if not any(map(_label_file, files)):
-        mend = "they belong in a labels/ folder beside images/"
-        raise ValueError(f"{path}: no image has a label file; {mend}")
-    tails = ["/".join(file.parts[-3:]) for file in files]
-    keys = image_ids([file.stem for file in files], tails)
-    entries = []
-    for file, key, tail in zip(files, keys, tails, strict=True):
-        name = tail if key == tail else file.name
-        entries.append(Entry(key, name, path=None if images else file, relative=True))
-    for entry, file in zip(first(entries, limit), files, strict=False):
-        label = _label_file(file)
-        entry.boxes = _boxes(label, ids, "kpt_shape" in config, notes) if label else []
-        notes["images without a label file, read as empty"] += label is None
-    locator = Locator([path.parent], images)
-    return assemble(path, entries, classes.names, ids, notes, locator, limit)
+    request = Request(images, limit, split)
+    return assemble(Yolo.parse(Path(path), request), request)
 
 
 @READERS.register("yolo")
 class Yolo(Reader):
     """A YOLO data.yaml, with boxes or polygons."""
 
-    read = staticmethod(read_yolo)
     suffixes = (".yaml", ".yml")
     marks = ("names",)
+    precedence = 1
     has_splits = True
 
+    @staticmethod
+    def parse(path: Path, request: Request) -> Parsed:
+        config = read_yaml(path)
+        if not isinstance(config, dict) or not config.get("names"):
+            raise ValueError(f"{path}: it has no 'names'; a YOLO data.yaml lists its classes there")
+        lowered = {key.lower(): value for key, value in config.items()}  # CVAT writes Train
+        return parse_config(lowered | config, path, path.parent, request)
 
-def _names(config: Config, path: Path) -> dict[int | str, str]:
+
+def parse_config(config: Config, source: Path, folder: Path, request: Request) -> Parsed:
+    """`config` is what a data.yaml in `folder` would hold."""
+    notes, classes = Counter[str](), Classes()
+    with reading(source):
+        ids = {key: classes.index(name) for key, name in _names(config, folder).items()}
+        files = _Listing(config, folder, request, notes).files()
+    if not any(map(_label_file, files)):
+        mend = "they belong beside the images, or in a labels/ folder beside images/"
+        if not files:
+            raise ValueError(f"{source} has no images; name their folder with --images")
+        raise ValueError(f"{source}: no image has a label file; {mend}")
+    tails = ["/".join(file.parts[-3:]) for file in files]
+    keys = image_ids([file.stem for file in files], tails)
+    entries = []
+    for file, key, tail in zip(files, keys, tails, strict=True):
+        name = (tail if key == tail else file.name).removesuffix(".txt")
+        entries.append(Entry(key, name, path=None if request.images else file, relative=True))
+    for entry, file in zip(entries[: request.limit], files, strict=False):
+        label = _label_file(file)
+        entry.boxes = _boxes(label, ids, "kpt_shape" in config, notes) if label else []
+        notes["images without a label file, read as empty"] += label is None
+    parsed = Parsed(source, entries, classes.names, ids, notes, Locator([folder], request.images))
+    if files[0].suffix == ".txt":
+        parsed.paired, parsed.unlisted = True, "images without a label file, left out"
+    return parsed
+
+
+def read_names(file: Path) -> list[str]:
+    """A class on each line."""
+    names = [line.strip() for line in read_text(file).strip().splitlines()]
+    if not all(names or [""]):
+        problem = "an empty line, which may or may not count as a class"
+        raise ValueError(f"{file} has {problem}; remove it, or write a name there")
+    return names
+
+
+def _names(config: Config, folder: Path) -> dict[int | str, str]:
     names = config["names"]
-    if isinstance(names, str):  # the name of a file with a class on each line
-        file = _resolve(names, config, path)
-        names = [line for line in read_text(file).splitlines() if line.strip()] if file else [None]
+    if isinstance(names, str):
+        file = _resolve(names, config, folder)
+        names = read_names(file) if file else [None]
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names))
     for key, name in pairs:
         if not (isinstance(name, str) and name.strip() and isinstance(identity(key), int)):
@@ -83,62 +111,96 @@ def _names(config: Config, path: Path) -> dict[int | str, str]:
     return dict(sorted((identity(key), name) for key, name in pairs))
 
 
-def _split_files(config: Config, path: Path, split: str | None, notes: Counter[str]) -> list[Path]:
-    listed = [name for name in _SPLITS if config.get(name) not in (None, "", "null", "~", [])]
-    chosen = split.split(",") if split else [name for name in listed if name != "train"] or listed
-    if not chosen or not set(chosen) <= set(listed):
-        has = ", ".join(listed) or "none"
-        raise ValueError(f"it has no split {split or 'val'!r}; it lists {has}")
-    files: list[Path] = []
-    for name in chosen:
-        places = config[name] if isinstance(config[name], list) else [config[name]]
-        found = [_resolve(each, config, path) if isinstance(each, str) else None for each in places]
-        if not any(found) and not split and files:
-            notes[f"split ({name}) that is not on disk, left out"] += 1
-            continue
-        if not all(found):
-            mend = "mend that path, or choose with --split"
-            raise ValueError(f"cannot find the images of its split {name!r}; {mend}")
-        for place in filter(None, found):
-            files += _images_in(place, config, path, notes)
-    if len(chosen) > 1 and not split:
-        notes[f"splits ({', '.join(chosen)}) read together; --split chooses"] = len(chosen)
-    return list(dict.fromkeys(files))
+@dataclass
+class _Listing:
+    """The images of the chosen splits. With `--images` they need not be there, but their labels."""
 
+    config: Config
+    folder: Path
+    request: Request
+    notes: Counter[str]
 
-def _images_in(place: Path, config: Config, path: Path, notes: Counter[str]) -> list[Path]:
-    if place.is_dir():
-        files = files_under(place, SUFFIXES)
+    def files(self) -> list[Path]:
+        config, split = self.config, self.request.split
+        listed = [name for name in SPLITS if config.get(name) not in (None, "", "null", "~", [])]
+        chosen = (
+            split.lower().split(",") if split else [n for n in listed if n != "train"] or listed
+        )
+        if not chosen or not set(chosen) <= set(listed):
+            has = ", ".join(listed) or "none"
+            raise ValueError(f"it has no split {split or 'val'!r}; it lists {has}")
+        files: list[Path] = []
+        for name in chosen:
+            places = config[name] if isinstance(config[name], list) else [config[name]]
+            found = [self._find(each) if isinstance(each, str) else None for each in places]
+            if not any(found) and not split and files:
+                self.notes[f"split ({name}) that is not on disk, left out"] += 1
+                continue
+            if not all(found):
+                mend = "mend that path, or choose with --split"
+                raise ValueError(f"cannot find the images of its split {name!r}; {mend}")
+            for place in filter(None, found):
+                files += self._in_folder(place) if place.is_dir() else self._in_list(place)
+        if len(chosen) > 1 and not split:
+            self.notes[f"splits ({', '.join(chosen)}) read together; --split chooses"] = len(chosen)
+        return list(dict.fromkeys(files))
+
+    def _find(self, written: str) -> Path | None:
+        return _resolve(written, self.config, self.folder)
+
+    def _in_folder(self, place: Path) -> list[Path]:
+        files, apart = files_under(place, SUFFIXES), Path(_in_labels(str(place)))
         labels = set(filter(None, map(_label_file, files)))
-        homes = {label.parent for label in labels} - {file.parent for file in files}
-        present = {label for home in homes for label in files_under(home, {".txt"}, depth=0)}
-        orphans = [label for label in present - labels if label.name != "classes.txt"]
-        notes["label files without an image, left out"] += len(orphans)
+        homes = {label.parent for label in labels} if files else {place, apart}
+        texts = {each for home in homes for each in files_under(home, {".txt"}, 0 if files else 8)}
+        orphans = sorted(each for each in texts - labels if not _NO_LABELS.match(each.stem))
+        if not files and self.request.images:
+            return orphans
+        self.notes["label files without an image, left out"] += len(orphans)
         return files
-    files = []
-    folders: dict[object, Path] = {}  # where each written folder is
-    for line in filter(str.strip, read_text(place).splitlines()):
-        file = _resolve(line, config, place) or _resolve(line, config, path)
-        if file is None:
-            raise ValueError(f"{place} lists {line}, which is not there; mend the path")
-        if (home := folders.setdefault(portable(line).parent, file.parent)) != file.parent:
-            problem = f"{place} lists the images of one folder, but {file} is not in {home}"
-            raise ValueError(f"{problem}; restore the missing images")
-        files.append(file)
-    return files
+
+    def _in_list(self, place: Path) -> list[Path]:
+        files = []
+        folders: dict[object, Path] = {}  # where each written folder is
+        for line in filter(str.strip, read_text(place).splitlines()):
+            file = _resolve(line, self.config, place.parent) or self._find(line)
+            if file is None:
+                files.append(self._absent(line, place))
+                continue
+            if (home := folders.setdefault(portable(line).parent, file.parent)) != file.parent:
+                problem = f"{place} lists the images of one folder, but {file} is not in {home}"
+                raise ValueError(f"{problem}; restore the missing images")
+            files.append(file)
+        return files
+
+    def _absent(self, line: str, place: Path) -> Path:
+        """Where the image would be, if it were beside its labels."""
+        if not (self.request.images or self.request.skip_unreadable):
+            raise ValueError(
+                f"{place} lists {line}, which is not there; mend the path, name the images' "
+                "folder with --images, or leave it out with --skip-unreadable"
+            )
+        written = portable(line)
+        beside = f"{written.parent}/{written.stem}.txt"
+        label = self._find(beside) or self._find(_in_labels(beside))
+        return label.with_name(written.name) if label else place.parent / written
 
 
-def _resolve(written: str, config: Config, path: Path) -> Path | None:
-    """Exports hold another machine's paths, so try ever shorter tails from the file's folder."""
+def _in_labels(path: str) -> str:
+    return "labels".join(path.rsplit("images", 1))
+
+
+def _resolve(written: str, config: Config, folder: Path) -> Path | None:
+    """Exports hold another machine's paths, so try ever shorter tails from the folder."""
     root = config.get("path") if isinstance(config.get("path"), str) else ""
-    here, whole = path.absolute().parent, portable(root or "") / portable(written)
+    here, whole = folder.absolute(), portable(root or "") / portable(written)
     tails = [here.joinpath(*whole.parts[start:]) for start in range(len(whole.parts))] or [here]
     # Roboflow writes ../valid/images for ./valid/images, so what is inside the folder comes first.
     tails.sort(key=lambda tail: ".." in tail.parts)
     shortest = min(2, len([part for part in portable(written).parts if part != ".."]))
     for tail in tails:
         is_telling = here not in tail.parents or len(tail.parts) - len(here.parts) >= shortest
-        if is_telling and tail.exists():
+        if is_telling and os.path.exists(tail):  # noqa: PTH110 - Path.exists raises on a long name
             return tail
     return None
 
@@ -150,7 +212,7 @@ def _label_file(image: Path) -> Path | None:
     if homes:
         inner = beside.relative_to(homes[0])
         options[:0] = [homes[0].with_name(name) / inner for name in ("labels", "Labels")]
-    return next((option for option in options if option.is_file()), None)
+    return next(filter(os.path.isfile, options), None)
 
 
 def _boxes(
@@ -163,14 +225,13 @@ def _boxes(
         with reading(f"{file}, line {line_number}"):
             label, *values = (number(field, "a value") for field in fields)
             if label not in ids:
-                raise ValueError(f"class {fields[0]} is not in the data.yaml's names; add it there")
+                raise ValueError(f"class {fields[0]} is not in the list of names; add it there")
             # A fifth value is a confidence.
             if len(values) in (4, 5) or (keypoints and len(values) > 4):
                 values = values[:4]
                 box = values[0] - values[2] / 2, values[1] - values[3] / 2, values[2], values[3]
             elif len(values) >= 6 and len(values) % 2 == 0:
-                xs, ys = values[::2], values[1::2]
-                box = min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+                box = Box.around(values[::2], values[1::2])[:4]
                 notes["boxes taken from their polygon"] += 1
             else:
                 raise ValueError("expected `class x y width height`, or a class and a polygon")

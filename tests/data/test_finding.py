@@ -123,9 +123,6 @@ def test_xml_in_the_encoding_that_it_declares(tmp_path, encoding, name):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.json", '{"shapes": [], "imagePath": "a.png"}', "LabelMe"),
-        ("task.xml", '<annotations><image name="a.png"/></annotations>', "CVAT"),
-        ("label_2/a.txt", "Car 0.00 0 -1.5 8 8 40 24 1.6 1.6 3.6 -0.6 1.7 46.7 -1.5", "KITTI"),
         ("a.txt", "0 0.5 0.5 0.1 0.1", "Darknet"),
         ("list.txt", "a.png 8,8,40,24,0", r"list\.txt"),
         ("train.csv", "a.png,8,8,40,24,crate", r"train\.csv"),

@@ -1,0 +1,107 @@
+"""YOLO's text files without a data.yaml: from Darknet, CVAT, labelImg, Label Studio or Roboflow."""
+
+from pathlib import Path
+
+from robust_det.core.registry import READERS
+from robust_det.data.images import SUFFIXES, files_under, portable
+from robust_det.data.reader import Parsed, Reader, Request, is_marked, likely_files
+from robust_det.data.text import MAX_YAML_BYTES, read_text, reading
+from robust_det.data.yolo import SPLITS, Config, parse_config, read_names
+
+_NAMES_FILES = ("classes.txt", "labels.txt")
+_NAMES_SUFFIXES = (".names", ".labels")
+_LIST = rf"(?i)\A\s*\S.*({'|'.join(sorted(SUFFIXES))})[ \t]*(\r|\n|\Z)"
+
+
+@READERS.register("darknet")
+class Darknet(Reader):
+    """YOLO's text files, with obj.names or classes.txt: that file, a train.txt, or the folder."""
+
+    suffixes = (".txt", ".data", *_NAMES_SUFFIXES)
+    marks = (r"\A\s*\d+([ \t]+-?\d*\.?\d+([eE]-\d+)?){4}",)
+    precedence = 5
+    has_splits = True
+
+    @classmethod
+    def claims(cls, file: Path) -> bool:
+        return _holds_names(file) or is_marked(file, [_LIST])
+
+    @classmethod
+    def found_in(cls, folder: Path) -> list[Path]:
+        has_boxes = (is_marked(file, cls.marks) for file in likely_files(folder, [".txt"]))
+        return [folder] if _names_files(folder, 3) and any(has_boxes) else []
+
+    @staticmethod
+    def parse(path: Path, request: Request) -> Parsed:
+        folder = path if path.is_dir() else path.parent
+        if not path.is_dir() and _holds_names(path) and folder.name.lower() == "labels":
+            folder = folder.parent
+        stated = _stated(path) if path.suffix.lower() == ".data" else _stated_in(folder)
+        if path.suffix.lower() == ".txt" and path.is_file() and not _holds_names(path):
+            config: Config = {"val": path.name}
+        else:
+            config = {name: stated[name] for name in SPLITS if name in stated} or _splits(folder)
+        names = _names(path, folder, stated)
+        if (count := stated.get("classes", len(names))) not in (len(names), str(len(names))):
+            problem = f"its .data file has classes = {count}, but {len(names)} are named"
+            raise ValueError(f"{path}: {problem}; make them agree")
+        parsed = parse_config(config | {"names": names}, path, folder, request)
+        if "train" in config and len(config) > 1 and not request.split:
+            parsed.notes["split (train) left out; --split chooses"] = 1
+        return parsed
+
+
+def _holds_names(file: Path) -> bool:
+    return file.name.lower() in _NAMES_FILES or file.suffix.lower() in _NAMES_SUFFIXES
+
+
+def _names_files(folder: Path, depth: int) -> list[Path]:
+    return list(filter(_holds_names, files_under(folder, {".txt", *_NAMES_SUFFIXES}, depth)))
+
+
+def _names(path: Path, folder: Path, stated: Config) -> list[str]:
+    if path.is_file() and _holds_names(path):
+        return read_names(path)
+    files = [folder / stated["names"]] if "names" in stated else _names_files(folder, 3)
+    files = files or _names_files(folder.absolute().parent, 0)
+    if not files:
+        raise ValueError(f"{path} has no class names; add a classes.txt with one on each line")
+    names = read_names(files[0])
+    for other in files[1:]:
+        if read_names(other) != names:
+            raise ValueError(f"{files[0]} and {other} name other classes; give one as --data")
+    return names
+
+
+def _stated_in(folder: Path) -> Config:
+    files = files_under(folder, {".data"}, depth=0)
+    files = [file for file in files if is_marked(file, [r"(?m)^\s*classes\s*="])]
+    if len(files) > 1:
+        raise ValueError(f"{folder} has {files[0].name} and {files[1].name}; give one as --data")
+    return _stated(files[0]) if files else {}
+
+
+def _stated(file: Path) -> Config:
+    """Its paths start at Darknet's own folder, so each becomes its longest tail that is here."""
+    stated: Config = {}
+    with reading(file):
+        lines = read_text(file, MAX_YAML_BYTES).splitlines()
+    for key, _, value in (line.partition("=") for line in lines):
+        key, parts = key.strip().lower(), portable(value).parts
+        tails = ("/".join(parts[start:]) for start in range(len(parts)))
+        tail = next((each for each in tails if (file.parent / each).is_file()), None)
+        if key == "classes":
+            stated[key] = value.strip()
+        elif parts and (key in SPLITS or (key == "names" and tail)):
+            stated[key] = tail or value.strip()
+    return stated
+
+
+def _splits(folder: Path) -> Config:
+    """By the usual names of lists and folders. Without any, all the images."""
+    for home, suffix in ((folder, ".txt"), (folder, ""), (folder / "images", "")):
+        inside = {each.name.lower(): each for each in home.iterdir()} if home.is_dir() else {}
+        found = {name: inside[name + suffix] for name in SPLITS if name + suffix in inside}
+        if found:
+            return {name: each.relative_to(folder).as_posix() for name, each in found.items()}
+    return {"val": "."}
