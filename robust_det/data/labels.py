@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from robust_det.data.locate import fold
 from robust_det.data.text import counted, identity, read_json, read_text, read_yaml
 
 if TYPE_CHECKING:
@@ -258,7 +259,7 @@ def _is_file(text: str) -> bool:
 
 
 def _key(name: str | int | None) -> str:
-    plain = re.sub(r"[\s_-]+", "", "" if name is None else str(name).casefold())
+    plain = re.sub(r"[\s_-]+", "", "" if name is None else fold(str(name)))
     return _SPELLINGS.get(plain, plain)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from robust_det.data.images import files_under
-from robust_det.data.locate import Locator
+from robust_det.data.locate import Locator, fold
 from robust_det.data.text import identity, read_text
 
 Size = tuple[int, int]  # width, height
@@ -154,7 +154,7 @@ class Classes:
 
     def index(self, name: str) -> int:
         name = " ".join(name.split())
-        index = self._indices.setdefault(name.casefold(), len(self.names))
+        index = self._indices.setdefault(fold(name), len(self.names))
         if index == len(self.names):
             self.names.append(name)
         return index

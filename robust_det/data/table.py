@@ -32,7 +32,7 @@ _SPELLINGS = {  # the first that a header has is taken
 }
 _NEEDED = (*_SPELLINGS, *_CORNERS)
 _CLASS_ID = re.compile(r"/[mg]/\w+")  # Open Images' stand-in for a name
-_DESCRIPTION = re.compile(r'(/[mg]/\w+)"?[,;\t] ?"?([^"\r\n]+)')
+_DESCRIPTION = re.compile(r'(/[mg]/\w+)"?[,;\t] ?("[^"]+"|[^",;\t\r\n]+)')
 _NOT_EXHAUSTIVE = (
     "Open Images labels only some classes in each image, and its own metric ignores the others. "
     "Here a detection of those counts as false, so AP is lower than by that metric."
@@ -111,9 +111,9 @@ def _name_classes(rows: list[Row], path: Path) -> None:
         if _CLASS_ID.fullmatch(row["class"]) and row["class"] not in names:
             raise ValueError(
                 f"its class {row['class']} has no name; "
-                "put Open Images' class-descriptions-boxable.csv beside it"
+                "put Open Images' class-descriptions-boxable.csv, with its rows of id,name, beside it"
             )
-        row["class"] = names.get(row["class"], row["class"])
+        row["class"] = names.get(row["class"], row["class"]).strip('"')
 
 
 def _rows(text: str) -> Iterator[tuple[int, Row]]:

@@ -91,7 +91,9 @@ def parse_config(config: Config, source: Path, folder: Path, request: Request) -
 def read_names(file: Path) -> list[str]:
     """A class on each line."""
     names = [line.strip() for line in read_text(file).strip().splitlines()]
-    if not all(names or [""]):
+    if not names:
+        raise ValueError(f"{file} is empty; write a class on each line")
+    if not all(names):
         problem = "an empty line, which may or may not count as a class"
         raise ValueError(f"{file} has {problem}; remove it, or write a name there")
     return names

@@ -146,7 +146,7 @@ def csv(objects):
 def open_images(objects, group=0):
     header = "ImageID,Source,LabelName,Confidence,XMin,XMax,YMin,YMax,IsOccluded,IsGroupOf\n"
     lines = rows(objects, "a,xclick,/m/0{c},1,{l},{r},{t},{b},-1," + str(group))
-    described = 'LabelName,DisplayName\n/m/00,cat\n/m/01,traffic_light\n/m/02,"Tin, can"\n'
+    described = 'LabelName,DisplayName\n/m/00,cat,\n/m/01,traffic_light\n/m/02,"Tin, can"\n'
     return {"labels/detections.csv": header + lines, "metadata/classes.csv": described, "data/a.png": None}
 
 
@@ -243,7 +243,8 @@ def test_cvat_shapes(tmp_path):
     shapes = """
     <box label="cat" xtl="20" ytl="12" xbr="40" ybr="20" rotation="90"/>
     <ellipse label="cat" cx="30" cy="16" rx="4" ry="3" rotation="45"/>
-    <polygon label="cat" points="1,1;5,2;3,6" group_id="2"/><mask label="cat" left="6" top="2" width="3" height="9" group_id="2"/>
+    <polygon label="cat" points="1,1;5,2;3,6" group_id="2"/>
+    <mask label="cat" left="6" top="2" width="3" height="9" group_id="2"/>
     <box label="cat" xtl="1" ytl="2" xbr="3" ybr="4"><attribute name="is_crowd">true</attribute></box>
     <polyline label="cat" points="0,0;9,9"/><tag label="cat"/>"""
     sample, radius = load_dataset(write(tmp_path, cvat_image(shapes))).samples[0], 12.5**0.5
@@ -329,3 +330,9 @@ def test_a_format_that_labels_more_images_is_a_question(tmp_path):
     write(tmp_path, coco(OBJECTS) | {"b.xml": voc(OBJECTS)["a.xml"], "b.png": None})
     with pytest.raises(ValueError, match="only the second labels b"):
         load_dataset(tmp_path)
+
+
+def test_an_accent_is_one_class_however_it_is_composed(tmp_path):
+    shapes = [shape("rectangle", [[1, 1], [9, 9]], name) for name in ("caf\u00e9", "cafe\u0301")]
+    dataset = load_dataset(write(tmp_path, {"a.json": labelme_file(shapes), "a.png": None}))
+    assert match_classes(dataset, ["caf\u00e9"], range(1)).labels == [0]
