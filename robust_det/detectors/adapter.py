@@ -1,6 +1,7 @@
 """The protocol between a detector and everything else."""
 
 from collections.abc import Hashable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,19 @@ from torchvision.ops import box_iou
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, ImageBatch
+
+Capability = Literal["detect", "candidates", "losses", "features"]
+
+_ONLY_ASK = (
+    "Without gradients, use --attack square, auto, spatial:steps=0 or color:steps=0; or "
+    "--attack transfer with --source-model. For gradients, write candidates() in an Adapter."
+)
+MENDS: dict[Capability, str] = {
+    "detect": "Write candidates() or detect() in its adapter.",
+    "candidates": _ONLY_ASK,
+    "losses": _ONLY_ASK,
+    "features": "Use a model of a built-in family, or write features() in its adapter.",
+}
 
 
 class Adapter:
@@ -70,12 +84,16 @@ class Adapter:
         return [each.detections() for each in found]
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
-        """Each image's backbone maps, as (C, H, W)."""
+        """Each image's maps at the stages of the backbone, as (C, H, W). `transfer` needs them."""
         raise NotImplementedError(f"{type(self).__name__} does not define features(self, images)")
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         """Each image's named training losses. The default stands in for a model that brings none."""
         return [_plain_losses(*pair) for pair in zip(self.candidates(images), targets, strict=True)]
+
+    def asked_for(self, names: Sequence[str]) -> "Adapter":
+        """The adapter to score on data with these classes. An open vocabulary takes them up."""
+        return self
 
     def resize(self, image: Tensor) -> Tensor:
         """The model's own resize. Call it from `candidates` to support the resized threat model."""
@@ -84,6 +102,12 @@ class Adapter:
     def batch_key(self, height: int, width: int) -> Hashable:
         """Images may share a batch when their keys are equal, which must mean equal padding."""
         return height, width
+
+
+def capabilities_of(adapter: Adapter) -> frozenset[Capability]:
+    """The methods that it has written, and those that follow from `candidates`."""
+    own = {name for name in MENDS if getattr(type(adapter), name) is not getattr(Adapter, name)}
+    return frozenset(own | {"detect", "losses"} if "candidates" in own else own)
 
 
 def _plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor]:

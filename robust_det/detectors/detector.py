@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from robust_det.core.options import Count, check_value
 from robust_det.core.padded import CandidateBatch, ImageBatch, InstanceBatch
 from robust_det.core.randomness import derive_seed, image_seed, seeded
 from robust_det.core.targets import read_targets
-from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.adapter import MENDS, Adapter, Capability, capabilities_of
 from robust_det.detectors.batching import Batching
 from robust_det.detectors.devices import without_tf32
 from robust_det.detectors.frozen import FrozenCopies
@@ -25,7 +25,6 @@ from robust_det.detectors.steps import Step, StepBatch
 from robust_det.objectives import Objective, read_objective, values_of
 
 T = TypeVar("T")
-Capability = Literal["detect", "candidates", "losses", "features"]
 Transform = Callable[[Tensor], Tensor]
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -109,17 +108,12 @@ class Detector:
     @property
     def capabilities(self) -> frozenset[Capability]:
         """What the adapter can do, of "detect", "candidates", "losses" and "features"."""
-        names: tuple[Capability, ...] = ("detect", "candidates", "losses", "features")
-        kind = type(self.adapter)
-        own = {name for name in names if getattr(kind, name) is not getattr(Adapter, name)}
-        return frozenset(own | set(names[:3]) if "candidates" in own else own)
+        return capabilities_of(self.adapter)
 
     def require(self, capability: Capability, purpose: str) -> None:
         if capability not in self.capabilities:
-            raise ValueError(
-                f"{purpose} needs the model's {capability}, which {self.name} does not give. "
-                f"Write {capability}() in its adapter, or use an attack that only asks, such as square."
-            )
+            problem = f"{purpose} needs the model's {capability}, which {self.name} does not give"
+            raise ValueError(f"{problem}. {MENDS[capability]}")
 
     def with_objective(self, objective: object) -> "Detector":
         """The same detector, with an objective given by its name or as a function."""
@@ -154,7 +148,7 @@ class Detector:
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         """Each image's backbone maps, attached to the graph of `images`."""
-        return self._attached("features", images)
+        return self._attached("features", images, PRECISIONS[self.precision])
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         """Each image's named terms of the objective, attached to the graph of `images`."""
@@ -205,6 +199,8 @@ class Detector:
     ) -> StepBatch:
         """`step` for one batch of a pinned detector: images that share a `batch_key`, and fit."""
         with torch.inference_mode(False), torch.set_grad_enabled(gradient):
+            if not gradient and "candidates" not in self.capabilities:
+                return StepBatch.without_gradient(images, self.detect(images.each()))
             if not gradient:
                 return self._step(images, targets, 0, detections, 1.0)
             draws = range(self.draws if self.is_random else 1)
@@ -235,13 +231,16 @@ class Detector:
         """Images with equal keys may share a batch."""
         return self.batching.limit > 1 and self._adapter(fast=False).batch_key(height, width)
 
-    def _attached(self, capability: Capability, images: list[Tensor]) -> list:
+    def _attached(
+        self, capability: Capability, images: list[Tensor], half: torch.dtype | None = None
+    ) -> list:
         self.require(capability, "this attack")
 
         def run(batch: list[int]) -> list:
             inputs = [self.defend(images[i], 0) for i in batch]
-            with seeded(self.seed, self.device):
-                return getattr(self._adapter(fast=True), capability)(inputs)
+            work = getattr(self._adapter(fast=True, half=half), capability)
+            with seeded(self.seed, self.device), self._autocast(half):
+                return work(inputs)
 
         return self._in_batches(images, run)
 
@@ -301,7 +300,7 @@ class Detector:
         if self.defenses or self.preprocessing is not None:
             images = ImageBatch.of([self.defend(image, draw) for image in images.each()])
         with seeded(self.seed, self.device):
-            with torch.autocast(self.device.type, half, enabled=half is not None):
+            with self._autocast(half):
                 candidates = adapter.candidate_batch(images)
             return values_of(self.objective, candidates, targets), candidates
 
@@ -311,8 +310,7 @@ class Detector:
         self.require("losses", "a gradient")
         adapter = self._adapter(fast=True, half=half)
         inputs = [self.defend(image, draw) for image in images.each()]
-        autocast = torch.autocast(self.device.type, half, enabled=half is not None)
-        with seeded(self.seed, self.device), autocast:
+        with seeded(self.seed, self.device), self._autocast(half):
             return adapter.losses(inputs, targets.each())
 
     def _adapter(self, fast: bool, half: torch.dtype | None = None) -> Adapter:
@@ -322,6 +320,9 @@ class Detector:
         if not self.resizes:
             adapter.resize = lambda image: image  # type: ignore[method-assign]
         return adapter
+
+    def _autocast(self, half: torch.dtype | None) -> torch.autocast:
+        return torch.autocast(self.device.type, half, enabled=half is not None)
 
     def _refresh(self) -> None:
         if not self.pinned:

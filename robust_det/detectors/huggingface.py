@@ -23,13 +23,14 @@ from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
+from robust_det.detectors.stages import transformers_stages
 from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import constant, luma, normalize, resize, scale_boxes
 
 _RESAMPLING = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 
 
-class _KeepAttached(TorchFunctionMode):
+class KeepAttached(TorchFunctionMode):
     """RT-DETR and its kin detach their queries and boxes, which hides part of the gradient."""
 
     def __torch_function__(
@@ -45,7 +46,7 @@ class HuggingFaceAdapter(Family):
     library, needs = "transformers", "the hf extra"
     priority = -1  # it takes any id, folder or model that no other family wants
     # One example of each architecture; any other id or folder of these works too.
-    names = (
+    names: tuple[str, ...] = (
         "facebook/detr-resnet-50",
         "microsoft/conditional-detr-resnet-50",
         "SenseTime/deformable-detr",
@@ -105,7 +106,7 @@ class HuggingFaceAdapter(Family):
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         inputs = self._inputs(images)
-        with _KeepAttached():
+        with KeepAttached():
             outputs = self.model(**inputs)
         found = []
         for image, logits, boxes in zip(images, outputs.logits, outputs.pred_boxes, strict=True):
@@ -118,6 +119,9 @@ class HuggingFaceAdapter(Family):
             else:
                 found.append(Candidates(corners, logits, postprocess))
         return found
+
+    def features(self, images: list[Tensor]) -> list[list[Tensor]]:
+        return transformers_stages(self.model, self._inputs(images))
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         # One image at a time, because the library normalises by the box count of the whole batch.
@@ -194,10 +198,12 @@ class HuggingFaceAdapter(Family):
         return found["boxes"][order], found["labels"][order], found["scores"][order]
 
 
-def load(name: str) -> tuple[nn.Module, object]:
+def load(
+    name: str, kind: str = "AutoModelForObjectDetection", inputs: str = "AutoImageProcessor"
+) -> tuple[nn.Module, object]:
     """The model and the processor of a hub id or a folder."""
     try:
-        from transformers import AutoImageProcessor, AutoModelForObjectDetection
+        import transformers
     except ImportError as error:
         raise ImportError(
             f"{name} needs the hf extra: pip install '.[hf]' in robust_det's folder"
@@ -206,10 +212,10 @@ def load(name: str) -> tuple[nn.Module, object]:
     logger = logging.getLogger("transformers.modeling_utils")
     logger.addFilter(_is_no_load_report)
     try:
-        model, report = AutoModelForObjectDetection.from_pretrained(
+        model, report = getattr(transformers, kind).from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
         )
-        processor = AutoImageProcessor.from_pretrained(name)
+        processor = getattr(transformers, inputs).from_pretrained(name)
     except (OSError, ValueError, RuntimeError) as error:
         place = name if Path(name).exists() else f"https://huggingface.co/{name}"
         raise OSError(

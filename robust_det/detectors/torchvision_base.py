@@ -25,6 +25,7 @@ from robust_det.detectors.family import (
     takes_grey,
     warn_ignored,
 )
+from robust_det.detectors.stages import by_image
 from robust_det.detectors.transform import (
     DetectionTransform,
     luma,
@@ -120,8 +121,9 @@ class TorchvisionAdapter(Family):
         return tuple(round_up(side, divisor) for side in self.resized_size(height, width))
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
-        levels = self._features(self._inputs(images)).values()
-        return [list(maps) for maps in zip(*levels, strict=True)]
+        body = getattr(self.model.backbone, "body", self.model.backbone)  # without its pyramid
+        stages = body(self._inputs(images).tensors)
+        return by_image([stages] if isinstance(stages, Tensor) else stages.values())
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         originals = [image.shape[1:] for image in images]

@@ -15,6 +15,7 @@ from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
+from robust_det.detectors.stages import by_image
 from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import constant, luma, resize, round_up, scale_boxes
 
@@ -101,6 +102,14 @@ class YoloAdapter(Family):
             postprocess = partial(self._postprocess, decoded[None], restore)
             found.append(Candidates(restore(boxes), raw["scores"][i].T, postprocess))
         return found
+
+    def features(self, images: list[Tensor]) -> list[list[Tensor]]:
+        maps = [torch.stack([self._letterbox(image)[0] for image in images])]
+        for layer in self.model.model[: len(self.model.yaml["backbone"])]:
+            own = [maps[n + (n >= 0)] for n in ([layer.f] if isinstance(layer.f, int) else layer.f)]
+            maps.append(layer(own[0] if isinstance(layer.f, int) else own))
+        last_of_each_size = {each.shape[2:]: each for each in maps}
+        return by_image(list(last_of_each_size.values())[-4:])
 
     def _decode(self, raw: dict) -> Tensor:
         """As the head does, but its anchors take autocast's precision: 4 pixels at the far edge."""

@@ -1,0 +1,133 @@
+"""OSFD: Ding et al., "Transferable Adversarial Attacks for Object Detection Using Object-Aware
+Significant Feature Distortion", 2024.
+
+It departs from the paper in taking one view for each gradient, in making that view with one affine
+map, and in taking longer steps where there are too few to reach eps otherwise.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, ClassVar
+
+import torch
+from msgspec import Meta
+from torch import Tensor
+from torch.nn import functional as F
+
+from robust_det import ops
+from robust_det.attacks.base import Batch, PixelAttack
+from robust_det.attacks.loop import Schedule, ascend, last_iterate
+from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.threat import PixelSpace
+from robust_det.core.instances import Instances
+from robust_det.core.options import Count, NonNegative
+from robust_det.core.padded import ImageBatch, InstanceBatch
+from robust_det.core.randomness import image_generator
+from robust_det.core.registry import ATTACKS
+from robust_det.core.traits import Traits
+from robust_det.detectors.detector import Detector
+from robust_det.detectors.ensemble import members_of
+from robust_det.detectors.steps import StepBatch
+
+_STEP = 0.2  # of eps, as the paper's 1/255 is of 5/255
+_LOSS_SCALE = 2.0**12  # a mean over a map has gradients too small for float16
+
+
+@ATTACKS.register("transfer")
+class Transfer(PixelAttack):
+    """For a model that is never asked: distorts the backbone maps of other models.
+
+    It suppresses the features that the clean image excites, and excites the others, over random
+    views. Neither classes nor heads take part, so a source may detect anything.
+
+    Args:
+        estimator: the source model that `generate` attacks.
+        eps, norm, quantize: as for `PixelAttack`.
+        steps: gradients of each source. The paper takes 200.
+        amplification: the maps are moved away from this multiple of the clean ones.
+        degrees: the largest turn of a view, about one of the objects.
+        scale: the most by which a view grows or shrinks.
+        noise: the standard deviation of the noise on a view, for pixels in [0, 1].
+
+    Example:
+        >>> attacked = Transfer(source, eps=8 / 255, steps=5).generate(x, y)
+    """
+
+    steps: Count = 50
+    amplification: NonNegative = 3.0
+    degrees: NonNegative = 10.0
+    scale: Annotated[float, Meta(ge=1, le=10)] = 1.1
+    noise: NonNegative = 6 / 255
+
+    traits: ClassVar[Traits] = Traits(features=True)
+    inherits: ClassVar[tuple[str, ...]] = ("eps", "norm", "quantize")
+
+    def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        (space,) = self.spaces(batch)
+        sources, size = members_of(detector), max(_STEP, 1 / self.steps)
+        distortion = _Distortion(self, sources, space, detector.seed)
+        settings = {field.name: getattr(detector, field.name) for field in fields(detector)}
+        climbed = _Climbed(**settings, measure=distortion)
+        schedule = replace(Schedule.constant(self.steps, size), momentum=1)
+        ((outcome, _),) = ascend(climbed, [space], schedule, last_iterate)
+        # Each step had another view, so its values make no curve.
+        outcome.trace, outcome.values, outcome.queries = [], [], 0
+        outcome.gradients *= len(sources)
+        return [outcome]
+
+
+class _Distortion:
+    """How far a view's maps are from the amplified clean ones, and the gradient of that."""
+
+    def __init__(
+        self, attack: Transfer, sources: list[Detector], space: PixelSpace, seed: int
+    ) -> None:
+        self.attack, self.sources = attack, sources
+        self.generator = image_generator(space.image, seed, "transfer")
+        height, width = space.image.shape[1:]
+        boxes = torch.cat([space.image.new_tensor([[0, 0, width, height]]), space.target.boxes])
+        self.pivots = (boxes[:, :2] + boxes[:, 2:]) / 2
+        with torch.no_grad():
+            clean = [_maps(source, space.image) for source in sources]
+        self.avoided = [[attack.amplification * each for each in maps] for maps in clean]
+
+    def __call__(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradients = [], []
+        for source, avoided in zip(self.sources, self.avoided, strict=True):
+            leaf = image.detach().requires_grad_()
+            maps = _maps(source, self._view(leaf))
+            value = torch.stack(list(map(F.mse_loss, maps, avoided))).sum().to(image)
+            (gradient,) = torch.autograd.grad(value * _LOSS_SCALE, leaf, materialize_grads=True)
+            values.append(value.detach())
+            # Sources count alike, whatever the scale of their maps.
+            gradients.append(gradient / gradient.abs().mean().clamp(min=1e-30))
+        return torch.stack(values).mean(), torch.stack(gradients).mean(0)
+
+    def _view(self, image: Tensor) -> Tensor:
+        attack, generator = self.attack, self.generator
+        turn, zoom = image.new_empty(2).uniform_(-1, 1, generator=generator)
+        chosen = torch.randint(len(self.pivots), (1,), device=image.device, generator=generator)
+        angle, scale = attack.degrees * turn, attack.scale**zoom
+        moved = ops.affine(image, angle, 0.0, scale, 0.0, center=self.pivots[chosen])
+        noise = torch.empty_like(image).normal_(generator=generator)
+        return (moved + attack.noise * noise).clamp(0, 1)
+
+
+def _maps(source: Detector, image: Tensor) -> list[Tensor]:
+    (maps,) = source.features([image.to(source.device, source.dtype)])
+    return [each.to(source.dtype) for each in maps]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Climbed(Detector):
+    """What the loop climbs: a measure of one image, with no detections."""
+
+    measure: Callable[[Tensor], tuple[Tensor, Tensor]]
+
+    def step_batch(
+        self, images: ImageBatch, targets: InstanceBatch, detections: bool, gradient: bool
+    ) -> StepBatch:
+        (image,) = images.pixels
+        value, slope = self.measure(image) if gradient else (image.new_zeros(()), image * 0)
+        nothing = Instances(targets.boxes[0, :0], targets.labels[0, :0], value.new_zeros(0))
+        return StepBatch(value[None], slope[None], InstanceBatch.of([nothing]))

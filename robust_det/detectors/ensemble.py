@@ -1,0 +1,46 @@
+"""Several source models as one detector, which can only give their backbones' maps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from robust_det.core.instances import Instances
+from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.detector import Detector
+
+
+class Ensemble(Adapter):
+    """Each member keeps its own weights, size, defenses and device. The first one detects."""
+
+    def __init__(self, members: Sequence[Detector]) -> None:
+        models = nn.ModuleList(each.adapter.model for each in members)
+        super().__init__(models, members[0].classes or members[0].labels.stop)
+        self.first_label = members[0].labels.start
+        # What a run folder hashes; the detectors themselves also hold caches.
+        self.deployments = [(each.adapter, each.defenses, each.preprocessing) for each in members]
+        self._cached_members = list(members)
+
+    def detect(self, images: list[Tensor]) -> list[Instances]:
+        return self._cached_members[0].detect(images)
+
+
+def joined(members: Sequence[Detector]) -> Detector:
+    if not members:
+        raise ValueError("source is an empty list; give a model, or None")
+    first = members[0]
+    if len(members) == 1:
+        return first
+    return Detector(
+        Ensemble(members),
+        first.device,
+        seed=first.seed,
+        precision=first.precision,
+        about={"model": " and ".join(each.name for each in members)},
+        batching=replace(first.batching),
+    )
+
+
+def members_of(detector: Detector) -> list[Detector]:
+    adapter = detector.adapter
+    return adapter._cached_members if isinstance(adapter, Ensemble) else [detector]
