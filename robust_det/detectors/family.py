@@ -26,6 +26,9 @@ class Options(NamedTuple):
     max_size: int | None = None
     classes: Names | None = None
     processor: object = None
+    prompt: str | None = None
+    onnx_input: str | None = None
+    onnx_output: str | None = None
 
 
 class Family(Adapter):
@@ -40,6 +43,10 @@ class Family(Adapter):
     """What to install first, in words."""
     names: tuple[str, ...] = ()
     """What `robust-det models` lists."""
+    title = ""
+    """What reports call a model that was passed as an object; by default its class."""
+    takes: tuple[str, ...] = ()
+    """Which it reads of the options after `processor`. Any other is refused."""
     priority = 0
     """Where two families accept a name or a module, the higher one gets it."""
     may_skip_zero = False

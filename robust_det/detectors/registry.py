@@ -1,12 +1,13 @@
 """From a name, a file or a module to its adapter."""
 
 import copy
+import inspect
 from pathlib import Path
 
 from torch import nn
 
 from robust_det.core.registry import FAMILIES, did_you_mean
-from robust_det.core.specs import is_reference, resolve_reference
+from robust_det.core.specs import describe, is_reference, resolve_reference
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.family import Family, ModelInfo, Names, Options, Weights, warn_ignored
 
@@ -42,6 +43,7 @@ def load_adapter(
     min_size: int | None = None,
     max_size: int | None = None,
     classes: Names | None = None,
+    **own: str,
 ) -> Adapter:
     """The adapter of a model. Nothing that is passed in changes.
 
@@ -51,6 +53,7 @@ def load_adapter(
         min_size: the shorter side that images are resized to, in place of the model's own.
         max_size: the most that the longer side may then have.
         classes: a name for each label, in place of the model's own.
+        own: what only some families take: `prompt`, `onnx_input`, `onnx_output`.
 
     Example:
         >>> load_adapter("ssdlite320_mobilenet_v3_large", weights=None).labels
@@ -66,11 +69,20 @@ def load_adapter(
         raise ValueError(
             "weights go with a model's name; load them into your module before passing it"
         )
-    adapter = _adapt(model, min_size, max_size, classes)
+    adapter = _adapt(model, min_size, max_size, classes, **own)
+    if idle := own.keys() - getattr(adapter, "takes", ()):
+        raise ValueError(f"this kind of model takes no --{min(idle).replace('_', '-')}; drop it")
     if names := classes or stored_names:
         adapter = copy.copy(adapter)
         adapter.classes = names_by_label(names, adapter)
     return adapter
+
+
+def title_of(model: object, adapter: Adapter) -> str:
+    """What reports call the model that was given."""
+    if isinstance(model, str | Path):
+        return str(model)
+    return (isinstance(adapter, Family) and adapter.title) or describe(type(model))
 
 
 def names_by_label(names: Names, adapter: Adapter) -> list[str | None]:
@@ -105,7 +117,8 @@ def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
     if is_reference(name):
         if weights != "DEFAULT":
             raise ValueError(f"{name} brings its own weights; drop --weights")
-        return resolve_reference(name)(), None
+        found = resolve_reference(name)
+        return found if _needs_an_argument(found) else found(), None
     for family in _families():
         if family.loads(name, weights):
             return family.load(name, weights)
@@ -117,8 +130,16 @@ def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
     raise ValueError(f"unknown model {name!r}.{hint} `robust-det models` lists the names.")
 
 
+def _needs_an_argument(function: object) -> bool:
+    """Then it is no factory, but a model that takes an image."""
+    if isinstance(function, type) or not callable(function):
+        return False
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    return first is not None and first.default is first.empty and first.kind < first.VAR_POSITIONAL
+
+
 def _adapt(
-    model: object, min_size: int | None, max_size: int | None, classes: Names | None
+    model: object, min_size: int | None, max_size: int | None, classes: Names | None, **own: str
 ) -> Adapter:
     if isinstance(model, Adapter):
         if min_size or max_size:
@@ -132,9 +153,9 @@ def _adapt(
     if family is None:
         raise ValueError(
             f"{type(model).__name__} is not a detector of a known family ({FAMILIES.choices()}); "
-            "wrap it in a robust_det.Adapter (see docs/models.md)"
+            "wrap it in a robust_det.Adapter, or use RobustDetector.from_function (docs/models.md)"
         )
-    adapter = family(model, Options(min_size, max_size, classes, processor))  # type: ignore[arg-type]
+    adapter = family(model, Options(min_size, max_size, classes, processor, **own))  # type: ignore[arg-type]
     if processor is not None and not hasattr(adapter, "processor"):
         warn_ignored("the processor", "this model prepares its own input")
     return adapter

@@ -1,0 +1,257 @@
+"""Detectors that are told their classes in words: OWL-ViT, OWLv2 and Grounding DINO."""
+
+import copy
+import math
+import re
+from collections.abc import Hashable, Sequence
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import box_convert
+from torchvision.transforms.v2.functional import gaussian_blur
+
+from robust_det.core.candidates import NEVER, Candidates
+from robust_det.core.registry import FAMILIES
+from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.family import Names, Options, Weights, warn_ignored
+from robust_det.detectors.frozen import FrozenCopies
+from robust_det.detectors.huggingface import HuggingFaceAdapter, KeepAttached, load
+from robust_det.detectors.torchvision_base import at_least_float32
+from robust_det.detectors.transform import normalize, resize, scale_boxes
+
+_BEST = 100  # boxes of an image, as COCO counts them
+
+
+class OpenVocabulary(HuggingFaceAdapter):
+    """Each box has its best class and no NMS follows, as in the models' own processors."""
+
+    priority = 0
+    takes = ("prompt",)
+    model_type: str
+    usual_prompt: str
+    max_detections = _BEST  # type: ignore[assignment]
+    losses = Adapter.losses  # the library has none for OWL
+
+    @classmethod
+    def loads(cls, name: str, weights: Weights) -> bool:
+        if (config := Path(name, "config.json")).is_file():
+            return f'"model_type": "{cls.model_type}"' in config.read_text("utf-8", "replace")
+        return HuggingFaceAdapter.loads(name, weights) and cls.model_type in name.lower()
+
+    @classmethod
+    def load(cls, name: str, weights: Weights) -> tuple[object, None]:
+        if weights != "DEFAULT":
+            raise ValueError(f"{name} brings its own weights; drop --weights")
+        return load(name, "AutoModelForZeroShotObjectDetection", "AutoProcessor"), None
+
+    @classmethod
+    def adapts(cls, model: object) -> bool:
+        return getattr(getattr(model, "config", None), "model_type", None) == cls.model_type
+
+    def __init__(self, model: Any, options: Options) -> None:
+        both = options.processor or _processor_of(model)
+        if not hasattr(both, "tokenizer"):
+            raise ValueError("this model needs a tokenizer too; pass it with its AutoProcessor")
+        super().__init__(model, options._replace(processor=both.image_processor))  # type: ignore[attr-defined]
+        self.prompt = options.prompt or self.usual_prompt
+        if self.prompt.count("{}") != 1:
+            raise ValueError(
+                f"the prompt {self.prompt!r} must hold {{}} once, where each class's name goes, "
+                f"as in 'a photo of a {{}}'"
+            )
+        self._cached_tokenizer = both.tokenizer
+        self.classes, self._count, self.notes = None, 0, ()
+        if options.classes and not isinstance(options.classes, str):
+            self._ask(options.classes)
+
+    def asked_for(self, names: Names) -> Adapter:
+        if self.classes is not None:
+            return self
+        adapter = copy.copy(self)
+        adapter._ask(names)
+        return adapter
+
+    def candidates(self, images: list[Tensor]) -> list[Candidates]:
+        if self.classes is None:
+            raise ValueError("an open-vocabulary model needs classes=[...], to know what to find")
+        named = [label for label, name in enumerate(self.classes) if name]
+        found = []
+        for image, asked, boxes in zip(images, *self._outputs(self._inputs(images)), strict=True):
+            logits = asked.new_full((len(asked), self._count), NEVER)
+            logits[:, named] = asked
+            corners = box_convert(boxes, "cxcywh", "xyxy")
+            corners = scale_boxes(corners, (1, 1), self._extent(*image.shape[1:]))
+            found.append(Candidates(corners, logits, partial(_best, corners, logits)))
+        return found
+
+    def _ask(self, names: Names) -> None:
+        """The text is encoded here, once."""
+        words = [str(name).replace("_", " ") for name in names if name]
+        if not words:
+            raise ValueError(
+                "an open-vocabulary model is told what to find, and the data names no classes; "
+                "give them as --classes name,name,..."
+            )
+        self.classes, self._count = list(names), len(names)
+        model = FrozenCopies(self.model, self.model.device).stock()
+        with torch.inference_mode(False), torch.no_grad():
+            self._cached_text = self._encode(model, [self.prompt.replace("{}", w) for w in words])
+        self.notes = (
+            f"The model was asked for {len(words)} classes, each as {self.prompt!r}. Its best "
+            f"{_BEST} boxes count, each with its best class. Other prompts give other figures.",
+        )
+
+    def _text(self, device: torch.device) -> dict[str, Tensor]:
+        return {name: tensor.to(device) for name, tensor in self._cached_text.items()}
+
+    def _encode(self, model: Any, prompts: list[str]) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _outputs(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """(B, N, prompts) logits, and (B, N, 4) centres and sizes as fractions."""
+        raise NotImplementedError
+
+
+@FAMILIES.register("owlvit")
+class OwlAdapter(OpenVocabulary):
+    model_type, usual_prompt = "owlvit", "a photo of a {}"
+    names: tuple[str, ...] = ("google/owlvit-base-patch32",)
+
+    def __init__(self, model: Any, options: Options) -> None:
+        if options.min_size or options.max_size:
+            option = "min_size" if options.min_size else "max_size"
+            warn_ignored(option, "OWL's input has one size (--source-min-size sizes a source)")
+        super().__init__(model, options._replace(min_size=None, max_size=None))
+
+    def _encode(self, model: Any, prompts: list[str]) -> dict[str, Tensor]:
+        most, tokenize = model.config.text_config.max_position_embeddings, self._cached_tokenizer
+        for prompt in prompts:
+            if len(tokenize(prompt, verbose=False)["input_ids"]) > most:
+                raise ValueError(
+                    f"the prompt {prompt!r} is over the {most} tokens that the model reads; "
+                    "shorten --prompt, or rename the class with --label-map"
+                )
+        tokens = tokenize(prompts, padding="max_length", max_length=most, return_tensors="pt")
+        ids, mask = (tokens[name].to(model.device) for name in ("input_ids", "attention_mask"))
+        pooled = model.base_model.text_model(input_ids=ids, attention_mask=mask).pooler_output
+        return {"queries": F.normalize(model.base_model.text_projection(pooled), dim=-1)}
+
+    def _outputs(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        grid = at_least_float32(self.model.image_embedder(inputs["pixel_values"])[0])
+        tokens, queries = grid.flatten(1, 2), self._text(grid.device)["queries"].to(grid.dtype)
+        with torch.autocast(grid.device.type, enabled=False):  # bfloat16 would round the boxes
+            logits, _ = self.model.class_predictor(tokens, queries.expand(len(grid), -1, -1))
+            return logits, self.model.box_predictor(tokens, grid)
+
+
+@FAMILIES.register("owlv2")
+class Owlv2Adapter(OwlAdapter):
+    """It pads to a square first, and blurs before it shrinks."""
+
+    model_type = "owlv2"
+    names = ("google/owlv2-base-patch16-ensemble",)
+
+    def resize(self, image: Tensor) -> Tensor:
+        height, width = self._resized_size(*image.shape[1:])
+        return self._square(image)[:, :height, :width]
+
+    def batch_key(self, height: int, width: int) -> Hashable:
+        return None
+
+    def _resized_size(self, height: int, width: int) -> tuple[int, int]:
+        ratio = self.processor.size["height"] / max(height, width)
+        return max(round(height * ratio), 1), max(round(width * ratio), 1)
+
+    def _extent(self, height: int, width: int) -> list[float]:
+        return [float(max(height, width))] * 2
+
+    def _prepare(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = normalize(self._square(image), *self._statistics())
+        return pixels, torch.ones_like(pixels[0], dtype=torch.int64)
+
+    def _square(self, image: Tensor) -> Tensor:
+        (height, width), size = image.shape[1:], self.processor.size["height"]
+        side = max(height, width)
+        square = F.pad(image, (0, side - width, 0, side - height))
+        if (sigma := (side / size - 1) / 2) > 0:
+            square = gaussian_blur(square, [2 * math.ceil(3 * sigma) + 1] * 2, [sigma] * 2)
+        return resize(square, size, size)
+
+
+@FAMILIES.register("grounding-dino")
+class GroundingDinoAdapter(OpenVocabulary):
+    """It reads all the prompts as one caption. A class scores as the best of its tokens."""
+
+    model_type, usual_prompt = "grounding-dino", "{}"
+    names = ("IDEA-Research/grounding-dino-tiny",)
+
+    def _encode(self, model: Any, prompts: list[str]) -> dict[str, Tensor]:
+        from transformers.models.grounding_dino import modeling_grounding_dino as library
+
+        tokenize, most = self._cached_tokenizer, model.config.max_text_len
+        ids, owners = [tokenize.cls_token_id], [-1]
+        for index, prompt in enumerate(prompts):
+            phrase = re.sub(r"[.?]", " ", prompt.lower())  # either would end it
+            tokens = tokenize(f"{phrase} .", add_special_tokens=False)["input_ids"]
+            ids += tokens
+            owners += [index] * (len(tokens) - 1) + [-1]
+        if len(ids) >= most:
+            raise ValueError(
+                f"the {len(prompts)} prompts take {len(ids) + 1} tokens, and the model reads "
+                f"{most}; shorten --prompt, or ask for fewer --classes"
+            )
+        caption = torch.tensor([[*ids, tokenize.sep_token_id]], device=model.device)
+        masks, positions = library.generate_masks_with_special_tokens_and_transfer_map(
+            caption, special_tokens=model.model.special_tokens
+        )
+        encoded = model.model.text_backbone(
+            caption, masks[:, None], torch.zeros_like(caption), positions
+        )
+        owns = torch.tensor(owners) == torch.arange(len(prompts))[:, None]
+        return {"caption": caption, "states": encoded.last_hidden_state, "owns": owns}
+
+    def _outputs(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        count, text = len(inputs["pixel_values"]), self._text(inputs["pixel_values"].device)
+        encoder = _Encoded(text["states"].expand(count, -1, -1))
+        model = _with(self.model, model=_with(self.model.model, text_backbone=encoder))
+        with KeepAttached():
+            outputs = model(**inputs, input_ids=text["caption"].expand(count, -1))
+        by_token = at_least_float32(outputs.logits[:, :, None, : text["owns"].shape[1]])
+        logits = by_token.masked_fill(~text["owns"], NEVER).amax(-1)
+        return logits, at_least_float32(outputs.pred_boxes)
+
+
+class _Encoded(nn.Module):
+    """Stands in for a text encoder that has run already."""
+
+    def __init__(self, states: Tensor) -> None:
+        super().__init__()
+        self.states = states
+
+    def forward(self, *_: object, **__: object) -> SimpleNamespace:
+        return SimpleNamespace(last_hidden_state=self.states, hidden_states=None, attentions=None)
+
+
+def _with(module: nn.Module, **children: nn.Module) -> nn.Module:
+    twin = copy.copy(module)
+    twin._modules = module._modules | children
+    return twin
+
+
+def _best(boxes: Tensor, logits: Tensor) -> Sequence[Tensor]:
+    best, labels = logits.max(1)
+    order = best.argsort(descending=True, stable=True)[:_BEST]
+    return boxes[order], labels[order], best[order].sigmoid()
+
+
+def _processor_of(model: Any) -> object:
+    from transformers import AutoProcessor
+
+    if not model.name_or_path:
+        raise ValueError("cannot tell this model's processor; pass the pair (model, processor)")
+    return AutoProcessor.from_pretrained(model.name_or_path)
