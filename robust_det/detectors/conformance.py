@@ -47,13 +47,13 @@ def check_adapter(adapter: object, images: Sequence[Tensor] | None = None) -> li
     dtype = torch.promote_types(weight.dtype, torch.float32)
     frozen = copy.copy(adapter)
     frozen.model = FrozenCopies(adapter.model, weight.device).stock()
-    faults = [
-        f"The adapter keeps a module in self.{name}, which attacks cannot freeze or move: put it inside self.model."
-        for name, value in vars(adapter).items()
-        if isinstance(value, torch.nn.Module) and name != "model" and list(value.parameters())
-    ]
     has_candidates = type(adapter).candidates is not Adapter.candidates
     only_detects = type(adapter).detect is not Adapter.detect and not has_candidates
+    faults = [
+        f"The adapter keeps a module in self.{name}, which attacks cannot freeze or move: put it inside self.model."
+        for name, value in ({} if only_detects else vars(adapter)).items()
+        if isinstance(value, torch.nn.Module) and name != "model" and list(value.parameters())
+    ]
     check = _detection_faults if only_detects else _faults
     with seeded(0, weight.device), torch.inference_mode(False), torch.enable_grad():
         try:

@@ -1,0 +1,92 @@
+"""What an ONNX graph takes: `--onnx-input`, and the pixels that it then gets."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from robust_det.core.specs import parse_number
+from robust_det.detectors.transform import normalize, resize, round_up
+
+Sides = tuple[int, int]  # height, width
+
+UNITS = {
+    "0-1": ((0.0,), (1.0,)),
+    "0-255": ((0.0,), (1 / 255,)),
+    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+}
+FITS = ("as-is", "stretch", "letterbox", "corner", "within")
+_GREY = 114 / 255
+
+
+@dataclass(frozen=True)
+class Input:
+    """None is what is not known yet. `mean` and `std` are for RGB in [0, 1]."""
+
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    fit: str | None = None
+    size: Sides | None = None  # for "within", the shorter side and the most for the longer
+    stride: int = 0  # a letterbox may end at the next multiple of this
+    bgr: bool = False
+    antialias: bool = False
+
+    def told(self, spec: str) -> "Input":
+        """With what the user says, in place of what was known."""
+        told = self
+        for word in filter(None, spec.lower().replace(" ", "").split(",")):
+            name, _, values = word.partition("=")
+            if word in UNITS:
+                told = replace(told, mean=UNITS[word][0], std=UNITS[word][1])
+            elif word in FITS:
+                told = replace(told, fit=word)
+            elif word in ("bgr", "antialias"):
+                told = replace(told, **{word: True})  # type: ignore[arg-type]
+            elif name in ("mean", "std") and values.count(":") in (0, 2):
+                numbers = tuple(map(parse_number, values.split(":")))
+                told = replace(told, **{name: numbers})  # type: ignore[arg-type]
+            else:
+                known = ", ".join([*UNITS, "mean=R:G:B", "std=R:G:B", *FITS, "bgr", "antialias"])
+                raise ValueError(f"--onnx-input has {word!r}; its words are {known}")
+        if min(told.std or [1]) <= 0 or max(told.mean or [0]) > 1:
+            raise ValueError("--onnx-input's mean and std are for pixels in [0, 1]; divide by 255")
+        return told
+
+    def __str__(self) -> str:
+        named = (name for name, pair in UNITS.items() if pair == (self.mean, self.std))
+        mean, std = (":".join(f"{n:g}" for n in each or ()) for each in (self.mean, self.std))
+        flags = ["bgr"] * self.bgr + ["antialias"] * self.antialias
+        words = ",".join([next(named, f"mean={mean},std={std}"), str(self.fit), *flags])
+        if self.size is None or self.fit == "as-is":
+            return words
+        first, second = self.size
+        return (
+            f"{words} {first} to {second}"
+            if self.fit == "within"
+            else f"{words} at {second}x{first}"
+        )
+
+    def pixels(self, image: Tensor) -> tuple[Tensor, Sides, Sides]:
+        """The graph's (3, H, W) input, the size of the image on it, and its top and left."""
+        size = self._resized(*image.shape[1:])
+        pixels = resize(image, *size, antialias=self.antialias)
+        rows = columns = top = left = 0
+        if self.size and self.fit in ("letterbox", "corner"):
+            canvas = [round_up(side, self.stride) for side in size] if self.stride else self.size
+            rows, columns = canvas[0] - size[0], canvas[1] - size[1]
+        if self.fit == "letterbox":
+            top, left = rows // 2, columns // 2
+        pixels = F.pad(pixels, (left, columns - left, top, rows - top), value=_GREY)
+        pixels = normalize(pixels, list(self.mean or [0]), list(self.std or [1]))
+        return pixels.flip(0) if self.bgr else pixels, size, (top, left)
+
+    def _resized(self, height: int, width: int) -> Sides:
+        if self.size is None or self.fit == "as-is":
+            return height, width
+        if self.fit == "stretch":
+            return self.size
+        if self.fit == "within":
+            scale = min(self.size[0] / min(height, width), self.size[1] / max(height, width))
+            return max(int(height * scale + 1e-6), 1), max(int(width * scale + 1e-6), 1)
+        scale = min(self.size[0] / height, self.size[1] / width)
+        return max(round(height * scale), 1), max(round(width * scale), 1)
