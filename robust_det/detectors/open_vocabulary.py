@@ -239,7 +239,7 @@ class _Encoded(nn.Module):
 
 def _with(module: nn.Module, **children: nn.Module) -> nn.Module:
     twin = copy.copy(module)
-    twin._modules = module._modules | children
+    vars(twin).update(_modules=module._modules | children)
     return twin
 
 
