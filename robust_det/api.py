@@ -16,7 +16,9 @@ from robust_det.core.options import Natural, check_value
 from robust_det.core.specs import parse_eps, parse_norm
 from robust_det.data.discover import as_dataset
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.ensemble import joined
 from robust_det.estimator import RobustDetector
+from robust_det.evaluation.access import asked_for
 from robust_det.evaluation.launch import Launch
 from robust_det.evaluation.plan import Plan
 from robust_det.report.results import Results, rebuild
@@ -41,7 +43,7 @@ def evaluate(
     norm: str | float = defaults.NORM,
     threat: str = defaults.THREAT,
     mask: str | None = None,
-    source: RobustDetector | Detector | None = None,
+    source: RobustDetector | Detector | Sequence[RobustDetector | Detector] | None = None,
     patch: str | Path | None = None,
     every_step: bool = False,
     max_detections: int = defaults.MAX_DETECTIONS,
@@ -65,7 +67,7 @@ def evaluate(
         eps: one budget or several, for pixels in [0, 1]. An attack object keeps its own.
         steps, objective: for each attack that has them and is not given its own.
         norm, threat, mask: the threat model: "inf" or 2; "stored" or "resized"; None or "objects".
-        source: for transfer, the only model that the attacker knows.
+        source: for transfer, the only model or models that the attacker knows.
         patch: the PNG for the attack "patch".
         every_step: record AP by step for ART's attacks too.
         max_detections: how many of a class count in an image.
@@ -94,9 +96,12 @@ def evaluate(
         max_detections=max_detections,
     )
     folder = RunFolder(Path(out).expanduser()) if out else None
+    given = [_pinned(each) for each in (detector, *([] if source is None else _listed(source)))]
+    dataset = as_dataset(data, limit, data_classes)
+    target, *sources = (asked_for(each, dataset, label_map) for each in given)
     plan = Plan(
-        detector=_pinned(detector),
-        source=None if source is None else _pinned(source),
+        detector=target,
+        source=None if source is None else joined(sources).pin(),
         attacks=_listed(attacks),
         budgets=[parse_eps(each, settings.norm) for each in _listed(eps)],
         settings=settings,
@@ -108,7 +113,6 @@ def evaluate(
     plan.check()
     if check_value(loaders, Natural | None, "evaluate: loaders") is None:
         loaders = defaults.GPU_LOADERS * (plan.detector.device.type == "cuda")
-    dataset = as_dataset(data, limit, data_classes)
     launch = Launch(plan, dataset, label_map, loaders or 0, progress, command)
     path = folder.path if folder else _new_folder()
     return launch.run(RunFolder(path), lambda: rebuild(path))
@@ -149,6 +153,7 @@ def train_patch(
         >>> evaluate(detector, "test.json", attacks="patch", patch=patch)
     """
     detector, dataset = _pinned(detector), as_dataset(data, limit, data_classes)
+    detector = asked_for(detector, dataset, label_map)
     recipe = Placement(scale, at), size, epochs, learning_rate, smoothness, objective
     training = PatchTraining(detector, dataset, label_map, *recipe)
     return training.run(Path(out).expanduser() if out else _new_folder(), progress)

@@ -4,8 +4,10 @@ from robust_det.attacks.ap_descent import APDescent
 from robust_det.attacks.apgd import APGD
 from robust_det.attacks.base import Attack, Batch, PixelAttack
 from robust_det.attacks.black_box import Noise, Square
+from robust_det.attacks.maite import MaiteAugmentation
 from robust_det.attacks.patch import Patch
 from robust_det.attacks.suite import Auto
+from robust_det.attacks.transfer import Transfer
 from robust_det.attacks.transforms import Color, Spatial
 from robust_det.core.traits import Traits
 from robust_det.metrics.prices import Prices
@@ -17,6 +19,7 @@ __all__ = [
     "Auto",
     "Batch",
     "Color",
+    "MaiteAugmentation",
     "Noise",
     "Patch",
     "PixelAttack",
@@ -24,4 +27,5 @@ __all__ = [
     "Spatial",
     "Square",
     "Traits",
+    "Transfer",
 ]

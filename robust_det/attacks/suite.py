@@ -42,7 +42,9 @@ class Auto(Batched, PixelAttack):
     def members(self, estimator: RobustDetector) -> list[tuple[str, Attack]]:
         ball = self.ball
         run = {"eps": ball.eps, "norm": ball.norm, "quantize": ball.quantize}
-        return [resolve_attack(spec, estimator, run) for spec in SUITES[self.version]]
+        members = [resolve_attack(spec, estimator, run) for spec in SUITES[self.version]]
+        has_gradients = "candidates" in estimator.detector.capabilities
+        return [pair for pair in members if has_gradients or not pair[1].traits.gradients]
 
     def aim(self, detector: Detector) -> Detector:
         return detector  # each member has its own objective

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 
+from robust_det.cli.sources import InOrder
 from robust_det.core import defaults
 from robust_det.core.registry import ATTACKS, DEFENSES, OBJECTIVES, READERS
 from robust_det.core.specs import parse_number
@@ -53,12 +54,15 @@ def _adder(group: argparse._ArgumentGroup) -> Add:
 
 
 def _model(add: Add) -> None:
-    add("--model", "NAME", "see `robust-det models`; a folder; or module:factory", required=True)
+    add("--model", "NAME", "see `robust-det models`; a path; or module:name", required=True)
     add("--weights", "FILE", "a checkpoint, or `none` for random weights")
     add("--classes", "NAMES", "a checkpoint's classes in order: a,b,c, a text file, or `coco`")
     add("--label-map", "PAIRS", "data=model,data=model, or a JSON or YAML file of such pairs")
     add("--min-size", _COUNT, "resize the shorter side to N", "the model's")
     add("--max-size", _COUNT, "but the longer side to no more than N")
+    add("--prompt", "TEXT", "for an open-vocabulary model, with {} for each class's name")
+    add("--onnx-input", "SPEC", "its pixels, such as 0-1,letterbox or imagenet,stretch")
+    add("--onnx-output", "SPEC", "its outputs' meaning, such as yolo or xyxy,score,label")
     add("--device", "D", "auto, cpu, cuda or cuda:N")
     add("--batch-size", _COUNT, "images at once", f"{defaults.GPU_BATCH_SIZE} on a GPU, else 1")
     add("--precision", ("fp32", "bf16", "fp16", "auto"), "of attack steps; never of scoring")
@@ -72,7 +76,9 @@ def _data(add: Add) -> None:
     formats = ", ".join(READERS)
     add("--data", "PATH", f"labels ({formats}), a folder, or coco-val2017", "a sample")
     add("--images", "DIR", "where the images are, if not beside the labels")
-    add("--split", "NAME", "of a data.yaml", "val and test")
+    add("--data-format", tuple(READERS), "which to read, if a folder's formats disagree")
+    add("--split", "NAME", "of YOLO or Darknet data", "val and test")
+    add("--skip-unreadable", bool, "leave out images that are missing or do not decode")
     add("--limit", _COUNT, "the first N images")
 
 
@@ -95,9 +101,11 @@ def _attack(add: Add) -> None:
     add("--norm", ("inf", "2"), "of the budget", defaults.NORM)
     add("--mask", ("objects",), "change only the pixels inside the objects' boxes")
     add("--threat", ("stored", "resized"), "the 8-bit image, or resized floats", defaults.THREAT)
-    add("--source-model", "NAME", "craft the attacks on this model, and score them on --model")
-    add("--source-weights", "FILE", "its checkpoint")
-    add("--source-classes", "NAMES", "its classes")
+    add("--source-model", "NAME", "craft the attacks on this model; may repeat", action=InOrder)
+    add("--source-weights", "FILE", "its checkpoint", action=InOrder)
+    add("--source-classes", "NAMES", "its classes", action=InOrder)
+    add("--source-min-size", _COUNT, "its shorter side", "--min-size", action=InOrder)
+    add("--source-max-size", _COUNT, "its longer side", "--max-size", action=InOrder)
     add("--patch", "FILE", "the PNG for --attack patch")
     add("--every-step", bool, "record AP by step for ART's attacks too, at one more pass a step")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from robust_det.cli.allocator import keep_freed_memory
+from robust_det.cli.sources import each_source
 from robust_det.core import defaults
 from robust_det.core.files import write_text
 from robust_det.core.specs import parse_eps
@@ -28,13 +29,12 @@ _OF_THE_DETECTOR = ("min_size", "max_size", "device", "batch_size", "precision",
 def evaluate(flags: Flags, command: str) -> int:
     for each in flags.get("eps", ()):
         parse_eps(each, flags.get("norm", defaults.NORM))
-    if "source_model" not in flags and flags.keys() & {"source_weights", "source_classes"}:
-        raise ValueError("--source-weights and --source-classes need --source-model")
+    sources = each_source(flags.pop("sources", ()))
     gate, data = flags.pop("fail_under", None), _dataset(flags)
     shared = _detector_options(flags)
     detector = _detector(flags, shared)
-    if "source_model" in flags:
-        flags["source"] = _detector(flags, shared, "source_")
+    if sources:
+        flags["source"] = [_detector(own, shared) for own in sources]
 
     from robust_det import api
     from robust_det.detectors.fast import has_native_bf16
@@ -116,6 +116,7 @@ def models(flags: Flags, command: str) -> int:
     print(
         "\nAlso: other ids and folders of these Hugging Face architectures, Ultralytics .pt files,"
     )
+    print("ONNX files (the onnx extra), module:function for one that detects in an image,")
     print("and package.module:factory for a function that returns a model or a robust_det.Adapter.")
     return 0
 
@@ -145,9 +146,8 @@ def _dataset(flags: Flags, with_images: bool = True) -> "Dataset":
 
     if "label_map" in flags:
         flags["label_map"] = read_label_map(flags["label_map"])
-    return load_dataset(
-        **_taken(flags, "data", "images", "limit", "split"), with_images=with_images
-    )
+    options = _taken(flags, "data", "images", "limit", "split", "data_format", "skip_unreadable")
+    return load_dataset(**options, with_images=with_images)
 
 
 def _detector_options(flags: Flags) -> Flags:
@@ -158,18 +158,18 @@ def _detector_options(flags: Flags) -> Flags:
     return _taken(flags, *_OF_THE_DETECTOR) | renamed
 
 
-def _detector(flags: Flags, shared: Flags, prefix: str = "") -> "RobustDetector":
+def _detector(flags: Flags, shared: Flags) -> "RobustDetector":
     keep_freed_memory()
 
     from robust_det.data.labels import read_classes
     from robust_det.estimator import RobustDetector
 
-    own: Flags = {}
-    if weights := flags.pop(prefix + "weights", None):
+    own = shared | _taken(flags, "min_size", "max_size", "prompt", "onnx_input", "onnx_output")
+    if weights := flags.pop("weights", None):
         own["weights"] = None if weights.lower() == "none" else weights
-    if classes := flags.pop(prefix + "classes", None):
+    if classes := flags.pop("classes", None):
         own["classes"] = read_classes(classes)
-    return RobustDetector(flags.pop(prefix + "model"), **own, **shared)
+    return RobustDetector(flags.pop("model"), **own)
 
 
 def _taken(flags: Flags, *names: str) -> Flags:

@@ -10,6 +10,7 @@ class Traits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     Args:
         gradients: it needs the model's gradient.
+        features: that gradient is of a source model's backbone maps alone.
         baseline: it is simple, and should not beat an iterative attack.
         moves_boxes: the objects are elsewhere afterwards.
         rounds: passes over the data, each of which may read what the earlier ones found.
@@ -21,6 +22,7 @@ class Traits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """
 
     gradients: bool = True
+    features: bool = False
     baseline: bool = False
     moves_boxes: bool = False
     rounds: Count = 1

@@ -1,7 +1,7 @@
 """`RobustDetector`: ART's face on a `Detector`."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,8 +26,10 @@ from robust_det.defenses.stage import Stage
 from robust_det.detectors.batching import Batching
 from robust_det.detectors.detector import Detector, Transform
 from robust_det.detectors.devices import choose_device, choose_precision
+from robust_det.detectors.family import Options
 from robust_det.detectors.fit import default_optimizer, train_epoch
-from robust_det.detectors.registry import load_adapter
+from robust_det.detectors.query_only import FunctionAdapter
+from robust_det.detectors.registry import load_adapter, title_of
 from robust_det.detectors.transform import normalize
 from robust_det.estimator.pixels import Images, Pixels
 
@@ -46,10 +48,12 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
 
     Args:
         model: a name from `list_models()`, a Hugging Face id or folder, an Ultralytics `.pt` file,
-            `package.module:factory`, a module, or an `Adapter`.
+            an `.onnx` file, `package.module:factory`, a module, a MAITE model, or an `Adapter`.
         weights: a checkpoint for a named model, or None for random weights.
         classes: the name of each label, where the weights do not tell them.
         min_size, max_size: the model's resize.
+        prompt: for an open-vocabulary model, the text for a class, with {} for its name.
+        onnx_input, onnx_output: what an ONNX file takes and gives, where it does not tell.
         clip_values, channels_first: the units and layout of the images.
         objective: what the loss is: "training", an objective's name, or a function.
         attack_losses: the training losses that are summed; by default all.
@@ -85,6 +89,9 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         classes: Sequence[str | None] | None = None,
         min_size: int | None = None,
         max_size: int | None = None,
+        prompt: str | None = None,
+        onnx_input: str | None = None,
+        onnx_output: str | None = None,
         clip_values: tuple[float, float] | None = (0, 1),
         channels_first: bool = True,
         objective: object = "training",
@@ -106,13 +113,15 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         batch_size = check_value(batch_size, Count | None, "the detector: batch_size")
         channels_first = check_value(channels_first, bool, "the detector: channels_first")
         model = _DEFAULT_MODEL if model is None else model
+        own = {"prompt": prompt, "onnx_input": onnx_input, "onnx_output": onnx_output}
+        given = {name: text for name, text in own.items() if text is not None}
         with seeded(check_value(seed, int, "the detector: seed")), torch.inference_mode(False):
-            adapter = load_adapter(model, weights, min_size, max_size, classes)
+            adapter = load_adapter(model, weights, min_size, max_size, classes, **given)
         is_named = isinstance(model, str | Path)
         if is_named:
             adapter.model.eval().to(device)
         about = {
-            "model": str(model) if is_named else describe(type(model)),
+            "model": title_of(model, adapter),
             "weights": weights and str(weights),
             "min_size": min_size,
             "max_size": max_size,
@@ -133,6 +142,23 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             postprocessing_defences=postprocessing_defences,
         )
         self._check_params()
+
+    @classmethod
+    def from_function(
+        cls, predict: Callable[[Tensor], object], classes: Sequence[str | None], **options: Any
+    ) -> "RobustDetector":
+        """A detector that can only be asked, such as a service.
+
+        Args:
+            predict: from one (3, H, W) RGB tensor in [0, 1] on the CPU, to a dict of `boxes`
+                (xyxy in its pixels), `labels` (numbers or names) and `scores`.
+            classes: the name of each label, from 0 on.
+            options: as for `RobustDetector`.
+
+        Example:
+            >>> service = RobustDetector.from_function(predict, classes=[None, "person"])
+        """
+        return cls(FunctionAdapter(predict, Options(classes=classes)), **options)
 
     @classmethod
     def around(cls, detector: Detector, **conventions: Any) -> "RobustDetector":

@@ -13,6 +13,7 @@ from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch, match_classes
 from robust_det.data.truth import TruthDocument, truth_document
 from robust_det.detectors.detector import Detector
+from robust_det.evaluation import access
 from robust_det.evaluation.plan import Plan
 from robust_det.evaluation.resuming import Resumption
 from robust_det.evaluation.runner import Runner
@@ -39,7 +40,11 @@ class Launch:
 
     def __post_init__(self) -> None:
         self.classes = self._match(self.plan.detector)
-        source_classes = self._match(self.plan.source) if self.plan.source else self.classes
+        source_classes, plan = self.classes, self.plan
+        if plan.source:
+            source_classes = access.source_classes(
+                plan.source, plan.tasks, self.dataset, self.label_map
+            )
         self.worker = Worker(self.plan, self.dataset, self.classes, source_classes)
 
     def run(self, folder: RunFolder, finish: Callable[[], T]) -> T:
@@ -88,7 +93,8 @@ class Launch:
         if left_out := self.classes.left_out:
             listed = ", ".join(f"{name} ({count})" for name, count in left_out.items())
             notes.append(f"Not scored, with their numbers of boxes: {listed}. See --label-map.")
-        if self.plan.source and (unknown := self.worker.source_classes.left_out.keys() - left_out):
+        unknown = self.worker.source_classes.left_out.keys() - left_out
+        if unknown and access.reads_classes(self.plan.tasks):
             notes.append(
                 f"The source model lacks, and so does not attack: {', '.join(sorted(unknown))}."
             )
@@ -103,7 +109,7 @@ class Launch:
             notes.append("The weights are in half precision, and were run in float32.")
         if self.plan.detector.about.get("weights", "given") is None:
             notes.append("The weights are random.")
-        return [*notes, *adapter.notes]
+        return [*notes, *access.caveats(self.plan.detector, self.dataset), *adapter.notes]
 
 
 def _quietly(step: Callable[[], None]) -> None:

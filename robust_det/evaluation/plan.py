@@ -15,6 +15,7 @@ from robust_det.core.registry import ATTACKS
 from robust_det.core.specs import format_eps, parse_number
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
+from robust_det.evaluation.access import check_access
 from robust_det.runs.identity import deployment, identify
 from robust_det.runs.schema import IDLE_DEFAULTS, AttackSettings, Job
 
@@ -92,8 +93,8 @@ class Plan:
             control_spec = control + spec.removeprefix(job.name)
             twin = ATTACKS[control](self._estimator, **_options(attack))
             yield self._job(control_spec, twin), twin
-        if self.attacked.defenses and attack.traits.gradients:
-            name, main = members[0] if members else (spec, attack)
+        name, main = members[0] if members else (spec, attack)
+        if self.attacked.defenses and main.traits.gradients:
             yield self._job(name, main, unaware=True), main
 
     def _resolve(self, given: object, eps: float) -> tuple[str, Attack]:
@@ -141,9 +142,7 @@ class Plan:
         return tuple(used)
 
     def _check_task(self, job: Job, attack: Attack) -> None:
-        if job.traits.gradients:
-            trains = attack.aim(self.attacked).objective == "training"
-            self.attacked.require("losses" if trains else "candidates", job.spec)
+        check_access(job, attack, self.source, self.attacked)
         if self.source and job.traits.moves_boxes:
             raise ValueError(
                 f"{job.name} moves the source model's boxes, so it cannot be transferred; "

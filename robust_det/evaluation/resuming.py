@@ -127,7 +127,8 @@ class Resumption:
             return
         doubts = [path for path in values + surroundings if part_of(path) == "model"]
         cause = f"{doubts[0]} has changed, and " if doubts else ""
-        count = _REPLAYED if stored.identity else _REPLAYED_WITHOUT_HASHES
+        is_hashed = stored.identity and self.worker.scoring.adapter.model.state_dict()
+        count = _REPLAYED if is_hashed else _REPLAYED_WITHOUT_HASHES
         done = _done(records, Job(CLEAN, key=CLEAN))
         for record in map(records.read, islice(done, None if doubts else count)):
             ((again, _),) = self.worker.clean([self._scene(record.image)])

@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 
 from robust_det.core import defaults
 from robust_det.core.specs import LEVELS, counted, format_eps, whole_levels
+from robust_det.evaluation.access import note_queries
 from robust_det.evaluation.checks import self_checks
 from robust_det.evaluation.exports import Exports
 from robust_det.evaluation.tally import EFFORT, Tally
@@ -74,6 +75,7 @@ class _Summariser:
             checks=[],
             **{name: value for name, value in asdict(launches[-1]).items() if name != "command"},
         )
+        note_queries(summary)
         summary.checks = self_checks(summary, self.resampled, self.records.rejected)
         return summary
 

@@ -142,7 +142,8 @@ class Worker:
             is_traced = not turn.job.member or len(self.dataset) <= MOST_TRACED
             if is_traced and detector is self.scoring and turn.key == turn.job.key:
                 record.steps = self._steps(outcome.trace, scene)
-            if outcome.gradients and scene.index in self.probed and not turn.job.unaware:
+            is_probed = scene.index in self.probed and not turn.job.traits.features
+            if outcome.gradients and is_probed and not turn.job.unaware:
                 record.masked = self._is_masked(attack.aim(detector), scene)
             records.append(record)
         return list(zip(records, images, strict=True))
