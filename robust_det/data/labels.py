@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from robust_det.data.locate import fold
 from robust_det.data.text import counted, identity, read_json, read_text, read_yaml
 
 if TYPE_CHECKING:
@@ -85,7 +86,8 @@ def match_classes(
         if _key(names[label]) not in _NO_CLASS:
             by_key.setdefault(_key(names[label]), []).append(label)
 
-    counts = Counter(n for sample in dataset.samples for n in sample.categories.tolist())
+    own = (each.categories[: len(each.categories) - each.copies] for each in dataset.samples)
+    counts = Counter(n for categories in own for n in categories.tolist())
     matched: list[int | None] = []
     left_out = Counter[str]()
     for index, wanted in enumerate(_wanted(dataset, names, by_key, label_map or {})):
@@ -112,6 +114,14 @@ def match_classes(
         notes.append(f"Left out {boxes} of classes that the model lacks (see --label-map): {each}")
     assumed = " ".join(f"{guess}." for guess in guesses) if dataset.labelled else ""
     return ClassMatch(matched, list(names), notes, dict(left_out), assumed or None)
+
+
+def wanted_names(dataset: "Dataset", label_map: LabelMap | None) -> list[str]:
+    """The classes that a model needs for this data, under the names that `label_map` gives."""
+    renamed = {_key(old): new for old, new in (label_map or {}).items()}
+    own = dataset.training_classes() if dataset.named else []
+    names = (renamed.get(_key(name), name) for name in own)
+    return list({_key(name): str(name) for name in names if _key(name) not in _NO_CLASS}.values())
 
 
 def _wanted(
@@ -249,7 +259,7 @@ def _is_file(text: str) -> bool:
 
 
 def _key(name: str | int | None) -> str:
-    plain = re.sub(r"[\s_-]+", "", "" if name is None else str(name).casefold())
+    plain = re.sub(r"[\s_-]+", "", "" if name is None else fold(str(name)))
     return _SPELLINGS.get(plain, plain)
 
 
