@@ -22,6 +22,9 @@ _ANY_AREA = np.array([[-np.inf, np.inf]])
 _ON_OBJECT = 0.5  # IoU
 _NEAR_OBJECT = 0.1
 
+Changes = dict[str, np.ndarray]
+"""The labels of the objects that met each of `FATES`, and of the "fabricated" detections."""
+
 
 class Matches(NamedTuple):
     """All that AP needs of one image.
@@ -165,16 +168,34 @@ def count_fates(
         labels: the classes that the data labels. A detection of another class may be of a real
             thing, so it is not counted as fabricated. By default every class counts.
     """
-    before = before[before.scores >= threshold]
-    after = after[after.scores >= threshold]
-    found_before = (_overlaps(before, truth) >= _ON_OBJECT) & _same_class(before, truth)
-    kept_before = found_before.any(0)[: len(truth)]
-    objects, detections = _fate_indices(after, truth)
-
-    counts = Counter(_NAMES[objects[kept_before]].tolist())
-    fabricated = after.labels[detections == _FABRICATED].tolist()
+    changed = changes(before, after, truth, threshold)
+    counts = Counter({fate: len(changed[fate]) for fate in FATES if len(changed[fate])})
+    fabricated = changed["fabricated"].tolist()
     counts["fabricated"] = sum(labels is None or label in labels for label in fabricated)
     return counts
+
+
+def changes(
+    before: Instances[np.ndarray],
+    after: Instances[np.ndarray],
+    truth: Instances[np.ndarray],
+    threshold: float,
+) -> Changes:
+    """What `count_fates` counts, by class."""
+    after = after[after.scores >= threshold]
+    kept_before = found_objects(before, truth, threshold)
+    objects, detections = _fate_indices(after, truth)
+    by_fate = {fate: truth.labels[kept_before & (objects == n)] for n, fate in enumerate(FATES)}
+    return by_fate | {"fabricated": after.labels[detections == _FABRICATED]}
+
+
+def found_objects(
+    found: Instances[np.ndarray], truth: Instances[np.ndarray], threshold: float
+) -> np.ndarray:
+    """For each object, whether a detection of its class with at least that score is on it."""
+    found = found[found.scores >= threshold]
+    on_object = (_overlaps(found, truth) >= _ON_OBJECT) & _same_class(found, truth)
+    return on_object.any(0)[: len(truth)]
 
 
 def _fate_indices(
