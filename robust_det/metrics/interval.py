@@ -20,7 +20,7 @@ NOTABLE_BIAS = 0.01
 
 # These three were chosen on the simulators of scripts/interval_coverage.py.
 _BOOTSTRAP_SHARE = 0.5  # of the bootstrap's bias; it stands in for that of COCO's envelope
-_LEAST_BIAS, _MOST_BIAS = 0.5, 1.25  # what the true bias may be, as multiples of the estimate
+LEAST_BIAS, MOST_BIAS = 0.5, 1.25  # what the true bias may be, as multiples of the estimate
 
 
 class Interval(NamedTuple):
@@ -38,6 +38,14 @@ class Interval(NamedTuple):
     high: float
     bias: float
     samples: np.ndarray
+
+
+class Spread(NamedTuple):
+    """What the data's size says about how far the resamples can be trusted."""
+
+    images: int  # that hold objects
+    widening: float  # of the resamples' standard deviation
+    size: float  # in independent objects
 
 
 def interval(matches: Sequence[Matches], seed: int) -> Interval | None:
@@ -58,16 +66,22 @@ def interval(matches: Sequence[Matches], seed: int) -> Interval | None:
     envelope = _BOOTSTRAP_SHARE * (float(samples.mean()) - ap)
     bias = min(max(own_hits, 0.0) + max(envelope, 0.0), ap)
 
-    objects_of_class, images_of_class = _class_sizes(matches)
-    # A class seen in one image has much the same AP in every resample, so its spread is missing.
-    spread = samples.std(ddof=1) * (1 + np.mean(images_of_class == 1))
-    margin = float(stdtrit(images_with_objects - 1, 0.975) * spread)
+    spread = spread_of(matches)
+    margin = float(stdtrit(spread.images - 1, 0.975) * samples.std(ddof=1) * spread.widening)
     # No resample shows what the sample lacks, so at AP 0 or 1 the spread is nil. The rule of three
     # gives the room that is needed there, toward the middle.
-    unseen = 3 / _effective_size(objects_of_class, images_of_class) * (1 - 2 * ap)
-    low = ap - _MOST_BIAS * bias - math.hypot(margin, min(unseen, 0))
-    high = ap - _LEAST_BIAS * bias + math.hypot(margin, max(unseen, 0))
+    unseen = 3 / spread.size * (1 - 2 * ap)
+    low = ap - MOST_BIAS * bias - math.hypot(margin, min(unseen, 0))
+    high = ap - LEAST_BIAS * bias + math.hypot(margin, max(unseen, 0))
     return Interval(max(low, 0.0), min(max(high, ap), 1.0), bias, samples)
+
+
+def spread_of(matches: Sequence[Matches]) -> Spread:
+    objects_of_class, images_of_class = _class_sizes(matches)
+    # A class seen in one image has much the same AP in every resample, so its spread is missing.
+    widening = 1 + float(np.mean(images_of_class == 1))
+    images = sum(len(each.objects) > 0 for each in matches)
+    return Spread(images, widening, _effective_size(objects_of_class, images_of_class))
 
 
 def leans_high(interval: Interval) -> bool:
