@@ -1,0 +1,156 @@
+"""The smallest change that breaks each image."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, ClassVar
+
+import numpy as np
+from msgspec import Meta
+from torch import Tensor
+
+from robust_det.attacks.base import Attack, Batch, Batched
+from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.resolve import resolve_attack
+from robust_det.attacks.threat import Ball
+from robust_det.core import defaults
+from robust_det.core.instances import Instances
+from robust_det.core.options import Count, Share
+from robust_det.core.registry import ATTACKS
+from robust_det.core.specs import LEVELS, Spec, whole_levels
+from robust_det.core.traits import Traits
+from robust_det.detectors.batching import grouped
+from robust_det.detectors.detector import Detector
+from robust_det.estimator import RobustDetector
+from robust_det.metrics.matching import found_objects
+from robust_det.metrics.survival import is_broken
+
+
+def next_level(tried: Mapping[int, bool], top: int) -> int | None:
+    """The next eps to try, in 8-bit levels, given whether each so far broke the image.
+
+    An attack can fail at one eps and succeed at a smaller one. So the search doubles from below,
+    where bisection from the top would take one failure for all that is under it. It looks between
+    the doublings before it gives up, and beneath the last failure before it settles.
+    """
+    best = min((level for level, broke in tried.items() if broke), default=None)
+    if best is None:
+        doublings = [2**power for power in range(top.bit_length())]
+        wanted = [*doublings, top, *(3 * level // 2 for level in doublings)]
+    else:
+        failure = max((level for level in tried if level < best), default=0)
+        wanted = [(failure + best) // 2, best - 2]
+    return next((level for level in wanted if 1 <= level <= top and level not in tried), None)
+
+
+@ATTACKS.register("min-eps")
+class MinEps(Batched, Attack):
+    """For each image, the smallest eps on the 8-bit grid at which the model loses its objects.
+
+    An image is broken once `share` of the objects that are found on it when clean are lost. One
+    on which none is found comes back as it is, and one that never breaks at `max_eps`. Another
+    attack may need less, so each eps is an upper bound.
+
+    Args:
+        estimator: the detector that `generate` attacks.
+        attack: the one that is run at each eps, by its name. "square" needs no gradients.
+        steps: its gradients at each eps.
+        objective: by default the estimator's, or else "vanish".
+        threshold: the score from which an object is found.
+        share: 0 asks for any one object, and 1 for all.
+        max_eps: the largest eps to try, for pixels in [0, 1].
+
+    Example:
+        >>> attacked = MinEps(detector, threshold=0.3, share=1).generate(x, y)
+    """
+
+    attack: str = "apgd"
+    steps: Count = defaults.STEPS
+    objective: object = None
+    threshold: Share = defaults.THRESHOLD
+    share: Share = 0.5
+    max_eps: Annotated[float, Meta(gt=0, lt=1)] = 32 / LEVELS
+
+    default_objective: ClassVar[object] = "vanish"
+    inherits: ClassVar[tuple[str, ...]] = ("steps", "objective", "threshold")
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        inner = ATTACKS[Spec.parse(self.attack, ATTACKS).name].traits
+        gradients = inner.gradients if isinstance(inner, Traits) else True
+        power = "seek the smallest change in the L-inf norm that breaks each stored 8-bit image"
+        return Traits(gradients=gradients, minimal=True, power=power)
+
+    @property
+    def ball(self) -> Ball:
+        return Ball(self.max_eps)
+
+    @property
+    def digest(self) -> str:
+        return f"threshold={self.threshold:g}"  # which the run may change between launches
+
+    def uses(self, option: str) -> bool:
+        return option == "threshold" or (self.traits.gradients and super().uses(option))
+
+    def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        estimator, top = RobustDetector.around(detector), whole_levels(self.max_eps)
+        answers = detector.detect(batch.images, "choose")
+        searches = list(map(self._start, batch.images, batch.targets, answers))
+        batch = replace(batch, targets=[search.target for search in searches])
+        while any(levels := [each.next_level(top) for each in searches]):
+            for rows in grouped(levels):
+                if level := levels[rows[0]]:
+                    outcomes = self._at(level, estimator).run_alone(detector, batch.select(rows))
+                    answers = detector.detect([each.image for each in outcomes], "choose")
+                    for row, outcome, found in zip(rows, outcomes, answers, strict=True):
+                        after = self._found(found, searches[row].target)
+                        searches[row].add(level, outcome, after, self.share)
+        return [search.outcome for search in searches]
+
+    def _start(self, image: Tensor, target: Instances, found: Instances) -> "_Search":
+        facts = {"threshold": self.threshold, "share": self.share, "max_eps": self.max_eps}
+        rows = np.flatnonzero(self._found(found, target))
+        at_stake = target[target.labels.new_tensor(rows)]
+        return _Search(at_stake, Outcome(image, queries=1, parameters=facts))
+
+    def _found(self, found: Instances, target: Instances) -> np.ndarray:
+        return found_objects(found.numpy(), target.numpy(), self.threshold)
+
+    def _at(self, level: int, estimator: RobustDetector) -> Attack:
+        threat = {"eps": level / LEVELS, "norm": "inf", "quantize": True}
+        aim = self.aim(estimator.detector).objective
+        run = {**threat, "steps": self.steps, "objective": aim, "every_step": False}
+        return resolve_attack(self.attack, estimator, run)[1]
+
+    def _check_params(self) -> None:
+        if (name := Spec.parse(str(self.attack), ATTACKS).name) not in ATTACKS:
+            raise ATTACKS.unknown(name)
+        super()._check_params()
+        _ = self.ball  # which checks that it is a level or more
+        if self.estimator is not None:
+            ball = self._at(1, self.estimator).ball
+            if ball is None or ball.eps != 1 / LEVELS or name == ATTACKS.name_of(type(self)):
+                raise ValueError(
+                    f"min-eps chooses the eps of its attack, which {self.attack} does not leave "
+                    "to it; use one such as apgd or square"
+                )
+
+
+@dataclass
+class _Search:
+    """One image's. `outcome` has the smallest success so far, or else the largest failure."""
+
+    target: Instances  # the objects that are found on the clean image
+    outcome: Outcome
+    tried: dict[int, bool] = field(default_factory=dict)
+
+    def next_level(self, top: int) -> int | None:
+        return next_level(self.tried, top) if len(self.target) else None
+
+    def add(self, level: int, attempt: Outcome, found: np.ndarray, share: float) -> None:
+        self.tried[level] = broke = is_broken(np.ones_like(found), found, share)
+        self.outcome.add_effort(attempt)
+        self.outcome.queries += 1
+        if broke:  # after a success, only smaller levels are tried
+            self.outcome.parameters["eps"] = level / LEVELS
+        if broke or (not any(self.tried.values()) and level == max(self.tried)):
+            self.outcome.image = attempt.image
