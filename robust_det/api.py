@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,8 +11,9 @@ from msgspec.structs import fields
 
 from robust_det.attacks.patch import Placement
 from robust_det.core import defaults
+from robust_det.core.corruptions import corruption_attacks
 from robust_det.core.messages import shown
-from robust_det.core.options import Natural, check_value
+from robust_det.core.options import Natural, Share, check_value
 from robust_det.core.specs import parse_eps, parse_norm
 from robust_det.data.discover import as_dataset
 from robust_det.detectors.detector import Detector
@@ -22,6 +23,7 @@ from robust_det.evaluation.plan import Plan
 from robust_det.report.results import Results, rebuild
 from robust_det.runs.distributed import world_size
 from robust_det.runs.folder import RunFolder
+from robust_det.runs.gates import read_gate
 from robust_det.runs.schema import AttackSettings
 from robust_det.training.patch import PatchTraining
 
@@ -34,7 +36,7 @@ def evaluate(
     detector: RobustDetector | Detector,
     data: object = None,
     *,
-    attacks: object = defaults.ATTACK,
+    attacks: object = None,
     eps: float | str | Sequence[float | str] = defaults.EPS,
     steps: int = defaults.STEPS,
     objective: object = None,
@@ -45,6 +47,9 @@ def evaluate(
     patch: str | Path | None = None,
     every_step: bool = False,
     max_detections: int = defaults.MAX_DETECTIONS,
+    corruptions: str | Sequence[str] = (),
+    threshold: float = defaults.THRESHOLD,
+    gates: Sequence[Mapping[str, object]] = (),
     limit: int | None = None,
     label_map: Mapping[str, str | None] | None = None,
     data_classes: Sequence[str | None] | None = None,
@@ -53,6 +58,7 @@ def evaluate(
     loaders: int | None = None,
     progress: bool = True,
     command: str | None = None,
+    _on_checked: Callable[[Launch], None] | None = None,
 ) -> Results:
     """Score a detector, clean and under each attack. With the same `out`, it resumes.
 
@@ -62,6 +68,7 @@ def evaluate(
             (image, target). By default, four bundled photos.
         attacks: one or a list of: a spec such as "apgd:steps=20" or "module:Name:k=3", an attack
             object or class of ours or of ART's, or a function. "none" scores clean images only.
+            By default "apgd", unless there are corruptions.
         eps: one budget or several, for pixels in [0, 1]. An attack object keeps its own.
         steps, objective: for each attack that has them and is not given its own.
         norm, threat, mask: the threat model: "inf" or 2; "stored" or "resized"; None or "objects".
@@ -69,6 +76,10 @@ def evaluate(
         patch: the PNG for the attack "patch".
         every_step: record AP by step for ART's attacks too.
         max_detections: how many of a class count in an image.
+        corruptions: "all" of COCO-C, or some, such as "snow" or "fog:severity=3".
+        threshold: the score that ships, for precision, recall, the rates and "min-eps".
+        gates: each like {"metric": "recall", "at_least": 0.8}, perhaps with "under", "eps" and
+            "class". Their verdicts are stored, and `Results.shortfalls(None)` says which failed.
         limit: how many images to take from the start.
         label_map: the model's name for a class of the data, or None to leave it out.
         data_classes: the name of each label of a torch `Dataset`.
@@ -93,23 +104,31 @@ def evaluate(
         every_step=every_step,
         max_detections=max_detections,
     )
+    corrupting = [spec for each in _listed(corruptions) for spec in corruption_attacks(each)]
+    if attacks is None:
+        attacks = () if corrupting else defaults.ATTACK
     folder = RunFolder(Path(out).expanduser()) if out else None
     plan = Plan(
         detector=_pinned(detector),
         source=None if source is None else _pinned(source),
-        attacks=_listed(attacks),
+        attacks=_listed(attacks) + corrupting,
         budgets=[parse_eps(each, settings.norm) for each in _listed(eps)],
         settings=settings,
         objective=objective,
         patch=patch,
         save_images=check_value(save_images, bool, "evaluate: save_images"),
         stored=folder.manifest().attacks if folder and folder.started else [],
+        threshold=check_value(threshold, Share, "evaluate: threshold"),
+        gates=[read_gate(each, settings.norm) for each in _listed(gates)],
     )
     plan.check()
     if check_value(loaders, Natural | None, "evaluate: loaders") is None:
         loaders = defaults.GPU_LOADERS * (plan.detector.device.type == "cuda")
     dataset = as_dataset(data, limit, data_classes)
     launch = Launch(plan, dataset, label_map, loaders or 0, progress, command)
+    launch.check_gates()
+    if _on_checked:  # a plan file checks all of its runs before it starts one
+        _on_checked(launch)
     path = folder.path if folder else _new_folder()
     return launch.run(RunFolder(path), lambda: rebuild(path))
 
@@ -169,7 +188,7 @@ def _checked_settings(**given: object) -> AttackSettings:
 
 
 def _listed(one_or_many: object) -> list:
-    is_many = hasattr(one_or_many, "__iter__") and not isinstance(one_or_many, str | type)
+    is_many = hasattr(one_or_many, "__iter__") and not isinstance(one_or_many, str | type | dict)
     return list(one_or_many) if is_many else [one_or_many]  # type: ignore[call-overload]
 
 

@@ -47,6 +47,8 @@ def _verdict(name: str, problems: Iterable[str], all_clear: str) -> Check:
 def _failures(summary: Summary, attacks: list[Entry]) -> Check:
     passes: list[tuple[str, Figures]] = [("the clean pass", summary.clean_details)]
     passes += [(each.title, each) for each in attacks]
+    corrupted = [each for each in summary.entries if each.traits.corruption and each.failed]
+    passes += [(each.title, each) for each in corrupted[:1]]
     problems = [
         f"{len(each.failed)} of {counted(summary.images, 'image')} failed in {name} and count as "
         f"all missed; the first is {each.failed[0].image} ({each.failed[0].error}). "
@@ -54,6 +56,8 @@ def _failures(summary: Summary, attacks: list[Entry]) -> Check:
         for name, each in passes
         if each.failed
     ]
+    if corrupted[1:]:
+        problems.append(f"Images failed in {counted(len(corrupted) - 1, 'more corruption')}.")
     if summary.unfinished:
         problems.append(f"Not finished, and so left out: {', '.join(summary.unfinished)}.")
     return _verdict("failures", problems, "Every image was scored.")
@@ -68,13 +72,17 @@ def _gradients(attacks: list[Entry]) -> Check:
     if not any(each.gradients for each in attacks):
         return Check("gradients", None, "No attack took a gradient.")
     problems = (
-        f"Of {each.gradients} gradients in {each.title}, {each.nan_gradients} were NaN and "
-        f"{each.zero_gradients} were zero: its AP does not show robustness. Look for a step that "
-        "rounds or detaches, and try --attack square."
+        f"Of {counted(each.gradients, 'gradient')} in {each.title}, {_were(each.nan_gradients)} NaN "
+        f"and {_were(each.zero_gradients)} zero: its AP does not show robustness. Look for a step "
+        "that rounds or detaches, and try --attack square."
         for each in attacks
         if each.nan_gradients or each.zero_gradients
     )
     return _verdict("gradients", problems, "No gradient was NaN or zero.")
+
+
+def _were(count: int) -> str:
+    return f"{count} {'was' if count == 1 else 'were'}"
 
 
 def _masking(attacks: list[Entry]) -> Check:

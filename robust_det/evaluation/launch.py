@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch, match_classes
 from robust_det.data.truth import TruthDocument, truth_document
 from robust_det.detectors.detector import Detector
+from robust_det.evaluation.gates import check_gate
 from robust_det.evaluation.plan import Plan
-from robust_det.evaluation.resuming import Resumption
+from robust_det.evaluation.resuming import Resumption, check_continues
 from robust_det.evaluation.runner import Runner
 from robust_det.evaluation.summary import MODELS_CAP
 from robust_det.evaluation.worker import Worker
@@ -22,7 +23,7 @@ from robust_det.runs import provenance
 from robust_det.runs.distributed import joined
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import Records
-from robust_det.runs.schema import FORMAT, DataFacts, Manifest, Settings
+from robust_det.runs.schema import CLEAN, FORMAT, DataFacts, Job, Manifest, Settings
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -64,6 +65,41 @@ class Launch:
             runner.run(group)
             return group.broadcast(finish)
 
+    def check_gates(self) -> None:
+        if not self.plan.gates:
+            return
+        truth = truth_document(self.dataset, self.classes)
+        scored = {
+            label
+            for image in truth["images"]
+            for label, is_crowd in zip(image["labels"], image["crowd"], strict=True)
+            if not is_crowd
+        }
+        names = [
+            each["name"]
+            for each in truth["categories"]
+            if each["label"] in scored or not self.dataset.labelled
+        ]
+        jobs = [*self.plan.stored, *(job for job, _ in self.plan.tasks)]
+        for gate in self.plan.gates:
+            check_gate(gate, jobs, names, self.plan.settings.norm)
+
+    def work_ahead(self, folder: RunFolder) -> tuple[int, int]:
+        """The passes over the data, and how many of their images the folder still lacks.
+
+        It refuses a folder whose settings are others, and writes nothing.
+        """
+        jobs = [Job(CLEAN, key=CLEAN), *(job for job, _ in self.plan.tasks if not job.suite)]
+        passes, done = sum(job.traits.rounds for job in jobs), 0
+        if folder.started:
+            stored, truth = folder.manifest(), truth_document(self.dataset, self.classes)
+            check_continues(folder, stored, self._manifest(truth, 1))
+            records = Records(folder, stored).refresh()
+            for job in [jobs[0], *(job for job, _ in self.plan.tasks_in(stored.attacks))]:
+                for _, places in records.rounds(job):
+                    done += sum(not place.failed for place in places.values())
+        return passes, passes * len(self.dataset) - done
+
     def _match(self, detector: Detector) -> ClassMatch:
         return match_classes(self.dataset, detector.classes, detector.labels, self.label_map)
 
@@ -80,7 +116,8 @@ class Launch:
         )
         facts = DataFacts(dataset.source, dataset.labelled, dataset.boxes_read, self._data_notes())
         launch = provenance.launch_facts(plan.detector, self.command, workers)
-        return Manifest(FORMAT, settings, facts, [], [launch], self._qualifiers(truth))
+        manifest = Manifest(FORMAT, settings, facts, [], [launch], self._qualifiers(truth))
+        return replace(manifest, threshold=plan.threshold, gates=list(plan.gates))
 
     def _qualifiers(self, truth: TruthDocument) -> list[str]:
         """What must stand beside every figure."""

@@ -9,12 +9,14 @@ from pathlib import Path
 import msgspec
 
 from robust_det.attacks.base import Attack
+from robust_det.attacks.corruption import Corruption
 from robust_det.attacks.resolve import resolve_attack
 from robust_det.core import defaults
 from robust_det.core.registry import ATTACKS
 from robust_det.core.specs import format_eps, parse_number
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
+from robust_det.runs.gates import Gate
 from robust_det.runs.identity import deployment, identify
 from robust_det.runs.schema import IDLE_DEFAULTS, AttackSettings, Job
 
@@ -36,6 +38,8 @@ class Plan:
     patch: str | Path | None = None
     save_images: bool = False
     stored: Sequence[Job] = field(default_factory=list)
+    threshold: float = defaults.THRESHOLD
+    gates: Sequence[Gate] = ()
 
     @property
     def attacked(self) -> Detector:
@@ -63,6 +67,7 @@ class Plan:
         if self.settings.threat == "resized" and self.source:
             raise ValueError("two models resize differently, so transfer needs --threat stored")
         for job, attack in self.tasks:
+            self._check_threat(job)
             self._check_task(job, attack)
         if self.patch is not None and not any(attack.uses("file") for _, attack in self.tasks):
             raise ValueError("--patch needs --attack patch")
@@ -92,7 +97,7 @@ class Plan:
             control_spec = control + spec.removeprefix(job.name)
             twin = ATTACKS[control](self._estimator, **_options(attack))
             yield self._job(control_spec, twin), twin
-        if self.attacked.defenses and attack.traits.gradients:
+        if self.attacked.defenses and attack.traits.gradients and not attack.traits.minimal:
             name, main = members[0] if members else (spec, attack)
             yield self._job(name, main, unaware=True), main
 
@@ -103,8 +108,11 @@ class Plan:
             "quantize": self.settings.threat == "stored",
             "objective": self.objective,
             "file": self.patch,
+            "threshold": self.threshold,
         }
         spec, attack = resolve_attack(given, self._estimator, run)
+        if type(attack) is Corruption:  # one name, however it was asked for
+            return attack.spec, attack
         is_bare = isinstance(given, str | type) and "version=" not in spec
         if is_bare and "version" in attack.attack_params:
             name = Job(spec).name
@@ -118,7 +126,7 @@ class Plan:
         return RobustDetector.around(self.attacked)
 
     def _job(self, spec: str, attack: Attack, **fields: object) -> Job:
-        eps = attack.ball.eps if attack.ball else None
+        eps = attack.ball.eps if attack.ball and not attack.traits.minimal else None
         job = Job(spec, eps, digest=attack.digest, traits=attack.traits)
         job = msgspec.structs.replace(job, **fields)
         return msgspec.structs.replace(job, uses=self._options_used(job, attack))
@@ -171,6 +179,20 @@ class Plan:
                 f"in the L2 norm, eps {format_eps(ball.eps)} moves four values of an image by one "
                 "level, which tests nothing. Give an --eps for the whole image's change, such as 1."
             )
+
+    def _check_threat(self, job: Job) -> None:
+        """Corruptions and min-eps each mean something under one threat model alone."""
+        if (job.traits.corruption or job.traits.minimal) and self.settings.threat != "stored":
+            raise ValueError(f"{job.name} acts on the stored 8-bit image; drop --threat resized")
+        obstacles = {
+            "counts 8-bit levels in the L-inf norm; drop --norm": self.settings.norm != "inf",
+            "must ask the scored model whether it broke; drop --source-model": self.source,
+            "needs one answer for each image, and the defense is random; give several --eps to "
+            "another attack": self.detector.is_random,
+        }
+        for problem, is_there in obstacles.items():
+            if job.traits.minimal and is_there:
+                raise ValueError(f"{job.name} {problem}")
 
     def _of_no_effect(self) -> list[str]:
         jobs = [job for job, _ in self.tasks]

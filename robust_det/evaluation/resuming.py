@@ -57,8 +57,7 @@ class Resumption:
         if stored is None:
             self.folder.check_unused()
         else:
-            old, new = msgspec.to_builtins([stored.settings, wanted.settings])
-            check_settings(self.folder.path, old, new, () if stored.attacks else _ATTACK_SETTINGS)
+            check_continues(self.folder, stored, wanted)
         plan = self.worker.plan
         jobs = with_jobs(stored.attacks if stored else [], [job for job, _ in plan.tasks])
         self.tasks = plan.tasks_in(jobs)
@@ -214,6 +213,11 @@ class Resumption:
             f"{self.folder.path} holds the records of other work: {cause}. "
             "Undo the change, or give another --out."
         )
+
+
+def check_continues(folder: RunFolder, stored: Manifest, wanted: Manifest) -> None:
+    old, new = msgspec.to_builtins([stored.settings, wanted.settings])
+    check_settings(folder.path, old, new, () if stored.attacks else _ATTACK_SETTINGS)
 
 
 def _done(records: Records, job: Job) -> Iterator[Place]:

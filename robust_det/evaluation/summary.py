@@ -1,20 +1,26 @@
 """From a run folder's records to its figures. It needs neither the model nor the data."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
 from robust_det.core import defaults
+from robust_det.core.instances import CONFIDENT
 from robust_det.core.specs import LEVELS, counted, format_eps, whole_levels
 from robust_det.evaluation.checks import self_checks
+from robust_det.evaluation.corruptions import summarise_corruptions
+from robust_det.evaluation.cutoff import CutOff
 from robust_det.evaluation.exports import Exports
+from robust_det.evaluation.gates import judge
+from robust_det.evaluation.min_eps import summarise_search
 from robust_det.evaluation.tally import EFFORT, Tally
 from robust_det.metrics.ap import class_ap
 from robust_det.metrics.coco import id_order
 from robust_det.metrics.interval import interval, leans_high
+from robust_det.metrics.operating import Counts
 from robust_det.metrics.score_file import cap_note
 from robust_det.metrics.selection import View, choose
 from robust_det.runs.folder import RunFolder
@@ -25,17 +31,33 @@ from robust_det.runs.schema import CLEAN, IDLE_DEFAULTS, Job, Settings
 WORST_SHOWN = 4
 MODELS_CAP = "The model reports at most"
 _FEWEST_L2_LEVELS = 100  # squared; under this, an L2 budget moves next to nothing
+Watcher = Callable[[str, Tally, Counts], None]
 
 
-def summarise(folder: RunFolder, export: bool = True) -> Summary:
-    """With `export`, it also writes the COCO files, and drops the previews that are not needed."""
-    return _Summariser(folder, export).summary()
+def summarise(
+    folder: RunFolder,
+    export: bool = True,
+    threshold: float | None = None,
+    watch: Watcher | None = None,
+) -> Summary:
+    """All the figures of a run.
+
+    Args:
+        export: also write the COCO files, and drop the previews that are not needed.
+        threshold: another score than the last launch's, for the operating point.
+        watch: gets each row's key and images, of which the summary keeps nothing.
+    """
+    return _Summariser(folder, export, threshold, watch).summary()
 
 
 class _Summariser:
-    def __init__(self, folder: RunFolder, export: bool) -> None:
+    def __init__(
+        self, folder: RunFolder, export: bool, threshold: float | None, watch: Watcher | None
+    ) -> None:
         self.manifest, truth = folder.manifest(), folder.truth()
         self.settings = self.manifest.settings
+        self.threshold = self.manifest.threshold if threshold is None else threshold
+        self.cutoff, self.watch = CutOff(self.settings.model_options), watch
         self.records = Records(folder, self.manifest).refresh()
         self.exports = Exports(folder, truth) if export else None
         self.images = truth.images
@@ -47,8 +69,8 @@ class _Summariser:
         if len(places) < len(self.order):
             cause = "".join(f" ({each})" for each in self.records.rejected[:1])
             raise ValueError(
-                f"{folder.path} has {len(places)} of {len(self.order)} images so far{cause}; "
-                "run its evaluate command again to finish"
+                f"{folder.path} has {len(places)} of {counted(len(self.order), 'image')} so far"
+                f"{cause}; run its evaluate command again to finish"
             )
         truths = [truth.images[index].instances() for index in self.order]
         self.clean = self._tally(CLEAN, self._ordered(places), truths)
@@ -58,6 +80,7 @@ class _Summariser:
         clean = asdict(self._figures(CLEAN, self.clean))
         jobs = [job for job in self.manifest.attacks if not job.member]
         finished = [job for job in jobs if all(map(self._is_finished, self._members(job) or [job]))]
+        entries = [self._suite(job) if job.suite else self._single(job) for job in finished]
         launches = self.manifest.launches
         summary = Summary(
             format=self.manifest.format,
@@ -65,16 +88,21 @@ class _Summariser:
             boxes=self.manifest.data.boxes,
             clean=self.clean_metrics,
             clean_details=CleanDetails(**clean, repeatable=self.clean.repeatable),
-            attacks=[self._suite(job) if job.suite else self._single(job) for job in finished],
+            attacks=[entry for entry in entries if not entry.traits.corruption],
             unfinished=[job.key for job in jobs if job not in finished],
             settings=self._effective_settings(),
             data=self.manifest.data,
             notes=self._notes(),
             commands=list(dict.fromkeys(each.command for each in launches if each.command)),
             checks=[],
+            threshold=self.threshold,
             **{name: value for name, value in asdict(launches[-1]).items() if name != "command"},
         )
+        if rows := [entry for entry in entries if entry.traits.corruption]:
+            before = summary.clean["AP"], summary.clean_details.per_class
+            summary.corruptions = summarise_corruptions(rows, *before)
         summary.checks = self_checks(summary, self.resampled, self.records.rejected)
+        summary.gates = [judge(gate, summary) for gate in self.manifest.gates]
         return summary
 
     def _effective_settings(self) -> Settings:
@@ -90,6 +118,9 @@ class _Summariser:
             notes.append(f"Up to {cap} detections of a class count in an image, not COCO's 100.")
         if not self.manifest.data.labelled:
             notes.append("UNLABELLED: the model is scored against its own confident detections.")
+        if not self.manifest.data.labelled and self.threshold != CONFIDENT:
+            notes.append(f"Those score {CONFIDENT} or more, whatever the threshold.")
+        notes.append(self.cutoff.note(self.threshold))
         return [note for note in notes if note]
 
     def _unstated_cap(self) -> str | None:
@@ -120,10 +151,11 @@ class _Summariser:
         return [self._ordered(places) for _, places in self.records.rounds(job)]
 
     def _tally(self, key: str, places: Sequence[Place], truths: Sequence) -> Tally:
-        tally = Tally(self.settings.max_detections, self.names)
+        tally = Tally(self.settings.max_detections, self.names, self.threshold)
         with self.exports.writing(key) if self.exports else nullcontext() as export:
             for record, truth in zip(map(self.records.read, places), truths, strict=True):
                 tally.add(record, truth)
+                self.cutoff.add(record.scores)
                 if export:
                     export(record)
         return tally
@@ -136,9 +168,21 @@ class _Summariser:
                 tally.add_effort(self.records.read(place))
         entry = self._entry(job, tally)
         entry.worst = self._worst(tally)
+        if job.traits.corruption and isinstance(severity := job.options.get("severity"), int):
+            entry.severity = severity
+        if job.traits.minimal:
+            self._add_search(entry, last)
         if self.exports:
             self.exports.keep_previews(job.key, entry.worst)
         return entry
+
+    def _add_search(self, entry: Entry, places: Sequence[Place]) -> None:
+        names = (self.images[index].name for index in self.order)
+        clean = map(self.records.read, self._ordered(self.records.places(CLEAN)))
+        images = zip(names, clean, map(self.records.read, places), self.clean.truths, strict=True)
+        if search := summarise_search(images):
+            entry.min_eps = search
+        entry.notes = ["each image has its own eps, so its AP is not shown"]
 
     def _suite(self, job: Job) -> Entry:
         members = self._members(job)
@@ -214,7 +258,8 @@ class _Summariser:
         ]
         entry.unchanged = sum(same for same, _ in scored)
         at_stake = [same for same, had_hits in scored if had_hits]
-        if not job.member:  # which may rightly leave the work to another member
+        # A member may leave the work to another, and the others need not change every image.
+        if not (job.member or job.traits.corruption or job.traits.minimal):
             if entry.unchanged and all(at_stake or [same for same, _ in scored]):
                 entry.faults.append("no pixel changed")
             elif any(at_stake):
@@ -229,12 +274,15 @@ class _Summariser:
     def _figures(self, key: str, tally: Tally) -> Figures:
         bounds = interval(tally.matches, self.settings.seed)
         self.resampled[key] = bounds.samples if bounds else np.zeros(0)
-        per_class = class_ap(tally.matches)
+        per_class, counts = class_ap(tally.matches), tally.counts(self.clean)
+        if self.watch:
+            self.watch(key, tally, counts)
         figures = Figures(
             interval=bounds and [bounds.low, bounds.high],
             bias=bounds and bounds.bias,
             per_class={self.names[label]: float(ap.mean()) for label, ap in per_class.items()},
-            rates=tally.rates(self.clean),
+            rates=counts.fates(),
+            operating_point=counts.operating_point(attacked=key != CLEAN),
             failed=[Failure(self.images[n].name, error) for n, error in tally.errors.items()],
             detections=f"detections/{key}.json",
         )
@@ -242,7 +290,9 @@ class _Summariser:
             figures.faults.append("images failed")
         if bounds and leans_high(bounds):
             points = f"{100 * bounds.bias:.0f}"
-            figures.notes.append(f"so few objects a class bias AP upward, by about {points}")
+            figures.notes.append(
+                f"with so few objects a class, AP is biased upward by about {points}"
+            )
         return figures
 
     def _worst(self, tally: Tally) -> list[int]:

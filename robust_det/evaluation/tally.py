@@ -1,14 +1,15 @@
 """One pass's records, read one at a time, and the figures that follow from them."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import numpy as np
 
-from robust_det.core.instances import CONFIDENT, Instances
+from robust_det.core.instances import Instances
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.coco import CocoMetrics
-from robust_det.metrics.matching import FATES, Matches, count_fates
+from robust_det.metrics.matching import Matches, changes
+from robust_det.metrics.operating import Counts
 from robust_det.runs.records import as_matches
 from robust_det.runs.schema import Record
 
@@ -20,9 +21,10 @@ EFFORT = ("gradients", "nan_gradients", "zero_gradients", "queries", "strayed", 
 class Tally:
     """Each list has an entry for each image that was added."""
 
-    def __init__(self, max_detections: int, labels: Collection[int]) -> None:
+    def __init__(self, max_detections: int, names: Mapping[int, str], threshold: float) -> None:
         self.coco = CocoMetrics(max_detections)
-        self.labels = labels  # those that the data has
+        self.names = names  # of the classes that the data has
+        self.threshold = threshold
         self.truths: list[Instances] = []
         self.confident: list[Instances] = []
         self.matches: list[Matches] = []
@@ -41,7 +43,7 @@ class Tally:
         found = record.detections()
         self.coco.add(found, truth)
         self.truths.append(truth)
-        self.confident.append(found[found.scores >= CONFIDENT])
+        self.confident.append(found[found.scores >= self.threshold])
         self.matches.append(as_matches(record, truth.labels))
         self.scores.append(None if record.error else record.score)
         if record.error:
@@ -85,19 +87,11 @@ class Tally:
             norms[norm] = {"max": float(measured.max()), "mean": float(measured.mean())}
         return norms
 
-    def rates(self, clean: "Tally") -> dict[str, int | float | None] | None:
-        """What became of the objects that the clean model finds, and false detections an image."""
-        if self.moved:
-            return None
-        counts = Counter[str]()
-        for images in zip(clean.confident, self.confident, clean.truths, strict=True):
-            counts.update(count_fates(*images, labels=self.labels))
-        objects = sum(counts[fate] for fate in FATES)
-        return {
-            "objects": objects,
-            **{fate: counts[fate] / objects if objects else None for fate in FATES},
-            "fabricated_per_image": counts["fabricated"] / len(self.confident),
-        }
+    def counts(self, clean: "Tally") -> Counts:
+        """Hits, false alarms and losses at the threshold."""
+        images = zip(clean.confident, self.confident, clean.truths, strict=True)
+        changed = None if self.moved else [changes(*each, self.threshold) for each in images]
+        return Counts(self.matches, changed, self.threshold, self.names)
 
 
 def _compact(matches: Matches) -> Matches:

@@ -135,6 +135,12 @@ def with_jobs(known: Sequence[Job], wanted: Sequence[Job]) -> list[Job]:
     return jobs
 
 
+def file_name(name: str) -> str:
+    """A user's name as one part of a path, on any system."""
+    plain = re.sub(r"[^\w+=@.-]+", "_", name).strip("._") or "_"
+    return plain if len(plain) <= 60 else f"{plain[:50]}-{json_digest(name)[:8]}"
+
+
 def new_id() -> str:
     return uuid.uuid4().hex[:12]
 
@@ -173,6 +179,8 @@ def _new_key(job: Job, known: list[Job], several_eps: bool) -> str:
     taken = {CLEAN, *(each.key.lower() for each in known)}
     name = re.sub(r"[^\w-]", "_", job.name.rpartition(":")[2])[:60].lstrip("-") or "attack"
     key = "auto-" * job.member + name + "-unaware" * job.unaware
+    if job.traits.corruption and isinstance(severity := job.options.get("severity"), int):
+        key += f"-{severity}"
     at_other_eps = any(each.key == key and each.eps != job.eps for each in known)
     if job.eps is not None and (several_eps or at_other_eps):
         key += "-eps" + format_eps(job.eps).replace("/", "_")

@@ -21,6 +21,7 @@ from robust_det.version import __version__
 _PACKAGES = (
     *("torch", "torchvision", "adversarial-robustness-toolbox"),
     *("numpy", "pillow", "transformers", "timm", "ultralytics", "pycocotools"),
+    *("imagecorruptions-imaug", "scikit-image"),
 )
 _MODEL_OPTIONS = (
     *("score_thresh", "nms_thresh", "detections_per_img", "topk_candidates", "_post_nms_top_n"),

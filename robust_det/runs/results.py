@@ -2,8 +2,12 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
+from robust_det.core import defaults
 from robust_det.core.specs import format_eps
 from robust_det.core.traits import Traits
+from robust_det.metrics.operating import OperatingPoint
+from robust_det.metrics.survival import Survival
+from robust_det.runs.gates import Verdict
 from robust_det.runs.schema import DataFacts, Key, Settings
 
 Metrics = dict[str, float | None]
@@ -22,6 +26,7 @@ class Figures(Struct, kw_only=True):
     rates: dict[str, int | float | None] | None
     failed: list[Failure]
     detections: str
+    operating_point: OperatingPoint | None = None  # None only in a results.json of format 1
     bias: float | None = None  # about how far AP on this sample lies above the population's
     faults: list[str] = []  # why the figure shows nothing; each fails a gate
     notes: list[str] = []  # what else qualifies it
@@ -58,6 +63,8 @@ class Entry(Figures, kw_only=True):
     members: list["Entry"] | UnsetType = UNSET
     suite_version: str | UnsetType = UNSET
     chosen: int | UnsetType = UNSET
+    severity: int | UnsetType = UNSET  # of a corruption
+    min_eps: Survival | UnsetType = UNSET
 
     @property
     def ap(self) -> float:
@@ -67,6 +74,18 @@ class Entry(Figures, kw_only=True):
     def title(self) -> str:
         budget = f" at {format_eps(self.eps, self.norm)}" if self.eps else ""
         return self.spec + " (defense-unaware)" * self.unaware + budget
+
+
+class Means(Struct, kw_only=True):
+    mPC: float | None  # the mean AP of COCO-C's 75 rows; None for a part of them
+    rPC: float | None  # that over the clean AP
+
+
+class Corruptions(Means, kw_only=True):
+    interval: list[float] | None = None  # of mPC
+    per_class: dict[str, Means] = {}
+    faults: list[str]
+    rows: list[Entry]
 
 
 class Check(Struct):
@@ -96,3 +115,11 @@ class Summary(Struct, kw_only=True):
     weights_file_sha256: str | None
     versions: dict[str, str]
     checks: list[Check]
+    threshold: float = defaults.THRESHOLD
+    gates: list[Verdict] = []
+    corruptions: Corruptions | UnsetType = UNSET
+
+    @property
+    def entries(self) -> list[Entry]:
+        """The attacks, and then the corruptions."""
+        return [*self.attacks, *(self.corruptions.rows if self.corruptions else ())]

@@ -10,9 +10,10 @@ from msgspec import Meta, Struct, field
 
 from robust_det.core import defaults
 from robust_det.core.instances import Instances, from_xywh, to_xywh
-from robust_det.core.options import Count, Natural, Positive
+from robust_det.core.options import Count, Natural, Positive, Share
 from robust_det.core.specs import Spec
 from robust_det.core.traits import Traits
+from robust_det.runs.gates import Gate
 
 T = TypeVar("T")
 FORMAT = 2
@@ -179,6 +180,9 @@ class Manifest(Struct, forbid_unknown_fields=True):
     id: str = ""  # what the clean records are sealed with; empty in format 1
     identity: Identity | None = None
     unsealed: dict[str, str] = {}  # format 1's record files, with their hashes
+    # No record depends on these two, so each launch sets them anew.
+    threshold: Share = defaults.THRESHOLD
+    gates: list[Gate] = []
 
 
 class Objects(Struct):
