@@ -20,10 +20,10 @@ from robust_det.report.canvas import (
     Canvas,
     literal,
 )
-from robust_det.report.entries import Stored, faults, single_attacks, strongest, title
+from robust_det.report.entries import Stored, budgeted, faults, single_attacks, strongest, title
 from robust_det.report.prose import full_title
 
-_MOST_CURVES = 12
+MOST_CURVES = 12
 
 
 def plot_ap_by_eps(results: Stored) -> Figure:
@@ -41,7 +41,7 @@ def plot_ap_by_eps(results: Stored) -> Figure:
             curves[title(entry) + " (FAULTY)" * bool(faults(entry))].append(entry)
     if not curves:
         raise ValueError("no attack in this run has an eps")
-    figure, axes = _chart(
+    figure, axes = chart(
         "AP against eps", f"eps (L{results['settings']['norm'].replace('inf', '∞')})"
     )
     clean = {
@@ -49,7 +49,7 @@ def plot_ap_by_eps(results: Stored) -> Figure:
         "metrics": results["clean"],
         "interval": results["clean_details"]["interval"],
     }
-    for (name, entries), style in zip(list(curves.items())[:_MOST_CURVES], _styles(), strict=False):
+    for (name, entries), style in zip(list(curves.items())[:MOST_CURVES], styles(), strict=False):
         points = [clean, *sorted(entries, key=lambda entry: entry["eps"])]
         eps = [point["eps"] for point in points]
         axes.plot(
@@ -62,7 +62,7 @@ def plot_ap_by_eps(results: Stored) -> Figure:
     axes.set_xticks(
         [0, *ticks], ["clean", *(format_eps(tick, results["settings"]["norm"]) for tick in ticks)]
     )
-    return _finished(figure, axes)
+    return finished(figure, axes)
 
 
 def plot_ap_by_step(results: Stored) -> Figure:
@@ -79,13 +79,13 @@ def plot_ap_by_step(results: Stored) -> Figure:
         raise ValueError(
             "no attack in this run recorded AP by step; use apgd, or every_step for ART's attacks"
         )
-    figure, axes = _chart("AP by step", "step")
-    for entry, style in zip(entries[:_MOST_CURVES], _styles(), strict=False):
+    figure, axes = chart("AP by step", "step")
+    for entry, style in zip(entries[:MOST_CURVES], styles(), strict=False):
         axes.plot(
             [100 * ap for ap in entry["ap_by_step"]], label=literal(full_title(entry)), **style
         )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _finished(figure, axes)
+    return finished(figure, axes)
 
 
 def plot_class_drop(results: Stored, attack: str | None = None, most: int = 15) -> Figure:
@@ -99,7 +99,7 @@ def plot_class_drop(results: Stored, attack: str | None = None, most: int = 15) 
     Example:
         >>> plot_class_drop(results, "apgd", most=5).savefig("classes.png")
     """
-    entry = strongest([each for each in results["attacks"] if attack in (None, each["key"])])
+    entry = strongest([each for each in budgeted(results) if attack in (None, each["key"])])
     if entry is None or not entry["per_class"]:
         raise ValueError(
             f"choose one of this run's attacks: {[each['key'] for each in results['attacks']]}"
@@ -130,14 +130,14 @@ def plot_class_drop(results: Stored, attack: str | None = None, most: int = 15) 
     return figure
 
 
-def _styles() -> Iterator[Stored]:
+def styles() -> Iterator[Stored]:
     for color, marker in zip(
         cycle((BLUE, VERMILLION, GREEN, ORANGE, PINK, SKY, GREY)), cycle("osD^v"), strict=False
     ):
         yield {"color": color, "marker": marker, "markersize": 4.5, "clip_on": False}
 
 
-def _chart(heading: str, x_label: str) -> tuple[Figure, Axes]:
+def chart(heading: str, x_label: str) -> tuple[Figure, Axes]:
     figure = Canvas(5, 3.2)
     axes = figure.subplots()
     axes.set(title=heading, xlabel=x_label, ylabel="AP (%)")
@@ -146,8 +146,8 @@ def _chart(heading: str, x_label: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _finished(figure: Figure, axes: Axes) -> Figure:
+def finished(figure: Figure, axes: Axes) -> Figure:
     axes.set_ylim(bottom=0)
-    figure.set_figheight(figure.get_figheight() + 0.2 * len(axes.lines))
+    figure.set_figheight(figure.get_figheight() + 0.2 * len(axes.get_legend_handles_labels()[1]))
     figure.legend(loc="outside lower center", frameon=False, fontsize=9)
     return figure

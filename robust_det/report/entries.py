@@ -13,10 +13,40 @@ def title(entry: Stored) -> str:
     return entry["spec"] + suite + " (defense-unaware)" * entry["unaware"]
 
 
+def marked(name: str, entry: Stored) -> str:
+    """A row that does not show robustness says so."""
+    return f"{name} (FAULTY: {', '.join(faults(entry))})" if faults(entry) else name
+
+
+def clean_entry(results: Stored) -> Stored:
+    clean = {"metrics": results["clean"], "eps": None, "norm": None, "retained": None}
+    return clean | results["clean_details"]
+
+
+def corruption_rows(results: Stored) -> list[Stored]:
+    return results.get("corruptions", {}).get("rows", [])
+
+
+def is_search(entry: Stored) -> bool:
+    """Whether each image had its own eps, so that the AP is of no threat model."""
+    return entry.get("traits", {}).get("minimal", False)
+
+
+def budgeted(results: Stored) -> list[Stored]:
+    """The attacks whose AP means something."""
+    return [entry for entry in results["attacks"] if not is_search(entry)]
+
+
+def worst_attacks(results: Stored) -> list[Stored]:
+    """The strongest at each eps, from the smallest eps up."""
+    budgets = sorted({entry["eps"] for entry in results["attacks"] if entry["eps"]})
+    found = (strongest(e for e in results["attacks"] if e["eps"] == eps) for eps in budgets)
+    return [entry for entry in found if entry]
+
+
 def named_entries(results: Stored) -> list[tuple[str, Stored]]:
     """The clean pass, each attack and each member of a suite, as tables name them."""
-    clean = {"metrics": results["clean"], "eps": None, "norm": None, "retained": None}
-    rows: list[tuple[str, Stored]] = [("clean", clean | results["clean_details"])]
+    rows = [("clean", clean_entry(results))]
     for entry in results["attacks"]:
         rows.append((title(entry), entry))
         rows += [(f"{entry['name']}/{title(each)}", each) for each in entry.get("members", ())]

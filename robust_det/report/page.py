@@ -10,10 +10,13 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
+from robust_det.core.instances import Instances
+from robust_det.core.specs import counted
 from robust_det.data.images import read_pixels
-from robust_det.report import charts, prose, tables
+from robust_det.metrics.matching import count_fates, found_objects
+from robust_det.report import answer, charts, curves, deployed, prose, tables
 from robust_det.report.canvas import Canvas
-from robust_det.report.entries import Stored, single_attacks, strongest
+from robust_det.report.entries import Stored, corruption_rows, is_search, single_attacks, strongest
 from robust_det.report.pictures import plot_attack
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import Records
@@ -25,9 +28,12 @@ _TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
 )
-_TEMPLATES.globals.update(prose=prose, tables=tables)
+_TEMPLATES.globals.update(answer=answer, deployed=deployed, prose=prose, tables=tables)
 _CHARTS = {
     "AP against eps": charts.plot_ap_by_eps,
+    "Precision against recall": curves.plot_precision_recall,
+    "AP by corruption and severity": curves.plot_corruptions,
+    "Survival against eps": curves.plot_survival,
     "AP by step": charts.plot_ap_by_step,
     "AP of each class, clean and attacked": charts.plot_class_drop,
 }
@@ -65,7 +71,9 @@ def _charts(results: Stored) -> Iterator[tuple[str, str]]:
 
 
 def _gallery(results: Stored, folder: RunFolder) -> Iterator[Picture]:
-    entry = strongest(each for each in single_attacks(results) if each["worst"])
+    attacks = [each for each in single_attacks(results) if each["worst"]]
+    entry = strongest(each for each in attacks if not is_search(each)) or strongest(attacks)
+    entry = entry or strongest(each for each in corruption_rows(results) if each["worst"])
     if entry is None:
         return
     manifest, truth = folder.manifest(), folder.truth()
@@ -87,9 +95,22 @@ def _gallery(results: Stored, folder: RunFolder) -> Iterator[Picture]:
             "moved": after.moved,
             "labels": [category.label for category in truth.categories],
             "classes": truth.model_classes,
+            "threshold": results["threshold"],
         }
         wide, tall = (
             _source(plot_attack(clean, attacked, was, now, vertical=vertical, **options), 110)
             for vertical in (False, True)
         )
-        yield Picture(f"{image.name}, under {prose.full_title(entry)}", wide, tall)
+        loss = _loss(*shown, after.moved, options)
+        yield Picture(f"Under {prose.full_title(entry)}, {image.name} {loss}.", wide, tall)
+
+
+def _loss(
+    before: Instances, after: Instances, truth: Instances, moved: bool, options: Stored
+) -> str:
+    if not moved:
+        return prose.lost(
+            count_fates(before, after, truth, options["threshold"], options["labels"])
+        )
+    missed = int((~found_objects(after, truth, options["threshold"])).sum())
+    return f"misses {missed} of the {counted(len(truth), 'object')} still in the frame"

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from robust_det import Results, RobustDetector, evaluate, report
 from robust_det.cli import main
+from robust_det.report import page as page_module
 from robust_det.report.comparison import comparison, differences
 
 import toy
@@ -34,9 +35,42 @@ def test_the_page_is_self_contained_and_names_stay_text(results):
     page = (results.path / "report.html").read_text()
     assert "<script" not in page and "=&lt;script&gt;" in page
     assert set(re.findall(r'(?:src|srcset|href)="(\w+):', page)) == {"data"}
-    assert page.count("<img") == 3 + 4  # the charts, and the worst-hit images however many there are
+    assert page.count("<img") == 4 + 4  # the charts, and the worst-hit images however many there are
     assert len(list(results.path.glob("previews/*"))) == 2 * 4
     assert "by up to 1/255 or 4/255" in page
+
+
+def test_the_page_opens_with_the_answer(results):
+    top = re.sub(
+        r"<[^>]+>|\s+", " ", (results.path / "report.html").read_text().partition("<h1>")[2].partition("<h2>")[0]
+    )
+    for entry, eps in zip(results["attacks"], ("1/255", "4/255"), strict=True):
+        assert re.search(rf"Robust mAP at {eps} +{100 * entry['metrics']['AP']:.1f} ", top)
+    assert all(words in top for words in ("upper bound", "knows the model", "3 gradients an image"))
+
+
+def test_each_picture_says_what_its_image_lost(results):
+    captions = re.findall(r"<figcaption>(.*?)</figcaption>", (results.path / "report.html").read_text())
+    assert results["attacks"][1]["operating_point"]["success_rate"] == 1
+    assert len(captions) == 4 and all("lost 2 of the 2 objects found clean (" in each for each in captions)
+
+
+def test_the_top_names_the_defense_and_what_must_not_be_quoted(run, make, monkeypatch):
+    monkeypatch.setattr(page_module, "_gallery", lambda *_: ())
+    monkeypatch.setattr(page_module, "_charts", lambda *_: ())
+
+    def page_of(attack, **options):
+        results = run(attack, make(**options), limit=1, steps=1)
+        page = (results.path / "report.html").read_text()
+        assert not re.search(r"\b1 (image|gradient|object|corruption)s", page + str(results))
+        return page
+
+    page = page_of("apgd", preprocessing_defences="jpeg")
+    assert "<title>Robustness of toy:Toy, behind JpegCompression</title>" in page
+    assert "A defense-unaware attack is crafted" in page and "Retained is" in page
+    assert "Only baselines" in page_of("noise").partition("<h2>")[0]
+    top = page_of("apgd:steps=0").partition("<h2>")[0]
+    assert "FAULTY, do not quote: no pixel changed" in top and "Warning:" in top
 
 
 def test_exports_keep_names_as_text(results, detector, squares, tmp_path, monkeypatch):
