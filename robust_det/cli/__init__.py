@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal lacks must not cost the table.
         sys.stdout.reconfigure(errors="backslashreplace")
-    resume = _RESUME if command in ("evaluate", "patch") else ""
+    resume = _RESUME if command in ("evaluate", "patch", "run") else ""
     try:
         return getattr(commands, command)(flags, shlex.join(["robust-det", *argv]))
     except KeyboardInterrupt:

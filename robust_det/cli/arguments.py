@@ -2,13 +2,21 @@
 
 import argparse
 from collections.abc import Callable
+from typing import NamedTuple
 
 from robust_det.core import defaults
+from robust_det.core.corruptions import NAMES as CORRUPTIONS
 from robust_det.core.registry import ATTACKS, DEFENSES, OBJECTIVES, READERS
 from robust_det.core.specs import parse_number
 from robust_det.version import __version__
 
 Add = Callable[..., object]
+
+
+class Flag(NamedTuple):
+    name: str
+    value: object  # as `add` takes it
+    repeats: bool
 
 
 def parser() -> argparse.ArgumentParser:
@@ -21,6 +29,8 @@ def parser() -> argparse.ArgumentParser:
         ("score", "COCO's 12 figures for a COCO results file", _data, _scoring, _score),
         ("patch", "train one universal patch on a data set", _model, _data, _patch),
         ("report", "rebuild a run's report, compare runs, or export their table", _report),
+        ("compare", "whether one run or attack differs from another by more than noise", _compare),
+        ("run", "run a plan file of models, attacks and gates, and give its verdict", _plan),
         ("models", "list the models that can be named"),
     ):
         command = commands.add_parser(
@@ -33,6 +43,21 @@ def parser() -> argparse.ArgumentParser:
         for section in sections:
             section(_adder(command.add_argument_group(section.__name__[1:])))
     return main
+
+
+def evaluate_flags() -> dict[str, dict[str, Flag]]:
+    """By section, and then by the key that a plan file has for each."""
+
+    def listed(section: Callable[[Add], None]) -> dict[str, Flag]:
+        flags = {}
+
+        def add(flag: str, value: object, *_: object, **options: object) -> None:
+            flags[flag[2:].replace("-", "_")] = Flag(flag, value, "action" in options)
+
+        section(add)
+        return flags
+
+    return {each.__name__[1:]: listed(each) for each in (_model, _data, _attack, _scoring, _run)}
 
 
 def _adder(group: argparse._ArgumentGroup) -> Add:
@@ -100,6 +125,11 @@ def _attack(add: Add) -> None:
     add("--source-classes", "NAMES", "its classes")
     add("--patch", "FILE", "the PNG for --attack patch")
     add("--every-step", bool, "record AP by step for ART's attacks too, at one more pass a step")
+    corruptions = (
+        f"all of COCO-C, or one of {', '.join(CORRUPTIONS)}; with :severity=N for one of the five; "
+        "may repeat. With it, only the attacks that are named are run"
+    )
+    add("--corruption", "NAME", corruptions, action="append", dest="corruptions")
 
 
 def _scoring(add: Add) -> None:
@@ -111,7 +141,14 @@ def _run(add: Add) -> None:
     add("--out", "DIR", "the run folder; an existing one is resumed", "a new one under runs/")
     add("--save-images", bool, "write the attacked images as PNGs")
     add("--loaders", _NATURAL, "threads that decode images", f"{defaults.GPU_LOADERS} on a GPU")
-    add("--fail-under", _percent, "exit with 1 if an attack leaves less, in percent", metavar="AP")
+    _threshold(add, defaults.THRESHOLD)
+    gate = "exit with 1 if an attack or a corruption leaves less, in percent"
+    add("--fail-under", percent, gate, metavar="AP")
+
+
+def _threshold(add: Add, default: object) -> None:
+    meaning = "the score that ships, for precision, recall, false alarms and the rates"
+    add("--threshold", _threshold_score, meaning, default, metavar="SCORE")
 
 
 def _score(add: Add) -> None:
@@ -134,6 +171,25 @@ def _report(add: Add) -> None:
     add("runs", "RUN", "run folders", nargs="+")
     add("--format", ("html", "markdown", "csv", "latex"), "of the table", "by --out, else html")
     add("--out", "FILE", "where it goes", "report.html, comparison.html, or standard output")
+    metrics = "any of COCO's 12, retained, precision, recall, false_alarms or success_rate"
+    add("--metric", "NAME", f"of the table of runs by attacks: {metrics}", "AP")
+    _threshold(add, "the run's")
+
+
+def _compare(add: Add) -> None:
+    add("runs", "RUN", "the baseline A, and then B; or one run, with two --attack", nargs="+")
+    attack = "give it twice, to compare A's first with B's second, or both within one run"
+    add("--attack", "NAME", attack, action="append", dest="attacks")
+    gate = "exit with 1 if B loses more points in a row, lacks a row of A's, or either has failures"
+    add("--max-drop", _points, gate, metavar="AP")
+    _threshold(add, "each run's")
+    add("--json", bool, "print the comparison as JSON, with figures as fractions")
+
+
+def _plan(add: Add) -> None:
+    add("plan", "PLAN", "a TOML file; its paths are relative to it")
+    add("--out", "DIR", "for index.html and the runs; an existing one is resumed", "runs/PLAN")
+    add("--dry-run", bool, "check the plan and print the work ahead, but run nothing")
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -152,15 +208,28 @@ def _number(text: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _percent(text: str) -> float:
+def _points(text: str, metric: str = "AP") -> float:
     value = _number(text.removesuffix("%"))
     if not 0 <= value <= 100:
-        raise argparse.ArgumentTypeError(f"{text} is not an AP in percent, from 0 to 100")
-    if 0 < value < 1 and not text.endswith("%"):
-        raise argparse.ArgumentTypeError(
-            f"{text} is ambiguous; AP is in percent here, so write {value * 100:g} or {text}%"
-        )
+        raise argparse.ArgumentTypeError(f"{text} is not {metric} in percent, from 0 to 100")
     return value / 100
+
+
+def percent(text: str, metric: str = "AP") -> float:
+    """A gate's. A fraction that was taken for a percentage would let every model pass."""
+    value = _points(text, metric)
+    if 0 < value < 0.01 and not text.endswith("%"):
+        mend = f"write {value * 10_000:g} or {text}%"
+        raise argparse.ArgumentTypeError(
+            f"{text} is ambiguous; {metric} is in percent here, so {mend}"
+        )
+    return value
+
+
+def _threshold_score(text: str) -> float:
+    if not 0 <= (value := _number(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a score from 0 to 1, such as 0.5")
+    return value
 
 
 _COUNT, _NATURAL = _at_least(1), _at_least(0)

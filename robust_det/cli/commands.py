@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from robust_det.cli.allocator import keep_freed_memory
 from robust_det.core import defaults
+from robust_det.core.corruptions import corruption_attacks
 from robust_det.core.files import write_text
 from robust_det.core.specs import parse_eps
 
@@ -26,6 +27,8 @@ _OF_THE_DETECTOR = ("min_size", "max_size", "device", "batch_size", "precision",
 
 
 def evaluate(flags: Flags, command: str) -> int:
+    for each in flags.get("corruptions", ()):
+        corruption_attacks(each)
     for each in flags.get("eps", ()):
         parse_eps(each, flags.get("norm", defaults.NORM))
     if "source_model" not in flags and flags.keys() & {"source_weights", "source_classes"}:
@@ -39,17 +42,17 @@ def evaluate(flags: Flags, command: str) -> int:
     from robust_det import api
     from robust_det.detectors.fast import has_native_bf16
 
-    attacks = set(flags.get("attacks", [defaults.ATTACK])) - {"none"}
+    if gate is not None:
+        flags["gates"] = [{"metric": "AP", "at_least": gate}]
+    usual = [] if "corruptions" in flags else [defaults.ATTACK]
+    attacks = set(flags.get("attacks", usual)) - {"none"}
     if attacks and "precision" not in shared and has_native_bf16(detector.device):
         logger.info("This hardware has bfloat16: --precision auto would take gradients faster.")
     results = api.evaluate(detector, data, command=command, **flags)
     if os.environ.get("RANK", "0") != "0":
         return 0
     print(f"\n{results}\n\nReport: {results.path / 'report.html'}")
-    reasons = results.shortfalls(gate)
-    for reason in reasons:
-        logger.error("robust-det: failed: %s", reason)
-    return _GATE_FAILED if reasons else 0
+    return _status(results.shortfalls(None))
 
 
 def score(flags: Flags, command: str) -> int:
@@ -86,24 +89,57 @@ def patch(flags: Flags, command: str) -> int:
 
 def report(flags: Flags, command: str) -> int:
     from robust_det.report.comparison import comparison, differences
+    from robust_det.report.paper import check_metric
     from robust_det.report.results import rebuild, recompute
 
     paths = list(map(Path, flags["runs"]))
     out = Path(flags["out"]) if "out" in flags else None
     kind = _report_format(flags.get("format"), out, paths)
+    threshold, metric = flags.get("threshold"), flags.get("metric")
+    if metric is not None:
+        check_metric(metric)
+        if kind == "csv" or (kind == "html" and len(paths) == 1):
+            logger.warning(
+                "--metric chooses only the table of runs by attacks, and %s has none", kind
+            )
     if kind == "html" and len(paths) == 1 and not out:
-        runs, out = [rebuild(paths[0])], paths[0] / "report.html"
+        runs, out = [rebuild(paths[0], threshold)], paths[0] / "report.html"
     else:
-        runs = list(map(recompute, paths))
+        runs = [recompute(path, threshold) for path in paths]
         for difference in differences(runs):
             logger.warning("Not comparable: %s", difference)
         if kind != "html" and not out:
-            print(comparison(runs, kind), end="")
+            print(comparison(runs, kind, metric), end="")
             return 0
         out = out or Path("comparison.html")
-        write_text(out, comparison(runs, kind))
-    print(comparison(runs, "text"), f"Wrote {out}", sep="\n\n")
+        write_text(out, comparison(runs, kind, metric, out.parent))
+    print(comparison(runs, "text", metric), f"Wrote {out}", sep="\n\n")
     return 0
+
+
+def compare(flags: Flags, command: str) -> int:
+    paths, attacks = list(map(Path, flags["runs"])), flags.get("attacks", [])
+    if (len(paths), len(attacks)) not in ((2, 0), (1, 2), (2, 2)):
+        raise ValueError("compare takes two runs, or one or two runs with --attack given twice")
+
+    from robust_det.evaluation.evidence import read_run
+    from robust_det.report.verdict import Comparison
+
+    runs = [read_run(path, flags.get("threshold")) for path in paths]
+    comparison = Comparison(runs[0], runs[-1], attacks, flags.get("max_drop"))
+    print(json.dumps(dict(comparison), indent=1) if "json" in flags else comparison)
+    return _status(comparison["reasons"])
+
+
+def run(flags: Flags, command: str) -> int:
+    from robust_det.cli.plan_file import PlanFile
+
+    plan = PlanFile(Path(flags["plan"]).expanduser())
+    out = Path(flags.get("out") or Path("runs", plan.source.path.stem)).expanduser()
+
+    from robust_det.cli.grid import Grid
+
+    return 0 if Grid(plan, out, command).run(dry="dry_run" in flags) else _GATE_FAILED
 
 
 def models(flags: Flags, command: str) -> int:
@@ -118,6 +154,12 @@ def models(flags: Flags, command: str) -> int:
     )
     print("and package.module:factory for a function that returns a model or a robust_det.Adapter.")
     return 0
+
+
+def _status(reasons: list[str]) -> int:
+    for reason in reasons:
+        logger.error("robust-det: failed: %s", reason)
+    return _GATE_FAILED if reasons else 0
 
 
 def _report_format(given: str | None, out: Path | None, runs: list[Path]) -> str:

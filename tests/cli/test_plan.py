@@ -1,0 +1,144 @@
+import json
+import re
+import shutil
+from pathlib import Path
+from urllib.parse import unquote
+from xml.etree import ElementTree
+
+import pytest
+from robust_det import Results
+from robust_det.cli.plan_file import PlanFile
+
+PLAN = """\
+version = 1
+title = "Squares <b>&"
+data = "data/labels.json"
+device = "cpu"
+attacks = [
+  "noise",
+  "apgd",
+]
+eps = ["1/255"]
+steps = 2
+defenses = ["none", "squeezing:bit_depth=7"]
+
+[[models]]
+name = "../dim"
+model = "planned_models:dim"
+
+[[models]]
+name = "toy"
+model = "toy:adapter"
+threshold = 0.3
+
+[[gates]]
+metric = "AP"
+at_least = 10
+
+[[gates]]
+metric = "recall"
+at_least = 90
+under = "clean"
+class = "red"
+models = ["toy"]
+"""
+MODELS = "import toy\n\ndef dim():\n    return toy.Toy(lambda images: images * 0.3)\n"
+
+
+@pytest.fixture
+def plan(pair, tmp_path, monkeypatch):
+    """Writes the plan with one change, away from the working directory."""
+    shutil.copytree(pair.parent, tmp_path / "plans" / "data")
+    (tmp_path / "plans" / "planned_models.py").write_text(MODELS)
+    monkeypatch.chdir(tmp_path)
+
+    def write(old="", new=""):
+        assert old in PLAN
+        Path("plans/plan.toml").write_text(PLAN.replace(old, new, 1))
+        return "plans/plan.toml"
+
+    return write
+
+
+def records():
+    return sum(len(path.read_text().splitlines()) for path in Path("out").glob("runs/*/records/*"))
+
+
+def test_a_plan_runs_its_grid_gives_a_verdict_and_resumes(plan, shell, tmp_path):
+    status, text = shell("run", plan(), "--out=out", "--dry-run")
+    assert status == 0 and "28 of 28 are to do" in " ".join(text.split()) and not Path("out").exists()
+
+    status, text = shell("run", plan(), "--out=out")
+    assert status == 1 and "FAILED for ../dim" in text and records() == 28 and Path.cwd() == tmp_path
+    page = Path("out/index.html").read_text()
+    assert "Squares &lt;b&gt;&amp;" in page and page.index("FAILED for") < page.index("<table>")
+    ranked = re.findall(r'href="([^"]*)"', page.partition("<table>")[2].partition("</table>")[0])
+    runs = [Results(Path("out", unquote(each)).parent) for each in ranked]
+    assert all(run.path.parent == Path("out/runs") for run in runs) and len(runs) == 4
+    worst = [min(entry["metrics"]["AP"] for entry in run["attacks"]) for run in runs]
+    assert worst == sorted(worst, reverse=True) and worst[0] > worst[-1]
+
+    card = json.loads(Path("out/cards/toy.json").read_text())
+    own = Results("out/runs/toy")
+    assert card["passed"] and [run["threshold"] for run in card["runs"]] == [0.3, 0.3]
+    assert card["runs"][0]["worst_attacks"][0]["AP"] == own["attacks"][1]["metrics"]["AP"]
+    assert len(own["gates"]) == 2 and len(Results("out/runs/dim")["gates"]) == 1
+    suites = ElementTree.parse("out/junit.xml").getroot()
+    failed = {case.get("classname") for case in suites.iter("testcase") if len(case)}
+    assert failed == {"../dim", "../dim+squeezing:bit_depth=7"}
+    assert (suites.get("tests"), suites.get("failures")) == ("10", str(len(list(suites.iter("failure")))))
+
+    status, text = shell("run", plan("at_least = 10", 'at_least = 10\nmodels = "toy"'), "--out=out")
+    assert "0 of 28 are to do" in " ".join(text.split()) and records() == 28
+    assert status == 0 and "PASSED: 4 of 4 gates met" in Path("out/index.html").read_text()
+    status, text = shell("run", plan("steps = 2", "steps = 3"), "--out=out")
+    assert status == 2 and "steps: was 2, now 3" in text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "message"),
+    [
+        ("version = 1", "version = 2", 1, "version = 1"),
+        ("steps = 2", "stpes = 2", 10, "Did you mean steps"),
+        ("steps = 2", "steps = 2.5", 10, "whole number"),
+        ("steps = 2", "steps = ", 10, "not valid TOML"),
+        ("steps = 2", 'corruptions = ["fog", "fgo"]', 10, "Did you mean fog"),
+        ('"1/255"', "8", 9, "Did you mean 8/255"),
+        ('"apgd"', '"apdg"', 7, "Did you mean apgd"),
+        ('"noise"', '"noise:level=3"', 6, "it has no 'level'"),
+        ("squeezing:", "squeezng:", 11, "Did you mean squeezing"),
+        ("data/labels", "data/lables", 3, "there is no file"),
+        ("toy:adapter", "toy:adaptor", 19, "cannot load"),
+        ("threshold = 0.3", 'eps = "2/255"', 20, "move it above"),
+        ('name = "toy"', 'name = "DIM"', 17, "share a folder"),
+        ("at_least = 90", "at_least = 0.9", 28, "write 90"),
+        ('"recall"', '"recal"', 27, "unknown metric"),
+        ('"red"', '"rde"', 26, "Did you mean red"),
+        ('under = "clean"', 'under = "pgd"', 26, "nothing in this run"),
+        ('["toy"]', '["tyo"]', 31, "no model 'tyo'"),
+    ],
+)
+def test_a_typo_is_named_by_its_line_before_any_work(plan, shell, old, new, line, message):
+    status, text = shell("run", plan(old, new), "--out=out")
+    assert status == 2 and message in text and re.search(rf"line {line}\b", text), text
+    assert not Path("out").exists()
+
+
+def test_a_folder_of_other_files_is_left_alone(plan, shell):
+    status, text = shell("run", plan(), "--out=plans")
+    assert status == 2 and "holds other files" in text
+
+
+def test_a_plan_as_windows_saves_it_with_several_data_sets(plan):
+    two = '[[data]]\nname = "día"\npath = "a.json"\n[[data]]\npath = "night.json"\nlimit = 3\n'
+    Path("windows.toml").write_bytes(
+        (PLAN.replace('data = "data/labels.json"', "") + two).replace("\n", "\r\n").encode("utf-16")
+    )
+    runs = {run.name: list(map(str, run.words)) for run in PlanFile(Path("windows.toml")).runs}
+    assert len(runs) == 8 and {"--data=night.json", "--limit=3"} <= set(runs["toy@night"]) - set(runs["toy@día"])
+
+
+def test_the_guides_plan_is_sound(tmp_path):
+    guide = (Path(__file__).parents[2] / "docs" / "release.md").read_text()
+    (tmp_path / "plan.toml").write_text(re.search(r"```toml\n(.*?)```", guide, re.DOTALL)[1])
+    assert any(run.gates for run in PlanFile(tmp_path / "plan.toml").runs)
