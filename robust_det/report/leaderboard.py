@@ -11,7 +11,7 @@ from robust_det.core.specs import counted, format_eps
 from robust_det.evaluation.checks import INVALIDATING
 from robust_det.report import page, prose
 from robust_det.report.answer import percent
-from robust_det.report.comparison import link, verdicts
+from robust_det.report.comparison import differences, link, verdicts
 from robust_det.report.entries import Stored, budgeted, corruption_rows, faults, worst_attacks
 from robust_det.report.paper import paper_cells
 from robust_det.report.results import Results
@@ -87,7 +87,11 @@ def _board(data: str, entrants: Sequence[Entrant], out: Path) -> Stored:
     columns = list(dict.fromkeys(name for each in standings for name in each.figures))
     # The first column is the hardest test that all have had.
     columns.sort(key=lambda name: any(name not in each.figures for each in standings))
-    standings.sort(key=lambda each: (each.is_faulty, -(each.figures.get(columns[0]) or 0)))
+
+    def rank(standing: Standing) -> tuple[float, ...]:
+        return standing.is_faulty, *(-round(standing.figures.get(name) or 0, 3) for name in columns)
+
+    standings.sort(key=rank)
     runs, names = [each.results for each in entrants], [each.name for each in entrants]
     rows = [
         {
@@ -102,7 +106,7 @@ def _board(data: str, entrants: Sequence[Entrant], out: Path) -> Stored:
         "columns": columns,
         "rows": rows,
         "verdicts": verdicts(runs),
-        "attacks": paper_cells(runs, names, "AP", comparable=True),
+        "attacks": paper_cells(runs, names, "AP", comparable=not differences(runs)),
         "runs": dict(zip(names, runs, strict=True)),
     }
 

@@ -67,7 +67,7 @@ def test_two_attacks_of_one_run(runs, shell):
 
 @pytest.mark.parametrize("options", [{"attacks": "noise"}, {"steps": 1}], ids=["no such attack", "fewer steps"])
 def test_b_cannot_pass_by_being_attacked_less(runs, options):
-    found = runs.plain.compare(runs(f"less-{[*options][0]}", toy.Toy(), **options), max_drop=1)
+    found = runs.plain.compare(runs(f"less-{min(options)}", toy.Toy(), **options), max_drop=1)
     assert found["only_in_a"] == ["apgd at 2/255"] and "lacks apgd at 2/255" in found["reasons"][0]
     assert "attacked harder" in str(found)
 
@@ -88,7 +88,7 @@ def test_failures_fail_the_gate_and_decide_nothing(runs):
     ],
 )
 def test_unlike_runs_are_refused_by_name(runs, shell, options, message):
-    other = runs([*options][0], toy.Toy(), "noise", **options)
+    other = runs(min(options), toy.Toy(), "noise", **options)
     status, text = shell("compare", runs.plain.path, other.path)
     assert status == 2 and message in text
     assert message in html.unescape(comparison([runs.plain, other], "html"))
