@@ -1,5 +1,6 @@
 """The smallest change that breaks each image."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar
@@ -21,8 +22,8 @@ from robust_det.core.traits import Traits
 from robust_det.detectors.batching import grouped
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
-from robust_det.metrics.matching import found_objects
-from robust_det.metrics.survival import is_broken
+from robust_det.metrics.matching import found_objects, object_scores
+from robust_det.metrics.survival import is_broken, must_lose
 
 
 def next_level(tried: Mapping[int, bool], top: int) -> int | None:
@@ -95,7 +96,7 @@ class MinEps(Batched, Attack):
         estimator, top = RobustDetector.around(detector), whole_levels(self.max_eps)
         answers = detector.detect(batch.images, "choose")
         searches = list(map(self._start, batch.images, batch.targets, answers))
-        batch = replace(batch, targets=[search.target for search in searches])
+        batch = replace(batch, targets=list(map(self._weakest, searches)))
         while any(levels := [each.next_level(top) for each in searches]):
             for rows in grouped(levels):
                 if level := levels[rows[0]]:
@@ -108,9 +109,15 @@ class MinEps(Batched, Attack):
 
     def _start(self, image: Tensor, target: Instances, found: Instances) -> "_Search":
         facts = {"threshold": self.threshold, "share": self.share, "max_eps": self.max_eps}
-        rows = np.flatnonzero(self._found(found, target))
+        scores = object_scores(found.numpy(), target.numpy())
+        rows = np.argsort(scores, kind="stable")[(scores < self.threshold).sum() :]
         at_stake = target[target.labels.new_tensor(rows)]
         return _Search(at_stake, Outcome(image, queries=1, parameters=facts))
+
+    def _weakest(self, search: "_Search") -> Instances:
+        """The budget goes to the objects that are nearest to being lost, and a few to spare."""
+        needed = must_lose(len(search.target), self.share)
+        return search.target[: needed + math.ceil(needed / 2)]
 
     def _found(self, found: Instances, target: Instances) -> np.ndarray:
         return found_objects(found.numpy(), target.numpy(), self.threshold)
@@ -139,7 +146,7 @@ class MinEps(Batched, Attack):
 class _Search:
     """One image's. `outcome` has the smallest success so far, or else the largest failure."""
 
-    target: Instances  # the objects that are found on the clean image
+    target: Instances  # the objects that are found on the clean image, from the lowest score up
     outcome: Outcome
     tried: dict[int, bool] = field(default_factory=dict)
 

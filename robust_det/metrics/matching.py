@@ -193,9 +193,14 @@ def found_objects(
     found: Instances[np.ndarray], truth: Instances[np.ndarray], threshold: float
 ) -> np.ndarray:
     """For each object, whether a detection of its class with at least that score is on it."""
-    found = found[found.scores >= threshold]
+    return object_scores(found, truth) >= threshold
+
+
+def object_scores(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
+    """For each object, the best score of a detection of its class on it, or minus infinity."""
     on_object = (_overlaps(found, truth) >= _ON_OBJECT) & _same_class(found, truth)
-    return on_object.any(0)[: len(truth)]
+    scores = np.where(on_object, found.scores[:, None], -np.inf)
+    return scores.max(0, initial=-np.inf)[: len(truth)]
 
 
 def _fate_indices(

@@ -64,10 +64,10 @@ def test_the_smallest_eps_is_the_one_that_arithmetic_gives(run, make, threshold,
 
 def test_generate_returns_the_least_change_also_without_gradients(make):
     images, targets = zip(square(15), square(3), strict=True)
-    for attack in ("apgd", "square:queries=40"):
+    for attack in ("apgd", "fgsm", "square:queries=40"):
         attacked = MinEps(make(Still()), attack=attack, steps=2, max_eps=12 / 255).generate(list(images), targets)
         changes = [round(float((new - old).abs().max()) * 255) for new, old in zip(attacked, images, strict=True)]
-        assert changes == [3, 0] if attack == "apgd" else 3 <= changes[0] <= 12
+        assert changes == [3, 0] if "square" not in attack else 3 <= changes[0] <= 12
         assert not (make(Still()).predict(attacked[:1])[0]["scores"] >= 0.5).any()
 
 
