@@ -20,7 +20,7 @@ NOTABLE_BIAS = 0.01
 
 # These three were chosen on the simulators of scripts/interval_coverage.py.
 _BOOTSTRAP_SHARE = 0.5  # of the bootstrap's bias; it stands in for that of COCO's envelope
-LEAST_BIAS, MOST_BIAS = 0.5, 1.25  # what the true bias may be, as multiples of the estimate
+_LEAST_BIAS, MOST_BIAS = 0.5, 1.25  # what the true bias may be, as multiples of the estimate
 
 
 class Interval(NamedTuple):
@@ -72,7 +72,7 @@ def interval(matches: Sequence[Matches], seed: int) -> Interval | None:
     # gives the room that is needed there, toward the middle.
     unseen = 3 / spread.size * (1 - 2 * ap)
     low = ap - MOST_BIAS * bias - math.hypot(margin, min(unseen, 0))
-    high = ap - LEAST_BIAS * bias + math.hypot(margin, max(unseen, 0))
+    high = ap - _LEAST_BIAS * bias + math.hypot(margin, max(unseen, 0))
     return Interval(max(low, 0.0), min(max(high, ap), 1.0), bias, samples)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from robust_det.metrics.interval import LEAST_BIAS, MOST_BIAS, Spread, interval, resample, spread_of
+from robust_det.metrics.interval import MOST_BIAS, Spread, interval, resample, spread_of
 from robust_det.metrics.matching import Matches
 
 _SEED = 0  # the same for every run, or the resamples would not pair up
@@ -71,7 +71,8 @@ def difference(first: Estimate, second: Estimate) -> Difference:
     margin = float(stdtrit(spread.images - 1, 0.975) * deviation)
     # If the few objects seen all changed alike, the resamples agree, but others may not change.
     unseen = 3 / spread.size * change
-    shifts = [factor * (second.bias - first.bias) for factor in (LEAST_BIAS, MOST_BIAS)]
+    # The two biases are rough, so their difference widens the interval and never moves it.
+    shifts = 0, MOST_BIAS * (second.bias - first.bias)
     low = change - max(shifts) - math.hypot(margin, max(unseen, 0))
     high = change - min(shifts) + math.hypot(margin, min(unseen, 0))
-    return Difference(change, max(min(low, change), -1.0), min(max(high, change), 1.0))
+    return Difference(change, max(low, -1.0), min(high, 1.0))
