@@ -97,16 +97,22 @@ class _Sides:
             one, other = _worst(self.a, eps), _worst(self.b, eps)
             title = f"the worst attack at {format_eps(one.job.eps, self.norm)}"
             names = (row.job.spec + " (defense-unaware)" * row.job.unaware for row in (one, other))
-            yield replace(self.change(title, (one, other)), attacks=tuple(names))
+            change = replace(self.change(title, (one, other)), attacks=tuple(names))
+            # The attack that would have been the worst may be the one that broke down.
+            rivals = (row for row in (*self.a.rows, *self.b.rows) if _eps(row) == eps)
+            is_faulty = any(row.figures.faults for row in rivals)
+            yield replace(change, finding="faulty") if is_faulty else change
 
     def mean_corruption(self, pairs: Sequence[Pair]) -> Iterator[Change]:
-        if not (pairs := [pair for pair in pairs if pair[0].job.traits.corruption]):
+        pairs = [pair for pair in pairs if pair[0].job.traits.corruption]
+        if len(pairs) < 2:
+            yield from (self.change(pair[0].title, pair) for pair in pairs)
             return
         held = {(row.job.name, row.job.options.get("severity")) for row, _ in pairs}
         title = "COCO-C (mPC)" if held == COCO_C else f"the mean of {len(pairs)} corruptions"
         a, b = (mean_of([pair[side].evidence.ap for pair in pairs]) for side in (0, 1))
         delta = _delta(a, b, [row for pair in pairs for row in pair])
-        yield Change(**asdict(delta), row=title if pairs[1:] else pairs[0][0].title)
+        yield Change(**asdict(delta), row=title)
 
     def change(self, title: str, pair: Pair) -> Change:
         one, other = (row.evidence for row in pair)

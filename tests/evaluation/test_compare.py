@@ -79,6 +79,12 @@ def test_failures_fail_the_gate_and_decide_nothing(runs):
     assert "**" not in comparison([broken, runs.plain], "markdown").splitlines()[2]
 
 
+def test_a_crashed_attack_leaves_the_worst_case_unknown(runs):
+    crashed = runs("crashed", toy.Toy(), ["noise", lambda detector, images, targets: 1 / 0])
+    worst, clean = runs.plain.compare(crashed)["headline"]
+    assert (worst["attacks"], worst["finding"], clean["finding"]) == (["apgd", "noise"], "faulty", "identical")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
