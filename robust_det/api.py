@@ -47,7 +47,7 @@ def evaluate(
     patch: str | Path | None = None,
     every_step: bool = False,
     max_detections: int = defaults.MAX_DETECTIONS,
-    corruptions: str | Sequence[str] = (),
+    corruptions: str | Sequence[str] | None = None,
     threshold: float = defaults.THRESHOLD,
     gates: Sequence[Mapping[str, object]] = (),
     limit: int | None = None,
@@ -104,7 +104,7 @@ def evaluate(
         every_step=every_step,
         max_detections=max_detections,
     )
-    corrupting = [spec for each in _listed(corruptions) for spec in corruption_attacks(each)]
+    corrupting = [spec for each in _listed(corruptions or ()) for spec in corruption_attacks(each)]
     if attacks is None:
         attacks = () if corrupting else defaults.ATTACK
     folder = RunFolder(Path(out).expanduser()) if out else None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from robust_det.core.instances import Instances, from_xywh
+from robust_det.core.specs import counted
 from robust_det.data.coco import read_bbox
 from robust_det.data.dataset import Dataset, Sample
 from robust_det.data.text import identity, number, read_json, reading
@@ -92,9 +93,9 @@ def cap_note(truths: Iterable[Instances[np.ndarray]], max_detections: int) -> st
     if not over:
         return None
     return (
-        f"In {over} of the {len(largest)} images a class has more objects (up to {max(largest)}) "
-        f"than the {max_detections} detections that count, so even a perfect detector misses some; "
-        f"raise --max-detections to {max(largest)} or more."
+        f"In {over} of the {counted(len(largest), 'image')} a class has more objects (up to "
+        f"{max(largest)}) than the {max_detections} detections that count, so even a perfect "
+        f"detector misses some; raise --max-detections to {max(largest)} or more."
     )
 
 
@@ -163,8 +164,8 @@ def _coverage_note(images: list[_Image]) -> str | None:
     if not missed:
         return None
     note = (
-        f"The detections cover {len(covered)} of the {len(images)} images, and every object in "
-        "the others counts as missed."
+        f"The detections cover {len(covered)} of the {counted(len(images), 'image')}, and every "
+        "object in the others counts as missed."
     )
     if covered and covered[-1] + 1 < len(images):
         first = covered[-1] + 1

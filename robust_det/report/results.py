@@ -106,7 +106,8 @@ class Results(Mapping[str, Any]):
         legend = f"{prose.legend(self)} {prose.OPERATING_LEGEND}"
         table = tables.as_text(tables.every_table(self), [*notes, legend])
         threat = prose.wrapped(prose.threat_model(self))
-        closing = [*map(str, answer.cards(self)[:-1]), *prose.gates(self)]
+        bound = [answer.UPPER_BOUND] * any(entry["eps"] for entry in self["attacks"])
+        closing = [*map(str, answer.cards(self)[:-1]), *bound, *prose.gates(self)]
         ending = ["", *(prose.wrapped(line, indent=2) for line in closing)] if closing else []
         return "\n".join([threat, "", table, "", "Self-checks", *checks, *ending])
 
