@@ -4,6 +4,8 @@ from robust_det.attacks.ap_descent import APDescent
 from robust_det.attacks.apgd import APGD
 from robust_det.attacks.base import Attack, Batch, PixelAttack
 from robust_det.attacks.black_box import Noise, Square
+from robust_det.attacks.corruption import Corruption
+from robust_det.attacks.min_eps import MinEps
 from robust_det.attacks.patch import Patch
 from robust_det.attacks.suite import Auto
 from robust_det.attacks.transforms import Color, Spatial
@@ -17,6 +19,8 @@ __all__ = [
     "Auto",
     "Batch",
     "Color",
+    "Corruption",
+    "MinEps",
     "Noise",
     "Patch",
     "PixelAttack",

@@ -13,6 +13,8 @@ class Traits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         baseline: it is simple, and should not beat an iterative attack.
         moves_boxes: the objects are elsewhere afterwards.
         rounds: passes over the data, each of which may read what the earlier ones found.
+        corruption: it stands for bad conditions, not an attacker, and is reported apart.
+        minimal: it seeks each image's smallest eps, so its AP is of no one budget.
         power: what the attacker may do, in words, if no eps bounds it.
 
     Example:
@@ -24,4 +26,6 @@ class Traits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     baseline: bool = False
     moves_boxes: bool = False
     rounds: Count = 1
+    corruption: bool = False
+    minimal: bool = False
     power: str = ""
