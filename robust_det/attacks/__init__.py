@@ -5,6 +5,8 @@ from robust_det.attacks.apgd import APGD
 from robust_det.attacks.base import Attack, Batch, PixelAttack
 from robust_det.attacks.black_box import Noise, Square
 from robust_det.attacks.maite import MaiteAugmentation
+from robust_det.attacks.corruption import Corruption
+from robust_det.attacks.min_eps import MinEps
 from robust_det.attacks.patch import Patch
 from robust_det.attacks.suite import Auto
 from robust_det.attacks.transfer import Transfer
@@ -19,7 +21,9 @@ __all__ = [
     "Auto",
     "Batch",
     "Color",
+    "Corruption",
     "MaiteAugmentation",
+    "MinEps",
     "Noise",
     "Patch",
     "PixelAttack",

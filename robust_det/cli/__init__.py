@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal lacks must not cost the table.
         sys.stdout.reconfigure(errors="backslashreplace")
-    resume = _RESUME if command in ("evaluate", "patch", "train") else ""
+    resume = _RESUME if command in ("evaluate", "patch", "run", "train") else ""
     try:
         run = training.train if command == "train" else getattr(commands, command)
         return run(flags, shlex.join(["robust-det", *argv]))
