@@ -84,7 +84,7 @@ def _gallery(results: Stored, folder: RunFolder) -> Iterator[Picture]:
         was, now, objects = (each.with_boxes(shrink.__mul__).as_dict() for each in shown)
         options: Stored = {
             "truth": objects,
-            "moved": after.moved,
+            "only_found": not after.moved,  # the clean detections miss boxes that have moved
             "labels": [category.label for category in truth.categories],
             "classes": truth.model_classes,
         }

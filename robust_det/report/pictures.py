@@ -38,7 +38,7 @@ def plot_attack(
     after: Mapping[str, ArrayLike],
     *,
     truth: Mapping[str, ArrayLike] | None = None,
-    moved: bool = False,
+    only_found: bool = False,
     labels: Collection[int] | None = None,
     classes: Sequence[str | None] | None = None,
     threshold: float = CONFIDENT,
@@ -46,13 +46,13 @@ def plot_attack(
 ) -> Figure:
     """The clean image, the attacked one and the magnified change.
 
-    As the tables do, the legend counts what became of the objects that were found before.
+    The legend counts what became of the objects, each once.
 
     Args:
         clean, attacked: one image each, as (3, H, W) or (H, W, 3).
         before, after: `predict`'s answers on them.
         truth: the image's target. By default, the detections before stand in for it.
-        moved: `truth` has the boxes where an attack has moved them, and all of them count.
+        only_found: count only the objects that were found before, as the report's tables do.
         labels: those that the data has; a detection of another is not counted as fabricated.
         classes: the name of each label.
         threshold: the score from which a detection counts.
@@ -65,7 +65,7 @@ def plot_attack(
     clean, attacked = _as_rgb(clean, clean), _as_rgb(attacked, clean)
     was, now = _confident(before, threshold), _confident(after, threshold)
     objects = was if truth is None else Instances.from_dict(truth)
-    found_before = replace(objects, scores=np.ones(len(objects))) if moved else was
+    found_before = was if only_found else replace(objects, scores=np.ones(len(objects)))
     counts = count_fates(found_before, now, objects, threshold, labels)
 
     def name(label: int) -> str:
