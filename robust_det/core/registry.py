@@ -70,8 +70,9 @@ class Registry(Mapping[str, Any]):
 
 
 def did_you_mean(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
-    close = difflib.get_close_matches(name.lower(), list(known), 1, likeness)
-    return f" Did you mean {close[0]}?" if close else ""
+    spellings = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name.lower(), spellings, 1, likeness)
+    return f" Did you mean {spellings[close[0]]}?" if close else ""
 
 
 def _registered_in(path: Path) -> Iterator[tuple[str, str]]:

@@ -10,6 +10,7 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
 from robust_det.core.instances import CONFIDENT, Instances, to_numpy
+from robust_det.core.specs import counted
 
 
 def read_targets(
@@ -19,7 +20,8 @@ def read_targets(
     if y is None or isinstance(y, Mapping):
         raise ValueError("y must be a list with one {'boxes', 'labels'} dict for each image")
     if len(y) != count:
-        raise ValueError(f"{count} images but {len(y)} targets; give one target for each image")
+        counts = f"{counted(count, 'image')} but {counted(len(y), 'target')}"
+        raise ValueError(f"{counts}; give one target for each image")
     targets = []
     for index, entry in enumerate(y):
         try:

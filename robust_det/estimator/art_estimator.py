@@ -321,4 +321,5 @@ def _read_defenses(defenses: object) -> list[Preprocessor]:
 
 def _summed(values: list[Tensor], x: Images) -> Tensor | np.floating:
     total = torch.stack(values).sum()
-    return total if isinstance(x[0], Tensor) else total.detach().cpu().numpy().flat[0]
+    is_on_graph = hasattr(x, "__getitem__") and isinstance(x[0], Tensor)
+    return total if is_on_graph else total.detach().cpu().numpy().flat[0]

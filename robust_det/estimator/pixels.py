@@ -1,14 +1,25 @@
 """Between the caller's images, in whatever container, layout and units, and (3, H, W) tensors in [0, 1]."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from robust_det.core.specs import counted
+from robust_det.data.dataset import as_tensor
+from robust_det.data.images import read_pixels, rgb_pixels
+
 Images = Any
-"""An array or tensor of images, or a list or object array of images of mixed sizes."""
+"""An array or tensor of images, or a list or object array of images of mixed sizes.
+
+Paths and PIL images may be in a list or alone. What comes back for them is a list of arrays.
+"""
+_Stored = str | os.PathLike | Image.Image
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Pixels:
 
     def read(self, x: Images) -> list[Tensor]:
         """Copies of the images. Those of a tensor stay attached to its graph."""
+        x = [x] if isinstance(x, _Stored) else x
         has_mixed_sizes = getattr(x, "dtype", None) == np.dtype("O")
         is_batch = getattr(x, "ndim", 4) == 4 or has_mixed_sizes
         if not hasattr(x, "__len__") or not is_batch:
@@ -40,7 +52,8 @@ class Pixels:
         masks = [mask] * len(images) if self._is_one_mask(mask, images) else list(mask)
         if len(masks) != len(images):
             raise ValueError(
-                f"{len(images)} images but {len(masks)} masks; give one for each, or one for all"
+                f"{counted(len(images), 'image')} but {counted(len(masks), 'mask')}; "
+                "give one for each, or one for all"
             )
         read = []
         for index, (each, image) in enumerate(zip(masks, images, strict=True)):
@@ -74,6 +87,8 @@ class Pixels:
         return f"{batch}{'3, H, W' if self.channels_first else 'H, W, 3'}"
 
     def _read_image(self, image: object, index: int) -> Tensor:
+        if isinstance(image, _Stored):
+            return as_tensor(_decoded(image)).to(self.device, self.dtype)
         tensor = _as_tensor(image)
         channels = 0 if self.channels_first else 2
         if tensor.ndim != 3 or tensor.shape[channels] != 3 or not tensor.numel():
@@ -101,6 +116,7 @@ class Pixels:
         return unit
 
     def _write(self, tensors: list[Tensor], like: Images) -> Images:
+        like = [like] if isinstance(like, _Stored) else like
         laid_out = (each.detach().movedim(0, 0 if self.channels_first else 2) for each in tensors)
         images = [_like(*pair) for pair in zip(laid_out, like, strict=True)]
         if isinstance(like, Tensor):
@@ -113,6 +129,13 @@ class Pixels:
         for index, image in enumerate(images):
             mixed[index] = image
         return mixed
+
+
+def _decoded(image: str | os.PathLike | Image.Image) -> np.ndarray:
+    """As `evaluate` reads it."""
+    if isinstance(image, Image.Image):
+        return rgb_pixels(image, upright=True)
+    return read_pixels(Path(image).expanduser())
 
 
 def _as_tensor(image: object) -> Tensor:
@@ -130,6 +153,6 @@ def _like(tensor: Tensor, original: object) -> Images:
     if isinstance(original, Tensor):
         kind = original.dtype if original.is_floating_point() else torch.float32
         return tensor.to(original.device, kind)
-    dtype = np.asarray(original).dtype
+    dtype = np.asarray(0 if isinstance(original, _Stored) else original).dtype
     exact = tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
     return np.ascontiguousarray(exact, dtype=dtype if dtype.kind == "f" else np.float32)

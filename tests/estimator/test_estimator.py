@@ -204,7 +204,7 @@ def test_bad_targets_name_the_image_and_the_cause(detector, change, cause):
 def test_bad_images(detector):
     x, y = toy.batch(2)
     for given, cause in (
-        (x[:1], "1 images but 2 targets"),
+        (x[:1], "1 image but 2 targets"),
         (x[0], "wrap a single image"),
         (x * 255, r"clip_values=\(0, 255\)"),
         (x.transpose(0, 2, 3, 1), "channels_first"),
