@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from numpy.typing import ArrayLike
 from scipy.ndimage import gaussian_filter
 
@@ -102,7 +103,8 @@ def plot_gradient(image: Picture, gradient: ArrayLike) -> Figure:
     left, right = figure.subplots(1, 2)
     _show(left, pixels, "Image")
     _show(right, _grey(pixels), "Size of the gradient")
-    _overlay(figure, right, np.abs(channels_last(gradient)).sum(2))
+    heat = _overlay(right, np.abs(channels_last(gradient)).sum(2))
+    figure.colorbar(heat, ax=right, shrink=0.8)
     return figure
 
 
@@ -135,7 +137,8 @@ def plot_heat(image: Picture, heat: np.ndarray | None, title: str) -> Canvas:
     """`plot_gradient`'s heat map, large, of an (H, W) array."""
     figure, panel = _alone(_grey(unit_pixels(image)), title)
     if heat is not None:
-        _overlay(figure, panel, heat)
+        below = panel.inset_axes((0.2, -0.06, 0.6, 0.03))
+        figure.colorbar(_overlay(panel, heat), below, orientation="horizontal")
     return figure
 
 
@@ -171,13 +174,13 @@ def _grey(pixels: np.ndarray) -> np.ndarray:
     return pixels.mean(2, keepdims=True).repeat(3, 2)
 
 
-def _overlay(figure: Figure, panel: Axes, heat: np.ndarray) -> None:
+def _overlay(panel: Axes, heat: np.ndarray) -> AxesImage:
     height, width = heat.shape
     heat = gaussian_filter(heat.astype(np.float32), max(height, width) / 300)
     peak = float(np.percentile(heat, 99.5)) or 1
     shown = panel.imshow(heat, cmap="inferno", alpha=0.8, vmin=0, vmax=peak)
     shown.set_extent((0, width, height, 0))
-    figure.colorbar(shown, ax=panel, shrink=0.8)
+    return shown
 
 
 def _show(panel: Axes, pixels: np.ndarray, title: str) -> None:

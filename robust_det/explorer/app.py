@@ -1,0 +1,222 @@
+"""Joins the widgets up. One thread does all the work, so that the kernel stays free to hear Stop."""
+
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import ipywidgets as widgets
+
+from robust_det.core import defaults
+from robust_det.explorer.controls import Controls, row, text
+from robust_det.explorer.photos import Album
+from robust_det.explorer.settings import SHARED, Models, Settings, spec_of
+from robust_det.explorer.steps import Stopped, detect
+from robust_det.explorer.trial import Trial, run_trial
+from robust_det.explorer.upload import Upload
+from robust_det.explorer.viewer import Preview, Viewer
+
+_DOUBLE_CLICK = 0.6  # seconds
+_MENDABLE = (ValueError, OSError, ImportError)
+
+
+class Explorer:
+    """What `explore` returns. It shows itself as a cell's last line.
+
+    `history` is the list of each finished attack's `Trial`, oldest first.
+
+    Args:
+        models, album, attacks: what `explore` makes of its arguments.
+
+    Example:
+        >>> explorer = explore(detector)
+        >>> explorer.run("cat.jpg", "apgd", objective="vanish").plot()
+    """
+
+    def __init__(self, models: Models, album: Album, attacks: Sequence[object]) -> None:
+        self._models, self._album = models, album
+        self._source = models.source and models.source.name
+        self._used: list[str] = []
+        self._history: list[Trial] = []
+        self._worker = ThreadPoolExecutor(1, "explorer")
+        self._stop, self._running, self._clicked = threading.Event(), False, -_DOUBLE_CLICK
+
+        self._photo = widgets.Dropdown(options=self._album.names, description="Photo")
+        self._upload = Upload(partial(self._later, self._add_upload), self._complain)
+        self._controls = Controls(attacks, self._source)
+        self._viewer = Viewer(self._history, album.classes)
+        self._attack_button = widgets.Button(description="Attack", button_style="primary")
+        self._stop_button = widgets.Button(description="Stop")
+        self._save_button = widgets.Button(description="Save")
+        self._bar = widgets.IntProgress(layout={"display": "none"})
+        self._status = widgets.HTML(layout={"flex": "1 1 260px"})
+        buttons = self._attack_button, self._stop_button, self._save_button
+        notes = widgets.HTML(text(" ".join(self._album.notes)), layout={"flex": "1 1 260px"})
+        top = row(self._photo, self._upload, notes), self._controls.widget
+        bottom = self._viewer.widget, self._viewer.code
+        self._widget = widgets.VBox([*top, row(*buttons, self._bar, self._status), *bottom])
+
+        self._show_photo()
+        self._reported(self._check_attack)
+        self._refresh()
+        self._connect()
+
+    @property
+    def history(self) -> list[Trial]:
+        return list(self._history)
+
+    def run(
+        self,
+        photo: str,
+        attack: str | Callable[..., object] = defaults.ATTACK,
+        *,
+        eps: str | float | None = None,
+        steps: int | None = None,
+        objective: str | None = None,
+        defense: str | None = None,
+        on_source: bool = True,
+    ) -> Trial:
+        """Do what the Attack button does, and wait for it.
+
+        Args:
+            photo: its name in the list.
+            attack: a spec such as "apgd:restarts=2", or your own class or function.
+            eps, steps, objective, defense: each as the command line's flag takes it.
+            on_source: whether it is crafted on the source model, where `explore` got one.
+
+        Example:
+            >>> explorer.run("cat.jpg", "pgd", eps="4/255", defense="jpeg:quality=50")
+        """
+        source = self._source if on_source else None
+        settings = Settings(spec_of(attack), eps, steps, objective, defense, source)
+        self._stop.clear()
+        try:
+            trial = self._worker.submit(self._attack, photo, settings).result()
+        except KeyboardInterrupt:
+            self._stop.set()
+            raise
+        for name in SHARED:
+            if getattr(settings, name) is not None and getattr(trial.settings, name) is None:
+                message = f"{name} has no effect on {settings.attack}, and is ignored"
+                warnings.warn(message, stacklevel=2)
+        return trial
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, object]:
+        return self._widget._repr_mimebundle_(**options) | {"text/plain": repr(self)}
+
+    def __repr__(self) -> str:
+        return f"<Explorer of {self._models.detector.name}; run this cell in Jupyter to use it>"
+
+    def _connect(self) -> None:
+        show_photo = partial(self._later, self._show_photo)
+        self._photo.observe(lambda _: show_photo(), "value")
+        self._controls.observe(partial(self._later, self._check_attack), show_photo)
+        for each in self._viewer.inputs:
+            each.observe(lambda _: self._later(lambda: None), "value")
+        self._attack_button.on_click(self._start)
+        self._stop_button.on_click(lambda _: self._stop.set())
+        self._save_button.on_click(lambda _: self._later(self._save))
+
+    def _later(self, job: Callable[..., object], *arguments: object) -> None:
+        self._worker.submit(self._reported, partial(job, *arguments))
+        self._worker.submit(self._reported, self._refresh)
+
+    def _reported(self, job: Callable[[], object]) -> None:
+        """In the worker's thread nobody would see a traceback."""
+        try:
+            job()
+        except Stopped:
+            pass
+        except Exception as error:
+            kind = "" if isinstance(error, _MENDABLE) else f"{type(error).__name__}: "
+            self._complain(f"{kind}{error}")
+
+    def _check_attack(self) -> None:
+        """Finds the controls that have an effect, and says at once what cannot run."""
+        self._say("")
+        self._used = []
+        settings = replace(self._controls.settings, defense=None)
+        models = settings.applied_to(self._models)
+        self._used = settings.used(models)
+        settings.effective(models).plan(models).check()
+
+    def _start(self, _: object) -> None:
+        now, before = time.monotonic(), self._clicked
+        if self._running or now - before < _DOUBLE_CLICK:
+            return
+        self._running, self._clicked = True, now
+        self._stop.clear()
+        self._later(self._attack, self._photo.value, self._controls.settings)
+
+    def _attack(self, name: str, settings: Settings) -> Trial:
+        self._running = True
+        try:
+            self._enable()
+            self._bar.value = 0
+            self._say("Attacking…")
+            photo, classes = self._album[name], self._album.classes
+            trial = run_trial(self._models, photo, settings, classes, self._stop, self._progress)
+            self._history.append(trial)
+            self._viewer.show_latest()
+            self._viewer.draw()
+            self._say(f"Done: number {len(self._history)} in the history.")
+            return trial
+        except Stopped:
+            self._say("Stopped; nothing was added to the history.")
+            raise
+        except Exception:
+            self._say("")
+            raise
+        finally:
+            self._running = False
+            self._enable()
+
+    def _progress(self, part: str, total: int | None, step: int) -> None:
+        is_known = total is not None and step <= total
+        self._bar.max = total if is_known else step + defaults.STEPS
+        self._bar.value = step
+        self._say(f"Step {step}{f' of {total}' * is_known}{f' ({part})' * bool(part)}")
+
+    def _show_photo(self) -> None:
+        name, settings = self._photo.value, self._controls.settings
+        preview = self._viewer.preview
+        if preview is None or (preview.photo.name, preview.defense) != (name, settings.defense):
+            self._say("Detecting…")
+            photo, detector = self._album[name], settings.applied_to(self._models).detector
+            preview = Preview(photo, detect(photo.image, detector), settings.defense)
+            self._say("")
+        self._viewer.show_photo(preview)
+
+    def _add_upload(self, name: str, content: bytes) -> None:
+        self._say(f"Reading {name}…")
+        name, sentence = self._album.add(name, content)
+        self._photo.options = self._album.names
+        self._photo.value = name
+        self._show_photo()
+        self._say(sentence)
+
+    def _save(self) -> None:
+        if trial := self._viewer.trial:
+            self._say(f"Saved {trial.save().resolve() / 'attacked.png'}")
+
+    def _refresh(self) -> None:
+        self._viewer.draw()
+        self._enable()
+
+    def _enable(self) -> None:
+        idle = not self._running
+        self._controls.enable(idle, self._used)
+        self._viewer.enable(idle)
+        self._photo.disabled = self._upload.disabled = self._attack_button.disabled = not idle
+        self._stop_button.disabled = idle
+        self._save_button.disabled = not (idle and self._viewer.trial)
+        self._bar.layout.display = "none" if idle else None
+
+    def _say(self, sentence: str) -> None:
+        self._status.value = text(sentence)
+
+    def _complain(self, sentence: str) -> None:
+        self._status.value = text(sentence, "color: var(--jp-error-color1, #c00)")

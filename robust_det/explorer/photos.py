@@ -1,0 +1,90 @@
+"""The photos to choose from: a data set's, and those that were added."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from robust_det.core.instances import Instances
+from robust_det.core.registry import did_you_mean
+from robust_det.data.dataset import Dataset
+from robust_det.data.discover import SAMPLE, read_folder
+from robust_det.data.images import read_pixels
+from robust_det.data.labels import LabelMap, match_classes
+from robust_det.detectors.detector import Detector
+from robust_det.explorer.steps import as_picture
+
+LONGEST_SIDE = 1333  # of an added photo; COCO's detectors resize to no more
+
+
+@dataclass(frozen=True)
+class Photo:
+    name: str
+    image: Image.Image
+    dataset: Dataset
+    index: int = 0
+    label_map: LabelMap | None = None
+    truth: Instances[np.ndarray] | None = None  # under the model's labels
+    labels: tuple[int, ...] | None = None  # those that its data set has
+
+
+class Album:
+    """Reads a data set's photo when it is chosen. `names` has one of its own for each."""
+
+    def __init__(
+        self, detector: Detector, dataset: Dataset, label_map: LabelMap | None, is_sample: bool
+    ) -> None:
+        model = detector.classes, detector.labels
+        try:
+            self._match = match_classes(dataset, *model, label_map)
+        except ValueError:
+            if label_map or not is_sample:
+                raise
+            # The bundled labels are no use to a model of other things, but the photos are.
+            dataset = read_folder(SAMPLE.parent)
+            self._match = match_classes(dataset, *model)
+        self._dataset, self._label_map = dataset, label_map
+        self.classes, self.notes = self._match.names, self._match.notes
+        self._photos: dict[str, int | Photo] = {}
+        for index, sample in enumerate(dataset.samples):
+            self._photos[self._free(sample.name)] = index
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._photos)
+
+    def __getitem__(self, name: str) -> Photo:
+        if name not in self._photos:
+            raise ValueError(f"there is no photo {name!r}.{did_you_mean(name, self._photos)}")
+        if isinstance(index := self._photos[name], Photo):
+            return index
+        dataset, image = self._dataset, as_picture(self._dataset.image(index))
+        if not dataset.labelled:
+            return Photo(name, image, dataset, index)
+        labels = tuple(sorted({label for label in self._match.labels if label is not None}))
+        truth = dataset.objects(index, self._match)
+        return Photo(name, image, dataset, index, self._label_map, truth, labels)
+
+    def add(self, name: str, content: bytes) -> tuple[str, str]:
+        """The name that the photo got, and a sentence on what was done."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "photo.png")  # the reader goes by the content
+            path.write_bytes(content)
+            try:
+                image, dataset = Image.fromarray(read_pixels(path)), read_folder(path)
+            except ValueError as error:
+                raise ValueError(str(error).replace(str(path), name)) from None
+        name, (width, height) = self._free(name), image.size
+        image.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.LANCZOS)
+        self._photos[name] = Photo(name, image, dataset)
+        scaled = f", scaled from {width}x{height} to {image.width}x{image.height}"
+        return name, f"Added {name}{scaled * (image.size != (width, height))}."
+
+    def _free(self, name: str) -> str:
+        free, number = name, 1
+        while free in self._photos:
+            number += 1
+            free = f"{name} ({number})"
+        return free

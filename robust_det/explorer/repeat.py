@@ -1,0 +1,158 @@
+"""The files, the Python and the command that repeat an attack outside the explorer."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from robust_det.core import defaults
+from robust_det.core.files import write_json, write_text
+from robust_det.core.instances import Instances, to_xywh
+from robust_det.data.truth import png_names
+from robust_det.detectors.detector import Detector
+from robust_det.explorer.photos import Photo
+from robust_det.explorer.settings import SHARED, Models, Settings, short_name
+from robust_det.report.images import save_image
+from robust_det.report.marks import Names
+
+Flags = dict[str, object]
+_USUAL = {"weights": "DEFAULT", "seed": 0, "precision": "fp32", "draws": defaults.DRAWS}
+_OWN = ("model", "weights", "classes")  # on the command line, a source shares the other flags
+_IN_PYTHON = {"defense": "preprocessing_defences"}
+_NO_FLAGS = ("is_named", "objective", "preprocessing", "defenses")
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    photo: Photo
+    settings: Settings
+    models: Models
+    classes: Names
+    attacked: Image.Image
+
+    @cached_property
+    def folder(self) -> Path:
+        """Named by what it holds, so that saving never replaces another result."""
+        truth = self.photo.truth and self.photo.truth.as_dict()
+        digest = hashlib.sha256(repr((self.settings, self.models.detector.about, truth)).encode())
+        digest.update(self.photo.image.tobytes() + self.attacked.tobytes())
+        stem = png_names([self.photo.name])[0].removesuffix(".png")[:40]
+        attack = re.split(r"[^\w-]", short_name(self.settings.attack))[0]
+        return Path("explored", f"{stem}-{attack}-{digest.hexdigest()[:8]}")
+
+    @property
+    def python(self) -> str:
+        """It builds the models anew where their names allow it, and else takes the trial's."""
+        imports, lines = ["from robust_det import RobustDetector, evaluate"], []
+        for role, flags in self._flags.items():
+            if flags is None:
+                lines.append(f"{role} = trial.{role}  # of this entry of the explorer's history")
+                continue
+            given = {_IN_PYTHON.get(name, name): value for name, value in flags.items()}
+            arguments = [repr(given.pop("model"))]
+            if classes := given.pop("classes", None):
+                imports[1:] = ["from robust_det.data.labels import read_classes"]
+                lines.append(f"classes = read_classes({classes!r})")
+                arguments.append("classes=classes")
+            lines.append(f"{role} = RobustDetector({', '.join(arguments + _keywords(given))})")
+        given = {"attacks": self.settings.attack, **self._shared, "save_images": True}
+        arguments = ["detector", repr(self._data), *_keywords(given)]
+        arguments += ["source=source"] if self.models.source else []
+        return "\n".join([*imports, "", *lines, f"evaluate({', '.join(arguments)})"])
+
+    @property
+    def command(self) -> str | None:
+        """None where a model or the attack exists only in this Python session."""
+        flags, source = self._flags["detector"], self._flags.get("source", {})
+        if flags is None or source is None or "__main__:" in repr((self.settings, self._flags)):
+            return None
+        if source and _shared_by_models(source) != _shared_by_models(flags):
+            return None
+        flags = flags | {f"source_{name}": source[name] for name in _OWN if name in source}
+        flags |= {"data": self._data, "attack": self.settings.attack, **self._shared}
+        words = ["robust-det", "evaluate"]
+        for name, value in flags.items():
+            words += ["--" + name.replace("_", "-"), "none" if value is None else str(value)]
+        return shlex.join([*words, "--save-images"])
+
+    def write(self) -> Path:
+        save_image(self.attacked, self.folder / "attacked.png")
+        save_image(self.photo.image, self.folder / "clean.png")
+        for role, classes in self._classes.items():
+            lines = (f"{name or 'N/A'}\n" for name in classes)
+            write_text(self.folder / f"{role}-classes.txt", "".join(lines))
+        if self.photo.truth is not None:
+            write_json(self.folder / "labels.json", self._as_coco(self.photo.truth))
+        return self.folder
+
+    @cached_property
+    def _flags(self) -> dict[str, Flags | None]:
+        """For the detector and any source, what builds it again."""
+        flags = {"detector": _named(self.models.detector, self.settings.defense)}
+        if self.models.source:
+            flags["source"] = _named(self.models.source, None)
+        for role in self._classes:
+            if own := flags[role]:
+                own["classes"] = self._path(f"{role}-classes.txt")
+        return flags
+
+    @property
+    def _classes(self) -> dict[str, Sequence[str | None]]:
+        source = self.models.source
+        classes = {"detector": self.classes, "source": source and source.classes}
+        return {role: names for role, names in classes.items() if names}
+
+    @property
+    def _shared(self) -> dict[str, object]:
+        values = {name: getattr(self.settings, name) for name in SHARED}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def _data(self) -> str:
+        return self._path("clean.png" if self.photo.truth is None else "labels.json")
+
+    def _path(self, name: str) -> str:
+        return (self.folder / name).as_posix()
+
+    def _as_coco(self, truth: Instances[np.ndarray]) -> dict[str, object]:
+        objects, (width, height) = truth.as_dict(), self.photo.image.size
+        columns = to_xywh(objects["boxes"]), objects["labels"], objects["iscrowd"].astype(int)
+        names = self._classes["detector"]
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        return {
+            "images": [{"id": 1, "file_name": "clean.png", "width": width, "height": height}],
+            "categories": [{"id": n, "name": names[n]} for n in self.photo.labels or ()],
+            "annotations": [
+                {"id": n, "image_id": 1, "bbox": box, "category_id": label, "iscrowd": crowd}
+                for n, (box, label, crowd) in enumerate(rows, 1)
+            ],
+        }
+
+
+def _named(detector: Detector, defense: str | None) -> Flags | None:
+    """The flags that build it, if they can say all that it is."""
+    about = detector.about
+    has_own_stage = len(detector.defenses) > bool(defense) or detector.preprocessing
+    is_plain = detector.objective == "training" and detector.tuned and not detector.attack_losses
+    if not about.get("is_named") or has_own_stage or not is_plain:
+        return None
+    held = {name: getattr(detector, name, None) for name in _USUAL} | {**about, "defense": defense}
+    return {
+        name: held[name]
+        for name in ("model", *held)
+        if name not in _NO_FLAGS and held[name] != _USUAL.get(name)
+    }
+
+
+def _shared_by_models(flags: Flags) -> Flags:
+    return {name: value for name, value in flags.items() if name not in (*_OWN, "defense")}
+
+
+def _keywords(options: Flags) -> list[str]:
+    return [f"{name}={value!r}" for name, value in options.items()]

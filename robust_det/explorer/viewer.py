@@ -1,0 +1,201 @@
+"""The history, and the pictures of any two of its entries. Each picture carries its own title."""
+
+import html
+from dataclasses import dataclass
+from functools import lru_cache
+
+import ipywidgets as widgets
+import numpy as np
+
+from robust_det.core.instances import CONFIDENT, Instances
+from robust_det.core.specs import counted, format_eps
+from robust_det.explorer.controls import row, text
+from robust_det.explorer.photos import Photo
+from robust_det.explorer.steps import Frame, detect
+from robust_det.explorer.trial import Trial
+from robust_det.report.canvas import Canvas
+from robust_det.report.marks import Names
+from robust_det.report.pictures import plot_change, plot_detections, plot_fates, plot_heat
+
+_DPI = 130
+_CLEAN = 0  # in both lists; the trials count from 1
+
+
+@dataclass(frozen=True, eq=False)
+class Preview:
+    """A photo before any attack."""
+
+    photo: Photo
+    found: Instances[np.ndarray]
+    defense: str | None
+
+    @property
+    def title(self) -> str:
+        defended = f", defense {self.defense}" if self.defense else ""
+        return f"{self.photo.name}, not attacked{defended}"
+
+
+class Pane:
+    def __init__(self) -> None:
+        self.title, self.remark = widgets.HTML(), widgets.HTML()
+        self.picture = widgets.Image(format="jpeg", layout={"width": "100%", "margin": "0"})
+        # Of a least height, so that two pictures stay level.
+        heading = widgets.VBox([self.title, self.remark], layout={"min_height": "64px"})
+        heading.layout.justify_content = "flex-end"
+        self.widget = widgets.VBox([heading, self.picture])
+        self.shown: tuple[object, ...] = ()
+
+    def show(self, figure: Canvas, title: str, remark: str) -> None:
+        self.picture.value = figure.encoded(_DPI)
+        self.title.value, self.remark.value = text(title, "font-weight: bold"), text(remark)
+
+
+class Viewer:
+    def __init__(self, history: list[Trial], classes: Names) -> None:
+        self._history, self._classes = history, classes
+        self.preview: Preview | None = None
+        self._stepped: Trial | None = None
+        wide, lazy = {"width": "99%"}, {"continuous_update": False}
+        self.chosen = widgets.Select(description="History", rows=4, layout=wide)
+        self.beside = widgets.Dropdown(description="Beside it", layout=wide)
+        self.view = widgets.ToggleButtons(options=["Boxes", "Perturbation", "Gradient"])
+        self.view.style.button_width = "110px"
+        self.threshold = widgets.FloatSlider(CONFIDENT, min=0.05, max=0.95, step=0.05, **lazy)
+        self.threshold.description = "Score from"
+        self.step = widgets.IntSlider(0, 0, 0, description="Step", readout=False, **lazy)
+        self.large = widgets.Checkbox(description="Large", indent=False)
+        self.large.layout = {"width": "70px", "margin": "2px 2px 2px 24px"}
+        self.left, self.right, self.code = Pane(), Pane(), widgets.HTML()
+        self.inputs = self.chosen, self.beside, self.view, self.threshold, self.step, self.large
+        self.widget = widgets.VBox([self.chosen, self.beside, row(*self.inputs[2:]), self._panes()])
+        self._list()
+
+    @property
+    def trial(self) -> Trial | None:
+        return self._history[self.chosen.value - 1] if self.chosen.value else None
+
+    def show_photo(self, preview: Preview) -> None:
+        self.preview, self.chosen.value = preview, _CLEAN
+
+    def show_latest(self) -> None:
+        self._list()
+        self.chosen.value = len(self._history)
+
+    def draw(self) -> None:
+        """Whatever has changed. Only a step that is seen for the first time costs a prediction."""
+        trial, beside = self.trial, self.beside.value
+        if trial is not self._stepped:
+            self._stepped = trial
+            self.step.max = len(trial.frames) if trial else 0
+            self.step.value = self.step.max
+        if trial is None:
+            assert self.preview is not None
+            self._draw_photo(self.left, self.preview)
+        elif beside == _CLEAN:
+            self._draw_photo(self.left, _before(trial))
+        else:
+            self._draw_trial(self.left, beside, len(self._history[beside - 1].frames))
+        if trial is not None:
+            self._draw_trial(self.right, self.chosen.value, self.step.value)
+        self.left.widget.layout.width = "100%" if self.large.value else "49%"
+        self.right.widget.layout.width = self.left.widget.layout.width
+        self.right.widget.layout.display = None if trial else "none"
+        self.code.value = _code(trial) if trial else ""
+
+    def enable(self, enabled: bool) -> None:
+        for each in self.inputs:
+            each.disabled = not enabled
+        if enabled:
+            trial = self.trial
+            self.beside.disabled = self.view.disabled = trial is None
+            self.step.disabled = not (trial and trial.frames)
+            compares = trial is not None and self.beside.value != _CLEAN
+            self.threshold.disabled = compares and self.view.value != "Boxes"
+
+    def _panes(self) -> widgets.HBox:
+        layout = {"flex_flow": "row wrap", "justify_content": "space-between"}
+        return widgets.HBox([self.left.widget, self.right.widget], layout=layout)
+
+    def _list(self) -> None:
+        entries = [(f"{n}. {trial}", n) for n, trial in enumerate(self._history, 1)][::-1]
+        beside = self.beside.value or _CLEAN
+        self.chosen.options = [*entries, ("The chosen photo, not attacked", _CLEAN)]
+        self.beside.options = [("Its clean photo", _CLEAN), *entries]
+        self.chosen.value, self.beside.value = _CLEAN, beside
+
+    def _draw_photo(self, pane: Pane, preview: Preview) -> None:
+        threshold = round(self.threshold.value, 2)
+        if pane.shown == (key := (preview, threshold)):
+            return
+        photo = preview.photo
+        figure = plot_detections(
+            photo.image, preview.found, classes=self._classes, threshold=threshold
+        )
+        pane.show(figure, preview.title, _about_objects(preview))
+        pane.shown = key
+
+    def _draw_trial(self, pane: Pane, number: int, position: int) -> None:
+        trial, threshold = self._history[number - 1], round(self.threshold.value, 2)
+        if pane.shown == (key := (trial, position, self.view.value, threshold)):
+            return
+        is_result = position == len(trial.frames)
+        result = Frame(0, trial.attacked, trial.moved, found=trial.after)
+        frame = result if is_result else trial.frames[position]
+        remark = _about_result(trial) if is_result else f"At step {frame.step}, on the way."
+        if self.view.value == "Perturbation":
+            figure = plot_change(trial.clean, frame.image)
+        elif self.view.value == "Gradient":
+            figure = _plot_gradient(trial.frames[-1] if is_result and trial.frames else frame)
+        else:
+            figure = _plot_boxes(trial, frame, threshold)
+        pane.show(figure, f"{number}. {trial.photo.name}, {trial.settings}", remark)
+        pane.shown = key
+
+
+@lru_cache(1)  # the same object, so that its picture is not drawn again
+def _before(trial: Trial) -> Preview:
+    return Preview(trial.photo, trial.before, trial.settings.defense)
+
+
+def _plot_boxes(trial: Trial, frame: Frame, threshold: float) -> Canvas:
+    if frame.found is None:
+        frame.found = detect(frame.image, trial.detector)
+    before, truth = (trial.before, trial.truth) if frame.moved is None else (None, frame.moved)
+    labels = trial.photo.labels
+    return plot_fates(frame.image, before, frame.found, truth, labels, trial.classes, threshold)
+
+
+def _plot_gradient(frame: Frame) -> Canvas:
+    if frame.heat is None:
+        return plot_heat(frame.image, None, "No gradient was recorded for this attack")
+    title = f"Size of the gradient at step {frame.step}, as a share of the largest"
+    return plot_heat(frame.image, frame.heat, title)
+
+
+def _about_result(trial: Trial) -> str:
+    def shown(name: str, value: float | str) -> object:
+        if isinstance(value, float):
+            return format_eps(value) if name.endswith("eps") else f"{value:.3g}"
+        return value
+
+    told = ", ".join(f"{name} {shown(name, value)}" for name, value in trial.parameters.items())
+    return f"{trial.harm}\n{told}".strip()
+
+
+def _about_objects(preview: Preview) -> str:
+    if (truth := preview.photo.truth) is not None:
+        return f"It has {counted(len(truth), 'labelled object')}."
+    if (preview.found.scores >= CONFIDENT).any():
+        return f"It has no labels, so the detections from {CONFIDENT} up stand in for them."
+    return "The model finds nothing here, so there is nothing to lose. Try the objective fabricate."
+
+
+def _code(trial: Trial) -> str:
+    recipe = trial.recipe
+    command = recipe.command or "# No command can name all of this, which was built in Python."
+    style = "white-space: pre-wrap; line-height: 1.4; user-select: all; padding: 6px; margin: 4px 0"
+    style += "; background: var(--jp-layout-color2, #eee); word-break: normal"
+    blocks = (
+        f'<pre style="{style}">{html.escape(each)}</pre>' for each in (recipe.python, command)
+    )
+    return text("After Save, either of these repeats it:") + "".join(blocks)
