@@ -1,0 +1,175 @@
+"""Drives the explorer in JupyterLab, in headless Chromium on loopback, and takes screenshots.
+
+It needs the notebooks extra, `pip install playwright`, and chromium on the PATH.
+"""
+
+import argparse
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+import numpy as np
+from jupyter_server.serverapp import list_running_servers
+from PIL import Image
+from playwright.sync_api import Locator, Page, expect, sync_playwright
+
+PATIENCE = 300_000  # ms
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+OFFLINE += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+LAB = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.news_url=None"]
+LAB += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+LAB += ["--LabApp.extension_manager=readonly"]
+
+
+@contextmanager
+def jupyter_lab(folder: Path, cells: list[str]) -> Iterator[str]:
+    """The address of a notebook with these cells."""
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, folder / "explore.ipynb")
+    token = f"--IdentityProvider.token={secrets.token_hex()}"
+    command = [sys.executable, "-m", "jupyterlab", *LAB, token, f"--LabApp.workspaces_dir={folder}"]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as lab:
+        try:
+            while not (mine := [each for each in list_running_servers() if each["pid"] == lab.pid]):
+                if lab.poll() is not None:
+                    sys.exit("JupyterLab did not start")
+                time.sleep(0.5)
+            yield f"{mine[0]['url']}doc/tree/explore.ipynb?token={mine[0]['token']}"
+        finally:
+            lab.terminate()
+
+
+class User:
+    def __init__(self, page: Page, out: Path) -> None:
+        self.page, self.out = page, out
+        self.explorer = page.locator(".jp-OutputArea-output > .widget-vbox")
+
+    def run_cell(self, index: int) -> None:
+        self.page.locator(".jp-Cell .cm-content").nth(index).click()
+        self.page.keyboard.press("Control+Enter")
+
+    def control(self, label: str) -> Locator:
+        return self.explorer.locator(f".jupyter-widgets:has(> label:text-is('{label}'))")
+
+    def button(self, label: str) -> Locator:
+        return self.explorer.get_by_role("button", name=label, exact=True)
+
+    def choose(self, label: str, value: str | int) -> None:
+        select = self.control(label).locator("select")
+        select.select_option(index=value) if isinstance(value, int) else select.select_option(value)
+
+    def slide(self, label: str, key: str, times: int) -> None:
+        for _ in range(times):
+            self.control(label).locator(".noUi-handle").press(key)
+
+    def upload(self, path: Path) -> None:
+        with self.page.expect_file_chooser() as chooser:
+            self.button("Upload").click()
+        chooser.value.set_files(path)
+
+    def sees(self, pattern: str, screenshot: str = "") -> None:
+        expect(self.explorer).to_contain_text(re.compile(pattern, re.DOTALL), timeout=PATIENCE)
+        print("saw:", pattern, flush=True)
+        if screenshot:
+            self.page.wait_for_timeout(3000)
+            self.explorer.screenshot(path=self.out / f"{screenshot}.png")
+
+
+def attack_and_compare(user: User) -> None:
+    user.sees("not attacked", "start")
+    user.choose("Attack", "noise")
+    expect(user.control("Objective").locator("select")).to_be_disabled(timeout=PATIENCE)
+    user.button("Attack").dblclick()
+    user.sees("Done: number 1 ")
+
+    user.choose("Attack", "apgd")
+    user.button("Attack").click()
+    user.sees(r"Step \d+ of 10")
+    user.button("Stop").click()
+    user.sees("Stopped; nothing was added")
+    user.button("Attack").click()
+    user.sees("Done: number 2 ", "attacked")
+
+    user.choose("Beside it", 2)
+    user.sees(r"1\. [^:]*noise, eps 2/255AP.*2\. [^:]*apgd, eps 2/255, steps 10AP", "compared")
+    user.choose("Beside it", 0)
+    user.slide("Score from", "ArrowLeft", 4)
+    user.slide("Step", "ArrowLeft", 8)
+    user.sees("At step 3,", "step")
+    for view in "Perturbation", "Gradient", "Boxes":
+        user.button(view).click()
+        user.sees("At step 3,", view.lower())
+    user.button("Save").click()
+    user.sees(r"Saved .*attacked\.png")
+
+
+def upload_photos(user: User, folder: Path) -> None:
+    noise = np.random.default_rng(0).integers(256, size=(3000, 4000, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(folder / "phone.jpg", quality=97)
+    Image.fromarray(np.tile(np.arange(512, dtype=np.uint16) * 128, (384, 1))).save(
+        folder / "16.png"
+    )
+    (folder / "notes.jpg").write_text("words")
+    print(f"phone.jpg has {(folder / 'phone.jpg').stat().st_size / 1e6:.1f} MB")
+    for name, answer in (
+        ("phone.jpg", "Added phone.jpg, scaled from 4000x3000"),
+        ("notes.jpg", "notes.jpg is not a readable image"),
+        ("16.png", r"Added 16\.png\."),
+        ("16.png", r"Added 16\.png \(2\)"),
+    ):
+        user.upload(folder / name)
+        user.sees(answer, "uploaded")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="the folder for the screenshots")
+    parser.add_argument("--model", default="facebook/detr-resnet-50")
+    parser.add_argument("--min-size", type=int, default=320)
+    parser.add_argument("--data", help="an absolute path; by default the bundled photos")
+    parser.add_argument("--photo", help="the name of the one to attack; by default the first")
+    flags = parser.parse_args()
+    cells = [
+        "from robust_det import RobustDetector, explore\n"
+        f"detector = RobustDetector({flags.model!r}, min_size={flags.min_size})\n"
+        f"explorer = explore(detector, {flags.data!r})\nexplorer",
+        "print(len(explorer.history), 'results')",
+    ]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        jupyter_lab(Path(folder), cells) as address,
+        sync_playwright() as playwright,
+    ):
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        page = browser.new_page(viewport={"width": 1280, "height": 1800})
+        page.set_default_timeout(PATIENCE)
+        page.goto(address)
+        page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
+        user = User(page, flags.out)
+        try:
+            user.run_cell(0)
+            if flags.photo:
+                user.choose("Photo", flags.photo)
+                user.sees(f"{re.escape(flags.photo)}, not attacked")
+            attack_and_compare(user)
+            upload_photos(user, Path(folder))
+            user.run_cell(1)
+            expect(page.locator(".jp-OutputArea").last).to_contain_text(
+                "2 results", timeout=PATIENCE
+            )
+        finally:
+            page.screenshot(path=flags.out / "page.png")
+    print("All as expected.")
+
+
+if __name__ == "__main__":
+    main()
