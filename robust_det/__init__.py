@@ -1,4 +1,13 @@
-"""How far an object detector's accuracy falls under adversarial attack."""
+"""How far an object detector's accuracy falls under adversarial attack.
+
+    >>> from robust_det import RobustDetector, attacks, evaluate, explore, report
+    >>> detector = RobustDetector("fasterrcnn_resnet50_fpn")
+    >>> attacked = attacks.APGD(detector, eps="2/255").generate("cat.jpg")
+    >>> report.plot_detections(attacked, detector.predict(attacked), classes=detector.classes)
+    >>> report.save_image(attacked, "attacked.png")
+    >>> evaluate(detector, "labels.json", attacks="auto")  # the robust mAP, with a report
+    >>> explore(detector)  # in Jupyter
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,6 +20,7 @@ if TYPE_CHECKING:
     from robust_det.detectors import Adapter, Candidates, Detector, list_models
     from robust_det.detectors.conformance import check_adapter
     from robust_det.estimator import RobustDetector
+    from robust_det.explorer import explore
     from robust_det.report.results import Results
 
 __all__ = [
@@ -23,6 +33,7 @@ __all__ = [
     "__version__",
     "check_adapter",
     "evaluate",
+    "explore",
     "list_models",
     "train_patch",
 ]
@@ -38,6 +49,7 @@ _HOMES = {
     "RobustDetector": "estimator",
     "check_adapter": "detectors.conformance",
     "evaluate": "api",
+    "explore": "explorer",
     "list_models": "detectors",
     "train_patch": "api",
 }

@@ -295,8 +295,9 @@ class PixelAttack(Attack):
 
     Args:
         estimator: the detector that `generate` attacks. `evaluate` needs none.
-        eps: in the estimator's units, as in ART; by default 2 of 255 levels. Inside `run`,
-            `self.ball.eps` has it for pixels in [0, 1].
+        eps: in the estimator's units, as in ART; by default 2 of 255 levels. A fraction as text,
+            such as "8/255", is of the pixel range. Inside `run`, `self.ball.eps` has it for
+            pixels in [0, 1].
         norm: "inf" or 2.
         quantize: whether the change is in whole 8-bit levels.
 
@@ -306,7 +307,7 @@ class PixelAttack(Attack):
         ...         return [image + self.ball.eps for image in batch.images]
     """
 
-    eps: Positive | None = field(default=None, kw_only=False)
+    eps: Positive | str | None = field(default=None, kw_only=False)
     _: KW_ONLY
     norm: str | float = defaults.NORM
     quantize: bool = True
@@ -341,6 +342,8 @@ class PixelAttack(Attack):
             warnings.warn(message, stacklevel=3)
 
     def _check_params(self) -> None:
+        if isinstance(self.eps, str):
+            self.eps = parse_number(self.eps) * (self._span if "/" in self.eps else 1)
         super()._check_params()
         _ = self.ball  # which checks eps and the norm
 

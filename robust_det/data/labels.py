@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from robust_det.core.registry import did_you_mean
 from robust_det.data.text import counted, identity, read_json, read_text, read_yaml
 
 if TYPE_CHECKING:
@@ -129,12 +130,14 @@ def _wanted(
         renamed = [index for index, alias in enumerate(aliases) if _key(old) in alias]
         if not renamed and _key(old) not in map(_key, dataset.training_classes()):
             has = _listed(dataset.classes) or "no labels"
-            raise ValueError(f"--label-map renames {old!r}, but the data has {has}")
+            hint = did_you_mean(str(old), dataset.classes)
+            raise ValueError(f"--label-map renames {old!r}, but the data has {has}.{hint}")
         if new in (None, ""):
             new = None
         elif not isinstance(new, str) or _key(new) not in by_key:
             if identity(new) not in known:
-                raise ValueError(f"--label-map gives {new!r}, but the model has {_listed(names)}")
+                has, hint = _listed(names), did_you_mean(str(new), filter(None, names))
+                raise ValueError(f"--label-map gives {new!r}, but the model has {has}.{hint}")
             new = identity(new)
         for index in renamed:
             wanted[index] = new

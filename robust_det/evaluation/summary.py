@@ -47,8 +47,8 @@ class _Summariser:
         if len(places) < len(self.order):
             cause = "".join(f" ({each})" for each in self.records.rejected[:1])
             raise ValueError(
-                f"{folder.path} has {len(places)} of {len(self.order)} images so far{cause}; "
-                "run its evaluate command again to finish"
+                f"{folder.path} has {len(places)} of {counted(len(self.order), 'image')} so far"
+                f"{cause}; run its evaluate command again to finish"
             )
         truths = [truth.images[index].instances() for index in self.order]
         self.clean = self._tally(CLEAN, self._ordered(places), truths)

@@ -58,7 +58,8 @@ class Tally:
         self.add_effort(record)
 
     def add_effort(self, record: Record) -> None:
-        self.effort.update({name: getattr(record, name) for name in EFFORT})
+        for name in EFFORT:
+            self.effort[name] += getattr(record, name)
         if record.masked is not None:
             self.masked.append(record.masked)
 

@@ -56,12 +56,13 @@ def read_objective(
 
 def _label_of(label: object, classes: Sequence[str | None], labels: range) -> object:
     if isinstance(label, str):
-        if label not in classes:
+        alike = [name for name in classes if name and name.casefold() == label.casefold()]
+        if not alike:
             hint = did_you_mean(label, filter(None, classes))
             raise ValueError(
                 f"the model has no class named {label!r}.{hint} Give one of its names, or a label."
             )
-        return classes.index(label)
+        return classes.index(label if label in alike else alike[0])
     if label not in labels:
         raise ValueError(f"label {label!r} is not one of this model's, {labels[0]} to {labels[-1]}")
     return label

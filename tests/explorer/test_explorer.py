@@ -67,6 +67,10 @@ def upload(explorer, name, content, piece=1 << 20):
     settle(explorer)
 
 
+def has_saved(run, image):
+    return any(np.array_equal(Image.open(each), image) for each in run.glob("images/**/*.png"))
+
+
 def assert_repeats(trial, explorer, shell, device):
     """The Python and the command that are shown give the trial's pixels and its AP."""
     python, command = map(html.unescape, re.findall("<pre.*?>(.*?)</pre>", explorer._viewer.code.value, re.DOTALL))
@@ -74,7 +78,7 @@ def assert_repeats(trial, explorer, shell, device):
     assert shell(*shlex.split(command)[1:], f"--device={device}")[0] == 0
     by_python, by_command = Path("runs").iterdir()
     for run in by_python, by_command:
-        assert any(np.array_equal(Image.open(each), trial.attacked) for each in run.glob("images/**/*.png"))
+        assert has_saved(run, trial.attacked)
         assert Results(run)["attacks"][0]["metrics"]["AP"] == pytest.approx(trial.ap)
 
 
@@ -183,14 +187,16 @@ def test_a_long_attack_keeps_evenly_spaced_steps(explorer, monkeypatch):
 @pytest.mark.parametrize("attack", ATTACKS)
 def test_every_attack_gives_the_figure_of_evaluate(explorer, detector, pair, attack):
     try:
-        results = evaluate(detector, pair, attacks=attack, limit=1, progress=False)
+        results = evaluate(detector, pair, attacks=attack, limit=1, save_images=True, progress=False)
     except ValueError as refusal:  # it needs a file or another model
         with pytest.raises(ValueError, match=re.escape(str(refusal))):
             explorer.run("0.png", attack)
         return
     trial = explorer.run("0.png", attack)
     assert trial.clean_ap == pytest.approx(results["clean"]["AP"])
-    assert trial.ap == pytest.approx(results["attacks"][0]["metrics"]["AP"])
+    assert has_saved(results.path, trial.attacked)
+    for entry in results["attacks"][:1]:  # not every kind has its figure there
+        assert trial.ap == pytest.approx(entry["metrics"]["AP"])
 
 
 @pytest.mark.parametrize(("photo", "defense"), [("0.png", None), ("it's $5.png", "gaussian:sigma=0.002")])
@@ -267,7 +273,7 @@ def test_no_command_is_made_up_for_a_detector_built_in_python(make, pair, option
     trial.save()
     exec(trial.recipe.python, {"trial": trial})
     (run,) = Path("runs").iterdir()
-    assert any(np.array_equal(Image.open(each), trial.attacked) for each in run.glob("images/**/*.png"))
+    assert has_saved(run, trial.attacked)
     assert trial.recipe.command is None
 
 
@@ -316,7 +322,7 @@ def test_a_model_without_gradients_and_of_other_classes_gets_the_bundled_photos(
 
     explorer = explore(make(Asked(torch.nn.Identity(), toy.CLASSES)))
     assert set(explorer._photo.options) == {sample.name for sample in load_dataset().samples}
-    assert "use an attack that only asks" in said(explorer._status)
+    assert "needs the model's candidates" in said(explorer._status)
     assert explorer.run("cat.jpg", "noise").ap is None
 
 
