@@ -125,6 +125,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             "weights": weights and str(weights),
             "min_size": min_size,
             "max_size": max_size,
+            "is_named": is_named,  # so the other entries build it again
         }
         batching = Batching(batch_size or (defaults.GPU_BATCH_SIZE if device.type == "cuda" else 1))
         self._bare = Detector(adapter, device, about=about, batching=batching)
@@ -354,4 +355,5 @@ def _read_defenses(defenses: object) -> list[Preprocessor]:
 
 def _summed(values: list[Tensor], x: Images) -> Tensor | np.floating:
     total = torch.stack(values).sum()
-    return total if isinstance(x[0], Tensor) else total.detach().cpu().numpy().flat[0]
+    is_on_graph = hasattr(x, "__getitem__") and isinstance(x[0], Tensor)
+    return total if is_on_graph else total.detach().cpu().numpy().flat[0]
