@@ -1,12 +1,12 @@
 """How far an object detector's accuracy falls under adversarial attack.
 
-    >>> from robust_det import RobustDetector, attacks, evaluate, explore, report
-    >>> detector = RobustDetector("fasterrcnn_resnet50_fpn")
-    >>> attacked = attacks.APGD(detector, eps="2/255").generate("cat.jpg")
-    >>> report.plot_detections(attacked, detector.predict(attacked), classes=detector.classes)
-    >>> report.save_image(attacked, "attacked.png")
-    >>> evaluate(detector, "labels.json", attacks="auto")  # the robust mAP, with a report
-    >>> explore(detector)  # in Jupyter
+>>> from robust_det import RobustDetector, attacks, evaluate, explore, report
+>>> detector = RobustDetector("fasterrcnn_resnet50_fpn")
+>>> attacked = attacks.APGD(detector, eps="2/255").generate("cat.jpg")
+>>> report.plot_detections(attacked, detector.predict(attacked), classes=detector.classes)
+>>> report.save_image(attacked, "attacked.png")
+>>> evaluate(detector, "labels.json", attacks="auto")  # the robust mAP, with a report
+>>> explore(detector)  # in Jupyter
 """
 
 from importlib import import_module

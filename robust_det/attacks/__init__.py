@@ -4,8 +4,8 @@ from robust_det.attacks.ap_descent import APDescent
 from robust_det.attacks.apgd import APGD
 from robust_det.attacks.base import Attack, Batch, PixelAttack
 from robust_det.attacks.black_box import Noise, Square
-from robust_det.attacks.maite import MaiteAugmentation
 from robust_det.attacks.corruption import Corruption
+from robust_det.attacks.maite import MaiteAugmentation
 from robust_det.attacks.min_eps import MinEps
 from robust_det.attacks.patch import Patch
 from robust_det.attacks.suite import Auto

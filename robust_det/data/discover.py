@@ -81,8 +81,8 @@ def split_of(data: object, split: str) -> str | None:
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if path is None or not path.exists():
         return None
-    reader = _labels_in(path)[0] if path.is_dir() else _reader_of(path)
-    return split if reader and reader.has_splits else None
+    found = (_labels_in if path.is_dir() else _labels_at)(path, None)
+    return split if found and found[0][0].has_splits else None
 
 
 def as_dataset(

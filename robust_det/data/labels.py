@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from robust_det.data.locate import fold
 from robust_det.core.registry import did_you_mean
+from robust_det.data.locate import fold
 from robust_det.data.text import counted, identity, read_json, read_text, read_yaml
 
 if TYPE_CHECKING:

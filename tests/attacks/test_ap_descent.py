@@ -78,7 +78,9 @@ def test_an_empty_image_gains_false_boxes_but_not_inside_a_crowd(detector, tmp_p
 @pytest.mark.parametrize("kind", [APDescent, partial(APGD, objective="vanish")])
 def test_early_stop_saves_gradients_on_a_lost_image_and_keeps_each_result_its_own(make, kind):
     x, y = toy.batch(2)
-    x[:, :2] += (x[:, :2] > 134 / 255) * np.float32([-5, 40])[:, None, None, None] / 255  # faint, and too strong to lose
+    x[:, :2] += (
+        (x[:, :2] > 134 / 255) * np.float32([-5, 40])[:, None, None, None] / 255
+    )  # faint, and too strong to lose
     taken = []
     detector = make(toy.Toy(lambda x: taken.append(x.requires_grad) or x), batch_size=2)
     attack = kind(detector, 1 / 255, steps=20, early_stop=True)
