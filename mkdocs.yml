@@ -19,11 +19,16 @@ nav:
   - Guides:
       - publish.md
       - extend.md
+      - training.md
+      - release.md
+      - explorer.md
   - Manual:
       - cli.md
       - api.md
       - art.md
       - attacks.md
+      - transfer.md
+      - corruptions.md
       - models.md
       - data.md
       - intervals.md

@@ -99,7 +99,7 @@ def evaluate(
         progress: show progress bars and what was read.
         command: what the report shows for repeating the run.
 
-    Example:
+    Examples:
         >>> detector = RobustDetector("retinanet_resnet50_fpn")
         >>> results = evaluate(detector, "labels.json", attacks=["pgd", "auto"], eps="4/255")
         >>> results["attacks"][1]["metrics"]["AP"]
@@ -202,7 +202,7 @@ def train(
         val_every: epochs between two validations.
         loaders: threads that decode images ahead.
 
-    Example:
+    Examples:
         >>> detector = RobustDetector("fasterrcnn_resnet50_fpn")
         >>> weights = train(detector, "train.json", eps="4/255", val="val.json", out="hardened")
         >>> evaluate(detector, "test.json", attacks="auto", eps="4/255")
@@ -254,7 +254,7 @@ def train_patch(
         epochs, learning_rate: of Adam, with one image a step.
         smoothness: the weight of the total variation.
 
-    Example:
+    Examples:
         >>> patch = train_patch(detector, "train.json", epochs=5)
         >>> evaluate(detector, "test.json", attacks="patch", patch=patch)
     """

@@ -47,7 +47,7 @@ class APDescent(Batched, PixelAttack):
         restarts: runs in the last round, which share its steps.
         early_stop: stop on an image once none of its objects is found.
 
-    Example:
+    Examples:
         >>> attacked = APDescent(detector, eps=4 / 255, steps=20).generate(x, y)
     """
 

@@ -28,7 +28,7 @@ class APGD(Batched, PixelAttack):
         keep: the iterate whose "detections" are worst, or whose "objective" is highest. The
             second is the default for an objective that does not aim at a lower AP.
 
-    Example:
+    Examples:
         >>> attacked = APGD(detector, eps=2 / 255, objective="vanish").generate(x, y)
     """
 

@@ -51,7 +51,7 @@ class Attack(_Declared):
     Args:
         estimator: the detector that `generate` attacks. `evaluate` needs none.
 
-    Example:
+    Examples:
         >>> class Darken(Attack):
         ...     traits = Traits(gradients=False, power="darken each image")
         ...     factor: float = 0.5
@@ -227,7 +227,7 @@ class PixelAttack(Attack):
         norm: "inf" or 2.
         quantize: whether the change is in whole 8-bit levels.
 
-    Example:
+    Examples:
         >>> class Brighten(PixelAttack):
         ...     def run(self, detector, batch):
         ...         return [image + self.ball.eps for image in batch.images]

@@ -24,7 +24,7 @@ class Batch:
         lessons: what `Attack.review` made of the earlier rounds; None in the first.
         round: counted from 0.
 
-    Example:
+    Examples:
         >>> gradients = detector.gradients(batch.images, batch.targets)
     """
 

@@ -25,7 +25,7 @@ class Noise(Batched, PixelAttack):
     Args:
         estimator, eps, norm, quantize: as for `PixelAttack`.
 
-    Example:
+    Examples:
         >>> noisy = Noise(detector, eps=8 / 255).generate(x, y)
     """
 
@@ -50,7 +50,7 @@ class Square(Batched, PixelAttack):
         estimator, eps, norm, quantize: as for `PixelAttack`.
         queries: predictions for each image.
 
-    Example:
+    Examples:
         >>> attacked = Square(detector, eps=8 / 255, queries=50).generate(x, y)
     """
 

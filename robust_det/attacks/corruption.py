@@ -35,7 +35,7 @@ class Corruption(Batched, Attack):
         name: such as "fog", "snow", "motion_blur" or "jpeg_compression".
         severity: from 1 to 5.
 
-    Example:
+    Examples:
         >>> foggy = Corruption(detector, name="fog", severity=3).generate(x, y)
     """
 

@@ -30,7 +30,7 @@ class MaiteAugmentation:
         attack: one of `robust_det.attacks`, built on an estimator.
         name: its `metadata["id"]`; by default the attack's class.
 
-    Example:
+    Examples:
         >>> augmentation = MaiteAugmentation(APGD(detector, eps=4 / 255))
         >>> images, targets, metadata = augmentation((images, targets, metadata))
     """

@@ -60,7 +60,7 @@ class MinEps(Batched, Attack):
         share: 0 asks for any one object, and 1 for all.
         max_eps: the largest eps to try, for pixels in [0, 1].
 
-    Example:
+    Examples:
         >>> attacked = MinEps(detector, threshold=0.3, share=1).generate(x, y)
     """
 

@@ -101,7 +101,7 @@ class Patch(Batched, Attack):
         scale, at: another size, or another fixed spot.
         random: noise takes the patch's place, since covering an object lowers AP by itself.
 
-    Example:
+    Examples:
         >>> attacked = Patch(detector, "runs/patch/patch.png").generate(x, y)
     """
 

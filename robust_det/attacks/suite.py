@@ -41,7 +41,7 @@ class Auto(Batched, PixelAttack):
         estimator, eps, norm, quantize: as for `PixelAttack`.
         version: of the suite.
 
-    Example:
+    Examples:
         >>> attacked = Auto(detector, eps=4 / 255).generate(x, y)
     """
 

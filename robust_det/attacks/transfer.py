@@ -49,7 +49,7 @@ class Transfer(PixelAttack):
         scale: the most by which a view grows or shrinks.
         noise: the standard deviation of the noise on a view, for pixels in [0, 1].
 
-    Example:
+    Examples:
         >>> attacked = Transfer(source, eps=8 / 255, steps=5).generate(x, y)
     """
 

@@ -135,7 +135,7 @@ class Spatial(TransformAttack):
         steps, restarts: gradients for each run, and runs.
         objective: by default the estimator's, or else "ap".
 
-    Example:
+    Examples:
         >>> attack = Spatial(detector, degrees=5)
         >>> attacked, moved = attack.generate(x, y), attack.targets
     """
@@ -192,7 +192,7 @@ class Color(TransformAttack):
         hue: the largest turn.
         corners, steps, restarts, objective: as for `Spatial`.
 
-    Example:
+    Examples:
         >>> attacked = Color(detector, hue=0).generate(x, y)
     """
 

@@ -21,7 +21,7 @@ def number(text: str) -> float:
 def _training(add: Add) -> None:
     """It comes after the sections of the model and the data, and replaces four of their flags."""
     add("--data", "PATH", f"labels ({', '.join(READERS)}) or a folder", required=True)
-    add("--split", "NAME", "of a data.yaml", "train")
+    add("--split", "NAME", "of YOLO or Darknet data", "train")
     add("--out", "DIR", "for the weights; an existing one is resumed", "a new one under runs/")
     add("--epochs", int, "passes over the data", defaults.EPOCHS)
     add("--batch-size", int, "images for each update, on each worker", defaults.BATCH_SIZE)
@@ -64,7 +64,7 @@ def train(flags: commands.Flags, command: str) -> int:
 
     from robust_det.data.discover import load_dataset, split_of
 
-    flags.setdefault("split", split_of(flags["data"], "train"))
+    flags.setdefault("split", split_of(flags["data"], "train", flags.get("data_format")))
     data = commands._dataset(flags)
     if path := flags.pop("val", None):
         images, limit = flags.pop("val_images", None), flags.pop("val_limit", None)

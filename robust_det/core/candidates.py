@@ -23,7 +23,7 @@ class Candidates:
         postprocess: returns the model's own (boxes, labels, scores). Without it, they are the 100
             best pairs that score over 0.05 and survive NMS at IoU 0.5 within each class.
 
-    Example:
+    Examples:
         >>> found = Candidates(torch.tensor([[0.0, 0, 8, 8]]), torch.tensor([[-5.0, 2.0]]))
         >>> found.detections().labels
         tensor([1])

@@ -31,7 +31,7 @@ COCO_C = frozenset(product(NAMES, SEVERITIES))
 def corruption_attacks(text: object) -> list[str]:
     """The attacks that `NAME[:severity=N]` stands for. Without N, all five; NAME may be `all`.
 
-    Example:
+    Examples:
         >>> corruption_attacks("fog:severity=3")
         ['corruption:name=fog,severity=3']
     """

@@ -32,7 +32,7 @@ class Instances(Generic[Array]):
         crowd_boxes: (K, 4) regions where a detection is neither right nor wrong.
         crowd_labels: (K,) their classes.
 
-    Example:
+    Examples:
         >>> found = Instances.from_arrays([[0, 0, 8, 8], [4, 4, 9, 9]], [1, 2], scores=[0.9, 0.2])
         >>> len(found[found.scores > 0.5])
         1

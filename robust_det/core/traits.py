@@ -18,7 +18,7 @@ class Traits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         minimal: it seeks each image's smallest eps, so its AP is of no one budget.
         power: what the attacker may do, in words, if no eps bounds it.
 
-    Example:
+    Examples:
         >>> class Blur(Attack):
         ...     traits = Traits(gradients=False, power="blur each image")
     """

@@ -33,7 +33,7 @@ def read_coco(
         limit: how many images to take.
         with_images: False reads only the labels.
 
-    Example:
+    Examples:
         >>> data = read_coco("annotations/instances_val2017.json", limit=100)
     """
     request = Request(images, limit, with_images=with_images)

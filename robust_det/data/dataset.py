@@ -40,7 +40,7 @@ class Sample:
         upright: False where the labels were drawn without the EXIF rotation.
         copies: how many of the last rows repeat an ignored region, as a crowd of each class.
 
-    Example:
+    Examples:
         >>> load_dataset().samples[1].name
         'coffee.jpg'
     """
@@ -70,7 +70,7 @@ class Dataset:
         named: False where `classes` are only the numbers of the labels.
         caveats: sentences that stand beside every figure, such as on images that were skipped.
 
-    Example:
+    Examples:
         >>> image, target = load_dataset()[0]
     """
 
@@ -124,7 +124,7 @@ class Dataset:
             detector: its classes are matched to the data's by name.
             label_map: renames the data's classes, or drops them with None.
 
-        Example:
+        Examples:
             >>> data = load_dataset()
             >>> loss = detector.compute_loss([data.image(0)], data.targets(detector)[:1])
         """

@@ -43,7 +43,7 @@ def load_dataset(
         data_format: such as "voc", where a folder holds several formats that disagree.
         skip_unreadable: leave out the images that are missing or do not decode, and say so.
 
-    Example:
+    Examples:
         >>> print(load_dataset().summary())
         sample: 4 images, 6 boxes in 5 classes
     """
@@ -76,12 +76,12 @@ def load_dataset(
     return dataset
 
 
-def split_of(data: object, split: str) -> str | None:
+def split_of(data: object, split: str, data_format: str | None = None) -> str | None:
     """`split` where `data` names a file or folder that has several, and else None."""
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if path is None or not path.exists():
         return None
-    found = (_labels_in if path.is_dir() else _labels_at)(path, None)
+    found = (_labels_in if path.is_dir() else _labels_at)(path, data_format)
     return split if found and found[0][0].has_splits else None
 
 
@@ -95,7 +95,7 @@ def as_dataset(
         limit: how many images to take.
         data_classes: the name of each label of the pairs.
 
-    Example:
+    Examples:
         >>> len(as_dataset(None, limit=2))
         2
     """
@@ -123,7 +123,7 @@ def read_folder(path: str | Path, limit: int | None = None) -> Dataset:
         path: a folder of images, whatever else it holds, or one image.
         limit: how many images to take.
 
-    Example:
+    Examples:
         >>> read_folder("photos").labelled
         False
     """

@@ -68,7 +68,7 @@ def read_pixels(path: Path, upright: bool = True) -> np.ndarray:
         path: a JPEG, PNG, BMP, WebP, TIFF, GIF or PPM file.
         upright: whether to apply its EXIF rotation.
 
-    Example:
+    Examples:
         >>> height, width, _ = read_pixels(Path("cat.jpg")).shape
     """
     with _opened(path) as picture, reading(path):

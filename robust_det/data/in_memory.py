@@ -57,7 +57,7 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
         classes: the name of each label. Without it they are taken to be the model's own.
         limit: how many to take.
 
-    Example:
+    Examples:
         >>> data = from_pairs([(image, {"boxes": boxes, "labels": [1]})], [None, "cat"], None)
     """
     first([], limit)

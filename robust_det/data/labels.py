@@ -43,7 +43,7 @@ class ClassMatch:
         left_out: for each class that is not scored, its number of boxes.
         assumed: one short sentence, where the numbering was not known from names.
 
-    Example:
+    Examples:
         >>> match_classes(load_dataset(), [None, "cup"], range(1, 2)).left_out["spoon"]
         1
     """
@@ -73,7 +73,7 @@ def match_classes(
         labels: the labels that the model can give.
         label_map: from the data's classes to the model's names or labels; None drops a class.
 
-    Example:
+    Examples:
         >>> match = match_classes(load_dataset(), coco_names(), range(91), {"cup": "bowl"})
     """
     guesses: dict[str, str] = {}  # what was assumed, and the detail
@@ -221,7 +221,7 @@ def read_classes(text: str) -> list[str | None]:
     Args:
         text: `a,b,c`, a file with a name on each line, or `coco`.
 
-    Example:
+    Examples:
         >>> read_classes("cat,,dog")  # an empty place keeps its label
         ['cat', None, 'dog']
     """
@@ -238,7 +238,7 @@ def read_label_map(text: str) -> dict[str, str | None]:
     Args:
         text: `data=model,data=model`, or a JSON or YAML file of the same pairs.
 
-    Example:
+    Examples:
         >>> read_label_map("human=person,auto=")
         {'human': 'person', 'auto': None}
     """

@@ -25,7 +25,7 @@ class Locator:
         roots: the folders to search, the likeliest first.
         images: the folder that the user named, which is then the only one.
 
-    Example:
+    Examples:
         >>> locator = Locator([Path("my-data")])
         >>> locator.locate(["C:/export/a.jpg"])
         >>> locator.path("C:/export/a.jpg")

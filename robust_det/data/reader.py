@@ -92,7 +92,7 @@ class Parsed:
 class Reader:
     """A format, as `load_dataset` finds it. Register a subclass with `READERS`.
 
-    Example:
+    Examples:
         >>> @READERS.register("mine")
         ... class Mine(Reader):
         ...     suffixes, marks = (".mine",), ("^boxes",)

@@ -57,7 +57,7 @@ def read_csv(
         limit: how many images to take.
         with_images: False reads only the labels.
 
-    Example:
+    Examples:
         >>> data = read_csv("test/_annotations.csv")
     """
     request = Request(images, limit, with_images=with_images)

@@ -42,7 +42,7 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES, declared: Sequence[str] =
         limit: the most bytes that it may have.
         declared: an encoding that its format names, to be considered too.
 
-    Example:
+    Examples:
         >>> names = read_text(Path("classes.txt")).splitlines()
     """
     check_file(path, limit)

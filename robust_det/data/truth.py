@@ -40,7 +40,7 @@ def truth_document(dataset: Dataset, match: ClassMatch) -> TruthDocument:
         dataset: the images and their objects.
         match: gives the objects the model's labels.
 
-    Example:
+    Examples:
         >>> truth_document(data, match)["images"][0]["png"]
         'astronaut.png'
     """

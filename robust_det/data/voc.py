@@ -29,7 +29,7 @@ def read_voc(
         limit: how many images to take.
         with_images: False reads only the labels.
 
-    Example:
+    Examples:
         >>> data = read_voc("VOC2007/ImageSets/Main/test.txt")
     """
     request = Request(images, limit, with_images=with_images)

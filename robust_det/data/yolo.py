@@ -36,7 +36,7 @@ def read_yolo(
         limit: how many images to take.
         split: such as "val" or "val,test". By default, those held out from training.
 
-    Example:
+    Examples:
         >>> data = read_yolo("data.yaml", split="test")
     """
     request = Request(images, limit, split)

@@ -36,7 +36,7 @@ class Adapter:
         model: the network.
         classes: a name for each label (None for an unused one), or the number of labels.
 
-    Example:
+    Examples:
         >>> class Mine(Adapter):
         ...     def candidates(self, images):
         ...         boxes, logits = self.model(torch.stack(images))

@@ -24,7 +24,7 @@ def check_adapter(adapter: object, images: Sequence[Tensor] | None = None) -> li
         images: (3, H, W) tensors in [0, 1] on which the model finds something. By default, two of
             the bundled photos.
 
-    Example:
+    Examples:
         >>> check_adapter(RobustDetector("retinanet_resnet50_fpn"))
         []
     """

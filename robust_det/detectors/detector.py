@@ -43,7 +43,7 @@ class Detector:
         device: where it runs.
         objective: what `loss` and `gradients` are of.
 
-    Example:
+    Examples:
         >>> detector = RobustDetector("fasterrcnn_resnet50_fpn").detector
         >>> images = [torch.rand(3, 240, 320, device=detector.device)]
         >>> targets = detector.targets([{"boxes": [[10, 20, 70, 100]], "labels": [1]}])

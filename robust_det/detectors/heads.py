@@ -24,7 +24,7 @@ class Relabelling:
         trained: the old labels that are classes. A new class starts as their mean, which already
             tells objects from background.
 
-    Example:
+    Examples:
         >>> change = Relabelling([None, "dog", "fox"], [0, 18, None], 91, range(1, 91))
         >>> change.apply([nn.Linear(1024, 91)])
     """

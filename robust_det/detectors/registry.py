@@ -17,7 +17,7 @@ from robust_det.detectors.trained import fill, is_safetensors
 def list_models() -> list[ModelInfo]:
     """The detectors that can be named, those that need no extra first. Nothing is downloaded.
 
-    Example:
+    Examples:
         >>> list_models()[0]
         ModelInfo(name='fasterrcnn_mobilenet_v3_large_320_fpn', library='torchvision', published_ap=22.8)
     """
@@ -32,7 +32,7 @@ def needs(model: ModelInfo) -> str:
     Args:
         model: one of `list_models()`.
 
-    Example:
+    Examples:
         >>> needs(ModelInfo("hustvl/yolos-tiny", "transformers", None))
         'the hf extra'
     """
@@ -57,7 +57,7 @@ def load_adapter(
         classes: a name for each label, in place of the model's own.
         own: what only some families take: `prompt`, `onnx_input`, `onnx_output`.
 
-    Example:
+    Examples:
         >>> load_adapter("ssdlite320_mobilenet_v3_large", weights=None).labels
         range(1, 91)
     """

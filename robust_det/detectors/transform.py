@@ -95,7 +95,7 @@ class DetectionTransform(nn.Module):
         fixed_size: (width, height) to resize to, in place of the two limits.
         grey: whether the model takes the luma of an RGB image.
 
-    Example:
+    Examples:
         >>> DetectionTransform(40, 80, [0.5], [0.2])([torch.rand(3, 20, 30)])[1]
         [(40, 60)]
     """

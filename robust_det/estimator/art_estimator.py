@@ -68,7 +68,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         optimizer: for `fit`.
         input_shape, device_type, postprocessing_defences: as in ART.
 
-    Example:
+    Examples:
         >>> detector = RobustDetector("retinanet_resnet50_fpn", min_size=320)
         >>> x = np.zeros((1, 3, 120, 160), np.float32)
         >>> gradient = detector.loss_gradient(x, [{"boxes": [[10, 20, 70, 100]], "labels": [1]}])
@@ -156,7 +156,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             classes: the name of each label, from 0 on.
             options: as for `RobustDetector`.
 
-        Example:
+        Examples:
             >>> service = RobustDetector.from_function(predict, classes=[None, "person"])
         """
         return cls(FunctionAdapter(predict, Options(classes=classes)), **options)

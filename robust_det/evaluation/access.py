@@ -1,23 +1,22 @@
 """What the attacker gets of each model: answers alone, a source's gradients, or its maps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from robust_det.attacks.base import Attack
 from robust_det.attacks.black_box import Noise
 from robust_det.core.specs import counted
 from robust_det.data.dataset import Dataset
-from robust_det.data.labels import ClassMatch, match_classes, wanted_names
+from robust_det.data.labels import ClassMatch, LabelMap, match_classes, wanted_names
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.ensemble import members_of
 from robust_det.runs.results import Summary
 from robust_det.runs.schema import Job
 
 QUERY_ONLY = "The model gives no gradients"
-LabelMap = Mapping[str, str | None] | None
 
 
-def asked_for(detector: Detector, dataset: Dataset, label_map: LabelMap) -> Detector:
+def asked_for(detector: Detector, dataset: Dataset, label_map: LabelMap | None) -> Detector:
     """An open-vocabulary model without classes of its own takes the data's."""
     return replace(detector, adapter=detector.adapter.asked_for(wanted_names(dataset, label_map)))
 
@@ -66,7 +65,10 @@ def note_queries(summary: Summary) -> None:
 
 
 def source_classes(
-    source: Detector, tasks: Sequence[tuple[Job, Attack]], dataset: Dataset, label_map: LabelMap
+    source: Detector,
+    tasks: Sequence[tuple[Job, Attack]],
+    dataset: Dataset,
+    label_map: LabelMap | None,
 ) -> ClassMatch:
     """Where no attack reads them and they do not fit the data, every object gets one label."""
     try:

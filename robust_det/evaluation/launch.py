@@ -1,7 +1,7 @@
 """One launch of a plan: opens the run folder, runs what is missing, and hands over to the summary."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import asdict, replace
 
 from robust_det.data.dataset import Dataset
-from robust_det.data.labels import ClassMatch, match_classes
+from robust_det.data.labels import ClassMatch, LabelMap, match_classes
 from robust_det.data.truth import TruthDocument, truth_document
 from robust_det.detectors.detector import Detector
 from robust_det.evaluation import access
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 class Launch:
     plan: Plan
     dataset: Dataset
-    label_map: Mapping[str, str | None] | None
+    label_map: LabelMap | None
     loaders: int
     progress: bool
     command: str | None

@@ -27,7 +27,7 @@ def explore(
         source: for transfer, another model that attacks can be crafted on.
         label_map, data_classes: as for `evaluate`.
 
-    Example:
+    Examples:
         >>> explorer = explore(RobustDetector("fasterrcnn_resnet50_fpn"))
         >>> explorer  # as a cell's last line
         >>> explorer.history[-1].attacked  # in a later cell

@@ -31,14 +31,14 @@ class Explorer:
     Args:
         models, album, attacks: what `explore` makes of its arguments.
 
-    Example:
+    Examples:
         >>> explorer = explore(detector)
         >>> explorer.run("cat.jpg", "apgd", objective="vanish").plot()
     """
 
     def __init__(self, models: Models, album: Album, attacks: Sequence[object]) -> None:
         self._models, self._album = models, album
-        self._source = models.source and models.source.name
+        self._source = models.source.name if models.source else None
         self._used: list[str] = []
         self._history: list[Trial] = []
         self._worker = ThreadPoolExecutor(1, "explorer")
@@ -87,7 +87,7 @@ class Explorer:
             eps, steps, objective, defense: each as the command line's flag takes it.
             on_source: whether it is crafted on the source model, where `explore` got one.
 
-        Example:
+        Examples:
             >>> explorer.run("cat.jpg", "pgd", eps="4/255", defense="jpeg:quality=50")
         """
         source = self._source if on_source else None

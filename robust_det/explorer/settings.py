@@ -8,7 +8,7 @@ from robust_det.core.options import Count, check_value
 from robust_det.core.specs import describe, format_eps, is_reference, parse_eps
 from robust_det.defenses import describe_defense, read_defense
 from robust_det.defenses.stage import Stage
-from robust_det.detectors.detector import Detector
+from robust_det.detectors.detector import Detector, Transform
 from robust_det.estimator import RobustDetector
 from robust_det.evaluation.plan import Plan, Task
 from robust_det.runs.schema import AttackSettings
@@ -45,7 +45,7 @@ class Settings:
         if self.defense is not None:
             defense = read_defense(self.defense)
             names = [*detector.about.get("defenses", ()), describe_defense(defense)]  # type: ignore[misc]
-            stages = [*detector.defenses, Stage(defense, True, (0.0, 1.0))]
+            stages: list[Transform] = [*detector.defenses, Stage(defense, True, (0.0, 1.0))]
             detector = replace(
                 detector, defenses=stages, about={**detector.about, "defenses": names}
             )

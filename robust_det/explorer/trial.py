@@ -47,7 +47,7 @@ class Trial:
         moved: the same objects afterwards, if the attack moves them.
         parameters: what the attack tells of its result, such as an angle, or a suite's worst member.
 
-    Example:
+    Examples:
         >>> trial = explore(detector).run("cat.jpg", "apgd", eps="4/255")
         >>> trial.clean_ap, trial.ap
     """

@@ -36,7 +36,7 @@ class CocoMetrics:
         max_detections: how many detections of a class count in an image. It takes the place of
             COCO's 100 in every figure, "AR100" included.
 
-    Example:
+    Examples:
         >>> truth = Instances.from_arrays([[0, 0, 8, 8]], [1])
         >>> metrics = CocoMetrics()
         >>> metrics.add(Instances.from_arrays([[0, 0, 8, 8]], [1], scores=[0.9]), truth)

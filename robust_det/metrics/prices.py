@@ -32,7 +32,7 @@ class Prices:
     Args:
         gains, costs: (classes, thresholds, logits). The last class stands for all without objects.
 
-    Example:
+    Examples:
         >>> prices = Prices.from_predictions(detector.predict(attacked), y)
         >>> attacked = APDescent(detector, eps=4 / 255).generate(x, y, prices=prices)
     """

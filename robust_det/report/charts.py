@@ -32,7 +32,7 @@ def plot_ap_by_eps(results: Stored) -> Figure:
     Args:
         results: of `evaluate`.
 
-    Example:
+    Examples:
         >>> plot_ap_by_eps(evaluate(detector, eps=["1/255", "2/255"])).savefig("eps.png")
     """
     curves = defaultdict(list)
@@ -71,7 +71,7 @@ def plot_ap_by_step(results: Stored) -> Figure:
     Args:
         results: of `evaluate`.
 
-    Example:
+    Examples:
         >>> plot_ap_by_step(evaluate(detector, attacks="apgd")).savefig("steps.png")
     """
     entries = [entry for entry in single_attacks(results) if entry["ap_by_step"]]
@@ -96,7 +96,7 @@ def plot_class_drop(results: Stored, attack: str | None = None, most: int = 15) 
         attack: an attack's key; by default, the strongest's.
         most: how many classes to show.
 
-    Example:
+    Examples:
         >>> plot_class_drop(results, "apgd", most=5).savefig("classes.png")
     """
     entry = strongest([each for each in budgeted(results) if attack in (None, each["key"])])

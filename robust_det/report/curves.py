@@ -28,7 +28,7 @@ def plot_precision_recall(results: Stored) -> Figure:
     Args:
         results: of `evaluate`.
 
-    Example:
+    Examples:
         >>> plot_precision_recall(evaluate(detector, threshold=0.3)).savefig("pr.png")
     """
     clean = results["clean_details"].get("operating_point")
@@ -58,7 +58,7 @@ def plot_survival(results: Stored) -> Figure:
     Args:
         results: of `evaluate`.
 
-    Example:
+    Examples:
         >>> plot_survival(evaluate(detector, attacks="min-eps")).savefig("survival.png")
     """
     entries = [each for each in results["attacks"] if each.get("min_eps", {}).get("survival")]
@@ -81,7 +81,7 @@ def plot_corruptions(results: Stored) -> Figure:
     Args:
         results: of `evaluate`.
 
-    Example:
+    Examples:
         >>> plot_corruptions(evaluate(detector, corruptions="all")).savefig("coco-c.png")
     """
     rows = [each for each in corruption_rows(results) if each.get("severity") in SEVERITIES]

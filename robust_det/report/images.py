@@ -28,7 +28,7 @@ def save_image(image: Picture, path: str | os.PathLike[str]) -> Path:
         image: (3, H, W) or (H, W, 3), from 0 to 1 or to 255; or `generate`'s answer for one image.
         path: ends in .png.
 
-    Example:
+    Examples:
         >>> save_image(APGD(detector, eps="8/255").generate("cat.jpg"), "attacked.png")
     """
     path = Path(path).expanduser()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from matplotlib import patheffects
@@ -20,14 +20,14 @@ from robust_det.report.canvas import GREY, ORANGE, PINK, SKY, VERMILLION, YELLOW
 
 Names = Sequence[str | None] | None
 # Each fate has its own line too, so that colour is never the only sign.
-_FATES: dict[str, tuple[str, str | tuple[int, tuple[int, ...]]]] = {
+_FATES: dict[str, tuple[str, Literal["-"] | tuple[int, tuple[int, ...]]]] = {
     "kept": (SKY, "-"),
     "vanished": (YELLOW, (0, (4, 2))),
     "mislabelled": (PINK, (0, (5, 1, 1, 1))),
     "mislocalised": (ORANGE, (0, (1, 1))),
     "fabricated": (VERMILLION, "-"),
 }
-_STYLES = _FATES | {"ignored": ("#cccccc", "-")}
+_STYLES = {**_FATES, "ignored": ("#cccccc", "-")}
 _OF_NO_OBJECT = ("fabricated", "ignored")
 
 

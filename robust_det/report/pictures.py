@@ -30,7 +30,7 @@ def plot_detections(
         classes: the name of each label.
         threshold: the score from which a detection is drawn.
 
-    Example:
+    Examples:
         >>> plot_detections("cat.jpg", detector.predict("cat.jpg"), classes=detector.classes)
     """
     found = _confident(prediction, threshold)
@@ -67,7 +67,7 @@ def plot_attack(
         threshold: the score from which a detection counts.
         vertical: one panel above the other, for a narrow screen.
 
-    Example:
+    Examples:
         >>> before, after = detector.predict([x[0], attacked[0]])
         >>> plot_attack(x[0], attacked[0], before, after).savefig("attack.png")
     """
@@ -95,7 +95,7 @@ def plot_gradient(image: Picture, gradient: ArrayLike) -> Figure:
         image: a path, a PIL image, or an array as (3, H, W) or (H, W, 3).
         gradient: an array in one of those shapes.
 
-    Example:
+    Examples:
         >>> plot_gradient(x[0], detector.loss_gradient(x, y)[0]).savefig("gradient.png")
     """
     pixels = unit_pixels(image)

@@ -26,7 +26,7 @@ class Results(Mapping[str, Any]):
     Args:
         path: the run folder.
 
-    Example:
+    Examples:
         >>> results = Results("runs/sweep")
         >>> results["clean"]["AP"], results.shortfalls(0.2)
     """
@@ -83,7 +83,7 @@ class Results(Mapping[str, Any]):
             attacks: two names. The first is of this run, and the second of `other` or of this too.
             max_drop: the AP, a fraction, that `other` may lose. It fills in "passed" and "reasons".
 
-        Example:
+        Examples:
             >>> Results("runs/old").compare("runs/new", max_drop=0.02)["passed"]
             >>> Results("runs/old").compare(attacks=["pgd", "apgd"])
         """

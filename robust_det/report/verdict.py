@@ -23,7 +23,7 @@ class Comparison(Mapping[str, Any]):
 
     `Results.compare` makes one.
 
-    Example:
+    Examples:
         >>> comparison = Results("runs/old").compare("runs/new", max_drop=0.02)
         >>> comparison["passed"], comparison["headline"][0]["interval"]
     """

@@ -22,7 +22,7 @@ class Gate(Struct, frozen=True, forbid_unknown_fields=True):
         eps: only the attacks at this budget.
         class_name: only this class. It is written `class`.
 
-    Example:
+    Examples:
         >>> Gate("recall", 0.8, under="attacks", class_name="person").title()
         'recall of person must be at least 80 under every attack'
     """
