@@ -57,9 +57,9 @@ class Kernel:
         layer = self._pack(x), self.bias, padding, stride, dilation, groups
         activation = "relu" if self.relu else None
         if add_to is None:
-            return torch.ops.mkldnn._convolution_pointwise(
-                x, *layer, activation or "none", [], None
-            )
+            out = torch.ops.mkldnn._convolution_pointwise(x, *layer, activation or "none", [], None)
+            # One channel has both layouts at once, and oneDNN then answers channels first.
+            return out.contiguous(memory_format=torch.channels_last)
         accumulate = torch.ops.mkldnn._convolution_pointwise_.binary
         return accumulate(add_to, x, *layer, "add", None, activation, [], None)
 
