@@ -6,6 +6,7 @@ import pytest
 import torch
 from robust_det import evaluate
 from robust_det.attacks import APGD, APDescent, Prices
+from torchvision.ops import nms
 
 import toy
 import zoo
@@ -104,7 +105,8 @@ def test_early_stop_saves_gradients_on_a_lost_image_and_keeps_each_result_its_ow
 def test_every_kind_of_model_loses_its_own_detections(make, build, tmp_path):
     detector, image = make(build()), zoo.photo()
     (found,) = detector.predict([image])
-    large = np.flatnonzero((found["boxes"][:, 2:] - found["boxes"][:, :2] > 4).all(1))[:4]
+    large = np.flatnonzero((found["boxes"][:, 2:] - found["boxes"][:, :2] > 4).all(1))
+    large = large[nms(*(torch.from_numpy(found[key][large]) for key in ("boxes", "scores")), 0.9)[:4].numpy()]
     data = [(image, {"boxes": found["boxes"][large], "labels": found["labels"][large]})]
     ours, noise = run(detector, data, tmp_path, ["ap-descent", "noise"], steps=4, eps="4/255")
     assert ours["metrics"]["AP"] < noise["metrics"]["AP"] and not ours["failed"]

@@ -256,7 +256,7 @@ def test_a_model_without_gradients_takes_attacks_that_need_none(run, make, attac
     assert detections(blind) == detections(sighted) and not warned(blind)
 
 
-@pytest.mark.parametrize("attack", ["apgd", "pgd", "auto:version=1", "spatial", "users_code:OneStep"])
+@pytest.mark.parametrize("attack", ["apgd", "pgd", "ap-descent", "spatial", "users_code:OneStep"])
 def test_a_model_without_gradients_refuses_the_others(run, make, tmp_path, attack):
     with pytest.raises(ValueError, match="needs the model's"):
         run(attack, make(mine.Oracle()), out=tmp_path / "run")
