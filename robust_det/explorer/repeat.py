@@ -39,7 +39,8 @@ class Recipe:
     @cached_property
     def folder(self) -> Path:
         """Named by what it holds, so that saving never replaces another result."""
-        truth = self.photo.truth and self.photo.truth.as_dict()
+        objects = {} if self.photo.truth is None else self.photo.truth.as_dict()
+        truth = [each.tolist() for each in objects.values()]  # an array's repr has options
         digest = hashlib.sha256(repr((self.settings, self.models.detector.about, truth)).encode())
         digest.update(self.photo.image.tobytes() + self.attacked.tobytes())
         stem = png_names([self.photo.name])[0].removesuffix(".png")[:40]

@@ -216,7 +216,8 @@ def test_an_attack_is_crafted_on_the_source_while_that_is_ticked(make, pair, she
     swapped = make("toy:adapter", classes=toy.CLASSES[::-1])  # so it aims at the wrong colour
     explorer = explore(make("toy:adapter"), pair, source=swapped)
     transferred = explorer.run("0.png", eps="4/255", objective="vanish")
-    transferred.save()
+    with np.printoptions(formatter={"float_kind": "{:11.5g}".format}):  # as Ultralytics sets, in one thread
+        transferred.save()
     assert_repeats(transferred, explorer, shell, device)
     put(explorer, explorer._controls.on_source, False)
     click(explorer, explorer._attack_button)
