@@ -196,7 +196,7 @@ class Attack(_Declared):
         image, mask = batch.images[index], batch.masks[index]
         outcome = result
         if not isinstance(outcome, Outcome):
-            outcome = Outcome(torch.as_tensor(result).detach().to(image))
+            outcome = Outcome(torch.as_tensor(result, device=image.device).detach().to(image))
             log.fill(outcome, index if len(batch.images) > 1 else None)
         if outcome.image.shape != image.shape or not outcome.image.isfinite().all():
             raise ValueError("the attack returned an image with NaN in it, or of another shape")

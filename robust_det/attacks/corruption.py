@@ -66,7 +66,8 @@ class Corruption(Batched, Attack):
         own = {"seed": seed} if self.name in _OWN_SEED else {}
         with seeded(seed), redirect_stdout(io.StringIO()):  # at some sizes it prints a remark
             pixels = _library()(pixels, self.severity, self.name, **own)
-        return (torch.tensor(pixels[:height, :width]).permute(2, 0, 1) / LEVELS).to(image)
+        levels = torch.tensor(pixels[:height, :width], device="cpu")
+        return (levels.permute(2, 0, 1) / LEVELS).to(image)
 
     def _check_params(self) -> None:
         super()._check_params()

@@ -77,7 +77,9 @@ class Batches:
             slot = position * group.size + group.rank
             with seeded(derive_seed(detector.seed, "augment", number, slot)):
                 image, objects = augmented(image, objects, self.recipe.flip, self.recipe.crop)
-                attacked += [position] * bool(torch.rand(()) >= self.recipe.clean_share)
+                attacked += [position] * bool(
+                    torch.rand((), device="cpu") >= self.recipe.clean_share
+                )
             images.append(image.to(detector.device, detector.dtype))
             targets.append(objects.to(detector.device, detector.dtype))
         seed = derive_seed(detector.seed, "attack", number, group.rank)

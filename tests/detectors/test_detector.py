@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from robust_det import attacks, evaluate, train_patch
+from robust_det import attacks, evaluate, train, train_patch
 from robust_det.core.registry import OBJECTIVES
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
@@ -33,12 +33,15 @@ def test_batches_hold_one_size_and_halve_when_memory_runs_out(make, detector):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("build", [zoo.small_faster_rcnn, zoo.small_retinanet])
-def test_half_precision_steps_and_full_precision_scores(build, precision, make):
+@pytest.mark.parametrize("tuned", [True, False])
+def test_half_precision_steps_and_full_precision_scores(build, precision, tuned, make):
     model, x, y = zoo.with_fixed_proposals(build()), zoo.photo()[None].numpy(), [zoo.target()]
     model.transform.min_size = (32,)  # most processors only emulate half precision
-    half, full = make(model, precision=precision), make(model)
+    half, full = make(model, precision=precision, tuned=tuned), make(model, tuned=tuned)
     ours, wanted = half.loss_gradient(x, y), full.loss_gradient(x, y)
-    assert 0.65 < np.mean(np.sign(ours) == np.sign(wanted)) < 1
+    assert np.mean(np.sign(ours) == np.sign(wanted)) > 0.65
+    if not tuned:  # the fast layers stay in float32 on a processor that would emulate
+        assert np.mean(np.sign(ours) == np.sign(wanted)) < 1
     assert np.array_equal(half.predict(x)[0]["scores"], full.predict(x)[0]["scores"])
 
 
@@ -104,8 +107,24 @@ def test_adapters_make_no_tensor_on_the_default_device(make, build):
 
 def test_runs_make_no_tensor_on_the_default_device(detector, squares, tmp_path):
     names = ["pgd:random_start=1", "apgd:restarts=2", "square:queries=3", "noise", "spatial", "color", "patch"]
+    names += ["ap-descent", "tog", "dag", "cwa", "afog", "min-eps:max_eps=2/255"]
     options = {"limit": 2, "progress": False}
     with OurDefaultIsMeta():
         patch = train_patch(detector, squares, epochs=1, out=tmp_path / "patch", **options)
         results = evaluate(detector, squares, attacks=names, patch=patch, steps=2, out=tmp_path / "run", **options)
-    assert [entry["failed"] for entry in results["attacks"]] == [[]] * 8
+    assert [entry["failed"] for entry in results["attacks"]] == [[]] * 14
+
+
+def test_transfer_makes_no_tensor_on_the_default_device(make, run):
+    source = make(zoo.small_retinanet())
+    with OurDefaultIsMeta():
+        results = run("transfer:steps=1", source=source, corruptions="fog:severity=1")
+    assert not results["attacks"][0]["failed"] and not results["corruptions"]["rows"][0]["failed"]
+
+
+@pytest.mark.parametrize("method", ["free", "pgd"])
+def test_training_makes_no_tensor_on_the_default_device(make, pair, tmp_path, method):
+    detector = make(zoo.small_retinanet())
+    with OurDefaultIsMeta():
+        weights = train(detector, pair, method=method, epochs=1, batch_size=2, val=pair, out=tmp_path, progress=False)
+    assert weights.exists()
