@@ -193,7 +193,8 @@ def found_objects(
     found: Instances[np.ndarray], truth: Instances[np.ndarray], threshold: float
 ) -> np.ndarray:
     """For each object, whether a detection of its class with at least that score is on it."""
-    return object_scores(found, truth) >= threshold
+    scores = object_scores(found, truth)
+    return (scores >= threshold) & (scores > -np.inf)
 
 
 def object_scores(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
