@@ -126,14 +126,19 @@ class _Sides:
         )
 
     def changes(self, headline: list[Change], rows: list[Change], words: dict[str, str]) -> Changes:
-        notes = []
+        notes, thresholds = [], (self.a.summary.threshold, self.b.summary.threshold)
+        if thresholds[0] != thresholds[1]:
+            notes.append(
+                "Recall and the images' counts are at each run's own threshold, "
+                f"{thresholds[0]:g} and {thresholds[1]:g}. Give --threshold to compare them at one."
+            )
         if len(rows) > _MANY_ROWS:
             notes.append("Among many rows, about one in twenty exceeds noise by chance.")
         return Changes(
             a=self.names[0],
             b=self.names[1],
             images=self.a.summary.images,
-            thresholds=(self.a.summary.threshold, self.b.summary.threshold),
+            thresholds=thresholds,
             verdict=[self._sentence(change, words) for change in headline],
             headline=headline,
             rows=rows,

@@ -134,3 +134,9 @@ def test_the_papers_table_has_the_best_in_bold(runs, shell):
     assert float(sturdy[2].strip("*")) < float(plain[2]) and sturdy[2].startswith("**")
     assert rf"\textbf{{{wanted[1]}}}" in comparison([runs.plain, runs.sturdy], "latex", "AP75")
     assert "Did you mean recall" in shell("report", runs.plain.path, "--metric=recal")[1]
+
+
+def test_recalls_at_two_thresholds_are_said_to_be(runs, shell):
+    low = runs("low", toy.Toy(), threshold=0.3)
+    assert "own threshold, 0.3 and 0.5" in " ".join(shell("compare", low.path, runs.plain.path)[1].split())
+    assert "own threshold" not in shell("compare", low.path, runs.plain.path, "--threshold=0.4")[1]
