@@ -53,15 +53,18 @@ def caveats(detector: Detector, dataset: Dataset) -> list[str]:
     return [*dataset.caveats, *[bound] * only_answers(detector)]
 
 
+def could_only_ask(notes: Sequence[str], source: object) -> bool:
+    """Of a stored run: whether its attacker had neither the model's gradients nor a source."""
+    return source is None and any(note.startswith(QUERY_ONLY) for note in notes)
+
+
 def note_queries(summary: Summary) -> None:
     """Say how often an attacker who could only ask did so."""
-    if summary.settings.source is None and any(n.startswith(QUERY_ONLY) for n in summary.notes):
-        for entry in summary.attacks:
-            # A suite also asks once for each member's result, to choose among them.
-            if queries := round(entry.queries / summary.images) + len(entry.members or ()):
-                entry.notes.append(
-                    f"the attacker could only ask, {counted(queries, 'time')} an image"
-                )
+    for entry in summary.attacks if could_only_ask(summary.notes, summary.settings.source) else ():
+        # A suite also asks once for each member's result, to choose among them.
+        entry.queries += len(entry.members or ()) * summary.images
+        if queries := round(entry.queries / summary.images):
+            entry.notes.append(f"the attacker could only ask, {counted(queries, 'time')} an image")
 
 
 def source_classes(

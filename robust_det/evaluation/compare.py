@@ -232,8 +232,7 @@ def _delta(a: Estimate, b: Estimate, rows: Sequence[Row]) -> Delta:
 
 
 def _check_comparable(a: Run, b: Run) -> None:
-    facts = ({"settings": run.summary.settings, "data": run.summary.data} for run in (a, b))
-    if unlike := mismatches(*map(msgspec.to_builtins, facts)):  # type: ignore[arg-type]
+    if unlike := mismatches(msgspec.to_builtins(a.summary), msgspec.to_builtins(b.summary)):
         raise ValueError(
             f"{a.path} and {b.path} cannot be compared, since they differ in their "
             f"{', '.join(unlike)}. Evaluate both on the same data, under the same threat model."

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from robust_det.evaluation.access import could_only_ask
 from robust_det.evaluation.summary import summarise
 from robust_det.evaluation.tally import Tally
 from robust_det.metrics.ap import average_precision
@@ -84,6 +85,8 @@ def mismatches(
         if ours[name] != theirs[name]:
             values = f" ({ours[name] or 'none'} and {theirs[name] or 'none'})"
             found.append(meaning if name.endswith("sha256") else meaning + values)
+    if _had_less_access(one, other) or _had_less_access(other, one):
+        found.append("attacker's knowledge (one model could only be asked)")
     return found[:1] if ours["images"] != theirs["images"] else found
 
 
@@ -94,6 +97,12 @@ def labels(paths: Sequence[Path]) -> list[str]:
         names = list(map(str, paths))
     is_repeated = len(set(names)) < len(names)
     return [f"{name} ({n})" if is_repeated else name for n, name in enumerate(names, 1)]
+
+
+def _had_less_access(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """A model that hides its gradients is not more robust for that."""
+    asked = one["attacks"] and could_only_ask(one.get("notes", ()), one["settings"]["source"])
+    return bool(asked) and any(entry["gradients"] for entry in other["attacks"])
 
 
 def _facts(results: Mapping[str, Any], also: Sequence[str]) -> dict[str, object]:

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from robust_det.core.files import write_json, write_text
 from robust_det.core.specs import counted, format_eps
+from robust_det.evaluation.access import could_only_ask
 from robust_det.evaluation.checks import INVALIDATING
 from robust_det.report import page, prose
 from robust_det.report.answer import percent
@@ -51,7 +52,7 @@ def tests(entrant: Entrant) -> Iterator[Test]:
         yield Test(entrant, verdict["title"], verdict["reasons"], verdict["value"])
     failed = (check for check in results["checks"] if check["passed"] is False)
     reasons = [check["message"] for check in failed if check["name"] in INVALIDATING]
-    yield Test(entrant, "every image must be scored, and every attack must work", reasons)
+    yield Test(entrant, "no image may fail, and every attack must work", reasons)
 
 
 def publish(title: str, entrants: Sequence[Entrant], out: Path) -> tuple[str, list[Test]]:
@@ -113,11 +114,13 @@ def _board(data: str, entrants: Sequence[Entrant], out: Path) -> Stored:
 
 def _standing(entrant: Entrant) -> Standing:
     results, figures = entrant.results, dict[str, float | None]()
-    worst = worst_attacks(results)[::-1]
-    for entry in worst:
-        figures[f"mAP at {format_eps(entry['eps'], entry['norm'])}"] = entry["metrics"]["AP"]
+    # Another threat model, and so other columns.
+    asked = ", only asked" * could_only_ask(results["notes"], results["settings"]["source"])
+    for entry in worst_attacks(results)[::-1]:
+        budget = format_eps(entry["eps"], entry["norm"])
+        figures[f"mAP at {budget}{asked}"] = entry["metrics"]["AP"]
     others = [each for each in budgeted(results) if not each["eps"]]
-    figures |= {f"mAP under {each['spec']}": each["metrics"]["AP"] for each in others}
+    figures |= {f"mAP under {each['spec']}{asked}": each["metrics"]["AP"] for each in others}
     if (rows := corruption_rows(results)) and results["corruptions"]["mPC"] is not None:
         figures |= {name: results["corruptions"][name] for name in ("mPC", "rPC")}
     elif rows:
@@ -185,6 +188,9 @@ def _junit(title: str, every: Sequence[Test]) -> str:
             if test.reasons:
                 failure = ElementTree.SubElement(case, "failure", message=test.reasons[0])
                 failure.text = "\n".join(test.reasons)
+        results = own[0].entrant.results
+        caveats = [prose.threat_model(results), *prose.notes(results), *prose.warnings(results)]
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(caveats)
     ElementTree.indent(root)
     text = _NOT_IN_XML.sub(" ", ElementTree.tostring(root, "unicode"))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'

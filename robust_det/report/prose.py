@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from robust_det.core.specs import counted, format_eps
-from robust_det.evaluation.access import QUERY_ONLY
+from robust_det.evaluation.access import could_only_ask
 from robust_det.metrics.matching import FATES
 from robust_det.report.entries import Stored, corruption_rows, named_entries, title
 
@@ -114,7 +114,7 @@ def threat_model(results: Stored) -> str:
         amounts = " or ".join(format_eps(eps, settings["norm"]) for eps in budgets)
         powers.add(f"change each {image} by up to {amounts} in the L-{settings['norm']} norm")
     knows = f"only {settings['source']['model']}" if settings["source"] else "the model"
-    if not settings["source"] and any(n.startswith(QUERY_ONLY) for n in results.get("notes", ())):
+    if could_only_ask(results.get("notes", ()), settings["source"]):
         knows = "only the model's answers"
     return (
         f"{sentence}: the attacker knows {knows} and may {', or '.join(sorted(powers))}.{besides}"

@@ -45,6 +45,7 @@ def test_auto_runs_its_black_box_members_and_says_how_often_it_asked(ask, run):
     assert [each["name"] for each in results["attacks"][0]["members"]] == ["square", "noise"]
     text = " ".join(str(results).split())
     assert f"could only ask, {(len(calls) - 2 * clean) // 2} times an image" in text
+    assert results["attacks"][0]["queries"] == len(calls) - 2 * clean
     assert "knows only the model's answers" in text
 
 
@@ -120,3 +121,10 @@ def test_the_command_line_takes_a_function(shell, pair, tmp_path):
     assert "--classes" in shell(*flags)[1]
     status, printed = shell(*flags, "--classes=red,green")
     assert status == 0 and "The model gives no gradients" in printed
+
+
+def test_hiding_the_gradients_is_no_gain_in_a_comparison(ask, run):
+    asked = run("square:queries=3", ask())
+    with pytest.raises(ValueError, match="could only be asked"):
+        run(["square:queries=3", "apgd"]).compare(asked)
+    assert run("square:queries=3").compare(asked)["headline"][0]["difference"] == 0
