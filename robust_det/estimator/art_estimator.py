@@ -125,6 +125,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             "weights": weights and str(weights),
             "min_size": min_size,
             "max_size": max_size,
+            **given,
             "is_named": is_named,  # so the other entries build it again
         }
         batching = Batching(batch_size or (defaults.GPU_BATCH_SIZE if device.type == "cuda" else 1))

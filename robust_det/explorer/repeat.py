@@ -24,6 +24,7 @@ from robust_det.report.marks import Names
 Flags = dict[str, object]
 _USUAL = {"weights": "DEFAULT", "seed": 0, "precision": "fp32", "draws": defaults.DRAWS}
 _OWN = ("model", "weights", "classes")  # on the command line, a source shares the other flags
+_MAINS = {"prompt", "onnx_input", "onnx_output"}  # but for these, which it cannot be given
 _IN_PYTHON = {"defense": "preprocessing_defences"}
 _NO_FLAGS = ("is_named", "objective", "preprocessing", "defenses")
 
@@ -73,7 +74,7 @@ class Recipe:
         flags, source = self._flags["detector"], self._flags.get("source", {})
         if flags is None or source is None or "__main__:" in repr((self.settings, self._flags)):
             return None
-        if source and _shared_by_models(source) != _shared_by_models(flags):
+        if source and (_shared_by_models(source) != _shared_by_models(flags) or _MAINS & {*source}):
             return None
         flags = flags | {f"source_{name}": source[name] for name in _OWN if name in source}
         flags |= {"data": self._data, "attack": self.settings.attack, **self._shared}
@@ -152,7 +153,7 @@ def _named(detector: Detector, defense: str | None) -> Flags | None:
 
 
 def _shared_by_models(flags: Flags) -> Flags:
-    return {name: value for name, value in flags.items() if name not in (*_OWN, "defense")}
+    return {name: flags[name] for name in flags.keys() - {*_OWN, *_MAINS, "defense"}}
 
 
 def _keywords(options: Flags) -> list[str]:
