@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -75,8 +76,9 @@ def load_adapter(
     if idle := own.keys() - getattr(adapter, "takes", ()):
         raise ValueError(f"this kind of model takes no --{min(idle).replace('_', '-')}; drop it")
     if names := classes or stored_names:
-        adapter = copy.copy(adapter)
+        known, adapter = stored_names or adapter.classes, copy.copy(adapter)
         adapter.classes = names_by_label(names, adapter)
+        _warn_of_moved(known or (), adapter.classes)
     return adapter
 
 
@@ -107,6 +109,19 @@ def names_by_label(names: Names, adapter: Adapter) -> list[str | None]:
     )
 
 
+def _warn_of_moved(known: Names, given: Names) -> None:
+    """Other names may be synonyms, but a known name on another label is likely a slip."""
+    for label, (old, new) in enumerate(zip(known, given, strict=False)):
+        if len(known) == len(given) and new and new != old and new in known:
+            warnings.warn(
+                f"the classes that were given call label {label} {new!r}, but the model calls it "
+                f"{old!r} and has {new!r} as label {known.index(new)}. Drop --classes, unless the "
+                "model's own names are wrong.",
+                stacklevel=4,
+            )
+            return
+
+
 def _is_background(name: str | None) -> bool:
     return name is None or str(name).strip("_").lower() in ("background", "bg", "n/a")
 
@@ -119,7 +134,7 @@ def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
     shaped_by_file = any(
         name in each.names for each in _families() if each.library == "torchvision"
     )
-    if is_safetensors(weights) and not shaped_by_file:
+    if is_safetensors(weights) and not shaped_by_file and not name.lower().endswith(".onnx"):
         start, names = _load(name, None if name.endswith(".yaml") else "DEFAULT")
         filled, stored = fill(Path(str(weights)).expanduser(), partial(_adapt, start, None, None))
         return filled, stored or names

@@ -7,7 +7,7 @@ import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from robust_det import RobustDetector
+from robust_det import RobustDetector, explore
 from torch import nn
 
 import zoo
@@ -202,3 +202,14 @@ def test_a_run_knows_the_weights_beside_the_file(make, run, tmp_path):
         assert "0-1,stretch at 40x40" in str(run("noise", detector(0.5), out=tmp_path / "run"))
     with pytest.raises(ValueError, match="weights"):
         run("noise", detector(0.50001), out=tmp_path / "run")
+
+
+def test_it_takes_no_other_weights(tmp_path):
+    with pytest.raises(ValueError, match="brings its own weights"):
+        RobustDetector(tmp_path / "a.onnx", weights="weights.safetensors")
+
+
+def test_the_explorers_recipe_keeps_the_reading(make, pair, tmp_path):
+    file = constant_graph(tmp_path / "a.onnx", [[[4, 12, 20, 28, 0.9, 1]]])
+    recipe = explore(make(file, **TOLD | {"classes": [None, "red"]}), pair).run("0.png", "noise").recipe
+    assert "--onnx-input 0-1,stretch" in recipe.command and "onnx_output=" in recipe.python
