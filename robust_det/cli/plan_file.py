@@ -144,7 +144,7 @@ class PlanFile:
 
     def _flag(self, place: Place, key: str, given: object) -> Iterator[Word]:
         flag = self._flags[key]
-        if key == "classes" and isinstance(given, list):
+        if key in ("classes", "source_classes") and isinstance(given, list):
             given = ",".join(map(str, given))
         if key == "label_map" and isinstance(given, dict):
             given = ",".join(f"{theirs}={ours}" for theirs, ours in given.items())

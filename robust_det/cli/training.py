@@ -65,10 +65,12 @@ def train(flags: commands.Flags, command: str) -> int:
     from robust_det.data.discover import load_dataset, split_of
 
     flags.setdefault("split", split_of(flags["data"], "train", flags.get("data_format")))
+    skips, defenses = "skip_unreadable" in flags, flags.get("defense", ())
     data = commands._dataset(flags)
     if path := flags.pop("val", None):
         images, limit = flags.pop("val_images", None), flags.pop("val_limit", None)
-        flags["val"] = load_dataset(path, images, limit, split=split_of(path, "val"))
+        split = split_of(path, "val")
+        flags["val"] = load_dataset(path, images, limit, split=split, skip_unreadable=skips)
     model, own = flags["model"], commands._taken(flags, "batch_size", "precision")
     detector = commands._detector(flags, commands._detector_options(flags))
 
@@ -78,8 +80,6 @@ def train(flags: commands.Flags, command: str) -> int:
     if os.environ.get("RANK", "0") == "0":
         print(f"Saved {weights}. Curves: {weights.with_name('training.html')}")
         print("Score it on other images with:")
-        print(
-            shlex.join(["robust-det", "evaluate", "--model", model, "--weights", str(weights)]),
-            "...",
-        )
+        words = ["robust-det", "evaluate", "--model", model, "--weights", str(weights)]
+        print(shlex.join([*words, *(f"--defense={each}" for each in defenses)]), "...")
     return 0

@@ -18,6 +18,8 @@ def judge(gate: Gate, summary: Summary) -> Verdict:
     title = gate.title(summary.settings.norm)
     if gate.metric in ("recall", "precision"):
         title += f", at score {summary.threshold:g}"
+    if not (gate.under or gate.eps) and any(entry.traits.minimal for entry in summary.attacks):
+        title += ", but for a search of eps, which no gate judges"
     values = sorted(_values(gate, summary), key=lambda pair: pair[1] or 0)
     reasons = [
         f"{row} has no {gate.figure}"

@@ -42,6 +42,7 @@ under = "clean"
 class = "red"
 models = ["toy"]
 """
+ASKED = "import toy\n\ndef predict(image):\n    return toy.adapter().detect([image])[0].as_dict()\n"
 MODELS = "import toy\n\ndef dim():\n    return toy.Toy(lambda images: images * 0.3)\n"
 
 
@@ -142,3 +143,19 @@ def test_the_guides_plan_is_sound(tmp_path):
     guide = (Path(__file__).parents[2] / "docs" / "release.md").read_text()
     (tmp_path / "plan.toml").write_text(re.search(r"```toml\n(.*?)```", guide, re.DOTALL)[1])
     assert any(run.gates for run in PlanFile(tmp_path / "plan.toml").runs)
+
+
+def test_a_model_that_is_only_asked_has_its_own_columns(plan, shell):
+    path = Path(plan('  "apgd",\n', ""))
+    path.with_name("asked_model.py").write_text(ASKED)
+    asked = 'model = "asked_model:predict"\nclasses = ["red", "green"]'
+    path.write_text(path.read_text().replace('model = "planned_models:dim"', asked))
+    assert shell("run", path, "--out=out")[0] == 0
+    page = Path("out/index.html").read_text()
+    assert "mAP at 1/255, only asked<" in page and "mAP at 1/255<" in page
+    assert "only the model's answers" in ElementTree.parse("out/junit.xml").findtext(".//system-out")
+
+
+def test_a_sources_classes_may_be_a_list(plan):
+    source = 'steps = 2\nsource_model = "toy:adapter"\nsource_classes = ["red", "green"]'
+    assert "--source-classes=red,green" in map(str, PlanFile(Path(plan("steps = 2", source))).runs[0].words)

@@ -52,3 +52,8 @@ def test_an_image_that_a_list_names_may_be_missing(damaged):
     with pytest.raises(ValueError, match="--skip-unreadable"):
         load_dataset(damaged.parent)
     assert "1 of 2 images: 2.png" in load_dataset(damaged.parent, skip_unreadable=True).caveats[0]
+
+
+def test_training_skips_them_in_its_validation_too(damaged, shell, tmp_path):
+    words = "train", "--model=toy:adapter", "--data", damaged, "--val", damaged, "--epochs=1", "--out", tmp_path / "out"
+    assert shell(*words, "--skip-unreadable")[0] == 0
