@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import image_generator
-from robust_det.core.registry import OBJECTIVES
 from robust_det.core.specs import LEVELS
 from robust_det.detectors.detector import Detector
 from robust_det.objectives.terms import MATCH, around
@@ -21,8 +20,8 @@ _UNDERESTIMATE = 20
 
 
 def checked_objective(detector: Detector) -> Detector:
-    """Our objectives hold some weights constant in the gradient, so an exact one stands in."""
-    is_ours = OBJECTIVES.name_of(type(detector.objective)) is not None
+    """Ours hold their choice of candidates constant in the gradient, so an exact one stands in."""
+    is_ours = getattr(detector.objective, "__module__", "").startswith("robust_det.")
     return replace(detector, objective=missed_objects) if is_ours else detector
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from robust_det import RobustDetector, evaluate
+from robust_det import Candidates, RobustDetector, evaluate
 
 import toy
 
@@ -56,3 +56,14 @@ def test_the_class_and_box_losses_reach_only_what_they_name(make):
     red, green, blue = make(objective="class-loss").loss_gradient(x, y)[0]
     np.testing.assert_allclose(blue, -(red + green), atol=1e-5)
     assert red.any() or green.any()
+
+
+def test_candidates_that_enter_dags_sum_are_not_taken_for_masking(run, make):
+    """Its candidates score about the least that counts, so a step changes what is summed."""
+
+    class Faint(toy.Toy):
+        def candidates(self, images):
+            found = super().candidates(images)
+            return [Candidates(each.boxes, each.logits / 50 - 2.15 + each.logits.new_tensor([0, -9])) for each in found]
+
+    assert "masked gradients" not in run("dag", make(Faint()))["attacks"][0]["faults"]
