@@ -179,7 +179,7 @@ class ArtClass(Attack):
             arguments["batch_size"] = count  # ART's momentum breaks when a batch is split
         return arguments
 
-    def _build(self, estimator: RobustDetector, count: int, **changes: object) -> Any:
+    def _build(self, estimator: RobustDetector, count: int, **changes: object) -> EvasionAttack:
         name = self.kind.__name__
         arguments = check_options(self.kind, self._arguments(estimator, count), name, given=1)
         if arguments.get("targeted"):
@@ -192,7 +192,7 @@ class ArtClass(Attack):
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} refuses these options: {error}") from None
 
-    def _generate(self, attack: Any, images: Tensor, y: np.ndarray) -> Tensor:
+    def _generate(self, attack: EvasionAttack, images: Tensor, y: np.ndarray) -> Tensor:
         x = images.cpu().numpy().astype(np.float32)
         return images.new_tensor(np.asarray(_generate(attack, x, y, self.scale)))
 
@@ -254,7 +254,7 @@ class ArtInstance(Attack):
             raise ValueError("a targeted attack would move towards the true labels; drop targeted")
 
 
-def _generate(attack: Any, x: np.ndarray, y: np.ndarray, scale: float) -> np.ndarray:
+def _generate(attack: EvasionAttack, x: np.ndarray, y: np.ndarray, scale: float) -> np.ndarray:
     if not hasattr(attack, "apply_patch"):
         return attack.generate(x=x, y=y)
     if isinstance(attack, evasion.RobustDPatch):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ from robust_det.detectors.heads import Relabelling, relabel_transformer
 from robust_det.detectors.stages import transformers_stages
 from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import constant, luma, normalize, resize, scale_boxes
+
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, PreTrainedModel
 
 _RESAMPLING = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 
@@ -69,7 +72,7 @@ class HuggingFaceAdapter(Family):
             raise ValueError(f"{name} brings its own weights; drop --weights, or give .safetensors")
         return load(name), None
 
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: "PreTrainedModel", options: Options) -> None:
         names = [model.config.id2label.get(label) for label in range(model.config.num_labels)]
         unnamed = all(re.fullmatch(r"LABEL_\d+", str(name)) for name in names)
         classes = [None if name == "N/A" else name for name in names]
@@ -270,7 +273,7 @@ def _check_keys(name: str, report: dict) -> None:
         warnings.warn(f"{message}; check that the config is the checkpoint's own", stacklevel=2)
 
 
-def _processor_of(model: Any) -> object:
+def _processor_of(model: "PreTrainedModel") -> object:
     import transformers
 
     if model.name_or_path:
@@ -289,7 +292,7 @@ def _processor_of(model: Any) -> object:
     return getattr(transformers, f"{family}ImageProcessor")()
 
 
-def _canvas_of(processor: Any) -> dict[str, int]:
+def _canvas_of(processor: "BaseImageProcessor") -> dict[str, int]:
     return _sides(getattr(processor, "pad_size", None)) if processor.do_pad else {}
 
 
@@ -297,7 +300,7 @@ def _sides(size: dict | None) -> dict[str, int]:
     return {name: side for name, side in dict(size or {}).items() if side}
 
 
-def _with_sizes(processor: Any, options: Options) -> Any:
+def _with_sizes(processor: "BaseImageProcessor", options: Options) -> "BaseImageProcessor":
     processor = copy.deepcopy(processor)
     min_size, max_size = options.min_size, options.max_size
     if not (min_size or max_size):

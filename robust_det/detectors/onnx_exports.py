@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from robust_det.data.text import read_json
 from robust_det.detectors.family import Names
 from robust_det.detectors.onnx_input import UNITS, Input
 from robust_det.detectors.onnx_output import Output
+
+if TYPE_CHECKING:
+    from onnx import GraphProto, ModelProto, ValueInfoProto
 
 # These move or select values, and leave them as they are.
 _NEUTRAL = ("Identity", "Cast", "Split", "Squeeze", "Unsqueeze", "Gather", "Slice", "Reshape")
@@ -28,7 +31,7 @@ class Export:
     notes: tuple[str, ...] = ()
 
 
-def recognise(model: Any, file: Path) -> Export:
+def recognise(model: "ModelProto", file: Path) -> Export:
     """`model` is the file's `ModelProto`. Whatever it does not show stays unknown."""
     metadata = {each.key: each.value for each in model.metadata_props}
     if metadata.get("author") == "Ultralytics":
@@ -38,7 +41,7 @@ def recognise(model: Any, file: Path) -> Export:
     return _torchvision(model.graph)
 
 
-def _shape(value: Any) -> list[int]:
+def _shape(value: "ValueInfoProto") -> list[int]:
     """0 where it is not fixed."""
     return [each.dim_value for each in value.type.tensor_type.shape.dim]
 
@@ -101,7 +104,7 @@ def _processor(config: dict[str, Any]) -> Input:
     return known
 
 
-def _torchvision(graph: Any) -> Export:
+def _torchvision(graph: "GraphProto") -> Export:
     """Its detectors normalise, resize and suppress inside the graph."""
     operators = {node.op_type for node in graph.node}
     outputs = [(len(_shape(each)), each.type.tensor_type.elem_type) for each in graph.output]
@@ -116,7 +119,7 @@ def _torchvision(graph: Any) -> Export:
     return Export(Input(*UNITS["0-1"], "as-is"), output)
 
 
-def _subtracted_first(graph: Any) -> Iterator[np.ndarray]:
+def _subtracted_first(graph: "GraphProto") -> Iterator[np.ndarray]:
     """Constants that are taken from the input before anything else changes its values."""
     from onnx.numpy_helper import to_array
 

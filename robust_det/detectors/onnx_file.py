@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ from robust_det.detectors.onnx_output import HEADS, Output
 from robust_det.detectors.query_only import QueryOnly
 from robust_det.detectors.transform import luma, scale_boxes
 from robust_det.detectors.yolo import MAX_DETECTIONS, NMS_IOU, SCORE_THRESHOLD
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 _TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8}
 _WRAP = "wrap it in RobustDetector.from_function"
@@ -205,7 +208,7 @@ def _read(path: Path) -> OnnxFile:
     return OnnxFile(graph, export, hashlib.sha256(digests.encode()).digest())
 
 
-def _session(path: Path) -> Any:
+def _session(path: Path) -> "InferenceSession":
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,9 @@ from robust_det.detectors.frozen import FrozenCopies
 from robust_det.detectors.huggingface import HuggingFaceAdapter, KeepAttached, load
 from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import normalize, resize, scale_boxes
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _BEST = 100  # boxes of an image, as COCO counts them
 
@@ -53,7 +56,7 @@ class OpenVocabulary(HuggingFaceAdapter):
     def adapts(cls, model: object) -> bool:
         return getattr(getattr(model, "config", None), "model_type", None) == cls.model_type
 
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: "PreTrainedModel", options: Options) -> None:
         both = options.processor or _processor_of(model)
         if not hasattr(both, "tokenizer"):
             raise ValueError("this model needs a tokenizer too; pass it with its AutoProcessor")
@@ -109,7 +112,7 @@ class OpenVocabulary(HuggingFaceAdapter):
     def _text(self, device: torch.device) -> dict[str, Tensor]:
         return {name: tensor.to(device) for name, tensor in self._cached_text.items()}
 
-    def _encode(self, model: Any, prompts: list[str]) -> dict[str, Tensor]:
+    def _encode(self, model: "PreTrainedModel", prompts: list[str]) -> dict[str, Tensor]:
         raise NotImplementedError
 
     def _outputs(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -122,13 +125,13 @@ class OwlAdapter(OpenVocabulary):
     model_type, usual_prompt = "owlvit", "a photo of a {}"
     names: tuple[str, ...] = ("google/owlvit-base-patch32",)
 
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: "PreTrainedModel", options: Options) -> None:
         if options.min_size or options.max_size:
             option = "min_size" if options.min_size else "max_size"
             warn_ignored(option, "OWL's input has one size (--source-min-size sizes a source)")
         super().__init__(model, options._replace(min_size=None, max_size=None))
 
-    def _encode(self, model: Any, prompts: list[str]) -> dict[str, Tensor]:
+    def _encode(self, model: "PreTrainedModel", prompts: list[str]) -> dict[str, Tensor]:
         most, tokenize = model.config.text_config.max_position_embeddings, self._cached_tokenizer
         for prompt in prompts:
             if len(tokenize(prompt, verbose=False)["input_ids"]) > most:
@@ -190,7 +193,7 @@ class GroundingDinoAdapter(OpenVocabulary):
     model_type, usual_prompt = "grounding-dino", "{}"
     names = ("IDEA-Research/grounding-dino-tiny",)
 
-    def _encode(self, model: Any, prompts: list[str]) -> dict[str, Tensor]:
+    def _encode(self, model: "PreTrainedModel", prompts: list[str]) -> dict[str, Tensor]:
         from transformers.models.grounding_dino import modeling_grounding_dino as library
 
         tokenize, most = self._cached_tokenizer, model.config.max_text_len
@@ -249,7 +252,7 @@ def _best(boxes: Tensor, logits: Tensor) -> Sequence[Tensor]:
     return boxes[order], labels[order], best[order].sigmoid()
 
 
-def _processor_of(model: Any) -> object:
+def _processor_of(model: "PreTrainedModel") -> object:
     from transformers import AutoProcessor
 
     if not model.name_or_path:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchvision.models.detection.image_list import ImageList
-from torchvision.models.detection.rpn import concat_box_prediction_layers
+from torchvision.models.detection.rpn import RegionProposalNetwork, concat_box_prediction_layers
 from torchvision.ops import MultiScaleRoIAlign, poolers, roi_align
 
 from robust_det.core.padded import stack, take
@@ -22,7 +22,7 @@ _LEAST_SIDE = 4  # pixels; the bins of a smaller region all read one cell
 class FirstStage:
     """What the proposal network says of each anchor, as (images, anchors, ...)."""
 
-    rpn: Any
+    rpn: RegionProposalNetwork
     anchors: Tensor
     objectness: Tensor
     deltas: Tensor
@@ -31,7 +31,7 @@ class FirstStage:
 
     @classmethod
     def run(
-        cls, rpn: Any, batch: ImageList, features: dict[str, Tensor], cached: bool
+        cls, rpn: RegionProposalNetwork, batch: ImageList, features: dict[str, Tensor], cached: bool
     ) -> "FirstStage":
         maps = list(features.values())
         objectness, deltas = rpn.head(maps)

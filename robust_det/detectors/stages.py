@@ -1,9 +1,12 @@
 """The maps of a backbone's stages, which are what `transfer` distorts."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _STAGES = 4  # as in a ResNet
 
@@ -21,7 +24,9 @@ def token_maps(states: Sequence[Tensor], pixels: Tensor, patch: int) -> list[Ten
     return [each.mT.unflatten(2, (rows, columns)) for each in patches]
 
 
-def transformers_stages(model: Any, inputs: Mapping[str, Tensor]) -> list[list[Tensor]]:
+def transformers_stages(
+    model: "PreTrainedModel", inputs: Mapping[str, Tensor]
+) -> list[list[Tensor]]:
     pixels, base = inputs["pixel_values"], model.base_model
     if hasattr(base, "backbone"):
         encoder = getattr(base.backbone, "conv_encoder", base.backbone)

@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
+from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.ops import MultiScaleRoIAlign
 
 from robust_det.core.candidates import NEVER, Candidates, softmax_odds
@@ -121,7 +121,7 @@ class TwoStageAdapter(TorchvisionAdapter):
             boxes, logits, each, partial(self._detections, boxes, logits, resized)
         )
 
-    def _rpn(self, training: bool) -> Any:
+    def _rpn(self, training: bool) -> RegionProposalNetwork:
         rpn = copy.copy(self.model.rpn)
         rpn.training = training  # picks the number of proposals; the layers keep their mode
         return rpn

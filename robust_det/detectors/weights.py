@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchvision.models import WeightsEnum, get_model, get_model_weights, mobilenet_v3_large
-from torchvision.models.detection import fcos, mask_rcnn, ssd, ssdlite
+from torchvision.models.detection import FCOS, RetinaNet, fcos, mask_rcnn, ssd, ssdlite
+from torchvision.models.detection.ssd import SSD
 from torchvision.ops import FrozenBatchNorm2d
 
 from robust_det.core.download import download
@@ -166,7 +167,7 @@ def _head_sizes(state: State, name: str) -> dict[str, int]:
     return sizes
 
 
-def _tower_head(model: Any, head: nn.Module, state: State) -> nn.Module:
+def _tower_head(model: RetinaNet | FCOS, head: nn.Module, state: State) -> nn.Module:
     """A head of RetinaNet or FCOS, with the checkpoint's kind of norm layer, or with none."""
     sizes = [model.backbone.out_channels, model.anchor_generator.num_anchors_per_location()[0]]
     sizes += [head.num_classes] if hasattr(head, "num_classes") else []
@@ -183,7 +184,7 @@ def _tower_head(model: Any, head: nn.Module, state: State) -> nn.Module:
     return type(head)(*sizes, norm_layer=norm)
 
 
-def _ssd_head(model: Any, head: nn.Module, state: State) -> nn.Module:
+def _ssd_head(model: SSD, head: nn.Module, state: State) -> nn.Module:
     """A head of SSD's plain kind or SSDlite's separable kind, whichever the checkpoint holds."""
     anchors = model.anchor_generator.num_anchors_per_location()
     plain = "module_list.0.weight" in state

@@ -17,6 +17,7 @@ from robust_det.runs.folder import RunFolder
 from robust_det.runs.results import Figures, Summary
 from robust_det.runs.schema import CLEAN, Job
 
+Stored = Mapping[str, Any]  # a results.json
 EFFORT_SETTINGS = ("steps", "objective", "attack_losses")
 # Runs may differ in their model and defense: that is what a comparison is for.
 _SHARED = {
@@ -75,9 +76,7 @@ def read_run(path: Path, threshold: float | None = None) -> Run:
     return Run(path, summary, rows, [image.name for image in truth.images], class_ids)
 
 
-def mismatches(
-    one: Mapping[str, Any], other: Mapping[str, Any], also: Sequence[str] = ()
-) -> list[str]:
+def mismatches(one: Stored, other: Stored, also: Sequence[str] = ()) -> list[str]:
     """What two runs' results.json must share for their figures to be set side by side, and do not."""
     ours, theirs = _facts(one, also), _facts(other, also)
     found = []
@@ -99,13 +98,13 @@ def labels(paths: Sequence[Path]) -> list[str]:
     return [f"{name} ({n})" if is_repeated else name for n, name in enumerate(names, 1)]
 
 
-def _had_less_access(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+def _had_less_access(one: Stored, other: Stored) -> bool:
     """A model that hides its gradients is not more robust for that."""
     asked = one["attacks"] and could_only_ask(one.get("notes", ()), one["settings"]["source"])
     return bool(asked) and any(entry["gradients"] for entry in other["attacks"])
 
 
-def _facts(results: Mapping[str, Any], also: Sequence[str]) -> dict[str, object]:
+def _facts(results: Stored, also: Sequence[str]) -> dict[str, object]:
     settings = results["settings"]
     facts = {name: settings[name] for name in (*_SHARED, *also)}
     source = settings["source"]
