@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from robust_det.cli import commands, training
 from robust_det.cli.arguments import parser
-from robust_det.core.messages import shown
+from robust_det.core.messages import MENDABLE, shown
 
 logger = logging.getLogger(__name__)
 _BAD_INPUT, _INTERRUPTED = 2, 130
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         logger.error("\nInterrupted. %s", resume)
         return _INTERRUPTED
-    except (ValueError, OSError, ImportError) as error:
+    except MENDABLE as error:
         if os.environ.get("ROBUST_DET_TRACEBACK"):
             raise
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

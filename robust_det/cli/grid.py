@@ -13,6 +13,7 @@ from robust_det.cli.arguments import parser
 from robust_det.cli.plan_file import PlanFile, PlannedRun
 from robust_det.cli.plan_source import Place
 from robust_det.core.files import write_text
+from robust_det.core.messages import MENDABLE
 from robust_det.core.specs import counted
 from robust_det.evaluation.launch import Launch
 from robust_det.report.cells import Cells
@@ -24,7 +25,6 @@ from robust_det.runs.folder import RunFolder, file_name
 
 logger = logging.getLogger(__name__)
 _COPY = "plan.used.toml"  # which also marks the folder as a plan's
-_BAD_INPUT = (ValueError, OSError, ImportError)
 
 
 class Ahead(NamedTuple):
@@ -94,7 +94,7 @@ class Grid:
             self._evaluate(run, _on_checked=stop)
         except _Checked as checked:
             return checked.ahead
-        except _BAD_INPUT as error:
+        except MENDABLE as error:
             return error
         finally:
             logging.disable(before)

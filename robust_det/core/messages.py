@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+MENDABLE = (ValueError, OSError, ImportError)  # their messages are written for the user
+
 
 @contextmanager
 def shown(always: bool = False) -> Iterator[None]:

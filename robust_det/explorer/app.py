@@ -11,6 +11,7 @@ from functools import partial
 import ipywidgets as widgets
 
 from robust_det.core import defaults
+from robust_det.core.messages import MENDABLE
 from robust_det.explorer.controls import Controls, row, text
 from robust_det.explorer.photos import Album
 from robust_det.explorer.settings import SHARED, Models, Settings, spec_of
@@ -20,7 +21,6 @@ from robust_det.explorer.upload import Upload
 from robust_det.explorer.viewer import Preview, Viewer
 
 _DOUBLE_CLICK = 0.6  # seconds
-_MENDABLE = (ValueError, OSError, ImportError)
 
 
 class Explorer:
@@ -131,7 +131,7 @@ class Explorer:
         except Stopped:
             pass
         except Exception as error:
-            kind = "" if isinstance(error, _MENDABLE) else f"{type(error).__name__}: "
+            kind = "" if isinstance(error, MENDABLE) else f"{type(error).__name__}: "
             self._complain(f"{kind}{error}")
 
     def _check_attack(self) -> None:
