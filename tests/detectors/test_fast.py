@@ -1,11 +1,12 @@
 """The fast layers against the stock ones."""
 
 import copy
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
-from robust_det.detectors.fast import buffers, hardware, has_native_bf16, kernels, speed_up
+from robust_det.detectors.fast import buffers, hardware, has_native_bf16, kernels, speed_up, winograd
 from torch import nn
 from torchvision.models import resnet
 from torchvision.models.detection.rpn import RPNHead
@@ -20,15 +21,15 @@ def small_limits(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(buffers, "_STRIP", 4096)
     monkeypatch.setattr(buffers, "_HUGE_BYTES", 40_000)
-    monkeypatch.setattr(kernels, "_WINOGRAD_STRIP", 8000)
-    monkeypatch.setattr(kernels, "_WINOGRAD_PIXELS", 400)
-    monkeypatch.setattr(kernels, "_WINOGRAD_CHANNELS", 16)
+    monkeypatch.setattr(winograd, "_STRIP", 8000)
+    monkeypatch.setattr(winograd, "_LEAST_WORK", 100_000)
+    monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 16)
 
 
-@pytest.fixture(params=["everything", "has_winograd", "has_onednn"])
+@pytest.fixture(params=["this one", "without oneDNN"])
 def platform(request, monkeypatch):
-    if request.param != "everything":
-        monkeypatch.setattr(hardware, request.param, lambda: False)
+    if request.param == "without oneDNN":
+        monkeypatch.setattr(hardware, "has_onednn", lambda: False)
 
 
 def both(stock, device, dtype=None):
@@ -78,6 +79,20 @@ def test_convolution_at_changing_shapes(geometry, share, platform, device):
     assert not holds_stock_convs(fast)
     for count, *size in [(2, 23, 30), (1, 8, 5), (1, 1, 1)]:
         assert_same_function(fast.head, stock.head, [maps(device, count, 16, *size)], share)
+
+
+@pytest.mark.skipif(not hardware.has_onednn(), reason="it needs oneDNN")
+@pytest.mark.parametrize("strip", [1, 2000, 10**6])
+def test_winograd_at_every_edge_of_a_tile_and_a_strip(strip, monkeypatch):
+    monkeypatch.setattr(winograd, "_STRIP", strip)
+    weight, bias = torch.randn(7, 5, 3, 3), torch.randn(7)
+    for height, width in product([*range(1, 14), 17, 21, 37], [1, 4, 5, 10, 15]):
+        x, residual = (torch.randn(2, height, width, n).permute(0, 3, 1, 2) for n in (5, 7))
+        wanted = nn.functional.conv2d(x.double(), weight.double(), bias.double(), padding=1)
+        ours = winograd.convolve(x, weight, bias, None)
+        assert (ours - wanted).abs().max() < 2e-5 * wanted.abs().max()
+        assert torch.equal(ours[1:], winograd.convolve(x[1:], weight, bias, None))
+        assert torch.equal(ours + residual, winograd.convolve(x, weight, bias, residual))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

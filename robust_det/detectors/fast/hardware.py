@@ -24,7 +24,3 @@ def has_onednn() -> bool:
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         and all(hasattr(torch.ops.mkldnn, name) for name in needed)
     )
-
-
-def has_winograd() -> bool:
-    return hasattr(torch, "_nnpack_spatial_convolution") and torch.backends.nnpack.is_available()

@@ -10,15 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_input
 
-from robust_det.detectors.fast import hardware
+from robust_det.detectors.fast import winograd
 from robust_det.detectors.fast.buffers import is_huge, nonzero_rows, pixels, zeros
 
 _SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting only those pays
 _PYRAMID_LEVELS = 6
-# NNPACK transforms the weights on every call, which a small map does not pay back.
-_WINOGRAD_PIXELS, _WINOGRAD_CHANNELS = 800, 128
-_WINOGRAD_STRIP = 1 << 21  # in values; it bounds the workspace that NNPACK keeps for good
-_WINOGRAD_TILE = 6
 
 
 class Geometry(NamedTuple):
@@ -48,8 +44,9 @@ class Kernel:
 
     def convolve(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """With `add_to`, the result is added to it in place, before the ReLU."""
-        if self._suits_winograd(x):
-            return self._winograd(x, add_to)
+        if self._same_3x3 and winograd.pays(x, self.weight):
+            out = winograd.convolve(x, self.weight, self.bias, add_to)
+            return out.relu_() if self.relu else out
         stride, padding, dilation, groups = self.geometry
         shape = self._output_shape(x)
         if add_to is None and is_huge(shape, x.dtype):
@@ -129,31 +126,6 @@ class Kernel:
                 self.weight, padding, stride, dilation, groups, x.shape
             )
         return packed
-
-    def _suits_winograd(self, x: Tensor) -> bool:
-        return (
-            self._same_3x3
-            and x.dtype == torch.float32
-            and x.shape[2] * x.shape[3] >= _WINOGRAD_PIXELS
-            and min(self.weight.shape[:2]) >= _WINOGRAD_CHANNELS
-            and hardware.has_winograd()
-        )
-
-    def _winograd(self, x: Tensor, add_to: Tensor | None) -> Tensor:
-        """NNPACK wants channels first, so each strip of rows is transposed on its way in and out."""
-        count, _, height, width = x.shape
-        out = zeros(self._output_shape(x), x.dtype) if add_to is None else add_to
-        write = Tensor.copy_ if add_to is None else Tensor.add_
-        strips = -(-max(self.weight.shape[:2]) * height * width // _WINOGRAD_STRIP)
-        tiles = -(-(height + 2 * strips) // (strips * _WINOGRAD_TILE))
-        rows = tiles * _WINOGRAD_TILE - 2  # whole tiles, with the row above and the row below
-        # One image at a time: for a batch NNPACK picks an algorithm that rounds differently.
-        for image, top in product(range(count), range(0, height, rows)):
-            above = min(top, 1)
-            strip = x[image : image + 1, :, top - above : top + rows + 1].contiguous()
-            result = torch._nnpack_spatial_convolution(strip, self.weight, self.bias, [1, 1])
-            write(out[image, :, top : top + rows], result[0, :, above : above + rows])
-        return out.relu_() if self.relu else out
 
     @torch.autocast("cpu", enabled=False)
     def _transpose_at(self, touched: Tensor, gradient: Tensor, shape: torch.Size) -> Tensor:

@@ -37,7 +37,7 @@ class FrozenConv(nn.Module):
             weight = weight * scale[:, None, None, None]
             bias = (bias - norm.running_mean) * scale + norm.bias
         on_onednn = weight.is_cpu and weight.dtype == torch.float32 and hardware.has_onednn()
-        # NNPACK takes weights channels first, and they decide the layout of a transpose.
+        # The weights decide the layout of the answer, in the transpose that a stride needs.
         last = weight.is_cuda or (on_onednn and conv.stride != (1, 1))
         layout = torch.channels_last if last else torch.contiguous_format
         self.register_buffer("weight", weight.to(dtype).contiguous(memory_format=layout))
