@@ -10,7 +10,7 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 from torchvision.models.detection.rpn import RegionProposalNetwork
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign, box_iou
 
 from robust_det.core.candidates import NEVER, Candidates, softmax_odds
 from robust_det.core.instances import Instances
@@ -27,6 +27,7 @@ from robust_det.detectors.torchvision_base import (
     resized_targets,
 )
 from robust_det.detectors.transform import scale_boxes
+from robust_det.objectives.terms import overlap
 
 _LEAST_SIDE = 1e-2  # of a detection, in torchvision
 
@@ -53,7 +54,9 @@ class TwoStageAdapter(TorchvisionAdapter):
         features = self._features(batch)
         first = FirstStage.run(self._rpn(training=True), batch, features, cached=False)
         proposals, anchors = first.stock_proposals(), first.anchors
-        rpn, heads = self.model.rpn, copy.copy(self.model.roi_heads)
+        rpn, heads = first.rpn, copy.copy(self.model.roi_heads)
+        if rpn.box_similarity is box_iou:  # the same values, from smaller temporaries
+            rpn.box_similarity = lambda objects, anchors: overlap(objects[:, None], anchors)
         heads.check_targets = lambda targets: None  # it would ask Mask R-CNN's targets for masks
         rpn_losses, samples = [], []
         for i, target in enumerate(resized_targets(targets, images, batch)):
