@@ -1,6 +1,8 @@
 """The fast layers against the stock ones."""
 
 import copy
+import mmap
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import numpy as np
@@ -9,8 +11,10 @@ import torch
 from robust_det.detectors.fast import buffers, hardware, has_native_bf16, kernels, speed_up, winograd
 from torch import nn
 from torchvision.models import resnet
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops.feature_pyramid_network import ExtraFPNBlock, LastLevelP6P7
 
 import zoo
 
@@ -21,9 +25,21 @@ def small_limits(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(buffers, "_STRIP", 4096)
     monkeypatch.setattr(buffers, "_HUGE_BYTES", 40_000)
+    monkeypatch.setattr(buffers, "_PAGE_BYTES", mmap.PAGESIZE)
+    monkeypatch.setattr(buffers, "_slabs", {})
     monkeypatch.setattr(winograd, "_STRIP", 8000)
     monkeypatch.setattr(winograd, "_LEAST_WORK", 100_000)
     monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 16)
+
+
+@pytest.fixture(autouse=True)
+def buffers_come_full_of_nan(monkeypatch):
+    def lease(size, clean=buffers._lease):
+        values = clean(size)
+        values.fill(255)
+        return values
+
+    monkeypatch.setattr(buffers, "_lease", lease)
 
 
 @pytest.fixture(params=["this one", "without oneDNN"])
@@ -79,6 +95,24 @@ def test_convolution_at_changing_shapes(geometry, share, platform, device):
     assert not holds_stock_convs(fast)
     for count, *size in [(2, 23, 30), (1, 8, 5), (1, 1, 1)]:
         assert_same_function(fast.head, stock.head, [maps(device, count, 16, *size)], share)
+
+
+def test_buffers_are_reused_but_never_while_a_view_lives():
+    def leased(rows):
+        return buffers.empty((rows, 5000), torch.float32)
+
+    def churn(seed):
+        random, held = np.random.default_rng(seed), {}
+        for turn in range(300):
+            rows = random.choice([2, 9, 30, 80])  # the last is more than a slab
+            held[random.integers(4)] = leased(rows).fill_(seed + turn).T[1:], seed + turn
+            assert all((view == value).all() for view, value in held.values())
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(churn, [0, 1000, 2000]))
+    assert not any(map(any, buffers._slabs.values()))
+    assert len({leased(30).data_ptr() for _ in range(3)}) == 1
+    assert not buffers.zeros((30, 5000), torch.float32).any()
 
 
 @pytest.mark.skipif(not hardware.has_onednn(), reason="it needs oneDNN")
@@ -164,20 +198,37 @@ def test_a_users_view_works_however_the_layers_are_called(platform, device):
     assert_same_function(*both(Model(), device), [maps(device, 2, 3, 40, 40)], tolerance=5e-3)
 
 
-@pytest.mark.parametrize("sizes", [[(24, 32), (12, 16), (6, 8)], [(23, 32), (12, 15), (6, 8)]])
-def test_pyramid_and_proposal_head(sizes, platform, device):
-    model = nn.ModuleDict({"fpn": FeaturePyramidNetwork([4, 5, 6], 16), "head": RPNHead(16, 3)})
+class FromTheFinest(ExtraFPNBlock):
+    def forward(self, results, maps, names):
+        return [*results, maps[0].repeat(1, 4, 1, 1)], [*names, "extra"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda fpn: None,
+        lambda fpn: setattr(fpn, "extra_blocks", LastLevelP6P7(6, 16)),
+        lambda fpn: setattr(fpn, "extra_blocks", FromTheFinest()),
+        lambda fpn: fpn.inner_blocks[0].append(nn.BatchNorm2d(16)),
+        lambda fpn: fpn.inner_blocks[0].append(nn.Sigmoid()),
+    ],
+)
+@pytest.mark.parametrize("size", [(24, 32), (23, 30)])
+def test_pyramid_and_proposal_head(size, change, platform, device):
+    body = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 5, 1, 2), nn.Conv2d(5, 6, 1, 2))
+    pyramid = BackboneWithFPN(body, {n: n for n in "012"}, [4, 5, 6], 16)
+    change(pyramid.fpn)
+    model = nn.ModuleDict({"pyramid": pyramid, "head": RPNHead(16, 3)})
 
     def outputs(model):
-        def run(*levels):
-            levels = model.fpn(dict(zip("012", levels, strict=True)))
-            pairs = zip(*model.head(list(levels.values())), strict=True)
+        def run(x):
+            pairs = zip(*model.head(list(model.pyramid(x).values())), strict=True)
             return torch.cat([torch.cat(pair, 1).flatten(2) for pair in pairs], 2)
 
         return run
 
-    levels = [maps(device, 2, 4 + level, *size) for level, size in enumerate(sizes)]
-    assert_same_function(*map(outputs, both(model, device)), levels, 0.05, 5e-3)
+    x = maps(device, 2, 3, *size)
+    assert_same_function(*map(outputs, both(model, device)), [x], 0.05, 5e-3)
 
 
 def test_roi_align_of_a_batch_also_past_the_edge(device):

@@ -2,6 +2,8 @@
 
 import math
 import mmap
+import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -9,28 +11,59 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_HUGE_BYTES, _PAGE_BYTES = 1 << 22, 1 << 21
+_ON_LINUX = hasattr(mmap, "MADV_HUGEPAGE") and hasattr(mmap, "MADV_FREE")
+_HUGE_BYTES, _PAGE_BYTES, _SLAB_PAGES = 1 << 22, 1 << 21, 256
 _STRIP = 1 << 18  # values that stay in the cache from one pass over them to the next
+
+_slabs: dict[mmap.mmap, bytearray] = {}  # with a byte for each page: whether it is taken
+_leasing = threading.Lock()
 
 
 def is_huge(shape: Sequence[int], dtype: torch.dtype) -> bool:
-    return hasattr(mmap, "MADV_HUGEPAGE") and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES
+    return _ON_LINUX and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES
 
 
-def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Huge pages spare most of torch's page faults, and leave no holes in the heap when freed."""
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """For a huge tensor, torch's own would fault in every page anew."""
     if not is_huge(shape, dtype):
         layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-        return torch.empty(shape, dtype=dtype, device="cpu", memory_format=layout).zero_()
-    size = math.prod(shape) * dtype.itemsize
-    memory = mmap.mmap(-1, size + -size % _PAGE_BYTES, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # Linux can be built without them
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    values = np.frombuffer(memory, f"i{dtype.itemsize}", math.prod(shape))
+        return torch.empty(shape, dtype=dtype, device="cpu", memory_format=layout)
+    values = _lease(math.prod(shape) * dtype.itemsize).view(f"i{dtype.itemsize}")
     if len(shape) == 4:
         maps = values.reshape(shape[0], *shape[2:], shape[1])
         return torch.from_numpy(maps.transpose(0, 3, 1, 2)).view(dtype)
     return torch.from_numpy(values.reshape(shape)).view(dtype)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return empty(shape, dtype).zero_()
+
+
+def _lease(size: int) -> np.ndarray:
+    """Bytes in the first pages that are free. They come back when their last view is gone."""
+    free = bytes(-(-size // _PAGE_BYTES))
+    with _leasing:
+        slab = next((slab for slab, taken in _slabs.items() if free in taken), None)
+        if slab is None:
+            for idle in [slab for slab, taken in _slabs.items() if not any(taken)]:
+                del _slabs[idle]
+            pages = max(len(free), _SLAB_PAGES)
+            slab = mmap.mmap(-1, pages * _PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+            with suppress(OSError):  # Linux can be built without them
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            _slabs[slab] = bytearray(pages)
+        first = _slabs[slab].find(free)
+        pages_taken = memoryview(_slabs[slab])[first : first + len(free)]
+        pages_taken[:] = b"\1" * len(free)
+    values = np.frombuffer(slab, np.uint8, size, first * _PAGE_BYTES)
+    weakref.finalize(values, _release, slab, first, pages_taken)
+    return values
+
+
+def _release(slab: mmap.mmap, first: int, pages_taken: memoryview) -> None:
+    with suppress(OSError):  # the system may now take the pages, should it run short
+        slab.madvise(mmap.MADV_FREE, first * _PAGE_BYTES, len(pages_taken) * _PAGE_BYTES)
+    pages_taken[:] = bytes(len(pages_taken))
 
 
 def pixels(x: Tensor) -> Tensor:
@@ -47,16 +80,17 @@ class Mask:
     """Where a ReLU's output is positive, at one bit a value: all that its backward pass needs."""
 
     def __init__(self, x: Tensor) -> None:
-        self._bits = [np.packbits(strip > 0) for strip in _strips(x)]
+        self._bits = np.concatenate([np.packbits(strip > 0, 1) for strip in _strips(pixels(x))])
 
-    def apply(self, gradient: Tensor, in_place: bool) -> Tensor:
-        out = gradient if in_place else zeros(gradient.shape, gradient.dtype)
-        for source, target, bits in zip(_strips(gradient), _strips(out), self._bits, strict=True):
-            np.multiply(source, np.unpackbits(bits, count=len(source)), out=target)
-        return out
+    def apply(self, gradient: Tensor, out: Tensor, rows: Tensor | None = None) -> None:
+        """To a matrix with a row for each pixel, or for each of `rows`."""
+        bits = torch.from_numpy(self._bits if rows is None else self._bits[rows.numpy()])
+        strips = _strips(gradient), _strips(out), bits.split(_STRIP // out.shape[1] + 1)
+        for source, target, packed in zip(*strips, strict=True):
+            np.multiply(source, np.unpackbits(packed.numpy(), 1, source.shape[1]), out=target)
 
 
-def _strips(x: Tensor) -> list[np.ndarray]:
+def _strips(matrix: Tensor) -> list[np.ndarray]:
     """NumPy lacks bfloat16, but a float's bits keep its sign and its zero as an integer."""
-    integers = pixels(x).view(-1).view(torch.int16 if x.itemsize == 2 else torch.int32).numpy()
-    return [integers[start : start + _STRIP] for start in range(0, len(integers), _STRIP)]
+    integers = matrix.view(torch.int16 if matrix.itemsize == 2 else torch.int32)
+    return [strip.numpy() for strip in integers.split(_STRIP // matrix.shape[1] + 1)]

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torchvision.models.detection.retinanet import RetinaNetClassificationHead
 from torchvision.ops import sigmoid_focal_loss
 
-from robust_det.detectors.fast.buffers import zeros
+from robust_det.detectors.fast.buffers import empty
 from robust_det.detectors.fast.layers import Context
 
 _NEGATIVE_WEIGHT = 0.75  # 1 - alpha; gamma is 2
@@ -34,7 +34,7 @@ class _Focal(torch.autograd.Function):
     def forward(
         ctx: Context, logits: Tensor, rows: Tensor, labels: Tensor, ignored: Tensor
     ) -> Tensor:
-        slopes = zeros(logits.shape, torch.promote_types(logits.dtype, torch.float32)).copy_(logits)
+        slopes = empty(logits.shape, torch.promote_types(logits.dtype, torch.float32)).copy_(logits)
         hits = slopes[rows, labels].requires_grad_()
         slopes[ignored] = slopes[rows, labels] = -torch.inf
         total = logits.new_zeros((), dtype=torch.float64)
@@ -53,4 +53,4 @@ class _Focal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (slopes,) = ctx.saved_tensors
-        return torch.mul(slopes, gradient, out=zeros(slopes.shape, slopes.dtype)), None, None, None
+        return torch.mul(slopes, gradient, out=empty(slopes.shape, slopes.dtype)), None, None, None

@@ -62,10 +62,6 @@ class Kernel:
 
     def transpose(self, gradient: Tensor, shape: torch.Size, add_to: Tensor | None) -> Tensor:
         """The gradient at an input of `shape`, given the gradient before the ReLU."""
-        if self.in_head and (self._pointwise or self._same_3x3) and add_to is None:
-            touched = nonzero_rows(pixels(gradient))
-            if len(touched) < _SPARSE_BELOW * gradient[:, 0].numel():
-                return self._transpose_at(touched, gradient, shape)
         if self._pointwise or self._same_3x3:
             return self._flipped.convolve(gradient, add_to)
         if self._is(1, _POINTWISE._replace(stride=(2, 2))):
@@ -82,6 +78,13 @@ class Kernel:
             if add_to is None
             else add_to.add_(out)
         )
+
+    def few_touched(self, gradient: Tensor) -> Tensor | None:
+        """The pixels that have a gradient, if they are so few that `transpose_at` pays."""
+        if not (self.in_head and (self._pointwise or self._same_3x3)):
+            return None
+        touched = nonzero_rows(pixels(gradient))
+        return touched if len(touched) < _SPARSE_BELOW * gradient[:, 0].numel() else None
 
     def _is(self, side: int, geometry: Geometry) -> bool:
         return self.weight.shape[2:] == (side, side) and self.geometry == geometry
@@ -128,14 +131,14 @@ class Kernel:
         return packed
 
     @torch.autocast("cpu", enabled=False)
-    def _transpose_at(self, touched: Tensor, gradient: Tensor, shape: torch.Size) -> Tensor:
-        out = zeros(shape, gradient.dtype)
+    def transpose_at(self, touched: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+        out = zeros(shape, values.dtype)
         if not len(touched):
             return out
         height, width = shape[2:]
         rows, columns = touched // width % height, touched % width
         # In float32, since oneDNN would compile a bfloat16 product for each number of pixels.
-        values = pixels(gradient)[touched].float()
+        values = values.float()
         reach = self.geometry.padding[0]
         for down, right in product(range(-reach, reach + 1), repeat=2):
             y, x = rows + down, columns + right

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from robust_det.detectors.fast import hardware
-from robust_det.detectors.fast.buffers import Mask, zeros
+from robust_det.detectors.fast.buffers import Mask, empty, pixels
 from robust_det.detectors.fast.kernels import Geometry, Kernel
 
 Context = Any  # autograd's, which carries whatever a function puts on it
@@ -112,7 +112,7 @@ class _Fused(torch.autograd.Function):
             if path.shortcut is not None:
                 residual = path.shortcut.convolve(x)
             elif path.residual and index == 0:
-                residual = zeros(x.shape, x.dtype).copy_(x)  # the caller's must stay as it is
+                residual = empty(x.shape, x.dtype).copy_(x)  # the caller's must stay as it is
             for kernel in path.kernels:
                 shape = x.shape
                 x = kernel.convolve(x, residual if kernel is path.kernels[-1] else None)
@@ -127,8 +127,17 @@ class _Fused(torch.autograd.Function):
         for path in reversed(ctx.paths):
             around = None
             for kernel, (shape, mask) in zip(reversed(path.kernels), trail, strict=False):
+                if (touched := kernel.few_touched(gradient)) is not None:  # never in a block
+                    values = pixels(gradient)[touched]
+                    if mask is not None:
+                        mask.apply(values, values, touched)
+                    gradient = kernel.transpose_at(touched, values, shape)
+                    continue
                 if mask is not None:
-                    gradient = mask.apply(gradient, in_place=gradient is not incoming)
+                    unmasked = pixels(gradient)
+                    if gradient is incoming:  # autograd may hand it to another node as well
+                        gradient = empty(gradient.shape, gradient.dtype)
+                    mask.apply(unmasked, pixels(gradient))
                 if path.residual and around is None:
                     around = gradient
                 joins = kernel is path.kernels[0] and path.shortcut is None

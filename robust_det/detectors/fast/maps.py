@@ -5,9 +5,9 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import FeaturePyramidNetwork
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
-from robust_det.detectors.fast.buffers import zeros
+from robust_det.detectors.fast.buffers import empty
 from robust_det.detectors.fast.layers import Context
 
 
@@ -24,33 +24,37 @@ class LeanMaxPool(nn.MaxPool2d):
 class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, window: tuple) -> Tensor:
-        out, places = F.max_pool2d_with_indices(x, *window)
+        shape = F.max_pool2d(x[:0], *window).shape[1:]
+        out, places = (empty((len(x), *shape), dtype) for dtype in (x.dtype, torch.int64))
+        torch.ops.aten.max_pool2d_with_indices.out(x, *window, out=out, indices=places)
         ctx.shape, ctx.window, ctx.places = x.shape, window, places.int()
         return out
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
-        out = zeros(ctx.shape, gradient.dtype)
+        out, places = empty(ctx.shape, gradient.dtype), empty(gradient.shape, torch.int64)
         unpool = torch.ops.aten.max_pool2d_with_indices_backward.grad_input
-        return unpool(gradient, out, *ctx.window, ctx.places.long(), grad_input=out), None
+        return unpool(gradient, out, *ctx.window, places.copy_(ctx.places), grad_input=out), None
 
 
-class LeanPyramid(FeaturePyramidNetwork):
-    def forward(self, x: dict[str, Tensor]) -> dict[str, Tensor]:
-        names, maps = list(x), list(x.values())
-        merged = self.inner_blocks[-1](maps[-1])
-        outputs = [self.layer_blocks[-1](merged)]
-        for level in reversed(range(len(maps) - 1)):
-            merged = _add_upsampled(self.inner_blocks[level](maps[level]), merged)
-            outputs.insert(0, self.layer_blocks[level](merged))
-        if self.extra_blocks is not None:
-            outputs, names = self.extra_blocks(outputs, maps, names)
+class LeanPyramid(BackboneWithFPN):
+    """It lets go of each map as soon as it can, and merges the levels in place."""
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        fpn = self.fpn
+        names, maps = map(list, zip(*self.body(x).items(), strict=True))
+        coarsest = maps[-1:]  # all that the extra blocks read
+        merged = fpn.inner_blocks[-1](maps.pop())
+        outputs = [fpn.layer_blocks[-1](merged)]
+        for level in reversed(range(len(maps))):
+            merged = _add_upsampled(fpn.inner_blocks[level](maps.pop()), merged)
+            outputs.insert(0, fpn.layer_blocks[level](merged))
+        outputs, names = fpn.extra_blocks(outputs, coarsest, names)
         return OrderedDict(zip(names, outputs, strict=True))
 
 
 def _add_upsampled(fine: Tensor, coarse: Tensor) -> Tensor:
-    doubled = fine.shape[2:] == (2 * coarse.shape[2], 2 * coarse.shape[3])
-    if doubled and fine.is_contiguous(memory_format=torch.channels_last):
+    if fine.shape[2:] == (2 * coarse.shape[2], 2 * coarse.shape[3]):
         return _AddDoubled.apply(fine, coarse)
     return fine + F.interpolate(coarse, fine.shape[2:])
 
@@ -58,10 +62,10 @@ def _add_upsampled(fine: Tensor, coarse: Tensor) -> Tensor:
 class _AddDoubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, fine: Tensor, coarse: Tensor) -> Tensor:
-        out = zeros(fine.shape, torch.result_type(fine, coarse))
+        ctx.mark_dirty(fine)
         squares = *coarse.shape[:3], 2, coarse.shape[3], 2
-        torch.add(fine.view(squares), coarse[:, :, :, None, :, None], out=out.view(squares))
-        return out
+        fine.view(squares).add_(coarse[:, :, :, None, :, None])
+        return fine
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torchvision.ops import MultiScaleRoIAlign, poolers
 
 from robust_det.detectors.fast import hardware
-from robust_det.detectors.fast.buffers import nonzero_rows, pixels, zeros
+from robust_det.detectors.fast.buffers import empty, nonzero_rows, pixels, zeros
 from robust_det.detectors.fast.layers import Context
 
 _REGIONS = 64  # at a time, so that their bins stay in the cache
@@ -19,7 +19,8 @@ class FrozenLinear(nn.Module):
     def __init__(self, linear: nn.Linear, dtype: torch.dtype | None) -> None:
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.register_buffer("weight", linear.weight.detach().to(dtype))
+        # With gaps between its rows, oneDNN takes a thousand times as long.
+        self.register_buffer("weight", linear.weight.detach().to(dtype).contiguous())
         self.register_buffer(
             "bias", None if linear.bias is None else linear.bias.detach().to(dtype)
         )
@@ -46,7 +47,8 @@ class _SparseLinear(torch.autograd.Function):
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """torch's own float32 product goes to MKL, which leaves out AVX-512 on AMD's processors."""
-    if x.dtype == torch.float32 and x.numel() and hardware.has_onednn():
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if wide and x.dtype == torch.float32 and x.numel() and hardware.has_onednn():
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], None)
     return F.linear(x, weight, bias)
 
@@ -99,7 +101,7 @@ class _Gather(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(level, places, weights)
         ctx.shapes = [each.shape for each in maps]
-        out = zeros((len(level), maps[0].shape[1], places.shape[1]), maps[0].dtype)
+        out = empty((len(level), maps[0].shape[1], places.shape[1]), maps[0].dtype)
         for index, each in enumerate(maps):
             table = pixels(each.detach()).contiguous()
             for rows in (level == index).nonzero()[:, 0].split(_REGIONS):

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.retinanet import RetinaNetClassificationHead
-from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign
 
 from robust_det.detectors.fast import hardware, patterns
 from robust_det.detectors.fast.focal import StripwiseFocalHead
@@ -17,7 +17,6 @@ from robust_det.detectors.fast.regions import FrozenLinear, GatheringRoIAlign
 # These hold no state of their own, so a stock module can take their class.
 _ON_THE_CPU: dict[type[nn.Module], type[nn.Module]] = {
     nn.MaxPool2d: LeanMaxPool,
-    FeaturePyramidNetwork: LeanPyramid,
     MultiScaleRoIAlign: GatheringRoIAlign,
     RetinaNetClassificationHead: StripwiseFocalHead,
 }
@@ -31,12 +30,18 @@ def speed_up(twin: nn.Module, device: torch.device, dtype: torch.dtype | None) -
     """
     native = device.type != "cpu" or (dtype == torch.bfloat16 and hardware.has_native_bf16(device))
     double = any(weight.dtype == torch.float64 for weight in twin.parameters())  # as in autocast
+    leaner = [(module, _leaner(module)) for module in twin.modules() if device.type == "cpu"]
     _rewrite(twin, "", dtype if native and not double else None)
-    for module in twin.modules():
-        if device.type == "cpu" and type(module) in _ON_THE_CPU and is_stock(module, type(module)):
-            module.__class__ = _ON_THE_CPU[type(module)]
+    for module, kind in leaner:
+        module.__class__ = kind or type(module)
     confine_channels_last(twin)
     return twin.eval()
+
+
+def _leaner(module: nn.Module) -> type[nn.Module] | None:
+    if patterns.is_plain_pyramid(module):
+        return LeanPyramid
+    return _ON_THE_CPU.get(type(module)) if is_stock(module, type(module)) else None
 
 
 def _rewrite(parent: nn.Module, path: str, dtype: torch.dtype | None) -> None:

@@ -13,7 +13,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 
-from robust_det.detectors.fast.buffers import pixels, zeros
+from robust_det.detectors.fast.buffers import empty, pixels
 
 _STEP, _SIDE, _COMPONENTS = 4, 6, 36
 _STRIP = 1 << 20  # values of the components that are held at a time
@@ -45,11 +45,12 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | No
     down = -(-down // strips)
     shape = [1, _COMPONENTS * inputs, down * across, 1]
     geometry = [0, 0], [1, 1], [1, 1], _COMPONENTS
-    weight = (_FROM_TAPS @ weight.reshape(-1, 9).T).view(-1, inputs, 1, 1)
+    taps, weight = weight.reshape(-1, 9).T, empty((_COMPONENTS, outputs * inputs), x.dtype)
+    weight = torch.mm(_FROM_TAPS, taps, out=weight).view(-1, inputs, 1, 1)
     weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, shape)
     if bias is not None:  # the first component reaches each pixel of its tile once
         bias = F.pad(bias, (0, (_COMPONENTS - 1) * outputs))
-    out = zeros((count, outputs, height, width), x.dtype) if add_to is None else add_to
+    out = empty((count, outputs, height, width), x.dtype) if add_to is None else add_to
     write, rows = Tensor.copy_ if add_to is None else Tensor.add_, down * _STEP
     for source, target in zip(x.split(1), out.split(1), strict=True):
         for top in range(0, height, rows):
