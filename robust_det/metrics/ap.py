@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import sparse
 
-from robust_det.metrics.matching import IGNORED_SHIFT, THRESHOLDS, Matches
+from robust_det.metrics.matching import IGNORED_SHIFT, THRESHOLDS, Matches, image_indices
 
 _RECALLS = np.linspace(0, 1, 101)
 _ALWAYS_IGNORED = ((1 << len(THRESHOLDS)) - 1) << IGNORED_SHIFT
@@ -39,8 +39,8 @@ def class_ap(
     if weights is None:
         weights = np.ones((len(matches), 1))
     labels, scores, bits, objects = map(np.concatenate, zip(*matches, strict=True))
-    images = _image_indices([each.labels for each in matches])
-    object_images = _image_indices([each.objects for each in matches])
+    images = image_indices([each.labels for each in matches])
+    object_images = image_indices([each.objects for each in matches])
     matters = bits != _ALWAYS_IGNORED
     labels, scores, bits, images = (column[matters] for column in (labels, scores, bits, images))
 
@@ -61,10 +61,6 @@ def mean_ap(per_class: dict[int, np.ndarray]) -> np.ndarray:
     table = np.stack([each.mean(0) for each in per_class.values()])
     has_objects = ~np.isnan(table).all(0)
     return np.nanmean(table[:, has_objects], axis=0)
-
-
-def _image_indices(parts: list[np.ndarray]) -> np.ndarray:
-    return np.repeat(np.arange(len(parts)), [len(part) for part in parts])
 
 
 def _one_class(

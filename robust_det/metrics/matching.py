@@ -42,6 +42,11 @@ class Matches(NamedTuple):
     objects: np.ndarray
 
 
+def image_indices(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Which image each value is from, once the images' `parts` are concatenated."""
+    return np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+
+
 def match(
     found: Instances[np.ndarray], truth: Instances[np.ndarray], max_detections: int = MAX_DETECTIONS
 ) -> np.ndarray:

@@ -1,6 +1,5 @@
 """What a detector does at the one score threshold that ships, overall and for each class."""
 
-from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -8,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from scipy.special import betaincinv, gammaincinv, ndtri, stdtrit
 
-from robust_det.metrics.matching import FATES, IGNORED_SHIFT, Changes, Matches
+from robust_det.metrics.matching import FATES, IGNORED_SHIFT, Changes, Matches, image_indices
 
 _COLUMNS = ("objects", "hits", "false", *FATES, "fabricated")
 _TAIL = 0.025
@@ -66,17 +65,19 @@ class Counts:
     ) -> None:
         self.threshold, self.names = threshold, names
         self.has_fates = changes is not None
-        self._judged = [_judged(each, names) for each in matches]
-        self._by_class: dict[int, list[list[int]]] = defaultdict(list)
+        judged, self._scores, self._is_hit = _judged(matches, names)
+        counts = self._scores >= threshold
+        seen = {
+            "objects": _label_and_image([each.objects for each in matches]),
+            "hits": judged[:, counts & self._is_hit],
+            "false": judged[:, counts & ~self._is_hit],
+        }
+        for column in changes[0] if changes else ():
+            seen[column] = _label_and_image([each[column] for each in changes or ()])
+        (labels, images), rows = _tabulated(seen, names, len(matches))
+        self._by_class = {label: rows[labels == label] for label in np.unique(labels).tolist()}
         self._by_image = np.zeros((len(matches), len(_COLUMNS)), np.int64)
-        for image, (labels, scores, is_hit) in enumerate(self._judged):
-            counts = scores >= threshold
-            seen = {
-                "objects": matches[image].objects,
-                "hits": labels[counts & is_hit],
-                "false": labels[counts & ~is_hit],
-            }
-            self._add(image, seen | (changes[image] if changes else {}))
+        np.add.at(self._by_image, images, rows)
 
     def of_images(self, column: str) -> np.ndarray:
         """Each image's "objects", "hits" or "false" alarms."""
@@ -84,8 +85,7 @@ class Counts:
 
     def operating_point(self, attacked: bool = True) -> OperatingPoint:
         per_class = {
-            self.names[label]: self._rates(np.array(rows), attacked)
-            for label, rows in sorted(self._by_class.items())
+            self.names[label]: self._rates(rows, attacked) for label, rows in self._by_class.items()
         }
         overall = asdict(self._rates(self._by_image, attacked))
         return OperatingPoint(
@@ -103,13 +103,6 @@ class Counts:
             **{fate: totals[fate] / objects if objects else None for fate in FATES},
             "fabricated_per_image": float(self.of_images("fabricated").mean()),
         }
-
-    def _add(self, image: int, labels_in: Mapping[str, np.ndarray]) -> None:
-        counts = {column: Counter(labels.tolist()) for column, labels in labels_in.items()}
-        for label in set().union(*counts.values()) & self.names.keys():
-            row = [counts[column][label] if column in counts else 0 for column in _COLUMNS]
-            self._by_class[label].append(row)
-            self._by_image[image] += row
 
     def _rates(self, rows: np.ndarray, attacked: bool) -> Rates:
         """Images that count nothing may be missing from `rows`."""
@@ -132,8 +125,8 @@ class Counts:
         )
 
     def _curve(self) -> Curve:
-        _, scores, is_hit = map(np.concatenate, zip(*self._judged, strict=True))
-        objects, of_hits = self.of_images("objects").sum(), np.sort(scores[is_hit])
+        scores = self._scores
+        objects, of_hits = self.of_images("objects").sum(), np.sort(scores[self._is_hit])
         if not len(of_hits):
             return Curve([], [], [])
         spaced = of_hits[np.linspace(0, len(of_hits) - 1, _CURVE_POINTS).round().astype(int)]
@@ -177,7 +170,29 @@ def _small_sample_factor(images: int) -> float:
     return float(stdtrit(images - 1, 1 - _TAIL) / ndtri(1 - _TAIL)) ** 2
 
 
-def _judged(matches: Matches, labels: Collection[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The labels and scores of the detections that are right or wrong, and which are right."""
-    counts = (matches.bits >> IGNORED_SHIFT & 1 == 0) & np.isin(matches.labels, list(labels))
-    return matches.labels[counts], matches.scores[counts], matches.bits[counts] & 1 == 1
+def _judged(matches: Sequence[Matches], classes: Collection[int]) -> tuple[np.ndarray, ...]:
+    """The detections that are right or wrong: label and image, score, and whether it is right."""
+    labels, scores, bits, _ = zip(*matches, strict=True)
+    found, all_bits = _label_and_image(labels), np.concatenate(bits)
+    counts = (all_bits >> IGNORED_SHIFT & 1 == 0) & np.isin(found[0], list(classes))
+    return found[:, counts], np.concatenate(scores)[counts], all_bits[counts] & 1 == 1
+
+
+def _label_and_image(labels: Sequence[np.ndarray]) -> np.ndarray:
+    """(2, N), from each image's labels."""
+    return np.stack([np.concatenate(labels), image_indices(labels)]).astype(np.int64)
+
+
+def _tabulated(
+    seen: Mapping[str, np.ndarray], classes: Collection[int], images: int
+) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
+    """Each label and image that has something to count, and its row of `_COLUMNS`."""
+    keys = {
+        column: (labels * images + image)[np.isin(labels, list(classes))]
+        for column, (labels, image) in seen.items()
+    }
+    present = np.unique(np.concatenate(list(keys.values())))
+    rows = np.zeros((len(present), len(_COLUMNS)), np.int64)
+    for column, each in keys.items():
+        np.add.at(rows[:, _COLUMNS.index(column)], present.searchsorted(each), 1)
+    return np.divmod(present, images), rows
