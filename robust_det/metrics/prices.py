@@ -14,7 +14,7 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.special import expit, logit
 
 from robust_det.core.instances import Instances
-from robust_det.metrics.matching import IGNORED_SHIFT, THRESHOLDS, Matches, matched
+from robust_det.metrics.matching import IGNORED_SHIFT, THRESHOLDS, Matches, image_indices, matched
 
 STEP = 0.125
 LOGITS = np.arange(-10, 14 + STEP, STEP)
@@ -73,24 +73,30 @@ class Prices:
         """For a gradient, which should see what lies within `width` logits."""
         return Prices(_blurred(self.gains, width), _blurred(self.costs, width))
 
-    def worth(self, matches: Matches) -> float:
-        """What an image adds to the set's AP, up to a factor: its gains less its costs."""
-        labels = matches.labels.clip(max=len(self.gains) - 1)
-        bins = _bins(matches.scores)
-        hit, false = _outcomes(matches.bits)
-        return float(
-            (hit * self.gains[labels, :, bins] - false * self.costs[labels, :, bins]).sum()
-        )
+    def worth(self, matches: Sequence[Matches]) -> np.ndarray:
+        """What each image adds to the set's AP, up to a factor: its gains less its costs."""
+        labels, bins, bits = _detections(matches, len(self.gains))
+        worth = -self.costs.sum(1)[labels, bins]  # most are false at every threshold
+        rows = np.flatnonzero(bits)
+        hit, false = _outcomes(bits[rows])
+        places = labels[rows], slice(None), bins[rows]
+        worth[rows] = (hit * self.gains[places] - false * self.costs[places]).sum(1)
+        return np.bincount(image_indices([each.bits for each in matches]), worth, len(matches))
+
+
+def _detections(matches: Sequence[Matches], classes: int) -> tuple[np.ndarray, ...]:
+    """Of all images: each detection's class and score as places in the tables, and its bits."""
+    nothing = Matches(*[np.zeros(0, np.int32)] * 4)
+    labels, scores, bits, _ = map(np.concatenate, zip(nothing, *matches, strict=True))
+    return labels.clip(max=classes - 1), _bins(scores), bits
 
 
 def _histograms(matches: Sequence[Matches], classes: int) -> np.ndarray:
     """(2, classes, thresholds, logits): hits and false boxes. Whole numbers, so order is nothing."""
-    counts = np.zeros((2, classes, len(LOGITS), len(THRESHOLDS)))
-    for each in matches:
-        places = each.labels.clip(max=classes - 1), _bins(each.scores)
-        for histogram, outcomes in zip(counts, _outcomes(each.bits), strict=True):
-            np.add.at(histogram, places, outcomes)
-    return counts.swapaxes(2, 3)
+    labels, bins, bits = _detections(matches, classes)
+    places, size = labels * len(LOGITS) + bins, classes * len(LOGITS)
+    counts = [[np.bincount(places, each, size) for each in kind.T] for kind in _outcomes(bits)]
+    return np.reshape(counts, (2, len(THRESHOLDS), classes, -1)).swapaxes(1, 2).astype(float)
 
 
 def _smoothed(counts: np.ndarray, objects: np.ndarray) -> np.ndarray:
@@ -104,9 +110,9 @@ def _smoothed(counts: np.ndarray, objects: np.ndarray) -> np.ndarray:
 
 def _outcomes(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(detections, thresholds): which are hits, and which are false."""
-    shifts = np.arange(len(THRESHOLDS))
-    hit, ignored = (bits[:, None] >> (shifts + start) & 1 for start in (0, IGNORED_SHIFT))
-    return hit, 1 - (hit | ignored)
+    masks = 1 << np.arange(len(THRESHOLDS), dtype=np.int32)
+    hit, ignored = (bits[:, None] & (masks << start) != 0 for start in (0, IGNORED_SHIFT))
+    return hit, ~(hit | ignored)
 
 
 def _logits(scores: np.ndarray) -> np.ndarray:

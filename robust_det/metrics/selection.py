@@ -1,7 +1,11 @@
 """Which member of a suite each image's result is taken from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.matching import Matches
@@ -26,28 +30,29 @@ def choose(members: Members, version: int, whole_set: bool = True) -> list[int]:
 
     Version 1 takes the lowest image score, and version 2 the lowest worth at the set's prices.
     """
-    mixtures = [_lowest(members, lambda view: view.score)]
+    mixtures = [_lowest(members, [[view.score for view in views] for views in members])]
     for _ in range(_REPRICINGS if version > 1 else 0):  # each choice moves the prices
         prices = Prices.of(_matches(members, mixtures[-1]))
-        mixtures.append(_lowest(members, lambda view: prices.worth(view.matches)))  # noqa: B023
+        worth = [prices.worth([view.matches for view in views]) for views in members]
+        mixtures.append(_lowest(members, worth))
     if not whole_set:
-        return mixtures[-1]
+        return list(mixtures[-1])
 
-    def ap(chosen: Sequence[int]) -> float:
+    @cache
+    def ap(chosen: tuple[int, ...]) -> float:
         return average_precision(_matches(members, chosen))
 
     # AP is no sum over images, so one member alone may still do better.
     sound = [n for n, views in enumerate(members) if not any(view.failed for view in views)]
     mixture = min(mixtures, key=ap)
-    alone = min(([n] * len(mixture) for n in sound), key=ap, default=mixture)
-    return alone if ap(mixture) > ap(alone) - 1e-6 else mixture
+    alone = min(((n,) * len(mixture) for n in sound), key=ap, default=mixture)
+    return list(alone if ap(mixture) > ap(alone) - 1e-6 else mixture)
 
 
-def _lowest(members: Members, measure: Callable[[View], float]) -> list[int]:
-    ranked = (
-        [(view.failed, measure(view)) for view in views] for views in zip(*members, strict=True)
-    )
-    return [ranks.index(min(ranks)) for ranks in ranked]
+def _lowest(members: Members, measures: ArrayLike) -> tuple[int, ...]:
+    """`measures` are (members, images). Of equals, the first member is taken."""
+    failed = [[view.failed for view in views] for views in members]
+    return tuple(np.lexsort(np.array([measures, failed]), axis=0)[0].tolist())
 
 
 def _matches(members: Members, chosen: Sequence[int]) -> list[Matches]:

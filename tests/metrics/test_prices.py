@@ -28,7 +28,7 @@ def test_a_price_predicts_the_change_in_ap(logit, is_hit):
     others, added = population(), 150
     before, after = (others + [each] * added for each in (image(), image((0, logit, is_hit))))
     halfway = others + [image(), image((0, logit, is_hit))] * (added // 2)
-    predicted = added * Prices.of(halfway).worth(after[-1]) / 10  # AP is the mean of ten thresholds
+    predicted = added * Prices.of(halfway).worth(after)[-1] / 10  # AP is the mean of ten thresholds
     assert average_precision(after) - average_precision(before) == pytest.approx(predicted, rel=0.2)
 
 
@@ -39,7 +39,7 @@ def test_order_changes_nothing():
 
 def test_a_rare_class_is_dearer_and_a_class_without_objects_is_free():
     prices = Prices.of([*population(100), image((2, 1, True), objects=[2])])
-    common, absent, rare, unknown = (prices.worth(image((label, 2, True))) for label in (0, 1, 2, 9))
+    common, absent, rare, unknown = prices.worth([image((label, 2, True)) for label in (0, 1, 2, 9)])
     assert rare > 20 * common > 0
     assert absent == unknown == 0
 

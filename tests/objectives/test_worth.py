@@ -34,7 +34,7 @@ def table(prices):
 def test_the_exact_and_the_sharpened_worth_are_that_of_cocos_matches(prices, table, seed):
     candidates, truth = scene(seed)
     found = candidates.detections()
-    wanted = prices.worth(matched(found.numpy(), truth.numpy()))
+    (wanted,) = prices.worth([matched(found.numpy(), truth.numpy())])
     exact = float(exact_worth(InstanceBatch.of([found]), InstanceBatch.of([truth]), table))
     assert exact == pytest.approx(wanted, abs=0.01)
     assert -float(LowerWorth(table, 0.5, 1e-4, 1e-6)(candidates, truth)) == pytest.approx(exact, abs=1e-4)
