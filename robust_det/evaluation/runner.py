@@ -25,7 +25,7 @@ from robust_det.evaluation.summary import WORST_SHOWN
 from robust_det.evaluation.worker import Round, Scene, Worker
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.runs.folder import RunFolder
-from robust_det.runs.records import Place, Records, attackers_view
+from robust_det.runs.records import Place, Records, as_matches, attackers_view
 from robust_det.runs.schema import CLEAN, Job, Record
 
 _PREVIEW_SIDE = 480
@@ -100,7 +100,7 @@ class Runner:
                 truth = (
                     record.truth.instances() if record.truth else dataset.objects(image, classes)
                 )
-                seen.append(attackers_view(record, truth.labels).matches)
+                seen.append(attackers_view(record, as_matches(record, truth.labels)).matches)
         return seen
 
     def _run_phase(

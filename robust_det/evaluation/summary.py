@@ -25,7 +25,7 @@ from robust_det.metrics.operating import Counts
 from robust_det.metrics.score_file import cap_note
 from robust_det.metrics.selection import View, choose
 from robust_det.runs.folder import RunFolder
-from robust_det.runs.records import Place, Records, attackers_view
+from robust_det.runs.records import Place, Records
 from robust_det.runs.results import CleanDetails, Entry, Failure, Figures, Summary
 from robust_det.runs.schema import CLEAN, IDLE_DEFAULTS, Job, Settings
 
@@ -81,7 +81,7 @@ class _Summariser:
         clean = asdict(self._figures(CLEAN, self.clean))
         jobs = [job for job in self.manifest.attacks if not job.member]
         finished = [job for job in jobs if all(map(self._is_finished, self._members(job) or [job]))]
-        entries = [self._suite(job) if job.suite else self._single(job) for job in finished]
+        entries = [self._suite(job) if job.suite else self._single(job)[0] for job in finished]
         launches = self.manifest.launches
         summary = Summary(
             format=self.manifest.format,
@@ -153,7 +153,8 @@ class _Summariser:
         return [self._ordered(places) for _, places in self.records.rounds(job)]
 
     def _tally(self, key: str, places: Sequence[Place], truths: Sequence) -> Tally:
-        tally = Tally(self.settings.max_detections, self.names, self.threshold)
+        clean = None if key == CLEAN else self.clean
+        tally = Tally(self.settings.max_detections, self.names, self.threshold, clean)
         with self.exports.writing(key) if self.exports else nullcontext() as export:
             for record, truth in zip(map(self.records.read, places), truths, strict=True):
                 tally.add(record, truth)
@@ -162,7 +163,8 @@ class _Summariser:
                     export(record)
         return tally
 
-    def _single(self, job: Job) -> Entry:
+    def _single(self, job: Job) -> tuple[Entry, list[View], bool]:
+        """And, for a suite to choose by, its tally's `views` and whether they are `blind`."""
         *earlier, last = self._rounds(job)
         tally = self._tally(job.key, last, self.clean.truths)
         for places in earlier:
@@ -176,7 +178,7 @@ class _Summariser:
             self._add_search(entry, last)
         if self.exports:
             self.exports.keep_previews(job.key, entry.worst)
-        return entry
+        return entry, tally.views, tally.blind
 
     def _add_search(self, entry: Entry, places: Sequence[Place]) -> None:
         names = (self.images[index].name for index in self.order)
@@ -188,9 +190,8 @@ class _Summariser:
 
     def _suite(self, job: Job) -> Entry:
         members = self._members(job)
-        entries = [self._single(member) for member in members]
+        entries, views, blind = zip(*map(self._single, members), strict=True)
         places = [self._rounds(member)[-1] for member in members]
-        views, blind = zip(*map(self._views, places), strict=True)
         chosen = choose(views, version=int(str(job.digest).removeprefix("v")))
         picked = [places[member][position] for position, member in enumerate(chosen)]
         entry = self._entry(job, self._tally(job.key, picked, self.clean.truths))
@@ -215,14 +216,6 @@ class _Summariser:
             suite_version=job.digest,
             members=members_with_counts,
         )
-
-    def _views(self, places: Sequence[Place]) -> tuple[list[View], bool]:
-        """And whether the attacker's own view was stored for each image."""
-        views, blind = [], True
-        for record, truth in zip(map(self.records.read, places), self.clean.truths, strict=True):
-            views.append(attackers_view(record, truth.labels))
-            blind &= bool(record.view or record.error)
-        return views, blind
 
     def _entry(self, job: Job, tally: Tally) -> Entry:
         metrics = tally.coco.figures()
@@ -276,7 +269,7 @@ class _Summariser:
     def _figures(self, key: str, tally: Tally) -> Figures:
         bounds = interval(tally.matches, self.settings.seed)
         self.resampled[key] = bounds.samples if bounds else np.zeros(0)
-        per_class, counts = class_ap(tally.matches), tally.counts(self.clean)
+        per_class, counts = class_ap(tally.matches), tally.counts()
         if self.watch:
             self.watch(key, tally, counts)
         figures = Figures(

@@ -173,7 +173,8 @@ def count_fates(
         labels: the classes that the data labels. A detection of another class may be of a real
             thing, so it is not counted as fabricated. By default every class counts.
     """
-    changed = changes(before, after, truth, threshold)
+    found_before = found_objects(before, truth, threshold)
+    changed = changes(found_before, after[after.scores >= threshold], truth)
     counts = Counter({fate: len(changed[fate]) for fate in FATES if len(changed[fate])})
     fabricated = changed["fabricated"].tolist()
     counts["fabricated"] = sum(labels is None or label in labels for label in fabricated)
@@ -181,16 +182,11 @@ def count_fates(
 
 
 def changes(
-    before: Instances[np.ndarray],
-    after: Instances[np.ndarray],
-    truth: Instances[np.ndarray],
-    threshold: float,
+    found_before: np.ndarray, after: Instances[np.ndarray], truth: Instances[np.ndarray]
 ) -> Changes:
-    """What `count_fates` counts, by class."""
-    after = after[after.scores >= threshold]
-    kept_before = found_objects(before, truth, threshold)
+    """What `count_fates` counts, by class, from `found_objects` and the detections that count."""
     objects, detections = _fate_indices(after, truth)
-    by_fate = {fate: truth.labels[kept_before & (objects == n)] for n, fate in enumerate(FATES)}
+    by_fate = {fate: truth.labels[found_before & (objects == n)] for n, fate in enumerate(FATES)}
     return by_fate | {"fabricated": after.labels[detections == _FABRICATED]}
 
 
@@ -238,21 +234,21 @@ def _fate_indices(
 
 
 def _same_class(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
-    return found.labels[:, None] == np.concatenate([truth.labels, truth.crowd_labels])
+    return (found.labels == np.concatenate([truth.labels, truth.crowd_labels])[:, None]).T
 
 
 def _overlaps(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
     """(N, objects + crowds): IoU, or for a crowd the share of the detection that lies inside it."""
-    boxes = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64)
-    x1, y1, x2, y2 = found.boxes.T.astype(np.float64)[:, :, None]
-    width = np.minimum(x2, boxes[:, 2]) - np.maximum(x1, boxes[:, 0])
-    height = np.minimum(y2, boxes[:, 3]) - np.maximum(y1, boxes[:, 1])
-    shared = np.maximum(width, 0) * np.maximum(height, 0)
+    # The detections lie along the last axis here, since NumPy is slow along a short one.
+    own = np.ascontiguousarray(found.boxes.T, np.float64)
+    boxes = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64)[:, :, None]
+    sides = np.maximum(np.minimum(own[2:], boxes[:, 2:]) - np.maximum(own[:2], boxes[:, :2]), 0)
+    shared = sides[:, 0] * sides[:, 1]
 
-    own_area = (x2 - x1) * (y2 - y1)
+    own_area = _areas(own.T)
     union = own_area + _areas(boxes) - shared
-    union[:, len(truth) :] = own_area
-    return np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
+    union[len(truth) :] = own_area
+    return np.divide(shared, union, out=np.zeros(shared.shape), where=shared > 0).T
 
 
 def _areas(boxes: np.ndarray) -> np.ndarray:

@@ -49,11 +49,12 @@ def as_matches(answer: Answer, objects: np.ndarray) -> Matches:
     return Matches(labels, np.array(answer.scores, np.float64), bits, objects)
 
 
-def attackers_view(record: Record, objects: np.ndarray) -> View:
-    """`objects` are the labels of the image's own."""
-    seen = record.view or record
-    objects = np.array(record.view.objects, np.int64) if record.view else objects
-    return View(as_matches(seen, objects), seen.score, record.error is not None)
+def attackers_view(record: Record, scored: Matches) -> View:
+    """The matches as `scored`, unless the attacker saw others."""
+    view, failed = record.view, record.error is not None
+    if view is None:
+        return View(scored, record.score, failed)
+    return View(as_matches(view, np.array(view.objects, np.int64)), view.score, failed)
 
 
 class Records:

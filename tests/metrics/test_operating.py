@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from robust_det.core.instances import Instances
-from robust_det.metrics.matching import changes, matched
+from robust_det.metrics.matching import changes, found_objects, matched
 from robust_det.metrics.operating import Counts, mean, share
 
 NAMES = {0: "a", 1: "b"}  # class 2 is the model's alone
@@ -50,7 +50,11 @@ def scene(random):
 
 def point_of(scenes, threshold):
     matches = [matched(after, truth) for _, after, truth in scenes]
-    return Counts(matches, [changes(*each, threshold) for each in scenes], threshold, NAMES).operating_point()
+    changed = [
+        changes(found_objects(before, truth, threshold), after[after.scores >= threshold], truth)
+        for before, after, truth in scenes
+    ]
+    return Counts(matches, changed, threshold, NAMES).operating_point()
 
 
 @pytest.mark.parametrize("threshold", [0.0, 0.3, 0.5, 0.9])
