@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from itertools import chain
 
 import numpy as np
 from msgspec.structs import asdict, replace
@@ -156,7 +157,7 @@ class _Summariser:
         clean = None if key == CLEAN else self.clean
         tally = Tally(self.settings.max_detections, self.names, self.threshold, clean)
         with self.exports.writing(key) if self.exports else nullcontext() as export:
-            for record, truth in zip(map(self.records.read, places), truths, strict=True):
+            for record, truth in zip(self.records.read_each(places), truths, strict=True):
                 tally.add(record, truth)
                 self.cutoff.add(record.scores)
                 if export:
@@ -167,9 +168,8 @@ class _Summariser:
         """And, for a suite to choose by, its tally's `views` and whether they are `blind`."""
         *earlier, last = self._rounds(job)
         tally = self._tally(job.key, last, self.clean.truths)
-        for places in earlier:
-            for place in places:
-                tally.add_effort(self.records.read(place))
+        for record in self.records.read_each(chain(*earlier)):
+            tally.add_effort(record)
         entry = self._entry(job, tally)
         entry.worst = self._worst(tally)
         if job.traits.corruption and isinstance(severity := job.options.get("severity"), int):
@@ -182,8 +182,8 @@ class _Summariser:
 
     def _add_search(self, entry: Entry, places: Sequence[Place]) -> None:
         names = (self.images[index].name for index in self.order)
-        clean = map(self.records.read, self._ordered(self.records.places(CLEAN)))
-        images = zip(names, clean, map(self.records.read, places), self.clean.truths, strict=True)
+        clean = self.records.read_each(self._ordered(self.records.places(CLEAN)))
+        images = zip(names, clean, self.records.read_each(places), self.clean.truths, strict=True)
         if search := summarise_search(images):
             entry.min_eps = search
         entry.notes = ["each image has its own eps, so its AP is not shown"]

@@ -4,8 +4,10 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -99,9 +101,15 @@ class Records:
             basis = hashlib.sha256(basis.encode() + digests).hexdigest()[:16]
 
     def read(self, place: Place) -> Record:
-        with place.path.open("rb") as file:
-            file.seek(place.offset)
-            return _DECODER.decode(file.readline())
+        (record,) = self.read_each([place])
+        return record
+
+    def read_each(self, places: Iterable[Place]) -> Iterator[Record]:
+        for path, in_one_file in groupby(places, attrgetter("path")):
+            with path.open("rb") as file:
+                for place in in_one_file:
+                    file.seek(place.offset)
+                    yield _DECODER.decode(file.readline())
 
     @contextmanager
     def appending(self) -> Iterator[Callable[[Record], None]]:

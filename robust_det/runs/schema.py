@@ -1,6 +1,7 @@
 """What a run folder's files hold. docs/run-folder.md describes each field."""
 
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
@@ -282,7 +283,7 @@ class Record(Answer, omit_defaults=True, kw_only=True):
         return cls([], [], [], attack=key, image=image, boxes=[], score=-1.0, error=text[:500])
 
     def detections(self) -> Instances[np.ndarray]:
-        boxes = np.array(self.boxes).reshape(-1, 4)
+        boxes = np.fromiter(chain.from_iterable(self.boxes), float).reshape(-1, 4)
         areas = boxes[:, 2] * boxes[:, 3]
         return Instances.from_arrays(from_xywh(boxes), self.labels, self.scores, areas)
 
