@@ -114,7 +114,7 @@ def _held_out_ap(matches: Sequence[Matches], per_class: dict[int, np.ndarray]) -
 def _class_sizes(matches: Sequence[Matches]) -> tuple[np.ndarray, np.ndarray]:
     """Each class's number of objects, and of images that hold them."""
     objects = np.concatenate([each.objects for each in matches])
-    appearances = np.concatenate([np.unique(each.objects) for each in matches])
+    appearances = [label for each in matches for label in set(each.objects.tolist())]
     return np.unique(objects, return_counts=True)[1], np.unique(appearances, return_counts=True)[1]
 
 

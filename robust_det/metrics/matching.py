@@ -79,10 +79,10 @@ def match_by_area(
     shifts = len(THRESHOLDS) * np.arange(len(area_ranges))
     counted = (_EVERY_THRESHOLD << shifts) @ within(truth, area_ranges)
 
-    iou = _overlaps(found, truth)
-    eligible = (iou >= THRESHOLDS[0]) & _same_class(found, truth) & ~over_cap[:, None]
-    detections, objects = np.nonzero(eligible)
-    iou = iou[detections, objects]
+    detections, objects = _pairs_of_one_class(found, truth)
+    iou = _overlap(found, truth, detections, objects)
+    eligible = (iou >= THRESHOLDS[0]) & ~over_cap[detections]
+    detections, objects, iou = detections[eligible], objects[eligible], iou[eligible]
     thresholds_met = (1 << THRESHOLDS.searchsorted(iou, "right")) - 1
     met = thresholds_met * (1 << shifts).sum()
 
@@ -136,8 +136,12 @@ def class_ranks(found: Instances[np.ndarray]) -> np.ndarray:
 
 def within(instances: Instances[np.ndarray], area_ranges: np.ndarray) -> np.ndarray:
     """(ranges, N). Both ends of a range belong to it, and a NaN area is outside none."""
-    areas = _areas(instances.boxes) if instances.areas is None else instances.areas
+    areas = areas_of(instances)
     return ~((areas < area_ranges[:, :1]) | (areas > area_ranges[:, 1:]))
+
+
+def areas_of(instances: Instances[np.ndarray]) -> np.ndarray:
+    return _area(instances.boxes.T) if instances.areas is None else instances.areas
 
 
 def fates(
@@ -237,19 +241,38 @@ def _same_class(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> n
     return (found.labels == np.concatenate([truth.labels, truth.crowd_labels])[:, None]).T
 
 
+def _pairs_of_one_class(
+    found: Instances[np.ndarray], truth: Instances[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places where `_same_class` holds, without its table of all by all."""
+    labels = np.concatenate([truth.labels, truth.crowd_labels])
+    order = labels.argsort()
+    first, end = (labels[order].searchsorted(found.labels, side) for side in ("left", "right"))
+    detections = np.arange(len(found)).repeat(end - first)
+    shifts = end - (end - first).cumsum()
+    return detections, order[np.arange(len(detections)) + shifts[detections]]
+
+
 def _overlaps(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
-    """(N, objects + crowds): IoU, or for a crowd the share of the detection that lies inside it."""
-    # The detections lie along the last axis here, since NumPy is slow along a short one.
-    own = np.ascontiguousarray(found.boxes.T, np.float64)
-    boxes = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64)[:, :, None]
-    sides = np.maximum(np.minimum(own[2:], boxes[:, 2:]) - np.maximum(own[:2], boxes[:, :2]), 0)
-    shared = sides[:, 0] * sides[:, 1]
-
-    own_area = _areas(own.T)
-    union = own_area + _areas(boxes) - shared
-    union[len(truth) :] = own_area
-    return np.divide(shared, union, out=np.zeros(shared.shape), where=shared > 0).T
+    """(N, objects + crowds), stored by column, since NumPy is slow along a short axis."""
+    objects = np.arange(len(truth) + len(truth.crowd_labels))
+    return _overlap(found, truth, np.arange(len(found))[None], objects[:, None]).T
 
 
-def _areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+def _overlap(
+    found: Instances[np.ndarray],
+    truth: Instances[np.ndarray],
+    detections: np.ndarray,
+    objects: np.ndarray,
+) -> np.ndarray:
+    """Of each pair: IoU, or for a crowd the share of the detection that lies inside it."""
+    own = found.boxes.T.take(detections, 1).astype(np.float64)
+    other = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64).T.take(objects, 1)
+    sides = np.maximum(np.minimum(own[2:], other[2:]) - np.maximum(own[:2], other[:2]), 0)
+    shared, own_area = sides[0] * sides[1], _area(own)
+    union = np.where(objects < len(truth), own_area + _area(other) - shared, own_area)
+    return np.divide(shared, union, out=np.zeros(shared.shape), where=shared > 0)
+
+
+def _area(corners: np.ndarray) -> np.ndarray:
+    return (corners[2] - corners[0]) * (corners[3] - corners[1])

@@ -191,8 +191,8 @@ def _tabulated(
         column: (labels * images + image)[np.isin(labels, list(classes))]
         for column, (labels, image) in seen.items()
     }
-    present = np.unique(np.concatenate(list(keys.values())))
+    present, row_of = np.unique(np.concatenate(list(keys.values())), return_inverse=True)
+    column_of = np.repeat([*map(_COLUMNS.index, keys)], [*map(len, keys.values())])
     rows = np.zeros((len(present), len(_COLUMNS)), np.int64)
-    for column, each in keys.items():
-        np.add.at(rows[:, _COLUMNS.index(column)], present.searchsorted(each), 1)
+    np.add.at(rows, (row_of, column_of), 1)
     return np.divmod(present, images), rows

@@ -32,6 +32,13 @@ def test_another_cap_takes_the_place_of_100(seed, cap):
     assert figures(images, cap) == pytest.approx(coco_oracle.figures(images, cap))
 
 
+@pytest.mark.parametrize("pairs", [0, 300, 3000])
+def test_the_figures_do_not_depend_on_which_images_are_matched_together(pairs, monkeypatch):
+    monkeypatch.setattr("robust_det.metrics.coco._MOST_PAIRS", pairs)
+    images = [image for seed in range(3) for image in coco_oracle.random_images(seed)]
+    assert figures(images) == pytest.approx(coco_oracle.figures(images, 100))
+
+
 def test_the_stated_areas_of_detections_count():
     images = coco_oracle.random_images(3)
     stated = [(replace(found, areas=np.full(len(found), 50.0)), truth) for found, truth in images]
