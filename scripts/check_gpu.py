@@ -7,6 +7,7 @@ precision, and speed and memory beside ART. It exits with 1 if a check fails.
 
 import argparse
 import json
+import logging
 import resource
 import statistics
 import sys
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +33,14 @@ from robust_det.detectors.transform import resize
 
 MODELS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 EPS = 2 / 255
-SHORT = {"square": ":queries=3", "spatial": ":corners=1,steps=1", "color": ":corners=1,steps=1"}
+SHORT = {
+    "square": ":queries=3",
+    "spatial": ":corners=1,steps=1",
+    "color": ":corners=1,steps=1",
+    "transfer": ":steps=2",
+    "min-eps": ":max_eps=2/255",
+}
+LEFT_OUT = ("random-patch", "corruption")  # one runs beside `patch`, and the other in NumPy
 Findings = dict[str, object]
 
 
@@ -76,22 +85,15 @@ class Bench:
         }
 
     def attacks(self) -> Findings:
-        """Each runs through `evaluate`, fails on no image, keeps its budget and changes pixels."""
+        """Each runs through `evaluate`, fails on no image and keeps its budget."""
         detector = self.estimator(min(self.args.size, 128))
         data = list(zip(torch.from_numpy(self.x[:2]), self.y, strict=False))
-        names = [name for name in self.args.attacks if name != "random-patch"]
-        with tempfile.TemporaryDirectory() as folder:
-            patch = None
-            if "patch" in names:
-                patch = train_patch(detector, data, epochs=1, out=f"{folder}/patch", progress=False)
-            specs = [name + SHORT.get(name, "") for name in names]
-            options = {"steps": 2, "patch": patch, "out": f"{folder}/run", "progress": False}
-            results = evaluate(detector, data, attacks=specs, **options)  # type: ignore[arg-type]
         faults = {}
-        for entry in results["attacks"]:
-            errors = [each["error"] for each in entry["failed"]]
-            errors += [name for name in ("nan_gradients", "strayed") if entry[name]]
-            faults[entry["name"]] = errors
+        for name in self.args.attacks:
+            try:
+                faults[name] = faults_of(name, detector, data)
+            except Exception as error:  # the other attacks are still worth having
+                faults[name] = [f"{type(error).__name__}: {error}"]
         return {"faults": faults, "passed": not any(faults.values())}
 
     def speed(self) -> Findings:
@@ -137,6 +139,20 @@ class Bench:
         return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
+def faults_of(attack: str, detector: RobustDetector, data: object) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        options: dict[str, Any] = {"steps": 2, "out": f"{folder}/run", "progress": False}
+        if attack == "patch":
+            out = f"{folder}/patch"
+            options["patch"] = train_patch(detector, data, epochs=1, out=out, progress=False)
+        if attack == "transfer":
+            options["source"] = detector
+        spec = attack + SHORT.get(attack, "")
+        entries = evaluate(detector, data, attacks=spec, **options)["attacks"]
+    errors = [each["error"] for entry in entries for each in entry["failed"]]
+    return errors + [key for entry in entries for key in ("nan_gradients", "strayed") if entry[key]]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -144,7 +160,7 @@ def main() -> int:
     add("--out", type=Path, default=Path("gpu-check.json"))
     add("--models", nargs="+", default=MODELS)
     add("--checks", nargs="+", default=["agreement", "attacks", "speed"])
-    add("--attacks", nargs="+", default=list(ATTACKS))
+    add("--attacks", nargs="+", default=[name for name in ATTACKS if name not in LEFT_OUT])
     add("--precisions", nargs="+", help="default: all three on a GPU, else fp32")
     add("--size", type=int, help="of the model's input; default: 800 on a GPU, else 64")
     add("--batch-size", type=int, help="default: 8 on a GPU, else 2")
@@ -155,6 +171,7 @@ def main() -> int:
         device = choose_device(args.device)
     except ValueError as error:
         parser.error(str(error))
+    logging.getLogger("robust_det.evaluation.plan").disabled = True  # some attacks have no steps
     on_gpu = device.type == "cuda"
     args.precisions = args.precisions or ["fp32", "bf16", "fp16"][: 3 if on_gpu else 1]
     args.size = args.size or (800 if on_gpu else 64)

@@ -1,9 +1,12 @@
 import json
+import logging
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+
+import zoo
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -11,6 +14,7 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 @pytest.fixture
 def check_gpu(monkeypatch, tmp_path, device):
     monkeypatch.syspath_prepend(SCRIPTS)
+    monkeypatch.setattr(logging.getLogger("robust_det.evaluation.plan"), "disabled", False)  # put back afterwards
 
     def check(*flags):
         out = tmp_path / "check.json"
@@ -28,6 +32,16 @@ def test_check_gpu_passes_and_measures_beside_art(check_gpu):
     assert report["retinanet_resnet50_fpn: speed"]["apgd, fp32"]["times_art"] > 0
 
 
-def test_check_gpu_fails_with_an_attack_that_fails(check_gpu):
-    status, report = check_gpu("--checks=attacks", "--attacks=no-such-attack")
-    assert (status, report["passed"]) == (1, False)
+def test_check_gpu_runs_every_attack_by_default(check_gpu, monkeypatch):
+    monkeypatch.setattr("rivals.untrained_model", lambda *_: zoo.small_retinanet(classes=5))
+    status, report = check_gpu("--checks=attacks")
+    faults = report["retinanet_resnet50_fpn: attacks"]["faults"]
+    assert {"auto", "min-eps", "patch", "pgd", "square", "transfer"} < set(faults)
+    assert (status, faults) == (0, {name: [] for name in faults})
+
+
+def test_check_gpu_goes_on_after_an_attack_that_fails(check_gpu):
+    status, report = check_gpu("--checks=attacks", "--attacks", "no-such-attack", "noise")
+    faults = report["retinanet_resnet50_fpn: attacks"]["faults"]
+    assert (status, report["passed"], faults["noise"]) == (1, False, [])
+    assert "no-such-attack" in faults["no-such-attack"][0]
