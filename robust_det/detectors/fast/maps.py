@@ -47,26 +47,8 @@ class LeanPyramid(BackboneWithFPN):
         merged = fpn.inner_blocks[-1](maps.pop())
         outputs = [fpn.layer_blocks[-1](merged)]
         for level in reversed(range(len(maps))):
-            merged = _add_upsampled(fpn.inner_blocks[level](maps.pop()), merged)
+            lateral = fpn.inner_blocks[level](maps.pop())
+            merged = lateral.add_(F.interpolate(merged, lateral.shape[2:]))
             outputs.insert(0, fpn.layer_blocks[level](merged))
         outputs, names = fpn.extra_blocks(outputs, coarsest, names)
         return OrderedDict(zip(names, outputs, strict=True))
-
-
-def _add_upsampled(fine: Tensor, coarse: Tensor) -> Tensor:
-    if fine.shape[2:] == (2 * coarse.shape[2], 2 * coarse.shape[3]):
-        return _AddDoubled.apply(fine, coarse)
-    return fine + F.interpolate(coarse, fine.shape[2:])
-
-
-class _AddDoubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, fine: Tensor, coarse: Tensor) -> Tensor:
-        ctx.mark_dirty(fine)
-        squares = *coarse.shape[:3], 2, coarse.shape[3], 2
-        fine.view(squares).add_(coarse[:, :, :, None, :, None])
-        return fine
-
-    @staticmethod
-    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, F.avg_pool2d(gradient, 2, divisor_override=1)
