@@ -26,9 +26,11 @@ class Geometry(NamedTuple):
     groups: int
 
 
-_POINTWISE = Geometry((1, 1), (0, 0), (1, 1), 1)
-_SAME_3X3 = Geometry((1, 1), (1, 1), (1, 1), 1)
-_STEM = Geometry((2, 2), (3, 3), (1, 1), 1)
+# The forms that have a path of their own: the window, and its geometry.
+_POINTWISE = (1, 1), Geometry((1, 1), (0, 0), (1, 1), 1)
+_HALVING = (1, 1), Geometry((2, 2), (0, 0), (1, 1), 1)
+_SAME_3X3 = (3, 3), Geometry((1, 1), (1, 1), (1, 1), 1)
+_STEM = (7, 7), Geometry((2, 2), (3, 3), (1, 1), 1)
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Kernel:
 
     def convolve(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """With `add_to`, the result is added to it in place, before the ReLU."""
-        if self._same_3x3 and winograd.pays(x, self.weight):
+        if self._form == _SAME_3X3 and winograd.pays(x, self.weight):
             out = winograd.convolve(x, self.weight, self.bias, add_to)
             return out.relu_() if self.relu else out
         stride, padding, dilation, groups = self.geometry
@@ -62,46 +64,36 @@ class Kernel:
 
     def transpose(self, gradient: Tensor, shape: torch.Size, add_to: Tensor | None) -> Tensor:
         """The gradient at an input of `shape`, given the gradient before the ReLU."""
-        if self._pointwise or self._same_3x3:
+        if self._form in (_POINTWISE, _SAME_3X3):
             return self._flipped.convolve(gradient, add_to)
-        if self._is(1, _POINTWISE._replace(stride=(2, 2))):
+        if self._form == _HALVING:
             out = zeros(shape, gradient.dtype) if add_to is None else add_to
             out[:, :, ::2, ::2].add_(self._flipped.convolve(gradient))
             return out
-        if self._is(7, _STEM):
+        if self._form == _STEM:
             phases = self._flipped.convolve(gradient)
             out = F.pixel_shuffle(phases, 2)[:, :, 2 : 2 + shape[2], 2 : 2 + shape[3]]
         else:
             out = conv2d_input(shape, self.weight, gradient, *self.geometry)
-        return (
-            out.contiguous(memory_format=torch.channels_last)
-            if add_to is None
-            else add_to.add_(out)
-        )
+        out = out if add_to is None else add_to.add_(out)
+        return out.contiguous(memory_format=torch.channels_last)
 
     def few_touched(self, gradient: Tensor) -> Tensor | None:
         """The pixels that have a gradient, if they are so few that `transpose_at` pays."""
-        if not (self.in_head and (self._pointwise or self._same_3x3)):
+        if not (self.in_head and self._form in (_POINTWISE, _SAME_3X3)):
             return None
         touched = nonzero_rows(pixels(gradient))
         return touched if len(touched) < _SPARSE_BELOW * gradient[:, 0].numel() else None
 
-    def _is(self, side: int, geometry: Geometry) -> bool:
-        return self.weight.shape[2:] == (side, side) and self.geometry == geometry
-
-    @cached_property
-    def _pointwise(self) -> bool:
-        return self._is(1, _POINTWISE)
-
-    @cached_property
-    def _same_3x3(self) -> bool:
-        return self._is(3, _SAME_3X3)
+    @property
+    def _form(self) -> tuple[torch.Size, Geometry]:
+        return self.weight.shape[2:], self.geometry
 
     @cached_property
     def _flipped(self) -> "Kernel":
         """The layer whose forward pass is this one's backward pass, but for the stride."""
         weight, geometry = self.weight, self.geometry._replace(stride=(1, 1))
-        if self._is(7, _STEM):
+        if self._form == _STEM:
             # Three channels leave a vector mostly empty, so each 2x2 square becomes twelve.
             weight = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0)), 2)
             geometry = geometry._replace(padding=(2, 2))
@@ -120,8 +112,7 @@ class Kernel:
         if x.dtype == torch.float32:
             return self.weight  # a packed copy would add a fifth to the peak memory
         key = (*x.shape, torch.get_num_threads())
-        packed = self._packed.get(key)
-        if packed is None:
+        if (packed := self._packed.get(key)) is None:
             if len(self._packed) >= (_PYRAMID_LEVELS if self.in_head else 1):
                 self._packed.clear()
             stride, padding, dilation, groups = self.geometry

@@ -43,9 +43,8 @@ class FrozenConv(nn.Module):
         self.register_buffer("weight", weight.to(dtype).contiguous(memory_format=layout))
         self.register_buffer("bias", bias.to(dtype))
         self.in_channels, self.out_channels, self.relu = conv.in_channels, conv.out_channels, relu
-        self.geometry = Geometry(
-            conv.stride, tuple(map(int, conv.padding)), conv.dilation, conv.groups
-        )
+        padding = tuple(map(int, conv.padding))
+        self.geometry = Geometry(conv.stride, padding, conv.dilation, conv.groups)
         self.kernel = Kernel(self.weight, self.bias, self.geometry, relu, in_head)
         self._on_onednn = on_onednn
 

@@ -21,9 +21,8 @@ class FrozenLinear(nn.Module):
         self.in_features, self.out_features = linear.in_features, linear.out_features
         # With gaps between its rows, oneDNN takes a thousand times as long.
         self.register_buffer("weight", linear.weight.detach().to(dtype).contiguous())
-        self.register_buffer(
-            "bias", None if linear.bias is None else linear.bias.detach().to(dtype)
-        )
+        bias = None if linear.bias is None else linear.bias.detach().to(dtype)
+        self.register_buffer("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
         linear = _SparseLinear.apply if x.is_cpu else F.linear
@@ -75,9 +74,7 @@ class GatheringRoIAlign(MultiScaleRoIAlign):
         y = (y + (image * heights)[:, None, None]) * widths[:, None, None]
         # Both as (regions, bins, taps).
         places = (y[:, :, None, :, None] + x_[:, None, :, None]).flatten(3).flatten(1, 2)
-        weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None]).reshape(
-            places.shape
-        )
+        weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None]).reshape_as(places)
         return _Gather.apply(level, places, weights, *maps).unflatten(2, self.output_size)
 
 

@@ -53,18 +53,17 @@ def _rewrite(parent: nn.Module, path: str, dtype: torch.dtype | None) -> None:
             continue
         if block := patterns.residual_block(child):
             pairs, shortcut = block
-            convs = [FrozenConv(*pair, True, dtype) for pair in pairs]
-            setattr(
-                parent, name, FrozenBlock(convs, shortcut and FrozenConv(*shortcut, False, dtype))
-            )
+            around = shortcut and FrozenConv(*shortcut, False, dtype)
+            child = FrozenBlock([FrozenConv(*pair, True, dtype) for pair in pairs], around)
         elif is_conv(child) and patterns.only_calls_children(parent):
-            setattr(parent, name, FrozenConv(child, None, False, dtype, in_head))
+            child = FrozenConv(child, None, False, dtype, in_head)
         elif is_stock(child, nn.Linear) and type(parent) is TwoMLPHead:
-            setattr(parent, name, FrozenLinear(child, dtype))
+            child = FrozenLinear(child, dtype)
         elif is_stock(child, nn.Linear) and type(parent) is FastRCNNPredictor:
-            setattr(parent, name, FrozenLinear(child, None))  # boxes and logits in full precision
+            child = FrozenLinear(child, None)  # boxes and logits in full precision
         else:
             _rewrite(child, f"{path}.{name}", dtype)
+        parent._modules[name] = child
     if is_stock(parent, nn.Sequential) and set(map(type, parent)) == {FrozenBlock}:
         parent.__class__ = FrozenStage
 
