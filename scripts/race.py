@@ -49,8 +49,10 @@ def main() -> None:
             start = time.perf_counter()
             attacked[name].append(attack.generate(x=image[None], y=[target])[0])
             seconds[name] += time.perf_counter() - start
+    clean, targets = map(list, zip(*cases, strict=True))
+    print(f"{'clean':<16} AP {ap_of(detector, clean, targets):5.2f}")
     for name, images in attacked.items():
-        ap = ap_of(detector, images, [target for _, target in cases])
+        ap = ap_of(detector, images, targets)
         ratio = seconds["ART's PGD-10"] / seconds[name]
         print(f"{name:<16} AP {ap:5.2f} {seconds[name]:7.1f} s {ratio:5.1f} times as fast")
     print(f"{args.model}, {len(cases)} images, {describe_machine(detector)}")

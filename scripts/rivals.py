@@ -18,6 +18,7 @@ from robust_det.detectors.weights import freeze_batch_norm
 from robust_det.runs.provenance import launch_facts
 
 Case = tuple[np.ndarray, dict[str, np.ndarray]]
+_UNLIKELY = -10.0  # a logit
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,16 +44,28 @@ def our_estimator(args: argparse.Namespace, **options: Any) -> RobustDetector:
 
 
 def _widened(model: Any, name: str) -> nn.Module:
-    """The trained trunk, which gives realistic proposals, under fresh class layers."""
+    """The trained classes keep their weights, and the added ones get random weights and a low score."""
     freeze_batch_norm(model, without_eps=False)  # as with the COCO weights
     torch.manual_seed(0)
     fresh = get_model(name, weights=None, weights_backbone=None, num_classes=91)
     if hasattr(model, "roi_heads"):
-        model.roi_heads.box_predictor = fresh.roi_heads.box_predictor
+        old, new = model.roi_heads.box_predictor, fresh.roi_heads.box_predictor
+        nn.init.constant_(new.cls_score.bias, _UNLIKELY)
+        _keep_classes(old.cls_score, new.cls_score, 1)
+        _keep_classes(old.bbox_pred, new.bbox_pred, 1)
+        model.roi_heads.box_predictor = new
     else:
-        fresh.head.classification_head.conv = model.head.classification_head.conv
-        model.head.classification_head = fresh.head.classification_head
+        old, new = model.head.classification_head, fresh.head.classification_head
+        nn.init.constant_(new.cls_logits.bias, _UNLIKELY)
+        _keep_classes(old.cls_logits, new.cls_logits, old.num_anchors)
+        new.conv, model.head.classification_head = old.conv, new
     return model
+
+
+def _keep_classes(old: nn.Module, new: nn.Module, anchors: int) -> None:
+    for trained, wider in zip(old.parameters(), new.parameters(), strict=True):
+        rows = trained.detach().unflatten(0, (anchors, -1))
+        wider.detach().unflatten(0, (anchors, -1))[:, : rows.shape[1]] = rows
 
 
 def untrained_model(name: str, device: torch.device, **options: int) -> nn.Module:
