@@ -1,3 +1,4 @@
+import copy
 import json
 import logging
 import runpy
@@ -5,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torchvision.models import get_model
 
 import zoo
 
@@ -45,3 +48,17 @@ def test_check_gpu_goes_on_after_an_attack_that_fails(check_gpu):
     faults = report["retinanet_resnet50_fpn: attacks"]["faults"]
     assert (status, report["passed"], faults["noise"]) == (1, False, [])
     assert "no-such-attack" in faults["no-such-attack"][0]
+
+
+@pytest.mark.parametrize("name", ["fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn"])
+@torch.no_grad()
+def test_a_widened_model_finds_what_it_found(name):
+    torch.manual_seed(0)
+    options = {"min_size": 64, "score_thresh": 0.005, "rpn_post_nms_top_n_test": 50}
+    model, images = get_model(name, weights_backbone=None, num_classes=2, **options).eval(), [zoo.photo()]
+    model.backbone.train()(torch.rand(2, 3, 64, 64))  # which gives batch norm statistics of its own
+    wider = runpy.run_path(str(SCRIPTS / "rivals.py"))["_widened"](copy.deepcopy(model), name)
+    (wanted,), (found,) = model.eval()(images), wider.eval()(images)
+    assert len(wanted["scores"]) >= 5
+    assert torch.allclose(found["scores"][:5], wanted["scores"][:5], rtol=5e-3)
+    assert torch.allclose(found["boxes"][0], wanted["boxes"][0], atol=0.1)
