@@ -1,7 +1,6 @@
 """A frozen convolution and its transpose on the CPU, outside autograd, on channels-last maps."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -43,6 +42,7 @@ class Kernel:
     relu: bool = False
     in_head: bool = False
     _packed: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
+    _kept: "Kernel | None" = None
 
     def convolve(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """With `add_to`, the result is added to it in place, before the ReLU."""
@@ -89,9 +89,11 @@ class Kernel:
     def _form(self) -> tuple[torch.Size, Geometry]:
         return self.weight.shape[2:], self.geometry
 
-    @cached_property
+    @property
     def _flipped(self) -> "Kernel":
         """The layer whose forward pass is this one's backward pass, but for the stride."""
+        if self._kept is not None:
+            return self._kept
         weight, geometry = self.weight, self.geometry._replace(stride=(1, 1))
         if self._form == _STEM:
             # Three channels leave a vector mostly empty, so each 2x2 square becomes twelve.
@@ -99,8 +101,11 @@ class Kernel:
             geometry = geometry._replace(padding=(2, 2))
         weight = weight.transpose(0, 1)
         if weight.shape[2:] != (1, 1):
-            weight = weight.flip(2, 3).contiguous()
-        return Kernel(weight, None, geometry, in_head=self.in_head)
+            weight = weight.contiguous().flip(2, 3)
+        flipped = Kernel(weight, None, geometry, in_head=self.in_head)
+        if weight.dtype != torch.float32:  # there, flipping anew takes a tenth off the peak memory
+            self._kept = flipped
+        return flipped
 
     def _output_shape(self, x: Tensor) -> list[int]:
         axes = zip(x.shape[2:], self.weight.shape[2:], *self.geometry[:3], strict=True)
