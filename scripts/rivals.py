@@ -45,7 +45,7 @@ def our_estimator(args: argparse.Namespace, **options: Any) -> RobustDetector:
 
 def _widened(model: Any, name: str) -> nn.Module:
     """The trained classes keep their weights, and the added ones get random weights and a low score."""
-    _freeze(model)
+    freeze_batch_norm(model, without_eps=False)  # as the COCO weights have it
     torch.manual_seed(0)
     fresh = get_model(name, weights=None, weights_backbone=None, num_classes=91)
     if hasattr(model, "roi_heads"):
@@ -83,15 +83,8 @@ def untrained_model(name: str, device: torch.device, **options: int) -> nn.Modul
     with torch.no_grad():
         batch = torch.stack([resize(photos.image(n), 256, 320) for n in range(len(photos))])
         model.backbone((batch.to(device) - 0.45) / 0.225)
-    _freeze(model)
-    return model.cpu().eval()
-
-
-def _freeze(model: nn.Module) -> None:
-    """Batch norm as the COCO weights have it. The frozen layers start without statistics."""
-    state = model.state_dict()
     freeze_batch_norm(model, without_eps=False)
-    model.load_state_dict(state)
+    return model.cpu().eval()
 
 
 def art_estimator(detector: RobustDetector) -> PyTorchObjectDetector | None:

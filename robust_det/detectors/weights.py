@@ -209,7 +209,8 @@ def _misfit(path: Path, name: str, cause: str) -> ValueError:
 def freeze_batch_norm(module: nn.Module, without_eps: bool) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.BatchNorm2d):
-            eps = 0.0 if without_eps else child.eps
-            setattr(module, name, FrozenBatchNorm2d(child.num_features, eps))
+            frozen = FrozenBatchNorm2d(child.num_features, 0.0 if without_eps else child.eps)
+            frozen.load_state_dict(child.state_dict())
+            setattr(module, name, frozen)
         else:
             freeze_batch_norm(child, without_eps)
