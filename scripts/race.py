@@ -1,9 +1,12 @@
 #!/usr/bin/env python3
-"""Wall time to the AP that ART's PGD-10 reaches with ART's estimator, against apgd with ever more steps."""
+"""Wall time to the AP that ART's PGD-10 reaches with ART's estimator, against apgd with ever more steps.
+
+A race can take an hour, so the table so far is printed after each image.
+"""
 
 import argparse
 import time
-from typing import Any
+from collections import defaultdict
 
 import numpy as np
 from art.attacks.evasion import ProjectedGradientDescent
@@ -13,13 +16,27 @@ from robust_det import Instances, RobustDetector
 from robust_det.attacks import APGD
 from robust_det.core.specs import parse_number
 from robust_det.metrics.ap import average_precision
-from robust_det.metrics.matching import matched
+from robust_det.metrics.matching import Matches, matched
+from robust_det.metrics.paired import difference, estimate_ap
+
+RIVAL = "ART's PGD-10"
 
 
-def ap_of(detector: RobustDetector, images: list[np.ndarray], targets: list[Any]) -> float:
-    answers = detector.predict([np.rint(image * 255) / 255 for image in images])
-    pairs = zip(map(Instances.from_dict, answers), map(Instances.from_dict, targets), strict=True)
-    return 100 * average_precision([matched(found, truth) for found, truth in pairs])
+def scored(detector: RobustDetector, image: np.ndarray, target: dict[str, np.ndarray]) -> Matches:
+    (found,) = detector.predict([np.rint(image * 255) / 255])
+    return matched(Instances.from_dict(found), Instances.from_dict(target))
+
+
+def report(matches: dict[str, list[Matches]], seconds: dict[str, float]) -> None:
+    estimates = {name: estimate_ap(each, average_precision(each)) for name, each in matches.items()}
+    for name, estimate in estimates.items():
+        row = f"{name:<16} AP {100 * estimate.value:5.2f}"
+        if name in seconds:
+            row += f" {seconds[name]:7.1f} s {seconds[RIVAL] / seconds[name]:5.1f} times as fast"
+            gap, low, high = difference(estimates[RIVAL], estimate)
+            if name != RIVAL and low is not None and high is not None:
+                row += f", {100 * gap:+.2f} on ART's AP ({100 * low:+.2f} to {100 * high:+.2f})"
+        print(row)
 
 
 def main() -> None:
@@ -35,7 +52,7 @@ def main() -> None:
     if rival is None:
         parser.error("ART's estimator runs torchvision's detectors only")
     attacks = {
-        "ART's PGD-10": ProjectedGradientDescent(
+        RIVAL: ProjectedGradientDescent(
             rival, eps=args.eps, eps_step=args.eps / 4, max_iter=10, verbose=False
         )
     }
@@ -43,19 +60,17 @@ def main() -> None:
         f"apgd, {steps} steps": APGD(detector, args.eps, steps=steps) for steps in args.steps
     }
     seconds = dict.fromkeys(attacks, 0.0)
-    attacked: dict[str, list[np.ndarray]] = {name: [] for name in attacks}
-    for image, target in cases:  # in turns, so that a busy moment hits all alike
-        for name, attack in attacks.items():
+    matches: dict[str, list[Matches]] = defaultdict(list)
+    for done, (image, target) in enumerate(cases, 1):
+        matches["clean"].append(scored(detector, image, target))
+        for name, attack in attacks.items():  # in turns, so that a busy moment hits all alike
             start = time.perf_counter()
-            attacked[name].append(attack.generate(x=image[None], y=[target])[0])
+            (attacked,) = attack.generate(x=image[None], y=[target])
             seconds[name] += time.perf_counter() - start
-    clean, targets = map(list, zip(*cases, strict=True))
-    print(f"{'clean':<16} AP {ap_of(detector, clean, targets):5.2f}")
-    for name, images in attacked.items():
-        ap = ap_of(detector, images, targets)
-        ratio = seconds["ART's PGD-10"] / seconds[name]
-        print(f"{name:<16} AP {ap:5.2f} {seconds[name]:7.1f} s {ratio:5.1f} times as fast")
-    print(f"{args.model}, {len(cases)} images, {describe_machine(detector)}")
+            matches[name].append(scored(detector, attacked, target))
+        report(matches, seconds)
+        machine = describe_machine(detector)
+        print(f"{args.model}, {done} of {len(cases)} images, {machine}", end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
