@@ -43,6 +43,11 @@ def take(batch: Tensor, *indices: Tensor) -> Tensor:
     return batch[(own.view(-1, *[1] * (indices[0].ndim - 1)), *indices)]
 
 
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """Boxes and losses need full precision even where autocast ran the network."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 @dataclass(frozen=True)
 class ImageBatch:
     pixels: Tensor  # (B, 3, H, W)
@@ -107,7 +112,7 @@ class CandidateBatch:
     """`Candidates` with a leading dimension. Padding has an empty box and the logit `NEVER`."""
 
     boxes: Tensor
-    logits: Tensor
+    logits: Tensor  # perhaps in half precision: rank by these, and compute with `logits_of`
     each: Callable[[], list[Candidates]]
     postprocess: Callable[[], InstanceBatch] | None = None  # without it, each image's own runs
 
@@ -118,6 +123,9 @@ class CandidateBatch:
 
     def boxes_of(self, rows: Tensor, labels: Tensor) -> Tensor:
         return take(self.boxes, rows) if self.boxes.ndim == 3 else take(self.boxes, rows, labels)
+
+    def logits_of(self, *rows_and_labels: Tensor) -> Tensor:
+        return at_least_float32(take(self.logits, *rows_and_labels))
 
     @torch.no_grad()
     def detections(self) -> InstanceBatch:

@@ -21,13 +21,12 @@ from torchvision.ops import box_convert
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
-from robust_det.core.padded import stack
+from robust_det.core.padded import at_least_float32, stack
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.batching import grouped
 from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
 from robust_det.detectors.heads import Relabelling, relabel_transformer
 from robust_det.detectors.stages import transformers_stages
-from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import constant, luma, normalize, resize, scale_boxes
 
 if TYPE_CHECKING:

@@ -15,13 +15,12 @@ from torchvision.ops import box_iou
 
 from robust_det.core.candidates import Candidates, softmax_odds
 from robust_det.core.instances import Instances
-from robust_det.core.padded import CandidateBatch, InstanceBatch, take, unbind
+from robust_det.core.padded import CandidateBatch, InstanceBatch, at_least_float32, take, unbind
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.boxes import Sizes, anchors_of, clip, decode, rescale, suppressed
 from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
-    at_least_float32,
     named,
     resized_targets,
 )
@@ -30,7 +29,10 @@ from robust_det.detectors.transform import scale_boxes
 
 @dataclass
 class _Heads:
-    """The head's outputs and the anchors, each (images, anchors, ...)."""
+    """The head's outputs and the anchors, each (images, anchors, ...).
+
+    The logits are so many that they stay in the network's precision until some are picked.
+    """
 
     outputs: dict[str, Tensor]
     anchors: Tensor
@@ -38,7 +40,7 @@ class _Heads:
 
     def each(self) -> list["_Heads"]:
         """Batches of one, as the model's own methods take them."""
-        split = {name: unbind(value) for name, value in self.outputs.items()}
+        split = {name: unbind(at_least_float32(value)) for name, value in self.outputs.items()}
         return [
             _Heads({name: split[name][i][None] for name in split}, anchors, self.per_level)
             for i, anchors in enumerate(self.anchors.split(1))
@@ -70,14 +72,15 @@ class RetinaNetAdapter(TorchvisionAdapter):
 
     def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
         heads, sizes = self._heads(batch, stock), batch.image_sizes
-        boxes = decode(self.model.box_coder, heads.outputs["bbox_regression"], heads.anchors)
+        deltas = at_least_float32(heads.outputs["bbox_regression"])
+        boxes = decode(self.model.box_coder, deltas, heads.anchors)
         boxes = rescale(clip(boxes, sizes), sizes, originals)
         logits = self._logits(heads.outputs)
 
         def each() -> list[Candidates]:
             rows = zip(heads.each(), sizes, originals, strict=True)
             own = [partial(self._postprocess, *row) for row in rows]
-            return list(map(Candidates, unbind(boxes), unbind(logits), own))
+            return list(map(Candidates, unbind(boxes), unbind(at_least_float32(logits)), own))
 
         return CandidateBatch(
             boxes, logits, each, partial(self._detections, boxes, logits, heads.per_level)
@@ -85,7 +88,7 @@ class RetinaNetAdapter(TorchvisionAdapter):
 
     def _heads(self, batch: ImageList, stock: bool) -> _Heads:
         maps = list(self._features(batch).values())
-        outputs = {name: at_least_float32(value) for name, value in self.model.head(maps).items()}
+        outputs = self.model.head(maps)
         anchors = anchors_of(self.model.anchor_generator, batch, maps, cached=not stock)
         cells = [level.shape[2] * level.shape[3] for level in maps]
         per_level = [count * (anchors.shape[1] // sum(cells)) for count in cells]
@@ -94,7 +97,8 @@ class RetinaNetAdapter(TorchvisionAdapter):
     def _detections(self, boxes: Tensor, logits: Tensor, per_level: list[int]) -> InstanceBatch:
         """What `_postprocess` gives, for the whole batch."""
         model, (rows, labels) = self.model, self._shortlist(logits, per_level)
-        found = InstanceBatch(take(boxes, rows), labels, take(logits, rows, labels).sigmoid())
+        scores = at_least_float32(take(logits, rows, labels)).sigmoid()
+        found = InstanceBatch(take(boxes, rows), labels, scores)
         allowed = (found.scores > model.score_thresh) & (labels >= self.first_label)
         return suppressed(found, allowed, model.nms_thresh, model.detections_per_img)
 
@@ -134,7 +138,8 @@ class FCOSAdapter(RetinaNetAdapter):
 
     def _logits(self, outputs: dict[str, Tensor]) -> Tensor:
         # The score is the geometric mean of the class's probability and the centredness.
-        log_product = F.logsigmoid(outputs["cls_logits"]) + F.logsigmoid(outputs["bbox_ctrness"])
+        factors = map(at_least_float32, (outputs["cls_logits"], outputs["bbox_ctrness"]))
+        log_product = torch.add(*map(F.logsigmoid, factors))
         log_score = (log_product / 2).clamp(max=-1e-12)
         return log_score - torch.log(-torch.expm1(log_score))
 
@@ -167,7 +172,7 @@ class SSDAdapter(RetinaNetAdapter):
         return heads.outputs, list(heads.anchors)
 
     def _logits(self, outputs: dict[str, Tensor]) -> Tensor:
-        return softmax_odds(outputs["cls_logits"], background=0)
+        return softmax_odds(at_least_float32(outputs["cls_logits"]), background=0)
 
     def _loss(self, heads: _Heads, target: dict[str, Tensor]) -> dict[str, Tensor]:
         (anchors,) = heads.anchors

@@ -16,12 +16,12 @@ from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from robust_det.core.candidates import NEVER, Candidates
+from robust_det.core.padded import at_least_float32
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.family import Names, Options, Weights, warn_ignored
 from robust_det.detectors.frozen import FrozenCopies
 from robust_det.detectors.huggingface import HuggingFaceAdapter, KeepAttached, load
-from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import normalize, resize, scale_boxes
 
 if TYPE_CHECKING:

@@ -10,10 +10,9 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RegionProposalNetwork, concat_box_prediction_layers
 from torchvision.ops import MultiScaleRoIAlign, poolers, roi_align
 
-from robust_det.core.padded import stack, take
+from robust_det.core.padded import at_least_float32, stack, take
 from robust_det.core.suppression import survivors
 from robust_det.detectors.boxes import Sizes, anchors_of, clip, decode, wide_enough
-from robust_det.detectors.torchvision_base import at_least_float32
 
 _LEAST_SIDE = 4  # pixels; the bins of a smaller region all read one cell
 

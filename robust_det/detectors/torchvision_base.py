@@ -197,8 +197,3 @@ def resized_targets(
         {"boxes": scale_boxes(target.boxes, image.shape[1:], size), "labels": target.labels}
         for target, image, size in zip(targets, images, batch.image_sizes, strict=True)
     ]
-
-
-def at_least_float32(tensor: Tensor) -> Tensor:
-    """Boxes and losses need full precision even where autocast ran the network."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

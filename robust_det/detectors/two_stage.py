@@ -14,7 +14,7 @@ from torchvision.ops import MultiScaleRoIAlign, box_iou
 
 from robust_det.core.candidates import NEVER, Candidates, softmax_odds
 from robust_det.core.instances import Instances
-from robust_det.core.padded import CandidateBatch, InstanceBatch, unstack
+from robust_det.core.padded import CandidateBatch, InstanceBatch, at_least_float32, unstack
 from robust_det.core.randomness import kept_torch_state
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.boxes import Sizes, clip, decode, rescale, suppressed, wide_enough
@@ -22,7 +22,6 @@ from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.regions import FirstStage, FollowRegions, pool_regions
 from robust_det.detectors.torchvision_base import (
     TorchvisionAdapter,
-    at_least_float32,
     named,
     resized_targets,
 )

@@ -13,12 +13,11 @@ from torchvision.ops import box_convert, clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
-from robust_det.core.padded import stack
+from robust_det.core.padded import at_least_float32, stack
 from robust_det.core.registry import FAMILIES
 from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
 from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.stages import by_image
-from robust_det.detectors.torchvision_base import at_least_float32
 from robust_det.detectors.transform import constant, luma, resize, round_up, scale_boxes
 
 # Those of Ultralytics' `predict`, but the threshold is that of its `val`: AP needs the tail.

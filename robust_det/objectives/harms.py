@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from robust_det.core.candidates import NEVER
 from robust_det.core.options import Count, Natural
-from robust_det.core.padded import CandidateBatch, InstanceBatch, take
+from robust_det.core.padded import CandidateBatch, InstanceBatch
 from robust_det.core.registry import OBJECTIVES
 from robust_det.objectives.terms import (
     MATCH,
@@ -38,7 +38,7 @@ class Vanish(BatchObjective):
 
     def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
         rows, iou = likeliest(candidates, targets)
-        logits = take(candidates.logits, rows).logsumexp(3) + log_hit(iou.detach(), MATCH - 0.15)
+        logits = candidates.logits_of(rows).logsumexp(3) + log_hit(iou.detach(), MATCH - 0.15)
         return -balanced(F.softplus(logits.logsumexp(2) + _MARGIN), targets)
 
 
@@ -68,7 +68,7 @@ class Mislabel(BatchObjective):
 
     def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
         rows, iou = likeliest(candidates, targets)
-        logits = take(candidates.logits, rows) + log_hit(iou.detach(), MATCH)[..., None]
+        logits = candidates.logits_of(rows) + log_hit(iou.detach(), MATCH)[..., None]
         per_class = logits.logsumexp(2)
         labels = targets.labels.clamp(min=0)[..., None]
         own = per_class.gather(2, labels)[..., 0]
@@ -117,5 +117,5 @@ def _hits(
 ) -> tuple[Tensor, Tensor]:
     """The discounted logits of the candidates on each object, for its class, and their IoU."""
     rows, iou = likeliest(candidates, targets, threshold)
-    logits = take(candidates.logits, rows, targets.labels[..., None])
+    logits = candidates.logits_of(rows, targets.labels[..., None])
     return logits + log_hit(iou.detach(), threshold), iou

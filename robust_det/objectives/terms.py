@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
-from robust_det.core.padded import CandidateBatch, InstanceBatch, take
+from robust_det.core.padded import CandidateBatch, InstanceBatch, at_least_float32, take
 from robust_det.core.suppression import survivors
 
 MATCH = 0.5  # the IoU from which COCO counts a hit
@@ -98,14 +98,14 @@ def false_of_any_class(
     A box is false when its IoU with every object is under `limit`.
     """
     with torch.no_grad():
-        best = candidates.logits.amax(2)
+        best = at_least_float32(candidates.logits.amax(2))
         scores, rows = best.topk(min(_PER_FALSE * count, best.shape[1]))
-        labels = take(candidates.logits, rows).argmax(2)
+        labels = candidates.logits_of(rows).argmax(2)
         boxes = candidates.boxes_of(rows, labels)
         on_object = (overlap(boxes[:, :, None], targets.boxes[:, None]) >= limit).any(2)
         false = ~on_object & ~in_crowd(boxes, labels, targets) & (area(boxes) > 1)
         kept, real = survivors(boxes, scores, false, MATCH, count)
-    return take(candidates.logits, rows.gather(1, kept), labels.gather(1, kept)), real
+    return candidates.logits_of(rows.gather(1, kept), labels.gather(1, kept)), real
 
 
 def false_of_own_classes(
@@ -117,7 +117,7 @@ def false_of_own_classes(
     """
     classes = targets.classes[..., None]
     with torch.no_grad():
-        logits = take(candidates.logits.mT, targets.classes)
+        logits = at_least_float32(take(candidates.logits.mT, targets.classes))
         scores, rows = logits.topk(min(_PER_FALSE * count, logits.shape[2]))
         boxes = candidates.boxes_of(rows, classes)
         members = (classes == targets.labels[:, None]).float()  # (B, K, M)
@@ -127,4 +127,4 @@ def false_of_own_classes(
         false = ~on_object & ~crowded.view_as(rows) & (area(boxes) > 1) & (classes >= 0)
         share = count // (classes >= 0).sum(1, keepdim=True).clamp(min=1)
         kept, real = survivors(boxes, scores, false, MATCH, count, wanted=share.clamp(min=2))
-    return take(candidates.logits, rows.gather(2, kept), classes), real
+    return candidates.logits_of(rows.gather(2, kept), classes), real

@@ -75,7 +75,7 @@ class LowerWorth(BatchObjective):
 
     def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
         rows, labels, real = self._pairs(candidates, targets)
-        boxes, logits = candidates.boxes_of(rows, labels), take(candidates.logits, rows, labels)
+        boxes, logits = candidates.boxes_of(rows, labels), candidates.logits_of(rows, labels)
         leaders = self._leaders(boxes.detach(), logits.detach(), rows, labels, real)
         behind = logits - logits.detach().gather(1, leaders)  # never above 0, but for padding
         weights = (behind * real / self.temperature).exp() * real

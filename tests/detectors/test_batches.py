@@ -1,5 +1,7 @@
 """A padded batch gives each image what stock torchvision gives it alone."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -121,6 +123,30 @@ def test_an_objective_ignores_batch_mates_and_padding(name, per_class, device):
     torch.testing.assert_close(together, alone)
     gradients = (torch.autograd.grad(each.sum(), leaves, materialize_grads=True) for each in (together, alone))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("name", ["vanish", "fabricate", "mislabel", "mislocalise", "ap"])
+def test_an_objective_is_worked_out_in_float32_from_half_precision_logits(name, device):
+    objective, (found, targets) = OBJECTIVES[name](), scenes(device)
+    batch, targets = CandidateBatch.of(found), InstanceBatch.of(targets)
+    half = batch.logits.half()
+    ours, wanted = (objective.batch(replace(batch, logits=each), targets) for each in (half, half.float()))
+    torch.testing.assert_close(ours, wanted)
+
+
+@pytest.mark.parametrize("name", ["retinanet", "fcos", "ssd"])
+def test_a_half_precision_step_hands_out_float32(name, make, device):
+    seen = []
+
+    def objective(candidates, target):
+        seen.extend([candidates.logits.dtype, candidates.boxes.dtype])
+        return candidates.logits.amax()
+
+    model = BUILDS[name]()
+    model.transform.min_size, model.transform.fixed_size = (32,), None  # most processors only emulate bfloat16
+    detector = make(model, precision="bf16", tuned=False, objective=objective).detector
+    (step,) = detector.step([zoo.photo().to(device)], detector.targets([zoo.target()]), True, gradient=False)
+    assert {*seen, step.detections.scores.dtype, step.detections.boxes.dtype} == {torch.float32}
 
 
 def test_the_image_score_ignores_batch_mates_and_padding(device):
