@@ -85,7 +85,7 @@ class Bench:
         }
 
     def attacks(self) -> Findings:
-        """Each runs through `evaluate`, fails on no image and keeps its budget."""
+        """Each runs through `evaluate` on every image, with gradients that work, in its budget."""
         detector = self.estimator(min(self.args.size, 128))
         data = list(zip(torch.from_numpy(self.x[:2]), self.y, strict=False))
         faults = {}
@@ -150,7 +150,10 @@ def faults_of(attack: str, detector: RobustDetector, data: object) -> list[str]:
         spec = attack + SHORT.get(attack, "")
         entries = evaluate(detector, data, attacks=spec, **options)["attacks"]
     errors = [each["error"] for entry in entries for each in entry["failed"]]
-    return errors + [key for entry in entries for key in ("nan_gradients", "strayed") if entry[key]]
+    errors += ["it left its budget" for entry in entries if entry["strayed"]]
+    if attack != "square":  # whose few queries may rightly find nothing that beats the clean image
+        errors += [fault for entry in entries for fault in entry["faults"]]
+    return errors
 
 
 def main() -> int:

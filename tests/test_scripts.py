@@ -43,6 +43,15 @@ def test_check_gpu_runs_every_attack_by_default(check_gpu, monkeypatch):
     assert (status, faults) == (0, {name: [] for name in faults})
 
 
+def test_check_gpu_fails_where_no_gradient_comes_back(check_gpu, monkeypatch):
+    model = zoo.small_retinanet(classes=5)
+    model.backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].detach() + 0 * inputs[0])
+    monkeypatch.setattr("rivals.untrained_model", lambda *_: model)
+    status, report = check_gpu("--checks=attacks", "--attacks", "pgd")
+    assert status == 1
+    assert "no pixel changed" in report["retinanet_resnet50_fpn: attacks"]["faults"]["pgd"]
+
+
 def test_check_gpu_goes_on_after_an_attack_that_fails(check_gpu):
     status, report = check_gpu("--checks=attacks", "--attacks", "no-such-attack", "noise")
     faults = report["retinanet_resnet50_fpn: attacks"]["faults"]
