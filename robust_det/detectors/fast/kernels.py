@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.nn.grad import conv2d_input
 
 from robust_det.detectors.fast import winograd
@@ -29,7 +28,6 @@ class Geometry(NamedTuple):
 _POINTWISE = (1, 1), Geometry((1, 1), (0, 0), (1, 1), 1)
 _HALVING = (1, 1), Geometry((2, 2), (0, 0), (1, 1), 1)
 _SAME_3X3 = (3, 3), Geometry((1, 1), (1, 1), (1, 1), 1)
-_STEM = (7, 7), Geometry((2, 2), (3, 3), (1, 1), 1)
 
 
 @dataclass
@@ -70,11 +68,7 @@ class Kernel:
             out = zeros(shape, gradient.dtype) if add_to is None else add_to
             out[:, :, ::2, ::2].add_(self._flipped.convolve(gradient))
             return out
-        if self._form == _STEM:
-            phases = self._flipped.convolve(gradient)
-            out = F.pixel_shuffle(phases, 2)[:, :, 2 : 2 + shape[2], 2 : 2 + shape[3]]
-        else:
-            out = conv2d_input(shape, self.weight, gradient, *self.geometry)
+        out = conv2d_input(shape, self.weight, gradient, *self.geometry)
         out = out if add_to is None else add_to.add_(out)
         return out.contiguous(memory_format=torch.channels_last)
 
@@ -94,12 +88,7 @@ class Kernel:
         """The layer whose forward pass is this one's backward pass, but for the stride."""
         if self._kept is not None:
             return self._kept
-        weight, geometry = self.weight, self.geometry._replace(stride=(1, 1))
-        if self._form == _STEM:
-            # Three channels leave a vector mostly empty, so each 2x2 square becomes twelve.
-            weight = F.pixel_unshuffle(F.pad(weight, (1, 0, 1, 0)), 2)
-            geometry = geometry._replace(padding=(2, 2))
-        weight = weight.transpose(0, 1)
+        weight, geometry = self.weight.transpose(0, 1), self.geometry._replace(stride=(1, 1))
         if weight.shape[2:] != (1, 1):
             weight = weight.contiguous().flip(2, 3)
         flipped = Kernel(weight, None, geometry, in_head=self.in_head)
