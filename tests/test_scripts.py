@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from robust_det import Instances
+from robust_det.metrics.matching import matched
 from torchvision.models import get_model
 
 import zoo
@@ -71,3 +73,17 @@ def test_a_widened_model_finds_what_it_found(name):
     assert len(wanted["scores"]) >= 5
     assert torch.allclose(found["scores"][:5], wanted["scores"][:5], rtol=5e-3)
     assert torch.allclose(found["boxes"][0], wanted["boxes"][0], atol=0.1)
+
+
+def test_the_race_gives_each_attack_against_art(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    race = runpy.run_path(str(SCRIPTS / "race.py"))
+    person = {"boxes": [[0.0, 0.0, 10.0, 10.0]], "labels": [1]}
+    truth = Instances.from_dict(person)
+    hit = matched(Instances.from_dict(person | {"scores": [0.9]}), truth)
+    miss = matched(Instances.from_dict(person | {"scores": [0.9], "boxes": [[20.0, 20.0, 30.0, 30.0]]}), truth)
+    race["report"]({race["RIVAL"]: [hit] * 20, "ours": [miss] * 20}, {race["RIVAL"]: 30.0, "ours": 2.0})
+    theirs, ours = capsys.readouterr().out.splitlines()
+    assert "AP 100.00" in theirs
+    # Twenty objects that all fell leave 3 in 20 that might not: the rule of three.
+    assert ours.endswith("15.0 times as fast, -100.00 on ART's AP (-100.00 to -85.00)")
