@@ -123,7 +123,9 @@ def assert_released_figures(results):
     assert results["clean"] == pytest.approx(RELEASED["clean"])
     for ours, theirs in zip(rows(results), rows(RELEASED), strict=True):
         for key in theirs.keys() - {"interval", "seconds", "members", "norms", "failed", "worst"}:
-            assert ours[key] == pytest.approx(theirs[key], abs=1e-4), (ours["key"], key)
+            # The release's own objective moves by up to 2e-4 of its value between SSE, AVX2 and AVX-512.
+            share = 1e-3 if key == "objective_by_step" and theirs[key] else None
+            assert ours[key] == pytest.approx(theirs[key], rel=share, abs=1e-4), (ours["key"], key)
 
 
 def test_a_format_1_suite_opens_with_the_same_figures(folder, shell):
