@@ -37,14 +37,11 @@ def names() -> Iterator[str]:
         ("Defenses", "--defense", registry.DEFENSES),
     ):
         yield f"## {title}"
-        rows = [
-            (f"`{name}`", listing.summary, _options(known[name]))
-            for name, listing in known.listings.items()
-        ]
+        rows = [(f"`{name}`", known.summary(name), _options(known[name])) for name in known]
         yield _table((f"`{flag}`", "What it is", "Options"), rows)
         yield f"Also: {known.also.removeprefix('or ')}."
     yield "## Labels"
-    formats = [(name, listing.summary) for name, listing in registry.READERS.listings.items()]
+    formats = [(name, registry.READERS.summary(name)) for name in registry.READERS]
     yield _table(("Format", "What it is"), formats)
 
 

@@ -1,6 +1,7 @@
 """The defaults that both the Python calls and the command line show. No torch is imported."""
 
-ATTACK = "apgd"
+ATTACK = "ap-descent"
+ROBUST_ATTACKS = ("ap-descent", "auto")  # whose figure may be called a robust mAP
 EPS = "2/255"
 STEPS = 10
 NORM = "inf"
@@ -8,11 +9,9 @@ THREAT = "stored"
 MAX_DETECTIONS = 100
 THRESHOLD = 0.5
 DRAWS = 4
+SCORED_DRAWS = 8
 GPU_BATCH_SIZE = 8
 GPU_LOADERS = 4
 
+PATCH_SCALES = {"centre": 0.3, "chest": 0.2}  # for each placement
 PATCH_SIZE = 32
-PATCH_SCALE = 0.3
-PATCH_EPOCHS = 10
-PATCH_LEARNING_RATE = 0.1
-PATCH_SMOOTHNESS = 0.02

@@ -1,65 +1,59 @@
-"""Finds attacks, objectives, defenses, model families and readers by name.
+"""Finds attacks, objectives, defenses, model families and label readers by name.
 
-A file joins in by decorating something with `@ATTACKS.register("name")` or its like. Names and
-summaries are read from the source, so that `--help` can list them without importing torch.
+The built-in ones are listed as "module:name", so that `--help` can show them without importing torch.
 """
 
-import ast
 import difflib
-import importlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from pkgutil import resolve_name
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-class Listing(NamedTuple):
-    module: str
-    summary: str  # the first line of the docstring
-
-
 class Registry(Mapping[str, Any]):
-    """What the files of `package` register. `also` names what else a user may give."""
+    """Maps names to classes or functions. `also` says what else a user may give in place of a name."""
 
-    def __init__(self, kind: str, package: str, also: str = "") -> None:
+    def __init__(self, kind: str, built_in: Mapping[str, str], also: str = "") -> None:
         self.kind = kind
-        self.package = package
         self.also = also
-        self._loaded: dict[str, object] = {}
+        self._entries: dict[str, Any] = {
+            name: f"robust_det.{reference}" for name, reference in built_in.items()
+        }
 
     def register(self, name: str) -> Callable[[T], T]:
+        """Return a decorator that adds a class or function of your own under this name."""
+        if isinstance(self._entries.get(name), str):
+            raise ValueError(f"{name} is a built-in {self.kind}; register yours under another name")
+
         def add(thing: T) -> T:
-            self._loaded[name] = thing
+            self._entries[name] = thing
             return thing
 
         return add
 
-    @cached_property
-    def listings(self) -> dict[str, Listing]:
-        found = {}
-        for path in sorted((Path(__file__).parents[1] / self.package).glob("*.py")):
-            module = f"robust_det.{self.package}.{path.stem}"
-            for name, summary in _registered_in(path):
-                found[name] = Listing(module, summary)
-        return found
-
     def __getitem__(self, name: str) -> Any:
-        importlib.import_module(self.listings[name].module)
-        return self._loaded[name]
+        entry = self._entries[name]
+        return resolve_name(entry) if isinstance(entry, str) else entry
 
     def __contains__(self, name: object) -> bool:
-        return name in self.listings
+        return name in self._entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.listings)
+        return iter(self._entries)
 
     def __len__(self) -> int:
-        return len(self.listings)
+        return len(self._entries)
 
     def name_of(self, thing: object) -> str | None:
-        return next((name for name, each in self._loaded.items() if each is thing), None)
+        reference = f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
+        names = (name for name, each in self._entries.items() if each is thing or each == reference)
+        return next(names, None)
+
+    def summary(self, name: str) -> str:
+        """Return the first line of an entry's docstring."""
+        return (inspect.getdoc(self[name]) or "").partition("\n")[0]
 
     def choices(self) -> str:
         return ", ".join([*self, self.also] if self.also else self)
@@ -75,19 +69,99 @@ def did_you_mean(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
     return f" Did you mean {spellings[close[0]]}?" if close else ""
 
 
-def _registered_in(path: Path) -> Iterator[tuple[str, str]]:
-    source = path.read_text(encoding="utf-8")
-    for node in ast.parse(source).body if ".register(" in source else ():
-        if isinstance(node, ast.ClassDef | ast.FunctionDef):
-            summary = (ast.get_docstring(node) or "").partition("\n")[0]
-            for decorator in node.decorator_list:
-                match decorator:
-                    case ast.Call(ast.Attribute(attr="register"), [ast.Constant(str(name))]):
-                        yield name, summary
+def versioned_name(thing: object) -> str | None:
+    """Return a registered class's or function's name with its revision, such as "afog r2".
+
+    Stored runs know built-in code by this, so it can be renamed and moved. Raise the `revision`
+    attribute whenever its results change, so that no run mixes results of both.
+    """
+    for registry in (ATTACKS, OBJECTIVES, DEFENSES, FAMILIES):
+        if name := registry.name_of(thing):
+            return f"{name} r{getattr(thing, 'revision', 1)}"
+    return None
 
 
-ATTACKS = Registry("attack", "attacks", "none, the name of an ART class, or module:name")
-OBJECTIVES = Registry("objective", "objectives", "training, or module:name")
-DEFENSES = Registry("defense", "defenses", "or module:name")
-FAMILIES = Registry("model family", "detectors")
-READERS = Registry("data format", "data")
+ATTACKS = Registry(
+    "attack",
+    {
+        "ap-descent": "attacks.ap_descent:APDescent",
+        "auto": "attacks.suite:Auto",
+        "apgd": "attacks.apgd:APGD",
+        "pgd": "attacks.art_classes:PGD",
+        "fgsm": "attacks.art_classes:FGSM",
+        "bim": "attacks.art_classes:BIM",
+        "mim": "attacks.art_classes:MIM",
+        "square": "attacks.black_box:Square",
+        "noise": "attacks.black_box:Noise",
+        "transfer": "attacks.transfer:Transfer",
+        "min-eps": "attacks.min_eps:MinEps",
+        "patch": "attacks.patches.attacks:Patch",
+        "random-patch": "attacks.patches.attacks:RandomPatch",
+        "adaptive-patch": "attacks.patches.attacks:AdaptivePatch",
+        "spatial": "attacks.transforms:Spatial",
+        "color": "attacks.transforms:Color",
+        "corruption": "attacks.corruption:Corruption",
+        "tog": "attacks.literature.tog:TOG",
+        "dag": "attacks.literature.dag:DAG",
+        "cwa": "attacks.literature.cwa:CWA",
+        "afog": "attacks.literature.afog:AFOG",
+    },
+    also="none, the name of an ART class, or module:name",
+)
+OBJECTIVES = Registry(
+    "objective",
+    {
+        "vanish": "objectives.harms:Vanish",
+        "fabricate": "objectives.harms:Fabricate",
+        "mislabel": "objectives.harms:Mislabel",
+        "mislocalise": "objectives.harms:Mislocalise",
+        "ap": "objectives.harms:LowerAP",
+        "class-loss": "objectives.losses:ClassLoss",
+        "box-loss": "objectives.losses:BoxLoss",
+    },
+    also="training, or module:name",
+)
+DEFENSES = Registry(
+    "defense",
+    {
+        "jpeg": "defenses.named:jpeg",
+        "smoothing": "defenses.named:smoothing",
+        "squeezing": "defenses.named:squeezing",
+        "gaussian": "defenses.named:gaussian",
+        "lgs": "defenses.lgs:LocalGradientSmoothing",
+    },
+    also="or module:name",
+)
+FAMILIES = Registry(
+    "model family",
+    {
+        "huggingface": "detectors.huggingface.adapter:HuggingFaceAdapter",
+        "maite": "detectors.black_box:MaiteAdapter",
+        "retinanet": "detectors.torchvision.one_stage:RetinaNetAdapter",
+        "fcos": "detectors.torchvision.one_stage:FCOSAdapter",
+        "ssd": "detectors.torchvision.one_stage:SSDAdapter",
+        "onnx": "detectors.onnx.adapter:OnnxAdapter",
+        "owlvit": "detectors.huggingface.open_vocabulary:OwlAdapter",
+        "owlv2": "detectors.huggingface.open_vocabulary:Owlv2Adapter",
+        "grounding-dino": "detectors.huggingface.open_vocabulary:GroundingDinoAdapter",
+        "function": "detectors.black_box:FunctionAdapter",
+        "rcnn": "detectors.torchvision.two_stage:TwoStageAdapter",
+        "yolo": "detectors.yolo:YoloAdapter",
+    },
+)
+READERS = Registry(
+    "data format",
+    {
+        "coco": "data.formats.coco:Coco",
+        "cvat": "data.formats.cvat:Cvat",
+        "darknet": "data.formats.darknet:Darknet",
+        "kitti": "data.formats.lines:Kitti",
+        "visdrone": "data.formats.lines:VisDrone",
+        "dota": "data.formats.lines:Dota",
+        "huggingface": "data.formats.huggingface:ImageFolder",
+        "labelme": "data.formats.labelme:LabelMe",
+        "csv": "data.formats.table:Csv",
+        "voc": "data.formats.voc:Voc",
+        "yolo": "data.formats.yolo:Yolo",
+    },
+)

@@ -56,8 +56,8 @@ def test_a_bad_option_is_refused_before_anything_is_written(command, tmp_path, f
 
 
 @pytest.mark.parametrize("name", ["apgd", "pgd"])
-def test_no_means_no(command, tmp_path, name):
-    words = "no", "False", "off", "0", "yes"
+def test_false_means_false(command, tmp_path, name):
+    words = "false", "False", "0", "true"
     assert command(" ".join(f"--attack={name}:steps=1,random_start={word}" for word in words))[0] == 0
     *noes, yes = (entry["objective_by_step"] for entry in Results(tmp_path / "run")["attacks"])
     assert all(each == noes[0] != yes for each in noes)
@@ -103,7 +103,7 @@ def test_a_flag_of_no_effect_is_named_and_not_shown_as_if_it_had(command, tmp_pa
 @pytest.mark.parametrize("option", ["steps=3", "batch_size=4", "scale=0.5"])
 def test_an_option_that_the_first_release_ignored_only_warns(command, tmp_path, option):
     status, text = command(f"--attack=fgsm:{option}")
-    assert status == 0 and f"{option.partition('=')[0]} has no effect on fgsm" in text
+    assert status == 0 and f"{option.partition('=')[0]} has no effect, since fgsm" in text
     assert Results(tmp_path / "run")["attacks"][0]["spec"] == "fgsm"
 
 
@@ -113,10 +113,10 @@ def test_options_in_use_raise_no_warning(run, caplog):
     assert caplog.messages == []
 
 
-def test_keywords_and_units_in_python(detector):
+def test_keywords_and_units_in_python(detector, caplog):
     x, y = toy.batch(1)
-    with pytest.warns(UserWarning, match="no option maks"):
-        APGD(detector, steps=1).generate(x, y, maks="objects")
+    APGD(detector, steps=1).generate(x, y, maks="objects")
+    assert "maks has no effect" in caplog.text
     with pytest.raises(ValueError, match="write 8 / 255"):
         APGD(detector, eps=8)
     with pytest.warns(UserWarning, match="eps is 2/255 on the 8-bit grid"):
