@@ -1,9 +1,10 @@
 """Hashes whatever decides how an object behaves: its code, its values and what it has captured.
 
 Names and `repr` will not do, since an edited function or a retrained module keeps both. Installed
-code is not walked through: it counts by its name and its source file.
+code is not walked through: it counts by its name.
 """
 
+import dis
 import functools
 import hashlib
 import logging
@@ -14,7 +15,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from robust_det.core.files import sha256
+from robust_det.core.privacy import public_error
+from robust_det.core.registry import versioned_name
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), np.generic)
 _NAMED_VALUES = (Enum, PurePath, re.Pattern, bytearray, torch.dtype, torch.device)
+_TRUSTED = ("robust_det", "art", "torch", "numpy", "msgspec")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OF_ART = {"_estimator", "estimator", "_batch_id", "_i_max_iter"}
 _IGNORED = frozenset({*vars(nn.Module()), "_abc_impl", *_OF_ART})
@@ -36,10 +39,6 @@ _WRAPPERS = {
     classmethod: ("__func__",),
     property: ("fget",),
 }
-_DATA_FILES = (
-    *(".pt", ".pth", ".safetensors", ".onnx", ".npy", ".npz", ".pkl"),
-    *(".png", ".jpg", ".json", ".yaml", ".yml", ".toml"),
-)
 
 
 def tensor_digest(tensor: Tensor) -> str:
@@ -49,37 +48,32 @@ def tensor_digest(tensor: Tensor) -> str:
 
 
 class Fingerprint:
-    """`code`, `values` and `arrays` map each path into the parts to what is there.
+    """A record of all that decides how some objects behave.
 
-    `modules` are the torch modules on the way. `surroundings` gives what the parts may read.
+    `code`, `values` and `arrays` map each attribute path within `parts` to what is found there.
+    `built_in` has robust_det's own classes and functions, by their registered names if they have any.
+    `modules` are the torch modules that were met. `has_foreign_code` says whether any of the code is
+    neither robust_det's, ART's, torch's nor Python's, and so may depend on what no hash sees.
     """
 
     def __init__(
         self, parts: Mapping[str, object], read_tensor: Callable[[Tensor], object] = tensor_digest
     ) -> None:
         self.code: dict[str, str] = {}
+        self.raw_code: dict[str, str] = {}  # function hashes with docstrings, as in run format 2
+        self.built_in: dict[str, str] = {}
         self.values: dict[str, object] = {}
         self.arrays: dict[str, object] = {}
         self.modules: dict[str, nn.Module] = {}
-        self._files: dict[str, str] = {}
-        self._variables: dict[str, str] = {}
+        self.has_foreign_code = False
         self._read_tensor = read_tensor
         self._seen: dict[int, object] = {}  # holds each object, so that no id is used twice
         for path, thing in parts.items():
             self._visit(path, thing)
 
-    def surroundings(self) -> dict[str, object]:
-        """The data files and environment variables that are named, and installed code's source."""
-        files = filter(os.path.isfile, set(self._files.values()))
-        digests = {name: sha256(Path(name)) for name in files}
-        found = {path: digests[name] for path, name in self._files.items() if name in digests}
-        return {**found, **{path: os.getenv(name) for path, name in self._variables.items()}}
-
     def _visit(self, path: str, thing: Any) -> None:
         if _is_plain(thing):
             self.values[path] = repr(thing)
-            if isinstance(thing, str | PurePath) and str(thing).endswith(_DATA_FILES):
-                self._files[path] = str(thing)
         elif isinstance(thing, Tensor):
             self.arrays[path] = (tuple(thing.shape), self._read_tensor(thing))
         elif isinstance(thing, Image.Image):
@@ -100,7 +94,8 @@ class Fingerprint:
         elif isinstance(thing, dict | types.MappingProxyType):
             self.values[path] = len(thing)
             for position, (key, value) in enumerate(list(thing.items())):
-                yield key if _is_plain_key(key) else position, value
+                is_public = _is_plain_key(key) and public_error(str(key)) == str(key)
+                yield key if is_public else position, value
         elif type(thing) in _WRAPPERS:
             yield from ((name, getattr(thing, name)) for name in _WRAPPERS[type(thing)])
         elif isinstance(thing, types.FunctionType):
@@ -143,14 +138,11 @@ class Fingerprint:
         if _is_library(function.__globals__.get("__name__")):
             self._note_name(path, function)
             return
-        blocks = list(_blocks(code))
-        self.code[path] = hashlib.sha256(repr(list(map(_bytecode, blocks))).encode()).hexdigest()
+        blocks, self.has_foreign_code = list(_blocks(code)), True
+        for hashes, read in ((self.code, _instructions), (self.raw_code, _bytecode)):
+            hashes[path] = hashlib.sha256(repr(list(map(read, blocks))).encode()).hexdigest()
         yield "defaults", (function.__defaults__, function.__kwdefaults__, vars(function))
         names = sorted({name for block in blocks for name in block.co_names})
-        texts = [each for block in blocks for each in block.co_consts if isinstance(each, str)]
-        self._files |= {f"{path}.{text}": text for text in texts if text.endswith(_DATA_FILES)}
-        if "environ" in names or "getenv" in names:
-            self._variables |= {f"{path}.{text}": text for text in filter(str.isidentifier, texts)}
         for name in filter(function.__globals__.__contains__, names):
             value = function.__globals__[name]
             if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
@@ -158,9 +150,15 @@ class Fingerprint:
             yield name, value
 
     def _note_name(self, path: str, thing: type | types.FunctionType) -> None:
+        top = (thing.__module__ or "").partition(".")[0]
+        self.has_foreign_code |= top not in _TRUSTED and top not in sys.stdlib_module_names
+        if top == "robust_det":
+            self.built_in[path] = versioned_name(thing) or ""
+            return
         self.code[path] = thing.__qualname__
-        if source := _installed_source(thing.__module__):
-            self._files[path] = source
+        for base in getattr(thing, "__mro__", ())[1:]:
+            if base.__module__.startswith("robust_det.") and (name := versioned_name(base)):
+                self.built_in.setdefault(f"{path}.base", name)
 
 
 def _is_plain(thing: object) -> bool:
@@ -191,24 +189,33 @@ def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _blocks(constant)
 
 
+def _instructions(code: types.CodeType) -> object:
+    """Return what the code does, without its docstring, file name and line numbers."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "NOP"]
+    positions = {each.offset: position for position, each in enumerate(steps)}
+
+    def argument(step: dis.Instruction) -> object:
+        if step.opcode in dis.hasjrel:
+            return positions.get(step.argval, step.argval - step.offset)
+        return "code" if isinstance(step.argval, types.CodeType) else _constant(step.argval)
+
+    return [(step.opname, argument(step)) for step in steps]
+
+
 def _bytecode(code: types.CodeType) -> object:
-    """Without file names and line numbers, which differ from one notebook cell to the next."""
-    constants = [
-        sorted(map(repr, each)) if isinstance(each, frozenset) else each
-        for each in code.co_consts
-        if not isinstance(each, types.CodeType)
-    ]
+    constants = [_constant(each) for each in code.co_consts if not isinstance(each, types.CodeType)]
     return code.co_code, code.co_names, constants
+
+
+def _constant(value: object) -> object:
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def _is_library(module: str | None) -> bool:
     top = (module or "").partition(".")[0]
-    return top == "robust_det" or top in sys.stdlib_module_names or bool(_installed_source(top))
+    return top == "robust_det" or top in sys.stdlib_module_names or _is_installed(top)
 
 
-def _installed_source(module: str | None) -> str | None:
-    """The module's file, if it is in an installed package other than this one."""
-    if not module or module.partition(".")[0] in ("robust_det", "__main__"):
-        return None
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
-    return file if "site-packages" in file or "dist-packages" in file else None
+def _is_installed(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
+    return package != "__main__" and ("site-packages" in file or "dist-packages" in file)

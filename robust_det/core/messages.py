@@ -1,10 +1,20 @@
-"""Messages go to the `robust_det` logger. Unless the program has set logging up, that is stderr."""
+"""Messages and progress go to the `robust_det` logger, and by default from there to stderr."""
 
 import logging
-from collections.abc import Iterator
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
-MENDABLE = (ValueError, OSError, ImportError)  # their messages are written for the user
+T = TypeVar("T")
+USER_ERRORS = (ValueError, OSError, ImportError)  # their messages are written for the user
+_PLURAL = r"\b[a-z]{2,}[a-rt-z]s\b"
+_SINGULAR = {"boxes": "box", "classes": "class", "categories": "category", "queries": "query"}
+_SINGULAR |= {"batches": "batch"}
+_BAR_DELAY, _FIRST_LINE, _LONGEST_SILENCE = 1.0, 20.0, 900.0  # seconds
+_BAR_TEXTS = ("title", "status")
 
 
 @contextmanager
@@ -13,7 +23,8 @@ def shown(always: bool = False) -> Iterator[None]:
     if logger.hasHandlers() and not always:
         yield
         return
-    handler, level = logging.StreamHandler(), logger.level
+    handler, level = _CurrentStderr(), logger.level
+    handler.setFormatter(_PrintableFormatter())
     logger.addHandler(handler)
     logger.setLevel(level or logging.INFO)
     try:
@@ -21,3 +32,123 @@ def shown(always: bool = False) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+class Meter:
+    """Shows progress: as a bar on a terminal, and elsewhere as a line at growing intervals.
+
+    Args:
+        shown: False keeps it silent.
+        seconds_left: estimates the time that is left, where the pace so far would not tell.
+    """
+
+    def __init__(
+        self, shown: bool = True, seconds_left: Callable[[], float | None] | None = None
+    ) -> None:
+        self._shown, self._seconds_left = shown, seconds_left or self._at_this_pace
+        self._began, self._next_line = time.monotonic(), _FIRST_LINE
+        self._bar: Any = None
+
+    def __enter__(self) -> "Meter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def start(self, title: str, total: int | None, unit: str, done: int = 0) -> "Meter":
+        """Begin the work, or its next phase."""
+        self._title, self._total, self._unit, self._done = title, total, unit, done
+        self._start = time.monotonic(), done
+        return self
+
+    def advance(self, count: int = 1, remark: Callable[[], str] = str) -> None:
+        """Count finished work. `remark` is only called when its text will be shown."""
+        self._done += count
+        elapsed = time.monotonic() - self._began
+        if not self._shown or elapsed < _BAR_DELAY:
+            return
+        if sys.stderr.isatty():
+            self._draw(self._status(remark))
+        elif elapsed >= self._next_line:
+            self._next_line = elapsed + min(max(2 * elapsed, 60), _LONGEST_SILENCE)
+            logging.getLogger(__name__).info("%s: %s", self._title, self._status(remark))
+
+    def _status(self, remark: Callable[[], str]) -> str:
+        whole = "" if self._total is None else f" of {self._total:,}"
+        left = self._seconds_left()
+        time_left = "" if left is None else f"about {duration(left)} left"
+        return ", ".join(filter(None, [f"{self._done:,}{whole} {self._unit}", time_left, remark()]))
+
+    def _at_this_pace(self) -> float | None:
+        since, at_start = self._start
+        if self._total is None or self._done == at_start:
+            return None
+        return (time.monotonic() - since) * (self._total - self._done) / (self._done - at_start)
+
+    def _draw(self, status: str) -> None:
+        if self._bar is None:
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
+
+            title, text = (TextColumn(f"{{task.fields[{n}]}}", markup=False) for n in _BAR_TEXTS)
+            console = Console(stderr=True)
+            self._bar = Progress(title, BarColumn(16), text, console=console, transient=True)
+            self._bar.add_task("", title="", status="")
+            self._bar.start()
+        texts = {"title": printable(self._title), "status": printable(status)}
+        self._bar.update(self._bar.task_ids[0], total=self._total, completed=self._done, **texts)
+
+
+def tracked(items: Iterable[T], total: int, title: str, unit: str) -> Iterator[T]:
+    """Yield the items, and show the progress through them."""
+    with Meter().start(title, total, unit) as meter:
+        for item in items:
+            yield item
+            meter.advance()
+
+
+def duration(seconds: float) -> str:
+    """Format an estimated time in rounded seconds, minutes or hours."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def counted(count: int, things: str) -> str:
+    """Put the count before a plural phrase, which becomes singular for 1."""
+    if count == 1:
+        things = re.sub(_PLURAL, lambda noun: _SINGULAR.get(noun[0], noun[0][:-1]), things, count=1)
+        things = things.replace(" their ", " its ").replace(" that are ", " that is ")
+    return f"{count} {things}"
+
+
+def listed(names: Iterable[object], most: int = 10) -> str:
+    """Join the first few names with commas, and count the rest."""
+    texts = [str(name) for name in names if name is not None]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def printable(text: str) -> str:
+    """Replace control codes by spaces, so that a name from a file cannot steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+
+
+class _CurrentStderr(logging.Handler):
+    """A handler that looks up stderr for each message, since a progress bar replaces it while drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Check for an out-of-memory error, by its text too: on the CPU, torch raises a plain RuntimeError."""
+    said = re.search(r"out of memory|can't allocate memory|not enough memory", str(error))
+    is_named_so = type(error).__name__.endswith("MemoryError")
+    return is_named_so or (isinstance(error, RuntimeError) and said is not None)
