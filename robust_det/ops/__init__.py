@@ -10,11 +10,12 @@ from robust_det.ops.color import (
     adjust_gamma,
     adjust_hue,
     adjust_saturation,
+    adjust_sharpness,
     autocontrast,
+    gaussian_blur,
     posterize,
     solarize,
 )
-from robust_det.ops.filters import adjust_sharpness, gaussian_blur
 from robust_det.ops.geometry import affine, affine_boxes, rotate, rotate_boxes
 
 __all__ = [

@@ -32,14 +32,14 @@ def as_tensor(value: Parameter, like: Tensor) -> Tensor:
 
 @torch.jit.unused
 def _stacked(value: Any, like: Tensor) -> Tensor:
-    """`torch.tensor([a, b])` would detach tensors inside a list."""
+    """Convert a value to a tensor by stacking, since `torch.tensor([a, b])` would detach a and b."""
     if isinstance(value, list | tuple):
         return torch.stack(torch.broadcast_tensors(*(_stacked(item, like) for item in value)))
     return torch.as_tensor(value, dtype=like.dtype, device=like.device)
 
 
 def per_image(value: Parameter, batch: Tensor, name: str, least: float = -float("inf")) -> Tensor:
-    """(N, 1, 1, 1), from one value or one for each image."""
+    """Broadcast one value, or one per image, to (N, 1, 1, 1)."""
     values = as_tensor(value, batch).reshape(-1, 1, 1, 1)
     if len(values) != 1 and len(values) != len(batch):
         raise ValueError(
@@ -51,7 +51,7 @@ def per_image(value: Parameter, batch: Tensor, name: str, least: float = -float(
 
 
 def pair_per_image(value: Parameter, batch: Tensor, name: str, repeat: bool) -> Tensor:
-    """(N, 2), from (2,), (N, 2) or (N, 1). A lone value is repeated, or else is followed by a zero."""
+    """Broadcast (2,), (N, 2) or (N, 1) to (N, 2). A lone value is repeated if `repeat`, else paired with 0."""
     values = as_tensor(value, batch)
     if values.dim() < 2:
         values = values.reshape(1, 2) if values.numel() == 2 else values.reshape(-1, 1)

@@ -21,7 +21,7 @@ def rotate(
     center: Parameter | None = None,
     fill: Parameter | None = None,
 ) -> Tensor:
-    """Turn an image or `BoundingBoxes` counter-clockwise by `angle` degrees."""
+    """Rotate an image or `BoundingBoxes` counter-clockwise by `angle` degrees."""
     if not torch.jit.is_scripting() and _are_boxes(img):
         if expand:
             raise ValueError("expand is for images only")
@@ -45,13 +45,23 @@ def affine(
     fill: Parameter | None = None,
     center: Parameter | None = None,
 ) -> Tensor:
-    """Shear, turn clockwise and scale an image or `BoundingBoxes` about `center`, then translate."""
+    """Shear, rotate clockwise and scale an image or `BoundingBoxes` about `center`, then translate."""
     if not torch.jit.is_scripting() and _are_boxes(img):
         return _move_tv_boxes(img, angle, translate, scale, shear, center)
     batch = as_batch(img)
     size = [batch.shape[2], batch.shape[3]]
     matrix, shift = _forward_map(batch, size, angle, translate, scale, shear, center)
     return _warp(batch, matrix, shift, size, interpolation, fill).view_as(img)
+
+
+def turn_away(image: Tensor, degrees: Tensor, distance: float) -> Tensor:
+    """Turn a flat (C, H, W) image about its vertical axis, as seen from `distance` half-widths away."""
+    identity = torch.eye(2, 3, dtype=image.dtype, device=image.device)[None]
+    across, down = F.affine_grid(identity, [1, *image.shape], align_corners=False).unbind(3)
+    sin, cos = degrees.deg2rad().sin(), degrees.deg2rad().cos()
+    depth = (distance * cos - across * sin).clamp(min=1e-3)  # past the horizon lies nothing
+    grid = torch.stack([across, down * cos], 3) * (distance / depth)[..., None]
+    return F.grid_sample(image[None], grid, align_corners=False)[0]
 
 
 def rotate_boxes(
@@ -61,7 +71,7 @@ def rotate_boxes(
     center: Parameter | None = None,
     ellipse: bool = False,
 ) -> Tensor:
-    """Where `rotate` moves the xyxy boxes of an image of `size` (height, width). See `affine_boxes`."""
+    """Move xyxy boxes as `rotate` moves an image of `size` (height, width). See `affine_boxes`."""
     return affine_boxes(boxes, size, -as_tensor(angle, boxes), 0.0, 1.0, 0.0, center, ellipse)
 
 
@@ -75,7 +85,7 @@ def affine_boxes(
     center: Parameter | None = None,
     ellipse: bool = False,
 ) -> Tensor:
-    """Where `affine` moves (B, 4) or (N, B, 4) xyxy boxes; they are not clipped to the frame.
+    """Move (B, 4) or (N, B, 4) xyxy boxes as `affine` moves their image. They are not clipped to the frame.
 
     A new box encloses the old one's corners, as in torchvision, or with `ellipse` its inscribed ellipse,
     which is nearer to how a real object's box grows under rotation.
@@ -100,20 +110,17 @@ def _forward_map(
     shear: Parameter,
     center: Parameter | None,
 ) -> tuple[Tensor, Tensor]:
-    """The (N, 2, 2) matrix and (N, 2) shift that move a point, measured from the middle of the image."""
+    """Return the (N, 2, 2) matrix and (N, 2) shift that move a point, measured from the image's middle."""
     turn = per_image(angle, batch, "angle").flatten().deg2rad()
     zoom = per_image(scale, batch, "scale", 1e-6)[:, 0]
     slant_x, slant_y = pair_per_image(shear, batch, "shear", False).deg2rad().tan().unbind(1)
     rotation = torch.stack([turn.cos(), -turn.sin(), turn.sin(), turn.cos()], 1).view(-1, 2, 2)
-    slant = torch.stack([torch.ones_like(turn), -slant_x, -slant_y, 1 + slant_x * slant_y], 1).view(
-        -1, 2, 2
-    )
-    matrix = zoom * rotation @ slant
+    slant = torch.stack([torch.ones_like(turn), -slant_x, -slant_y, 1 + slant_x * slant_y], 1)
+    matrix = zoom * rotation @ slant.view(-1, 2, 2)
     shift = pair_per_image(translate, batch, "translate", True)
     if center is not None:
-        pivot = pair_per_image(center, batch, "center", True) - as_tensor(
-            [size[1] / 2, size[0] / 2], batch
-        )
+        middle = as_tensor([size[1] / 2, size[0] / 2], batch)
+        pivot = pair_per_image(center, batch, "center", True) - middle
         shift = shift + pivot - (matrix @ pivot[:, :, None])[:, :, 0]
     return matrix, shift
 
@@ -130,20 +137,18 @@ def _warp(
     x = torch.arange(size[1], dtype=batch.dtype, device=batch.device) - (size[1] - 1) / 2
     points = torch.stack(torch.meshgrid([x, y], indexing="xy"), 2).view(1, -1, 2)
     sources = (points - shift[:, None]) @ torch.linalg.inv(matrix).mT
-    grid = (sources / as_tensor([batch.shape[3] / 2, batch.shape[2] / 2], batch)).view(
-        -1, size[0], size[1], 2
-    )
+    half_size = as_tensor([batch.shape[3] / 2, batch.shape[2] / 2], batch)
+    grid = (sources / half_size).view(-1, size[0], size[1], 2)
     warped = F.grid_sample(batch, grid, mode=interpolation.value, align_corners=False)
     if fill is None:
         return warped
-    inside = F.grid_sample(
-        torch.ones_like(batch[:, :1]), grid, mode=interpolation.value, align_corners=False
-    )
+    ones = torch.ones_like(batch[:, :1])
+    inside = F.grid_sample(ones, grid, mode=interpolation.value, align_corners=False)
     return warped * inside + (1 - inside) * as_tensor(fill, batch).reshape(-1, 1, 1)
 
 
 def _expanded(matrix: Tensor, size: list[int]) -> list[int]:
-    """The frame that holds every turned image, with the middle kept on the same point of the pixel grid."""
+    """Return the size that holds every rotated image, with the middle on the same point of the pixel grid."""
     reach = (matrix.abs().double() @ as_tensor([size[1] / 2, size[0] / 2], matrix.double())).amax(0)
     width = 2 * math.ceil(float(reach[0]) + size[1] / 2 - 1e-4) - size[1]
     height = 2 * math.ceil(float(reach[1]) + size[0] / 2 - 1e-4) - size[0]

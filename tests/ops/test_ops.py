@@ -49,6 +49,7 @@ def test_values_are_torchvisions_eager_and_scripted(name, parameters, others, im
             torch.testing.assert_close(op(images[1], **given, **others), wanted[1], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "parameters", "others"), [case for case in CASES if case[0] not in SURROGATES])
 def test_gradcheck_in_the_image_and_the_parameters(name, parameters, others, images):
     def op(image, *values):
