@@ -1,4 +1,4 @@
-"""What a detector says before it thresholds and suppresses: the input of every objective."""
+"""A detector's raw output before thresholding and NMS, which is the input of every objective."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torchvision.ops import batched_nms
 from robust_det.core.instances import Instances
 
 NEVER = -1e4
-"""The logit of a column that the model never reports. Finite, so that sums and gradients stay so."""
+"""The logit of a column that the model never reports. It is finite, to keep sums and gradients finite."""
 
 
 @dataclass
@@ -41,11 +41,20 @@ class Candidates:
         background: int,
         postprocess: Callable[[], Sequence[Tensor]] | None = None,
     ) -> "Candidates":
-        """For a model whose scores are a softmax over the classes and a background column."""
+        """Build candidates from logits whose softmax is over the classes and a background column."""
         return cls(boxes, softmax_odds(logits, background), postprocess)
 
     def boxes_of(self, rows: Tensor | slice, labels: Tensor | int) -> Tensor:
         return self.boxes[rows] if self.boxes.ndim == 2 else self.boxes[rows, labels]
+
+    def with_boxes(self, move: Callable[[Tensor], Tensor]) -> "Candidates":
+        """Return a copy in which `move` has been applied to the boxes of the candidates and detections."""
+
+        def postprocess() -> Sequence[Tensor]:
+            found = self.detections()
+            return move(found.boxes), found.labels, found.scores
+
+        return Candidates(move(self.boxes), self.logits, postprocess)
 
     @torch.no_grad()
     def detections(self) -> Instances:
@@ -59,7 +68,7 @@ class Candidates:
 
 
 def softmax_odds(logits: Tensor, background: int) -> Tensor:
-    """Logits whose sigmoid is the softmax of these. A background in the last column is dropped."""
+    """Return logits whose sigmoid is the softmax of these. A background in the last column is dropped."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     columns = torch.arange(logits.shape[-1], device=logits.device)
     best = logits.argmax(-1, keepdim=True) == columns

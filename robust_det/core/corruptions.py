@@ -29,7 +29,7 @@ COCO_C = frozenset(product(NAMES, SEVERITIES))
 
 
 def corruption_attacks(text: object) -> list[str]:
-    """The attacks that `NAME[:severity=N]` stands for. Without N, all five; NAME may be `all`.
+    """Expand `NAME[:severity=N]` into attack specs. NAME may be `all`; without N, all five are used.
 
     Examples:
         >>> corruption_attacks("fog:severity=3")

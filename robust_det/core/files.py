@@ -1,19 +1,26 @@
-"""Hashing files, and writing them so that a crash leaves the old one or the new one."""
+"""Hashes, downloads and writes files. A crash during a write leaves the old file or the new one."""
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http.client import HTTPException
 from pathlib import Path
+from urllib.request import urlopen
+
+from filelock import FileLock
+
+from robust_det.core.messages import Meter
+
+TIMEOUT_SECONDS = 15
+_MEGABYTE = 10**6
 
 
 def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager
@@ -37,3 +44,30 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: object, indent: int | None = None) -> None:
     write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
+
+
+def download(
+    url: str, path: Path, *, fix: str, hash_prefix: str = "", progress: bool = True
+) -> Path:
+    """Fetch `url` to `path` unless it is there. `fix` tells the user what to do if that fails."""
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if path.exists():  # another worker fetched it while this one waited
+            return path
+        try:
+            with urlopen(url, timeout=TIMEOUT_SECONDS) as response, replacing(path) as scratch:
+                megabytes = response.length and math.ceil(response.length / _MEGABYTE)
+                meter = Meter(progress).start(f"downloading {path.name}", megabytes, "MB")
+                with scratch.open("wb") as file, meter:
+                    while file.write(response.read(_MEGABYTE)):
+                        meter.advance()
+                if response.length:  # the bytes that are still due
+                    raise OSError("the connection closed early")
+                if not sha256(scratch).startswith(hash_prefix):
+                    raise OSError("the file does not have the published hash")
+        except (OSError, HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            raise OSError(f"cannot download {url} ({cause}). {fix}") from error
+    return path

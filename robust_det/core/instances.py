@@ -1,6 +1,6 @@
-"""One image's boxes: its true objects, an attack's targets, or a model's detections."""
+"""One image's boxes: its ground truth, an attack's targets, or a model's detections."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -15,19 +15,20 @@ Array = TypeVar("Array", np.ndarray, "Tensor")
 _ABSENT: Any = None
 _PER_OBJECT = ("boxes", "labels", "scores", "areas", "masks")
 
+_FAR = 1e5  # in pixels, beyond any box
 CONFIDENT = 0.5
 """The score from which a detection stands in for a label, or counts in a rate or a picture."""
 
 
 @dataclass(frozen=True)
 class Instances(Generic[Array]):
-    """Tensors where there are gradients, and NumPy arrays where there are figures.
+    """One image's boxes, held as tensors for attacks and as NumPy arrays for metrics.
 
     Args:
         boxes: (N, 4) as x1, y1, x2, y2 in pixels. Crowds are not among them.
         labels: (N,) integers.
         scores: (N,) for detections, else None.
-        areas: (N,) where a label file states them; else None, and the boxes' own count.
+        areas: (N,) where a label file states them; else None, and the boxes' areas are used.
         masks: (N, H, W), or None.
         crowd_boxes: (K, 4) regions where a detection is neither right nor wrong.
         crowd_labels: (K,) their classes.
@@ -59,7 +60,7 @@ class Instances(Generic[Array]):
         areas: ArrayLike | None = None,
         crowd: ArrayLike | None = None,
     ) -> "Instances[np.ndarray]":
-        """From columns of equal length. The rows where `crowd` is true become crowds."""
+        """Build instances from columns of equal length. Rows where `crowd` is true become crowds."""
         columns = {
             "boxes": np.array(boxes, np.float64).reshape(-1, 4),
             "labels": np.array(labels, np.int64),
@@ -75,7 +76,7 @@ class Instances(Generic[Array]):
 
     @staticmethod
     def from_dict(given: Mapping[str, ArrayLike]) -> "Instances[np.ndarray]":
-        """The reverse of `as_dict`."""
+        """Build instances from a dict such as `as_dict` returns."""
         arrays = {name: to_numpy(value) for name, value in given.items()}
         columns = arrays["boxes"], arrays["labels"], arrays.get("scores")
         return Instances.from_arrays(*columns, crowd=arrays.get("iscrowd"))
@@ -84,13 +85,13 @@ class Instances(Generic[Array]):
         return len(self.labels)
 
     def __getitem__(self, rows: Array | slice) -> "Instances[Array]":
-        """These objects, and all the crowds."""
+        """Select these rows. All the crowds are kept."""
         present = self._present()
         chosen = {name: present[name][rows] for name in _PER_OBJECT if name in present}
         return replace(self, **chosen)
 
     def with_boxes(self, move: Callable[[Array], Array]) -> "Instances[Array]":
-        """With every box moved, the crowds' too. Stated areas no longer hold."""
+        """Return a copy with every box moved, crowds included. Stated areas are dropped as stale."""
         moved = {"boxes": move(self.boxes), "crowd_boxes": move(self.crowd_boxes)}
         return replace(self, areas=_ABSENT, **moved)
 
@@ -98,7 +99,7 @@ class Instances(Generic[Array]):
         return Instances(**{name: to_numpy(value) for name, value in self._present().items()})
 
     def to(self, device: "torch.device", dtype: "torch.dtype") -> "Instances[Tensor]":
-        """As tensors, with the floating-point ones in `dtype`."""
+        """Convert the fields to tensors on `device`, with the floating-point ones in `dtype`."""
         import torch
 
         tensors = {}
@@ -108,10 +109,11 @@ class Instances(Generic[Array]):
         return Instances(**tensors)
 
     def as_dict(self) -> dict[str, np.ndarray]:
-        """As ART has them: detections with `scores`, and objects with `iscrowd`."""
+        """Return a dict in ART's format: detections have `scores`, and ground truth has `iscrowd`."""
         arrays = self.numpy()
         if arrays.scores is not None:
-            return {"boxes": arrays.boxes, "labels": arrays.labels, "scores": arrays.scores}
+            columns = ("boxes", "labels", "scores", "masks")
+            return {name: getattr(arrays, name) for name in columns if name in self._present()}
         labels = np.concatenate([arrays.labels, arrays.crowd_labels])
         return {
             "boxes": np.concatenate([arrays.boxes, arrays.crowd_boxes]),
@@ -124,7 +126,7 @@ class Instances(Generic[Array]):
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """From a tensor on any device, or anything that NumPy reads."""
+    """Convert a tensor on any device, or anything that NumPy reads, to an array."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         if value.is_floating_point() and value.element_size() < 4:  # NumPy has no bfloat16
@@ -133,7 +135,7 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def from_xywh(boxes: ArrayLike) -> np.ndarray:
-    """Corners, from the x, y, width, height that COCO's files hold."""
+    """Convert COCO's x, y, width, height to x1, y1, x2, y2."""
     array = np.asarray(boxes, np.float64).reshape(-1, 4)
     return np.concatenate([array[:, :2], array[:, :2] + array[:, 2:]], axis=1)
 
@@ -141,3 +143,34 @@ def from_xywh(boxes: ArrayLike) -> np.ndarray:
 def to_xywh(boxes: ArrayLike) -> np.ndarray:
     array = np.asarray(boxes, np.float64).reshape(-1, 4)
     return np.concatenate([array[:, :2], array[:, 2:] - array[:, :2]], axis=1)
+
+
+def ignoring_unverified(
+    objects: Instances[np.ndarray], verified: Collection[int] | None, labels: Collection[Any]
+) -> Instances[np.ndarray]:
+    """Cover the image with a crowd of each of the `labels` that was not verified in it.
+
+    A detection of such a class can still hit a labelled object, but is never a false positive.
+    That is the rule of LVIS and of Open Images.
+    """
+    if verified is None:
+        return objects
+    unverified = np.array(sorted(set(labels) - set(verified)), np.int64)
+    everywhere = np.tile([-_FAR, -_FAR, _FAR, _FAR], (len(unverified), 1))
+    boxes = np.concatenate([objects.crowd_boxes, everywhere])
+    return replace(
+        objects, crowd_boxes=boxes, crowd_labels=np.concatenate([objects.crowd_labels, unverified])
+    )
+
+
+def least_confident(scores: Any) -> float:
+    """Return the lowest score at which an image's detections are used as its ground truth.
+
+    A model may score everything low. With no targets at all, an attack would then raise its scores.
+    """
+    return min(CONFIDENT, float(scores.max()) / 2) if len(scores) else CONFIDENT
+
+
+def reach(scores: Any, threshold: float) -> Any:
+    """Check which scores are at least the threshold, in float32, where 0.7 and 0.9 round down."""
+    return np.float32(scores) >= np.float32(threshold)

@@ -1,4 +1,4 @@
-"""A batch as tensors of one shape, so that the work on it does not grow with what it holds."""
+"""Batches as padded tensors, so that the number of operations does not grow with their contents."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 
 
 def stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
-    """Pad each dimension at its end. None is left empty, so that every reduction has a value."""
+    """Stack tensors, padding each dimension at its end. None is left empty, so every reduction has a value."""
     shape = [max(1, *sizes) for sizes in zip(*(each.shape for each in tensors), strict=True)]
 
     def padded(tensor: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
 
 
 def unbind(batch: Tensor) -> Sequence[Tensor]:
-    """torch's own would copy the gradient of a batch of one for nothing."""
+    """Split a batch into rows. Unlike `torch.unbind`, it does not copy the gradient of a batch of one."""
     return batch.unbind() if len(batch) > 1 else [batch.squeeze(0)]
 
 
@@ -38,13 +38,13 @@ def unstack(batch: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
 
 
 def take(batch: Tensor, *indices: Tensor) -> Tensor:
-    """`batch[i][indices[0][i], indices[1][i], ...]` for each i."""
+    """Return `batch[i][indices[0][i], indices[1][i], ...]` for each i."""
     own = torch.arange(len(batch), device=batch.device)
     return batch[(own.view(-1, *[1] * (indices[0].ndim - 1)), *indices)]
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
-    """Boxes and losses need full precision even where autocast ran the network."""
+    """Promote to float32, since boxes and losses need it even where autocast ran the network."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -88,12 +88,12 @@ class InstanceBatch:
 
     @cached_property
     def classes(self) -> Tensor:
-        """(B, K): each image's distinct labels, ascending, and then -1."""
+        """Each image's distinct labels as (B, K), in ascending order and padded with -1."""
         return stack([each.labels.unique() for each in self.given], -1)
 
     @cached_property
     def siblings(self) -> Tensor:
-        """(B, M, M): which pairs share a class."""
+        """A (B, M, M) mask of the pairs that share a class."""
         return (self.labels[:, :, None] == self.labels[:, None]) & self.valid[:, None]
 
     def each(self) -> list[Instances]:

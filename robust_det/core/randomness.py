@@ -5,10 +5,16 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
+# The calls that must agree. With 8, a step that runs half the time is missed once in 128. Code that is
+# seen to draw random numbers gets 64, so that one that runs a tenth of the time is missed once in 800.
+_PROBES, _PROBES_IF_IT_DRAWS = 8, 64
 
 GLOBAL_STATE = threading.RLock()
 """Held while the global generators are seeded, so that threads do not draw from each other's."""
@@ -21,7 +27,7 @@ def derive_seed(*parts: object) -> int:
 
 
 def image_seed(image: Tensor, *parts: object) -> int:
-    """A seed from the 8-bit pixels. The sum is an integer, so every device and thread count agrees."""
+    """Derive a seed from the 8-bit pixels. The sum is an integer, so every device and thread count agrees."""
     levels = (image.detach() * 255).round().long()
     return derive_seed(tuple(image.shape), int((levels * levels).sum()), *parts)
 
@@ -45,16 +51,12 @@ def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
 
 @contextmanager
 def seeded_unlocked(seed: int, device: torch.device) -> Iterator[None]:
-    """For a user's code, which may start threads that need the lock."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        torch.cuda.init()
-        generators.append(torch.cuda.default_generators[device.index or 0])
+    """Seed like `seeded`, but release the lock, since a user's code may start threads that need it."""
     with GLOBAL_STATE:
-        _RESTORERS.append(_restorer(generators))
+        _RESTORERS.append(saved_state(device))
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        for generator in generators:
+        for generator in _generators(device):
             generator.manual_seed(seed)
     try:
         yield
@@ -63,7 +65,16 @@ def seeded_unlocked(seed: int, device: torch.device) -> Iterator[None]:
             _RESTORERS.pop()()
 
 
-def _restorer(generators: list[torch.Generator]) -> Callable[[], None]:
+def _generators(device: torch.device) -> list[torch.Generator]:
+    if device.type != "cuda":
+        return [torch.default_generator]
+    torch.cuda.init()
+    return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+
+
+def saved_state(device: torch.device) -> Callable[[], None]:
+    """Return a function that puts the global generators back into their present state."""
+    generators = _generators(device)
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_states = [generator.get_state() for generator in generators]
 
@@ -74,3 +85,17 @@ def _restorer(generators: list[torch.Generator]) -> Callable[[], None]:
             generator.set_state(state)
 
     return restore
+
+
+def varies(call: Callable[[], T], same: Callable[[T, T], bool], device: torch.device) -> bool:
+    """Check whether a function's result changes from call to call, under other seeds."""
+
+    def run(function: Callable[[], Any], seed: int) -> tuple[Any, object]:
+        with seeded(seed, device):
+            result = function()
+            generators = (each.get_state().numpy().tobytes() for each in _generators(device))
+            return result, (random.random(), np.random.random(), *generators)
+
+    first, state = run(call, 0)
+    count = _PROBES if state == run(lambda: None, 0)[1] else _PROBES_IF_IT_DRAWS
+    return any(not same(first, run(call, seed)[0]) for seed in range(1, count))

@@ -1,6 +1,7 @@
 """Validates and copies the caller's targets."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
-from robust_det.core.instances import CONFIDENT, Instances, to_numpy
-from robust_det.core.specs import counted
+from robust_det.core.instances import Instances, least_confident, to_numpy
+from robust_det.core.messages import counted
 
 
 def read_targets(
@@ -20,7 +21,7 @@ def read_targets(
     if y is None or isinstance(y, Mapping):
         raise ValueError("y must be a list with one {'boxes', 'labels'} dict for each image")
     if len(y) != count:
-        counts = f"{counted(count, 'image')} but {counted(len(y), 'target')}"
+        counts = f"{counted(count, 'images')} but {counted(len(y), 'targets')}"
         raise ValueError(f"{counts}; give one target for each image")
     targets = []
     for index, entry in enumerate(y):
@@ -32,7 +33,7 @@ def read_targets(
 
 
 def corner_boxes(boxes: Any) -> np.ndarray:
-    """A float64 copy of the boxes as (N, 4) xyxy, whatever format a `BoundingBoxes` declares."""
+    """Return a float64 copy of the boxes as (N, 4) xyxy, whatever format a `BoundingBoxes` declares."""
     if isinstance(boxes, tv_tensors.BoundingBoxes):
         boxes = _corners_of(boxes)
     array = to_numpy(boxes).astype(np.float64)
@@ -68,10 +69,13 @@ def _read_target(entry: Any, known: range, device: torch.device, dtype: torch.dt
         return values
 
     labels, crowd = column("labels", np.nan), column("iscrowd", 0) != 0
-    used = column("scores", 1) >= CONFIDENT
+    scores = column("scores", 1)
+    used = scores >= least_confident(scores)
     sizes = boxes[:, 2:] - boxes[:, :2]
     if entry.get("scores") is not None:
         used &= (sizes != 0).all(1)  # a model may clip its own box to nothing
+    if known.start > 0:  # ART's users pad with empty boxes of the background's label
+        used &= (labels != 0) | (sizes > 0).all(1)
     faults = {
         "is NaN or infinite": ~(np.abs(boxes) <= np.finfo(np.float32).max).all(1),
         "is inverted or has no area; boxes are x1, y1, x2, y2": used & (sizes <= 0).any(1),
@@ -79,7 +83,7 @@ def _read_target(entry: Any, known: range, device: torch.device, dtype: torch.dt
     for cause, wrong in faults.items():
         if wrong.any():
             raise ValueError(f"box {wrong.argmax()} {boxes[wrong.argmax()].tolist()} {cause}")
-    unknown = used & ~np.isin(labels, known)
+    unknown = used & ~np.isin(labels, range(known.stop))
     if unknown.any():
         raise ValueError(
             f"label {labels[unknown.argmax()]:g} is out of range; "
@@ -87,3 +91,19 @@ def _read_target(entry: Any, known: range, device: torch.device, dtype: torch.dt
         )
     objects = Instances.from_arrays(boxes[used], labels[used], crowd=crowd[used])
     return objects.to(device, dtype)
+
+
+def read_detections(output: Any, image: Tensor) -> Instances:
+    """Read what a module returned for one image in torchvision's format, best first."""
+    found = output[0] if isinstance(output, list | tuple) and len(output) == 1 else output
+    if not isinstance(found, Mapping) or not {"boxes", "labels", "scores"} <= found.keys():
+        raise ValueError("it must return a dict of boxes, labels and scores for each image")
+    boxes, labels, scores = (
+        torch.as_tensor(found[name], device=image.device).detach()
+        for name in ("boxes", "labels", "scores")
+    )
+    detections = Instances(boxes.to(image).reshape(-1, 4), labels.long(), scores.to(image))
+    if found.get("masks") is not None:
+        masks = torch.as_tensor(found["masks"], device=image.device).detach()
+        detections = replace(detections, masks=masks[:, 0] if masks.ndim == 4 else masks)
+    return detections[scores.argsort(descending=True, stable=True)]
