@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from robust_det.core.registry import READERS
-from robust_det.data import load_dataset, match_classes
+from robust_det.data import load_dataset
+from robust_det.data.labels import match_classes
 
 W, H, NAMES = 64, 32, ["cat", "traffic_light"]
 OBJECTS = [(1, 8, 4, 32, 16), (0, 0, 0, 64, 32)]  # class, x, y, width, height
@@ -150,8 +151,19 @@ def open_images(objects, group=0):
     return {"labels/detections.csv": header + lines, "metadata/classes.csv": described, "data/a.png": None}
 
 
+def dota(objects):
+    lines = rows(objects, "{x} {y} {x2}.0 {y} {x2} {y2} {x} {y2} {name} 0")
+    return {"labelTxt/a.txt": "imagesource:GoogleEarth\ngsd:null\n" + lines, "images/a.png": None, "classes.txt": LIST}
+
+
+def image_folder(objects):
+    columns = {"bbox": [box for _, *box in objects], "categories": [each[0] for each in objects]}
+    line = json.dumps({"file_name": "a.png", "objects": columns})
+    return {"test/metadata.jsonl": line + "\n", "test/a.png": None, "classes.txt": LIST}
+
+
 FORMATS = [coco, voc, yolo, cvat_ultralytics, darknet, labelimg, label_studio, roboflow_darknet]
-FORMATS += [labelme, labelme_xml, cvat, cvat_video, kitti, csv, open_images]
+FORMATS += [labelme, labelme_xml, cvat, cvat_video, kitti, csv, open_images, dota, image_folder]
 BOXES = st.tuples(st.integers(0, 1), st.integers(0, 30), st.integers(0, 20), st.integers(2, 33), st.integers(2, 11))
 
 
@@ -216,8 +228,9 @@ def test_every_format_is_mended_alike(export, tmp_path):
     inside = (0, 8, 8, 8, 8)
     wide = (1, 48, 4, 18, 8)
     dataset = load_dataset(write(tmp_path, export([inside, wide, (0, 70, 8, 4, 4)][: 2 + (export is not open_images)])))
-    assert_holds(dataset, [inside, (1, 48, 4, 16, 8)])
-    assert "1 box past the edge, clipped" in dataset.summary()
+    assert_holds(dataset, [inside, wide])
+    assert_holds(dataset.clipped(), [inside, (1, 48, 4, 16, 8)])
+    assert "1 box past the edge" in dataset.summary()
 
 
 def shape(kind, points, label="cat", group=None):
@@ -256,7 +269,11 @@ def test_cvat_shapes(tmp_path):
 def test_a_cvat_project_keeps_its_subsets_apart(tmp_path):
     images = '<image name="a.png" subset="Train"/><image name="a.png" subset="Test"/>'
     write(tmp_path, {"annotations.xml": cvat_file(images), "images/Train/a.png": None, "images/Test/a.png": None})
-    assert [sample.path.parent.name for sample in load_dataset(tmp_path).samples] == ["Train", "Test"]
+    assert [sample.path.parent.name for sample in load_dataset(tmp_path, split="train,test").samples] == [
+        "Train",
+        "Test",
+    ]
+    assert [sample.path.parent.name for sample in load_dataset(tmp_path).samples] == ["Test"]
 
 
 def test_dontcare_is_ignored_for_every_class(tmp_path):
@@ -269,9 +286,9 @@ def test_dontcare_is_ignored_for_every_class(tmp_path):
     assert match_classes(dataset, ["cat"], range(1)).left_out == {"traffic_light": 1}
 
 
-def test_open_images_groups_are_crowds_and_its_metric_is_another(tmp_path):
+def test_open_images_groups_are_crowds(tmp_path):
     dataset = load_dataset(write(tmp_path, open_images(OBJECTS, group=1)))
-    assert dataset.samples[0].crowd.all() and "its own metric" in dataset.caveats[0]
+    assert dataset.samples[0].crowd.all()
 
 
 def test_darknet_reads_what_was_held_out(tmp_path):
@@ -289,8 +306,8 @@ VIDEO = cvat_video(OBJECTS)["annotations.xml"]
         (darknet, {"obj.names": "cat\n"}, "classes = 2, but 1"),
         (labelimg, {"classes.txt": "cat\n\ndog"}, "an empty line"),
         (labelimg, {"classes.txt": "cat"}, "line 1: class 1 is not in"),
-        (roboflow_darknet, {"train/_darknet.labels": "dog\ncat"}, "name other classes"),
-        (labelme, {"json/a.json": labelme_file([shape("cuboid", [[1, 1]])])}, r"shapes\[0\]: its shape_type"),
+        (roboflow_darknet, {"train/_darknet.labels": "dog\ncat"}, "list different classes"),
+        (labelme, {"json/a.json": labelme_file([shape("sphere", [[1, 1]])])}, r"shapes\[0\]: its shape_type"),
         (labelme, {"json/a.json": labelme_file([shape("polygon", [1, 2])])}, r"\[x, y\] pairs"),
         (labelme, {"json/a.json": labelme_file([], imageWidth=9)}, "its labels are for 9x32"),
         (labelme, {"json/b.json": '{"shapes": ['}, "not valid JSON"),
@@ -336,3 +353,124 @@ def test_an_accent_is_one_class_however_it_is_composed(tmp_path):
     shapes = [shape("rectangle", [[1, 1], [9, 9]], name) for name in ("caf\u00e9", "cafe\u0301")]
     dataset = load_dataset(write(tmp_path, {"a.json": labelme_file(shapes), "a.png": None}))
     assert match_classes(dataset, ["caf\u00e9"], range(1)).labels == [0]
+
+
+def test_visdrone_ignores_its_regions_and_others_for_every_class(tmp_path):
+    lines = "8,4,32,16,1,4,0,1,\n0,0,8,8,0,0,0,0\n40,4,8,8,0,11,0,0\n"
+    dataset = load_dataset(write(tmp_path, {"annotations/a.txt": lines, "images/a.png": None}))
+    sample = dataset.samples[0]
+    assert sample.boxes[~sample.crowd].tolist() == [[8, 4, 32, 16]]
+    assert dataset.classes[sample.categories[0]] == "car" and sample.categories[0] == 3
+    assert sample.crowd.sum() == 2 * len(dataset.classes) == 20
+
+
+def test_dota_without_a_header_is_not_taken_for_darknet(tmp_path):
+    files = {"labelTxt/a.txt": "10 2 20 8 14 18 4 12 ship 1\n", "images/a.png": None, "classes.txt": "ship\n"}
+    sample = load_dataset(write(tmp_path, files)).samples[0]
+    assert sample.boxes.tolist() == [[4, 2, 16, 16]] and sample.crowd.tolist() == [True]
+
+
+def test_an_image_folder_with_corners_for_boxes_is_refused(tmp_path):
+    line = json.dumps({"file_name": "a.png", "objects": [{"bbox": [40, 10, 60, 30], "label": "cat"}]})
+    with pytest.raises(ValueError, match="all would fit as two corners"):
+        load_dataset(write(tmp_path, {"metadata.jsonl": line, "a.png": None}))
+
+
+@pytest.mark.parametrize("keypoints", ["0.7 0.6 2 0.8 0.7 1", "0 0 0 0.8 0.7 1", "0.7 0.6 2"])
+def test_keypoints_with_visibilities_are_not_a_polygon(keypoints, tmp_path):
+    files = label_studio([]) | {"labels/a.txt": f"0 0.75 0.625 0.25 0.25 {keypoints}"}
+    assert load_dataset(write(tmp_path, files)).samples[0].boxes.tolist() == [[40, 16, 16, 8]]
+
+
+def test_keypoints_without_visibilities_are_asked_about(tmp_path):
+    files = label_studio([]) | {"labels/a.txt": "0 0.75 0.625 0.25 0.25 0.7 0.6 0.8 0.7"}
+    with pytest.raises(ValueError, match=r"kpt_shape: \[2, 2\]"):
+        load_dataset(write(tmp_path, files))
+
+
+def test_a_missing_image_is_not_also_counted_as_empty(tmp_path):
+    files = darknet(OBJECTS) | {"train.txt": "data/obj_train_data/a.png\ndata/obj_train_data/gone.png\n"}
+    summary = load_dataset(write(tmp_path, files), skip_unreadable=True).summary()
+    assert "gone.png" in summary and "read as empty" not in summary
+
+
+@pytest.mark.parametrize("given", ["", "my clip.MP4"])
+def test_a_video_gets_the_command_that_extracts_its_frames(given, tmp_path):
+    with pytest.raises(ValueError, match=r"ffmpeg -i '.*my clip.MP4'"):
+        load_dataset(write(tmp_path, {"my clip.MP4": "..."}) / given)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("names:\n  0: a\n  1: b\n  1: c", "the key '1' twice"),
+        ("names:\n  0: a\n  1: b\n  01: c", "one number to two classes"),
+        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 30}]\n" for n in range(9)), "aliases"),
+    ],
+    ids=["key", "number", "aliases"],
+)
+def test_an_ambiguous_or_endless_yaml_is_refused(config, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        load_dataset(write(tmp_path, yolo(OBJECTS) | {"data.yaml": f"val: images\n{config}"}) / "data.yaml")
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "right"),
+    [
+        (";", ["1.500", "10,5"], None),
+        (";", ["1.500", "10"], None),
+        (";", ["1,500", "10,5"], 1.5),
+        (",", ["1.500", "10"], 1.5),
+    ],
+)
+def test_a_mark_that_may_group_thousands_is_read_by_the_other_cells(delimiter, cells, right, tmp_path):
+    table = [["filename", "class", "xmin", "xmax", "ymin", "ymax"], ["a.png", "cat", *cells, "2", "20"]]
+    write(tmp_path, {"labels.csv": "\n".join(map(delimiter.join, table)), "a.png": None})
+    if right:
+        assert load_dataset(tmp_path).samples[0].boxes[0, 0] == right
+    else:
+        with pytest.raises(ValueError, match=r"could be 1500 or 1\.5"):
+            load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("numbers", [range(1, 13), [1, 3, 4], [0, 1, 2]])
+@pytest.mark.parametrize("kind", ["metadata.jsonl", "labels.csv"])
+def test_classes_that_are_numbers_keep_them_as_ids(kind, numbers, tmp_path):
+    objects = {"bbox": [[1, 1, 4, 4]] * len(numbers), "category": list(numbers)}
+    texts = {
+        "metadata.jsonl": json.dumps({"file_name": "a.png", "objects": objects}),
+        "labels.csv": "\n".join(["filename,class,xmin,ymin,xmax,ymax", *(f"a.png,{n},1,1,5,5" for n in numbers)]),
+    }
+    dataset = load_dataset(write(tmp_path, {kind: texts[kind], "a.png": None}))
+    assert [dataset.ids_of(index) for index in dataset.samples[0].categories] == [[n] for n in numbers]
+
+
+def test_an_image_folder_keeps_its_ids_areas_and_crowds_and_checks_its_sizes(tmp_path):
+    objects = {"bbox": [[1, 1, 4, 4]] * 2, "category": [1, 0], "area": [9, 12], "is_crowd": [False, True]}
+    row = {"file_name": "1.png", "image_id": 7, "objects": objects}
+    files = {"metadata.jsonl": json.dumps(row), "1.png": None, "classes.txt": "cat\ndog"}
+    dataset = load_dataset(write(tmp_path, files))
+    (sample,) = dataset.samples
+    assert (sample.id, sample.areas.tolist(), sample.crowd.tolist()) == (7, [9, 12], [False, True])
+    assert dataset.ids_of(dataset.classes.index("dog")) == [1]
+    with pytest.raises(ValueError, match="its labels are for 400x200"):
+        load_dataset(write(tmp_path, {"metadata.jsonl": json.dumps(row | {"width": 400, "height": 200})}))
+
+
+def test_a_space_in_a_dota_class_is_not_read_as_a_difficulty(tmp_path):
+    files = {"labelTxt/a.txt": "10 2 20 8 14 18 4 12 Boeing 737\n", "images/a.png": None}
+    with pytest.raises(ValueError, match="without spaces"):
+        load_dataset(write(tmp_path, files))
+
+
+def test_open_images_keeps_an_image_whose_classes_are_all_verified_absent(tmp_path):
+    header = "ImageID,Source,LabelName,Confidence\n"
+    files = {
+        "validation-annotations-bbox.csv": "ImageID,LabelName,XMin,XMax,YMin,YMax\na,/m/01,0.1,0.5,0.1,0.5\n",
+        "class-descriptions-boxable.csv": "/m/01,Cat\n",
+        "validation-imagelabels.csv": f"{header}a,human,/m/01,1\nb,human,/m/01,0\ngone,human,/m/01,0\n",
+        "test-imagelabels.csv": f"{header}c,human,/m/01,0\n",
+        **{f"{name}.png": None for name in "abc"},
+    }
+    samples = load_dataset(write(tmp_path, files)).samples
+    assert [(each.id, len(each.boxes), each.verified) for each in samples] == [("a", 1, [0]), ("b", 0, [0])]

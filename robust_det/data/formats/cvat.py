@@ -8,16 +8,17 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from robust_det.core.registry import READERS
+from robust_det.core.settings import DataOptions
+from robust_det.data.formats.paired import Named, join_parts, numbered
 from robust_det.data.images import portable
 from robust_det.data.locate import Locator
-from robust_det.data.paired import Named, join_parts, numbered
 from robust_det.data.reader import (
+    NO_AREA,
     Box,
     Classes,
     Entry,
     Parsed,
     Reader,
-    Request,
     image_ids,
     stated_size,
 )
@@ -29,7 +30,6 @@ _AREAS = ("box", "ellipse", *_OUTLINES)
 _AS_IMAGES = "export it as CVAT for images"
 
 
-@READERS.register("cvat")
 class Cvat(Reader):
     """CVAT's annotations.xml, for images or for video."""
 
@@ -41,13 +41,14 @@ class Cvat(Reader):
     def claims(cls, file: Path) -> bool:
         return super().claims(file) and not READERS["voc"].claims(file)
 
-    @staticmethod
-    def parse(path: Path, request: Request) -> Parsed:
+    @classmethod
+    def parse(cls, path: Path, request: DataOptions) -> Parsed:
         root, classes, notes = read_xml(path), Classes(), Counter[str]()
         for label in root.findall("meta/*/labels/label"):
             is_object = child_text(label, "type") in ("", "any", "rectangle", *_AREAS)
             if is_object and child_text(label, "name") and not child_text(label, "parent"):
                 classes.index(child_text(label, "name"))
+        listed = len(classes.names)
         with reading(path):
             read = _frames if root.find("image") is None else _images
             entries = read(root, classes, notes)
@@ -55,8 +56,9 @@ class Cvat(Reader):
         stems = [portable(name).stem for name in names]
         for entry, key in zip(entries, image_ids(stems, names), strict=True):
             entry.id = key
-        locator, ids = Locator.around(path, request.images), classes.ids_from_one()
+        locator, ids = Locator.around(path, request.images), classes.ids()
         parsed = Parsed(path, entries, classes.names, ids, notes, locator)
+        parsed.ordered = listed == len(classes.names)
         parsed.unlisted = "images that the XML file does not list, left out"
         return parsed
 
@@ -64,8 +66,6 @@ class Cvat(Reader):
 def _images(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]:
     images, entries = root.findall("image"), []
     subsets = sorted({image.get("subset", "") for image in images})
-    if len(subsets) > 1:
-        notes[f"subsets ({', '.join(subsets)}) read together"] = len(subsets)
     for position, image in enumerate(images, 1):
         with reading(f"image {position}"):
             if not (name := image.get("name", "").strip()):
@@ -75,6 +75,7 @@ def _images(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]
             sides = (number(image.get(side) or 0, side) for side in ("width", "height"))
             objects = _objects(((shape, shape) for shape in image), notes)
             entries.append(Entry(name, name, stated_size(*sides), numbered(objects, classes)))
+            entries[-1].split = image.get("subset", "")
     return entries
 
 
@@ -105,7 +106,7 @@ def _frames(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]
 
 
 def _frame_numbers(root: Element) -> range:
-    """Frames without an object are known only from these."""
+    """Return the task's frame numbers, which are the only record of frames without objects."""
     about = next((each for each in root.findall("meta/*") if each.tag in ("task", "job")), None)
     if about is None or not child_text(about, "size"):
         raise ValueError(f"it has tracks, but not the <size> of one task or job; {_AS_IMAGES}")
@@ -119,11 +120,11 @@ def _frame_numbers(root: Element) -> range:
 
 
 def _objects(shapes: Iterable[tuple[Element, Element]], notes: Counter[str]) -> list[Named]:
-    """Each shape comes with the element that has its label: itself, or its track."""
+    """Convert shapes to boxes. Each comes with the element that has its label: itself, or its track."""
     parts: list[tuple[object, Named]] = []
     for shape, owner in shapes:
         if shape.tag not in _AREAS:
-            notes["annotations without an area, such as points and tags, left out"] += 1
+            notes[NO_AREA] += 1
             continue
         if not (name := owner.get("label", "").strip()):
             raise ValueError(f"a <{shape.tag}> has no label")

@@ -1,24 +1,24 @@
 """YOLO's text files without a data.yaml: from Darknet, CVAT, labelImg, Label Studio or Roboflow."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from robust_det.core.registry import READERS
+from robust_det.core.settings import DataOptions
+from robust_det.data.formats.yolo import SPLITS, Config, parse_config, read_names
 from robust_det.data.images import SUFFIXES, files_under, portable
-from robust_det.data.reader import Parsed, Reader, Request, is_marked, likely_files
+from robust_det.data.reader import Parsed, Reader, is_marked, likely_files
 from robust_det.data.text import MAX_YAML_BYTES, read_text, reading
-from robust_det.data.yolo import SPLITS, Config, parse_config, read_names
 
 _NAMES_FILES = ("classes.txt", "labels.txt")
 _NAMES_SUFFIXES = (".names", ".labels")
 _LIST = rf"(?i)\A\s*\S.*({'|'.join(sorted(SUFFIXES))})[ \t]*(\r|\n|\Z)"
 
 
-@READERS.register("darknet")
 class Darknet(Reader):
     """YOLO's text files, with obj.names or classes.txt: that file, a train.txt, or the folder."""
 
     suffixes = (".txt", ".data", *_NAMES_SUFFIXES)
-    marks = (r"\A\s*\d+([ \t]+-?\d*\.?\d+([eE]-\d+)?){4}",)
+    marks = (r"\A\s*\d+([ \t]+-?\d*\.?\d+([eE]-\d+)?){4,}[ \t]*(#|\r|\n|\Z)",)
     precedence = 5
     has_splits = True
 
@@ -31,8 +31,8 @@ class Darknet(Reader):
         has_boxes = (is_marked(file, cls.marks) for file in likely_files(folder, [".txt"]))
         return [folder] if _names_files(folder, 3) and any(has_boxes) else []
 
-    @staticmethod
-    def parse(path: Path, request: Request) -> Parsed:
+    @classmethod
+    def parse(cls, path: Path, request: DataOptions) -> Parsed:
         folder = path if path.is_dir() else path.parent
         if not path.is_dir() and _holds_names(path) and folder.name.lower() == "labels":
             folder = folder.parent
@@ -45,10 +45,9 @@ class Darknet(Reader):
         if (count := stated.get("classes", len(names))) not in (len(names), str(len(names))):
             problem = f"its .data file has classes = {count}, but {len(names)} are named"
             raise ValueError(f"{path}: {problem}; make them agree")
-        parsed = parse_config(config | {"names": names}, path, folder, request)
-        if "train" in config and len(config) > 1 and not request.split:
-            parsed.notes["split (train) left out; --split chooses"] = 1
-        return parsed
+        if len(config) == 1:  # there is nothing to choose, also for training
+            request = replace(request, default_split="val")
+        return parse_config(config | {"names": names}, path, folder, request)
 
 
 def _holds_names(file: Path) -> bool:
@@ -69,7 +68,7 @@ def _names(path: Path, folder: Path, stated: Config) -> list[str]:
     names = read_names(files[0])
     for other in files[1:]:
         if read_names(other) != names:
-            raise ValueError(f"{files[0]} and {other} name other classes; give one as --data")
+            raise ValueError(f"{files[0]} and {other} list different classes; give one as --data")
     return names
 
 
@@ -82,7 +81,7 @@ def _stated_in(folder: Path) -> Config:
 
 
 def _stated(file: Path) -> Config:
-    """Its paths start at Darknet's own folder, so each becomes its longest tail that is here."""
+    """Read a .data file. Its paths start at Darknet's folder, so each is cut to its longest tail that exists."""
     stated: Config = {}
     with reading(file):
         lines = read_text(file, MAX_YAML_BYTES).splitlines()
@@ -98,7 +97,7 @@ def _stated(file: Path) -> Config:
 
 
 def _splits(folder: Path) -> Config:
-    """By the usual names of lists and folders. Without any, all the images."""
+    """Find the splits by the usual names of lists and folders. If there are none, use all the images."""
     for home, suffix in ((folder, ".txt"), (folder, ""), (folder / "images", "")):
         inside = {each.name.lower(): each for each in home.iterdir()} if home.is_dir() else {}
         found = {name: inside[name + suffix] for name in SPLITS if name + suffix in inside}

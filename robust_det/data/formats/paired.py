@@ -1,9 +1,11 @@
-"""For the formats with one label file for each image: pairs them up."""
+"""Pairs label files with images, for the formats that have one label file per image."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from robust_det.core.settings import DataOptions
 from robust_det.data.images import SUFFIXES, files_under, portable
 from robust_det.data.locate import LABEL_FOLDERS, Locator, fold
 from robust_det.data.reader import (
@@ -12,9 +14,10 @@ from robust_det.data.reader import (
     Classes,
     Entry,
     Parsed,
-    Request,
     Size,
     image_ids,
+    listed_splits,
+    split_of_folders,
 )
 
 Named = tuple[str | None, Box]
@@ -29,16 +32,21 @@ class LabelFile(NamedTuple):
 
 
 def root_of(path: Path) -> Path:
-    """The folder that holds both the labels at `path` and their images."""
+    """Return the folder that holds both the labels at `path` and their images."""
     folder = path.absolute() if path.is_dir() else path.absolute().parent
     return folder.parent if folder.name.lower() in LABEL_FOLDERS else folder
 
 
 def pair_up(
-    source: Path, labels: list[LabelFile], root: Path, homes: list[Path], request: Request
+    source: Path,
+    labels: list[LabelFile],
+    root: Path,
+    homes: list[Path],
+    request: DataOptions,
+    fixed: Sequence[str] = (),
 ) -> Parsed:
-    """`root` is above all the label files, and `homes` are where the images may be."""
-    classes = Classes(name for each in labels for name, _ in each.objects if name)
+    """Pair the label files under `root` with the images in `homes`. A format may have `fixed` classes."""
+    classes = Classes((name for each in labels for name, _ in each.objects if name), fixed)
     own = [each.file.absolute().relative_to(root).with_suffix("").as_posix() for each in labels]
     ids = image_ids([each.file.stem for each in labels], own)
     locator = Locator(homes, request.images)
@@ -49,8 +57,12 @@ def pair_up(
         Entry(key, name, each.size, numbered(each.objects, classes))
         for each, key, name in zip(labels, ids, names, strict=True)
     ]
-    parsed = Parsed(source, entries, classes.names, classes.ids_from_one(), Counter(), locator)
-    parsed.paired = True
+    parsed = Parsed(source, entries, classes.names, classes.ids(), Counter(), locator)
+    listed = listed_splits(root) if source.is_dir() else {}
+    for entry, label, name in zip(entries, labels, own, strict=True):
+        by_folder = split_of_folders(name.split("/")[:-1])
+        entry.split = listed.get(label.file.stem, "unlisted") if listed else by_folder
+    parsed.paired, parsed.ordered = True, bool(fixed)
     parsed.unlisted = "images without a label file, left out" if source.is_dir() else ""
     return parsed
 
@@ -63,7 +75,7 @@ def numbered(objects: list[Named], classes: Classes) -> list[Box]:
 
 
 def join_parts(parts: list[tuple[object, Named]], notes: Counter[str]) -> list[Named]:
-    """Outlines of one class and one group are pieces of one object. None is no group."""
+    """Merge the outlines that share a class and a group into one object. None means no group."""
     objects: dict[object, Named] = {}
     for position, (group, (name, box)) in enumerate(parts):
         key = position if group is None else (name, str(group))
@@ -75,7 +87,7 @@ def join_parts(parts: list[tuple[object, Named]], notes: Counter[str]) -> list[N
 
 
 def _image_names(labels: list[LabelFile], own: list[str], locator: Locator) -> list[str]:
-    """Files get renamed in pairs and the name inside goes stale, so a file's own comes first."""
+    """Name each label file's image. Its own name is preferred, since renaming leaves the one inside stale."""
     in_pairs = any(locator.candidates(name) for name in own)
     places = {(each.file.parent, each.file.suffix.lower()) for each in labels}
     labelled = {fold(file.stem) for home, kind in places for file in files_under(home, {kind}, 0)}

@@ -5,18 +5,17 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from robust_det.core.registry import READERS
+from robust_det.core.settings import DataOptions
+from robust_det.data.formats.paired import LabelFile, Named, join_parts, pair_up, root_of
 from robust_det.data.images import SUFFIXES, files_under, portable
-from robust_det.data.paired import LabelFile, Named, join_parts, pair_up, root_of
-from robust_det.data.reader import Box, Parsed, Reader, Request, stated_size
+from robust_det.data.reader import NO_AREA, Box, Parsed, Reader, stated_size
 from robust_det.data.text import flag, number, read_json, reading
 
 _OUTLINES = ("polygon", "mask")
-_OTHER_AREAS = ("rectangle", "circle", "rotation", "oriented_rectangle")
-_NO_AREA = ("point", "points", "line", "linestrip")
+_OTHER_AREAS = ("rectangle", "circle", "rotation", "oriented_rectangle", "quadrilateral")
+_NO_AREA = ("point", "points", "line", "linestrip", "cuboid")
 
 
-@READERS.register("labelme")
 class LabelMe(Reader):
     """LabelMe: a folder of JSON files, or one of them."""
 
@@ -25,8 +24,8 @@ class LabelMe(Reader):
     precedence = 4
     file_per_image = True
 
-    @staticmethod
-    def parse(path: Path, request: Request) -> Parsed:
+    @classmethod
+    def parse(cls, path: Path, request: DataOptions) -> Parsed:
         root, notes, labels = root_of(path), Counter[str](), []
         stems = {image.stem for image in files_under(root, SUFFIXES)} if path.is_dir() else ()
         for file in files_under(path, {".json"}) if path.is_dir() else [path]:
@@ -57,7 +56,7 @@ def _label_file(file: Path, document: dict[str, Any], notes: Counter[str]) -> La
         with reading(f"shapes[{position}]"):
             kind = str(shape.get("shape_type") or "polygon").strip().lower()
             if kind in _NO_AREA:
-                notes["annotations without an area, such as points and lines, left out"] += 1
+                notes[NO_AREA] += 1
                 continue
             notes["boxes taken from their outline"] += kind != "rectangle"
             group = shape.get("group_id") if kind in _OUTLINES else None

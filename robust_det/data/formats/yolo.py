@@ -5,14 +5,12 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from robust_det.core.registry import READERS
-from robust_det.data.assemble import assemble
-from robust_det.data.dataset import Dataset
+from robust_det.core.settings import DataOptions
 from robust_det.data.images import SUFFIXES, files_under, portable
 from robust_det.data.locate import Locator
-from robust_det.data.reader import Box, Classes, Entry, Parsed, Reader, Request, image_ids
+from robust_det.data.reader import Box, Classes, Entry, Parsed, Reader, choose_splits, image_ids
 from robust_det.data.text import identity, number, read_text, read_yaml, reading
 
 Config = dict[str, Any]
@@ -21,29 +19,6 @@ SPLITS = ("val", "valid", "validation", "test", "train")
 _NO_LABELS = re.compile(rf"(?i)(classes|labels|readme.*|licen[cs]e|source|{'|'.join(SPLITS)})\Z")
 
 
-def read_yolo(
-    path: str | Path,
-    images: str | Path | None = None,
-    limit: int | None = None,
-    *,
-    split: str | None = None,
-) -> Dataset:
-    """Read a YOLO data set.
-
-    Args:
-        path: its data.yaml.
-        images: a folder with other images of the same names, such as a run's.
-        limit: how many images to take.
-        split: such as "val" or "val,test". By default, those held out from training.
-
-    Examples:
-        >>> data = read_yolo("data.yaml", split="test")
-    """
-    request = Request(images, limit, split)
-    return assemble(Yolo.parse(Path(path), request), request)
-
-
-@READERS.register("yolo")
 class Yolo(Reader):
     """A YOLO data.yaml, with boxes or polygons."""
 
@@ -52,8 +27,8 @@ class Yolo(Reader):
     precedence = 1
     has_splits = True
 
-    @staticmethod
-    def parse(path: Path, request: Request) -> Parsed:
+    @classmethod
+    def parse(cls, path: Path, request: DataOptions) -> Parsed:
         config = read_yaml(path)
         if not isinstance(config, dict) or not config.get("names"):
             raise ValueError(f"{path}: it has no 'names'; a YOLO data.yaml lists its classes there")
@@ -61,35 +36,40 @@ class Yolo(Reader):
         return parse_config(lowered | config, path, path.parent, request)
 
 
-def parse_config(config: Config, source: Path, folder: Path, request: Request) -> Parsed:
-    """`config` is what a data.yaml in `folder` would hold."""
+def parse_config(config: Config, source: Path, folder: Path, request: DataOptions) -> Parsed:
+    """Parse the data set that `config` describes, as a data.yaml in `folder` would."""
     notes, classes = Counter[str](), Classes()
     with reading(source):
         ids = {key: classes.index(name) for key, name in _names(config, folder).items()}
         files = _Listing(config, folder, request, notes).files()
     if not any(map(_label_file, files)):
-        mend = "they belong beside the images, or in a labels/ folder beside images/"
+        fix = "they belong beside the images, or in a labels/ folder beside images/"
         if not files:
             raise ValueError(f"{source} has no images; name their folder with --images")
-        raise ValueError(f"{source}: no image has a label file; {mend}")
+        raise ValueError(f"{source}: no image has a label file; {fix}")
     tails = ["/".join(file.parts[-3:]) for file in files]
     keys = image_ids([file.stem for file in files], tails)
     entries = []
     for file, key, tail in zip(files, keys, tails, strict=True):
         name = (tail if key == tail else file.name).removesuffix(".txt")
         entries.append(Entry(key, name, path=None if request.images else file, relative=True))
-    for entry, file in zip(entries[: request.limit], files, strict=False):
-        label = _label_file(file)
-        entry.boxes = _boxes(label, ids, "kpt_shape" in config, notes) if label else []
-        notes["images without a label file, read as empty"] += label is None
+    labels = [_label_file(file) for file in files[: request.limit]]
+    lines = [_lines(label, ids) if label else [] for label in labels]
+    with reading(source):
+        all_lines = [line for each in lines for line in each]
+        has_keypoints = "kpt_shape" in config or _are_keypoints(all_lines)
+    for entry, label, own in zip(entries, labels, lines, strict=False):
+        entry.boxes = [_box(line, has_keypoints, notes) for line in own]
+        entry.note = "" if label else "images without a label file, read as empty"
     parsed = Parsed(source, entries, classes.names, ids, notes, Locator([folder], request.images))
+    parsed.is_split = True
     if files[0].suffix == ".txt":
         parsed.paired, parsed.unlisted = True, "images without a label file, left out"
     return parsed
 
 
 def read_names(file: Path) -> list[str]:
-    """A class on each line."""
+    """Read a file with a class name on each line."""
     names = [line.strip() for line in read_text(file).strip().splitlines()]
     if not names:
         raise ValueError(f"{file} is empty; write a class on each line")
@@ -108,6 +88,8 @@ def _names(config: Config, folder: Path) -> dict[int | str, str]:
     for key, name in pairs:
         if not (isinstance(name, str) and name.strip() and isinstance(identity(key), int)):
             raise ValueError("'names' must be a list of class names, or map numbers to names")
+    if len({identity(key) for key, _ in pairs}) < len(pairs):
+        raise ValueError("'names' gives one number to two classes; renumber one")
     if config.get("nc") and identity(config["nc"]) != len(pairs):
         raise ValueError(f"'nc' is {config['nc']} but 'names' lists {len(pairs)}; make them agree")
     return dict(sorted((identity(key), name) for key, name in pairs))
@@ -115,36 +97,32 @@ def _names(config: Config, folder: Path) -> dict[int | str, str]:
 
 @dataclass
 class _Listing:
-    """The images of the chosen splits. With `--images` they need not be there, but their labels."""
+    """The images of the chosen splits. With `--images`, only their label files need to be here."""
 
     config: Config
     folder: Path
-    request: Request
+    request: DataOptions
     notes: Counter[str]
 
     def files(self) -> list[Path]:
-        config, split = self.config, self.request.split
+        config = self.config
         listed = [name for name in SPLITS if config.get(name) not in (None, "", "null", "~", [])]
-        chosen = (
-            split.lower().split(",") if split else [n for n in listed if n != "train"] or listed
-        )
-        if not chosen or not set(chosen) <= set(listed):
-            has = ", ".join(listed) or "none"
-            raise ValueError(f"it has no split {split or 'val'!r}; it lists {has}")
+        # Darknet's files often give one list as both train and valid.
+        distinct = [
+            name
+            for name in listed
+            if name != "train" or config[name] not in [config[n] for n in listed[:-1]]
+        ]
+        is_asked = self.request.split or self.request.default_split != "val"
         files: list[Path] = []
-        for name in chosen:
+        for name in choose_splits(listed if is_asked else distinct, self.request, self.notes):
             places = config[name] if isinstance(config[name], list) else [config[name]]
             found = [self._find(each) if isinstance(each, str) else None for each in places]
-            if not any(found) and not split and files:
-                self.notes[f"split ({name}) that is not on disk, left out"] += 1
-                continue
             if not all(found):
-                mend = "mend that path, or choose with --split"
-                raise ValueError(f"cannot find the images of its split {name!r}; {mend}")
+                fix = "fix that path, or choose with --split"
+                raise ValueError(f"cannot find the images of its split {name!r}; {fix}")
             for place in filter(None, found):
                 files += self._in_folder(place) if place.is_dir() else self._in_list(place)
-        if len(chosen) > 1 and not split:
-            self.notes[f"splits ({', '.join(chosen)}) read together; --split chooses"] = len(chosen)
         return list(dict.fromkeys(files))
 
     def _find(self, written: str) -> Path | None:
@@ -176,10 +154,10 @@ class _Listing:
         return files
 
     def _absent(self, line: str, place: Path) -> Path:
-        """Where the image would be, if it were beside its labels."""
+        """Return the path that a missing image would have beside its labels."""
         if not (self.request.images or self.request.skip_unreadable):
             raise ValueError(
-                f"{place} lists {line}, which is not there; mend the path, name the images' "
+                f"{place} lists {line}, which is not there; fix the path, name the images' "
                 "folder with --images, or leave it out with --skip-unreadable"
             )
         written = portable(line)
@@ -193,7 +171,7 @@ def _in_labels(path: str) -> str:
 
 
 def _resolve(written: str, config: Config, folder: Path) -> Path | None:
-    """Exports hold another machine's paths, so try ever shorter tails from the folder."""
+    """Find a path that may have been written on another machine, by trying ever shorter tails of it."""
     root = config.get("path") if isinstance(config.get("path"), str) else ""
     here, whole = folder.absolute(), portable(root or "") / portable(written)
     tails = [here.joinpath(*whole.parts[start:]) for start in range(len(whole.parts))] or [here]
@@ -217,27 +195,58 @@ def _label_file(image: Path) -> Path | None:
     return next(filter(os.path.isfile, options), None)
 
 
-def _boxes(
-    file: Path, ids: dict[int | str, int], keypoints: bool, notes: Counter[str]
-) -> list[Box]:
-    boxes = []
-    for line_number, line in enumerate(read_text(file).splitlines(), 1):
-        if not (fields := line.partition("#")[0].split()):
-            continue
-        with reading(f"{file}, line {line_number}"):
-            label, *values = (number(field, "a value") for field in fields)
-            if label not in ids:
-                raise ValueError(f"class {fields[0]} is not in the list of names; add it there")
-            # A fifth value is a confidence.
-            if len(values) in (4, 5) or (keypoints and len(values) > 4):
-                values = values[:4]
-                box = values[0] - values[2] / 2, values[1] - values[3] / 2, values[2], values[3]
-            elif len(values) >= 6 and len(values) % 2 == 0:
-                box = Box.around(values[::2], values[1::2])[:4]
-                notes["boxes taken from their polygon"] += 1
-            else:
-                raise ValueError("expected `class x y width height`, or a class and a polygon")
-            if max(values) > 2:
-                raise ValueError("the values look like pixels; YOLO's are fractions, from 0 to 1")
-            boxes.append(Box(*box, ids[int(label)]))
-    return boxes
+class _Line(NamedTuple):
+    place: str
+    category: int
+    values: list[float]
+
+
+def _lines(file: Path, ids: dict[int | str, int]) -> list[_Line]:
+    lines = []
+    for position, line in enumerate(read_text(file).splitlines(), 1):
+        if fields := line.partition("#")[0].split():
+            with reading(place := f"{file}, line {position}"):
+                label, *values = (number(field, "a value") for field in fields)
+                if label not in ids:
+                    raise ValueError(f"class {fields[0]} is not in the list of names; add it there")
+            lines.append(_Line(place, ids[int(label)], values))
+    return lines
+
+
+def _are_keypoints(lines: list[_Line]) -> bool:
+    """Tell a box followed by keypoints from a polygon, where no `kpt_shape` says which it is."""
+    rows = [line.values for line in lines if len(line.values) > 5]
+    if rows and all(len(row) % 3 == 1 and set(row[6::3]) <= {0, 1, 2} for row in rows):
+        return True  # every third value is a visibility
+
+    def is_box_and_points(row: list[float]) -> bool:
+        """Check that its points lie in the box, unlike the width and height read as a point."""
+        x, y, width, height = row[:4]
+        points = zip(row[2::2], row[3::2], strict=False)
+        inside = [
+            (abs(a - x) <= width / 2 and abs(b - y) <= height / 2) or a == b == 0 for a, b in points
+        ]
+        return len(inside) > 2 and not inside[0] and all(inside[1:])
+
+    if len(set(map(len, rows))) == 1 and sum(map(is_box_and_points, rows)) > len(rows) / 3:
+        raise ValueError(
+            "its lines look like boxes with keypoints, and not like polygons; "
+            f"write `kpt_shape: [{len(rows[0]) // 2 - 2}, 2]` in a data.yaml, or export boxes only"
+        )
+    return False
+
+
+def _box(line: _Line, has_keypoints: bool, notes: Counter[str]) -> Box:
+    values = line.values
+    with reading(line.place):
+        if len(values) in (4, 5) or (has_keypoints and len(values) > 4):  # a fifth is a confidence
+            x, y, width, height = values = values[:4]
+            box = Box(x - width / 2, y - height / 2, width, height)
+        elif len(values) >= 6 and len(values) % 2 == 0:
+            box = Box.around(values[::2], values[1::2])
+            notes["boxes taken from their polygon"] += 1
+        else:
+            raise ValueError("expected `class x y width height`, or a class and a polygon")
+        if max(values) > 2:
+            raise ValueError("the values look like pixels; YOLO's are fractions, from 0 to 1")
+    return box._replace(category=line.category)

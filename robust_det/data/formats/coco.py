@@ -4,12 +4,19 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from robust_det.core.registry import READERS
-from robust_det.data.assemble import assemble
-from robust_det.data.dataset import Dataset
+from robust_det.core.settings import DataOptions
 from robust_det.data.images import portable
 from robust_det.data.locate import Locator
-from robust_det.data.reader import Box, Classes, Entry, Parsed, Reader, Request, stated_size
+from robust_det.data.reader import (
+    FEDERATED,
+    NO_AREA,
+    Box,
+    Classes,
+    Entry,
+    Parsed,
+    Reader,
+    stated_size,
+)
 from robust_det.data.text import flag, identity, number, read_json, reading
 
 Id = int | str
@@ -18,29 +25,6 @@ Item = dict[str, Any]
 _NAME_KEYS = ("file_name", "filename", "path", "coco_url")
 
 
-def read_coco(
-    path: str | Path,
-    images: str | Path | None = None,
-    limit: int | None = None,
-    *,
-    with_images: bool = True,
-) -> Dataset:
-    """Read a COCO JSON.
-
-    Args:
-        path: the file.
-        images: the folder of the images, if they are not around the file.
-        limit: how many images to take.
-        with_images: False reads only the labels.
-
-    Examples:
-        >>> data = read_coco("annotations/instances_val2017.json", limit=100)
-    """
-    request = Request(images, limit, with_images=with_images)
-    return assemble(Coco.parse(Path(path), request), request)
-
-
-@READERS.register("coco")
 class Coco(Reader):
     """A COCO JSON."""
 
@@ -48,8 +32,8 @@ class Coco(Reader):
     marks = ('"images"', '"annotations"')
     precedence = 0
 
-    @staticmethod
-    def parse(path: Path, request: Request) -> Parsed:
+    @classmethod
+    def parse(cls, path: Path, request: DataOptions) -> Parsed:
         return parse_coco(path, Locator.around(path, request.images))
 
 
@@ -71,20 +55,40 @@ def parse_coco(path: Path, locator: Locator) -> Parsed:
                 if earlier is not annotation and earlier == annotation:
                     notes["annotations listed twice, read once"] += 1
                     continue
+            has_area = annotation.get("bbox") or annotation.get("segmentation")
+            if annotation.get("keypoints") and not has_area:
+                notes[NO_AREA] += 1
+                continue
             try:
                 _owner(annotation, by_id).boxes.append(_box(annotation, category_ids, notes))
             except ValueError as error:
                 raise ValueError(f"annotations[{position}]: {error}") from None
+        is_federated = _read_verified(images, by_id, category_ids)
     unused = frozenset(category_ids) - used
-    return Parsed(path, entries, classes, category_ids, notes, locator, unused)
+    caveats = (FEDERATED,) if is_federated else ()
+    return Parsed(path, entries, classes, category_ids, notes, locator, unused, caveats=caveats)
+
+
+def _read_verified(items: list[Item], by_id: dict[Id, list[Entry]], ids: dict[Id, int]) -> bool:
+    """Read LVIS's lists of the classes that are absent from an image, or only partly labelled in it."""
+    federated = [item for item in items if "neg_category_ids" in item]
+    for item in federated:
+        absent, incomplete = (
+            {ids.get(identity(key)) for key in item.get(name) or ()}
+            for name in ("neg_category_ids", "not_exhaustive_category_ids")
+        )
+        for entry in by_id.get(identity(item.get("id")), ()):
+            known = {box.category for box in entry.boxes} | absent
+            entry.verified = sorted(each for each in known - incomplete if each is not None)
+    return bool(federated)
 
 
 def _objects(document: Item, key: str) -> list[Item]:
     items = document.get(key)
     items = [items] if isinstance(items, dict) else items  # PowerShell unwraps a list of one
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        mend = "For images without labels, give their folder."
-        raise ValueError(f"'{key}' must be a list of objects. {mend}")
+        fix = "For images without labels, give their folder."
+        raise ValueError(f"'{key}' must be a list of objects. {fix}")
     return items
 
 
@@ -138,8 +142,8 @@ def _owner(annotation: Item, by_id: dict[Id, list[Entry]]) -> Entry:
     key = identity(annotation.get("image_id"))
     owners = by_id.get(key, [])
     if not owners:
-        mend = "add the image or remove the box"
-        raise ValueError(f"its image_id {key!r} is not the id of any image; {mend}")
+        fix = "add the image or remove the box"
+        raise ValueError(f"its image_id {key!r} is not the id of any image; {fix}")
     if len(owners) > 1:
         both = f"{owners[0].name} and {owners[1].name}"
         raise ValueError(f"its image_id {key!r} is both {both}; renumber one")
@@ -161,7 +165,7 @@ def _box(annotation: Item, category_ids: dict[Id, int], notes: Counter[str]) -> 
 
 
 def read_bbox(value: object) -> list[float]:
-    """x, y, width, height, from a list or from text."""
+    """Read x, y, width, height from a list or from text."""
     values = value.strip("[]() ").replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(values, list) or len(values) != 4:
         raise ValueError(f"its bbox {str(value)[:60]} is not [x, y, width, height]")
@@ -173,6 +177,6 @@ def _around_polygons(polygons: object) -> list[float]:
         raise ValueError("it has neither a 'bbox' nor a polygon; export it with boxes")
     flat = [v for part in polygons for v in (part if isinstance(part, list) else [part])]
     if len(flat) < 4:
-        raise ValueError("it has no 'bbox', and its polygon has under two points")
+        raise ValueError("it has no 'bbox', and its polygon has fewer than two points")
     values = [number(value, "a value in segmentation") for value in flat]
     return list(Box.around(values[::2], values[1::2])[:4])

@@ -3,40 +3,15 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from robust_det.core.registry import READERS
-from robust_det.data.assemble import assemble
-from robust_det.data.dataset import Dataset
+from robust_det.core.settings import DataOptions
+from robust_det.data.formats.paired import LabelFile, Named, pair_up, root_of
 from robust_det.data.images import files_under
-from robust_det.data.paired import LabelFile, Named, pair_up, root_of
-from robust_det.data.reader import Box, Parsed, Reader, Request, stated_size
+from robust_det.data.reader import Box, Parsed, Reader, stated_size
 from robust_det.data.text import child_text, flag, number, read_text, read_xml, reading
 
 _SIDES = (("size/width", "imagesize/ncols"), ("size/height", "imagesize/nrows"))
 
 
-def read_voc(
-    path: str | Path,
-    images: str | Path | None = None,
-    limit: int | None = None,
-    *,
-    with_images: bool = True,
-) -> Dataset:
-    """Read Pascal VOC.
-
-    Args:
-        path: a folder of XML files, one of them, or a split such as ImageSets/Main/val.txt.
-        images: the folder of the images, if they are not around the labels.
-        limit: how many images to take.
-        with_images: False reads only the labels.
-
-    Examples:
-        >>> data = read_voc("VOC2007/ImageSets/Main/test.txt")
-    """
-    request = Request(images, limit, with_images=with_images)
-    return assemble(Voc.parse(Path(path), request), request)
-
-
-@READERS.register("voc")
 class Voc(Reader):
     """Pascal VOC: a folder of XML files, one of them, or a split's list."""
 
@@ -45,8 +20,8 @@ class Voc(Reader):
     precedence = 2
     file_per_image = True
 
-    @staticmethod
-    def parse(path: Path, request: Request) -> Parsed:
+    @classmethod
+    def parse(cls, path: Path, request: DataOptions) -> Parsed:
         files, root = _annotation_files(path)
         trees = ((file, read_xml(file)) for file in files)
         # A folder may hold CVAT's file for the whole set as well.
@@ -62,7 +37,9 @@ def _annotation_files(path: Path) -> tuple[list[Path], Path]:
     if path.suffix.lower() == ".txt" and path.is_file():
         root = next((up for up in path.absolute().parents if (up / "Annotations").is_dir()), None)
         if root is None:
-            raise ValueError(f"{path} is not inside a VOC folder; give the data set's folder")
+            raise ValueError(
+                f"{path} is neither labels of a known format nor a list inside a VOC folder; give the data set's folder"
+            )
         names = [line.split()[0] for line in read_text(path).splitlines() if line.strip()]
         return [root / "Annotations" / f"{name}.xml" for name in dict.fromkeys(names)], root
     return files_under(path, {".xml"}) if path.is_dir() else [path], root_of(path)
