@@ -15,6 +15,7 @@ MAX_PIXELS = 100_000_000
 MAX_IMAGE_BYTES = 1 << 30
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp"}
 SUFFIXES |= {".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"}
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 
 
@@ -44,7 +45,7 @@ def _pillow_open(path: Path, formats: tuple[str, ...]) -> Image.Image:
 
 
 def inspect_image(path: Path) -> tuple[int, int, bool]:
-    """The upright width and height, and whether EXIF turned it. Proves that the file decodes."""
+    """Check that a file decodes. Return its upright width and height, and whether EXIF rotated it."""
     with _opened(path) as picture:
         turned = is_turned(picture)
         width, height = picture.size
@@ -57,12 +58,12 @@ def inspect_image(path: Path) -> tuple[int, int, bool]:
 
 
 def is_turned(picture: Image.Image) -> bool:
-    """Whether EXIF turns it by a quarter."""
+    """Check whether the EXIF tag rotates the image by 90 degrees."""
     return picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
 
 
 def read_pixels(path: Path, upright: bool = True) -> np.ndarray:
-    """An image file as (H, W, 3) uint8.
+    """Read an image file as (H, W, 3) uint8.
 
     Args:
         path: a JPEG, PNG, BMP, WebP, TIFF, GIF or PPM file.
@@ -75,8 +76,14 @@ def read_pixels(path: Path, upright: bool = True) -> np.ndarray:
         return rgb_pixels(picture, upright)
 
 
+def read_opacity(path: Path) -> np.ndarray:
+    """Return an image file's alpha channel as (H, W) uint8, which is 255 if it has none."""
+    with _opened(path) as picture, reading(path):
+        return np.asarray(ImageOps.exif_transpose(picture).convert("RGBA"))[..., 3]
+
+
 def rgb_pixels(picture: Image.Image, upright: bool) -> np.ndarray:
-    """Transparency is dropped, as torchvision and OpenCV drop it."""
+    """Convert an image to 8-bit RGB. Transparency is dropped, as in torchvision and OpenCV."""
     picture = ImageOps.exif_transpose(picture) if upright else picture
     if picture.mode == "F":
         raise ValueError("its pixels are floats of unknown range; save it with 8 or 16 bits")
@@ -87,7 +94,7 @@ def rgb_pixels(picture: Image.Image, upright: bool) -> np.ndarray:
 
 
 def files_under(folder: Path, suffixes: set[str], depth: int = 8) -> list[Path]:
-    """Sorted, without hidden files, macOS leftovers and this package's own run folders."""
+    """List files in sorted order, skipping hidden files, macOS leftovers and this package's run folders."""
     found, visited = [], set()
     for here, folders, names in os.walk(folder, followlinks=True):
         place = Path(here)
@@ -104,5 +111,5 @@ def files_under(folder: Path, suffixes: set[str], depth: int = 8) -> list[Path]:
 
 
 def portable(name: str) -> PurePosixPath:
-    """A path written on any system."""
+    """Parse a path that was written on any operating system."""
     return PurePosixPath(name.strip().replace("\\", "/"))

@@ -1,8 +1,8 @@
-"""Any torch `Dataset` of (image, target) pairs."""
+"""Reads any torch `Dataset` of (image, target) pairs."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -14,30 +14,34 @@ from PIL import Image
 from torch import Tensor
 
 from robust_det.core.instances import to_numpy, to_xywh
+from robust_det.core.messages import counted
+from robust_det.core.settings import DataOptions
 from robust_det.core.targets import corner_boxes
 from robust_det.data.assemble import assemble
-from robust_det.data.coco import read_bbox
 from robust_det.data.dataset import Dataset, as_tensor, first
+from robust_det.data.formats.coco import read_bbox
 from robust_det.data.images import is_turned, rgb_pixels
-from robust_det.data.maite import MaitePairs, is_maite, names_in
-from robust_det.data.reader import Box, Entry, Parsed, Request, Size
-from robust_det.data.text import counted, flag, identity, number, reading
+from robust_det.data.reader import Box, Entry, Parsed, Size
+from robust_det.data.text import flag, identity, number, reading
+
+_MOST_LABELS = 1_000_000
 
 
 @dataclass(repr=False)
 class PairDataset(Dataset):
-    """Reads each image from the caller's pairs when it is needed."""
+    """A data set that reads each image from the caller's pairs when it is needed."""
 
     pairs: Any = None
     given_classes: Sequence[str | None] = ()  # also those without a box, which `classes` lacks
     pixel_digests: list[str] = field(default_factory=list)
+    channels: Collection[int] = (3,)
 
     def image(self, index: int) -> Tensor:
-        pixels, _ = _pixels(self.pairs[index][0], self.samples[index].upright)
+        pixels, _ = _pixels(self.pairs[index][0], self.samples[index].upright, self.channels)
         image = as_tensor(pixels)
         if _digest(image) != self.pixel_digests[index]:
             raise ValueError(
-                "the data set gave another image this time; turn its random transforms off"
+                "the data set returned a different image this time; turn its random transforms off"
             )
         return image
 
@@ -49,18 +53,24 @@ class PairDataset(Dataset):
         return [name for name in self.given_classes[start:] if name]
 
 
-def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | None) -> PairDataset:
-    """Check the pairs as the same images and boxes in files are checked.
+def from_pairs(
+    pairs: Any,
+    classes: Sequence[str | None] | None,
+    limit: int | None,
+    channels: Collection[int] = (3,),
+) -> PairDataset:
+    """Build a data set from pairs, with the same checks as for images and boxes in files.
 
     Args:
         pairs: a sequence or an iterable of (image, target), or a MAITE data set.
         classes: the name of each label. Without it they are taken to be the model's own.
         limit: how many to take.
+        channels: the numbers of channels that the model takes. Any other image becomes RGB.
 
     Examples:
         >>> data = from_pairs([(image, {"boxes": boxes, "labels": [1]})], [None, "cat"], None)
     """
-    first([], limit)
+    first([], limit)  # checks the limit
     source = type(pairs).__name__
     if is_maite(pairs) and hasattr(pairs, "__getitem__"):
         source, classes = str(pairs.metadata["id"]), classes or names_in(pairs)
@@ -75,7 +85,7 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
             boxes, stated = _boxes(target), _stated_size(pairs, target)
             turned = isinstance(image, Image.Image) and is_turned(image)
             upright = not (turned and stated == image.size != image.size[::-1])
-            pixels, (kind, peak) = _pixels(image, upright)
+            pixels, (kind, peak) = _pixels(image, upright, channels)
             size = pixels.shape[1], pixels.shape[0]
             if boxes and stated not in (None, size):
                 raise ValueError(
@@ -83,7 +93,7 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
                     "resize both or neither"
                 )
         notes["images turned upright by their EXIF tag"] += turned and upright
-        notes["images labelled without their EXIF rotation, read so"] += not upright
+        notes["images labelled without their EXIF rotation, read unrotated"] += not upright
         entries.append(Entry(index, f"{index:06d}.png", size, boxes, upright=upright))
         digests.append(_digest(as_tensor(pixels)))
         peaks[kind] = max(peak, peaks.get(kind, 0))
@@ -98,9 +108,11 @@ def from_pairs(pairs: Any, classes: Sequence[str | None] | None, limit: int | No
         entry.boxes = [box._replace(category=ids[box.category]) for box in entry.boxes]
     given = () if classes is None else list(classes)
     names = list(map(str, used)) if classes is None else _names(used, classes)
-    read = assemble(Parsed(Path(source), entries, names, ids, notes, None), Request())
+    read = assemble(Parsed(Path(source), entries, names, ids, notes, None), DataOptions())
     fields = vars(replace(read, named=classes is not None))
-    return PairDataset(**fields, pairs=pairs, given_classes=given, pixel_digests=digests)
+    return PairDataset(
+        **fields, pairs=pairs, given_classes=given, pixel_digests=digests, channels=channels
+    )
 
 
 def _pair(item: object) -> tuple[Any, object]:
@@ -129,11 +141,13 @@ def _digest(image: Tensor) -> str:
     return hashlib.sha256(image.numpy().tobytes()).hexdigest()
 
 
-def _pixels(image: object, upright: bool) -> tuple[np.ndarray, tuple[str, float]]:
-    """(H, W, 3) uint8; and how the values were read, with the brightest in 8-bit levels."""
+def _pixels(
+    image: object, upright: bool, channels: Collection[int]
+) -> tuple[np.ndarray, tuple[str, float]]:
+    """Return (H, W, C) uint8 pixels, and a pair of their original type and highest 8-bit level."""
     if isinstance(image, Image.Image):
         return rgb_pixels(image, upright), ("PIL", 255)
-    values = _channels_last(to_numpy(image), isinstance(image, Tensor))
+    values = _channels_last(to_numpy(image), isinstance(image, Tensor), channels)
     low, high = float(values.min()), float(values.max())
     if values.dtype.kind in "fb":
         if not (low >= -1e-4 and high <= 1 + 1e-4):
@@ -149,20 +163,24 @@ def _pixels(image: object, upright: bool) -> tuple[np.ndarray, tuple[str, float]
     else:  # the type does not tell the depth
         kind, levels = ("16-bit", values / 257) if high > 255 else ("8-bit", values)
     pixels = np.rint(levels).astype(np.uint8)  # the stored image has 8 bits
-    return np.broadcast_to(pixels, (*pixels.shape[:2], 3)), (kind, float(levels.max()))
+    count = pixels.shape[2] if pixels.shape[2] in channels else 3
+    return np.broadcast_to(pixels, (*pixels.shape[:2], count)), (kind, float(levels.max()))
 
 
-def _channels_last(values: np.ndarray, is_tensor: bool) -> np.ndarray:
-    """(H, W, 1) or (H, W, 3). Transparency is dropped, as from files."""
+def _channels_last(values: np.ndarray, is_tensor: bool, channels: Collection[int]) -> np.ndarray:
+    """Move the channels last. Transparency is dropped, as from files, unless the model takes it."""
     given = values.shape
     values = values[None] if values.ndim == 2 else values
     is_image = values.ndim == 3 and values.size and values.dtype.kind in "fbiu"
-    if not is_image or min(len(values), values.shape[2]) > 4:
+    if not is_image or min(len(values), values.shape[2]) > max(4, *channels):
         raise ValueError(f"its shape is {given}; give (3, H, W) tensors or PIL images")
-    rank = {3: 0, 1: 1, 4: 2, 2: 3}  # the likelier numbers of channels first
+    # The likelier a number of channels is, the lower its rank.
+    rank = {3: 0, 1: 1, 4: 2, 2: 3} | dict.fromkeys(channels, 0)
     front, back = (rank.get(values.shape[axis], 4) for axis in (0, 2))
     if len(given) == 2 or front < back or (front == back and is_tensor):
         values = values.transpose(1, 2, 0)
+    if values.shape[2] in channels:
+        return values
     return values[..., : 3 if values.shape[2] >= 3 else 1]
 
 
@@ -181,7 +199,7 @@ def _check_scale(peaks: dict[str, float]) -> None:
 
 
 def _stated_size(pairs: object, target: object) -> Size | None:
-    """The width and height that the boxes are for, where they tell."""
+    """Return the width and height of the image that the boxes were drawn on, if the target states them."""
     if isinstance(target, Mapping):
         canvas = getattr(target.get("boxes"), "canvas_size", None)
         return canvas and (canvas[1], canvas[0])
@@ -206,7 +224,7 @@ def _boxes(target: object) -> list[Box]:
     labels, crowd, areas = (to_numpy(column).reshape(-1).tolist() for column in columns)
     if not len(boxes) == len(labels) == len(crowd) == len(areas):
         count = counted(len(boxes), "boxes")
-        raise ValueError(f"it has {count}, but another number of labels, crowd flags or areas")
+        raise ValueError(f"it has {count}, but a different number of labels, crowd flags or areas")
     if not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
         raise ValueError("a box is NaN or inverted; boxes are x1, y1, x2, y2")
     rows = zip(boxes.tolist(), map(_label, labels), map(bool, crowd), areas, strict=True)
@@ -224,3 +242,43 @@ def _label(value: object) -> int:
     if not isinstance(label := identity(value), int):
         raise ValueError(f"its label {value!r} is not an integer; name them with data_classes")
     return label
+
+
+def is_maite(thing: object) -> bool:
+    """Check whether this is a MAITE component, all of which have `metadata` with an id."""
+    metadata = getattr(thing, "metadata", None)
+    return isinstance(metadata, Mapping) and "id" in metadata
+
+
+def names_in(component: Any) -> list[str | None] | None:
+    """Return the name of each label, from MAITE's optional `index2label`."""
+    stated = component.metadata.get("index2label") or {}
+    names = {identity(key): str(name) for key, name in stated.items()}
+    labels = [key for key in names if isinstance(key, int) and 0 <= key < _MOST_LABELS]
+    if len(labels) < len(names):
+        raise ValueError(f"the keys of index2label must be labels, from 0 to {_MOST_LABELS - 1}")
+    return [names.get(label) for label in range(max(labels) + 1)] if labels else None
+
+
+class MaitePairs:
+    """A view of MAITE's (image, target, metadata) as pairs. It records each datum's id as it is read."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.ids: dict[int, int | str] = {}
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> tuple[object, object]:
+        datum = self.dataset[index]
+        if len(datum) != 3:  # a torch Dataset that happens to have metadata
+            return datum
+        image, target, metadata = datum
+        if not (hasattr(target, "boxes") and hasattr(target, "labels") and "id" in metadata):
+            raise ValueError("a MAITE datum needs a target with boxes and labels, and an id")
+        self.ids[index] = identity(metadata["id"])
+        pixels = to_numpy(image)
+        if pixels.ndim == 3 and min(pixels.shape[1:]) <= 4:  # only a tensor says channels first
+            pixels = torch.tensor(pixels.copy())  # type: ignore[assignment]
+        return pixels, {"boxes": target.boxes, "labels": target.labels}

@@ -1,26 +1,27 @@
 """Matches a data set's classes to a model's labels, by name."""
 
+import difflib
 import os
 import re
+import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from robust_det.core.messages import counted, listed
 from robust_det.core.registry import did_you_mean
+from robust_det.data.annotations import Annotations, Sample, is_symbol, without_respellings
 from robust_det.data.locate import fold
-from robust_det.data.text import counted, identity, read_json, read_text, read_yaml
-
-if TYPE_CHECKING:
-    from robust_det.data.dataset import Dataset, Sample
+from robust_det.data.text import identity, read_json, read_text, read_yaml
 
 LabelMap = Mapping[str, str | int | None] | Mapping[int, str | int | None]
 Names = Sequence[str | None]
 
 _COCO_OUTPUTS = 91
+_NEARLY_ALIKE = 0.8  # difflib's ratio
 _NO_CLASS = ("", "background", "n/a")
 _SPELLINGS = {
     "aeroplane": "airplane",
@@ -34,7 +35,7 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class ClassMatch:
-    """How a data set's classes are scored.
+    """The mapping from a data set's classes to a model's labels.
 
     Args:
         labels: the model's label for each class of the data, or None.
@@ -42,6 +43,7 @@ class ClassMatch:
         notes: all that the user should be told, in full.
         left_out: for each class that is not scored, its number of boxes.
         assumed: one short sentence, where the numbering was not known from names.
+        unmatched: those of `left_out` that no label map left out on purpose.
 
     Examples:
         >>> match_classes(load_dataset(), [None, "cup"], range(1, 2)).left_out["spoon"]
@@ -53,18 +55,23 @@ class ClassMatch:
     notes: list[str]
     left_out: dict[str, int] = field(default_factory=dict)
     assumed: str | None = None
+    unmatched: tuple[str, ...] = ()
 
-    def relabel(self, sample: "Sample") -> "Sample":
-        """With the model's labels as its categories, and without the unmatched objects."""
+    def relabel(self, sample: Sample) -> Sample:
+        """Return the sample with the model's labels as its categories, and without unmatched objects."""
         table = np.array([-1 if label is None else label for label in self.labels], np.int64)
         mapped = replace(sample, categories=table[sample.categories])
         kept = mapped.categories >= 0
         columns = ("boxes", "categories", "crowd", "areas")
+        if sample.verified is not None:
+            # Where several classes share a label, it is verified only if all of them are.
+            unverified = np.delete(table, sample.verified)
+            mapped.verified = np.setdiff1d(table[table >= 0], unverified).tolist()
         return replace(mapped, **{name: getattr(mapped, name)[kept] for name in columns})
 
 
 def match_classes(
-    dataset: "Dataset", names: Names | None, labels: range, label_map: LabelMap | None = None
+    dataset: Annotations, names: Names | None, labels: range, label_map: LabelMap | None = None
 ) -> ClassMatch:
     """Pair the data's classes with a model's.
 
@@ -91,7 +98,8 @@ def match_classes(
     counts = Counter(n for categories in own for n in categories.tolist())
     matched: list[int | None] = []
     left_out = Counter[str]()
-    for index, wanted in enumerate(_wanted(dataset, names, by_key, label_map or {})):
+    wishes = _wanted(dataset, names, by_key, label_map or {})
+    for index, wanted in enumerate(wishes):
         if isinstance(wanted, str):
             alike = by_key.get(_key(wanted), [])
             options = [label for label in alike if names[label] == wanted] or alike
@@ -102,11 +110,20 @@ def match_classes(
         if wanted is None and counts[index]:
             left_out[dataset.classes[index]] += counts[index]
 
+    unmatched = [
+        name
+        for name, wish in zip(dataset.classes, wishes, strict=True)
+        if name in left_out and wish is not None
+    ]
+    _refuse_near_misses(unmatched, [names[label] for label in labels if label not in matched])
+    _refuse_merged_symbols(
+        [(dataset.classes[n], matched[n]) for n in counts if wishes[n] == dataset.classes[n]], names
+    )
     notes = [guess + detail for guess, detail in guesses.items()]
     if left_out and left_out.total() == counts.total():
         raise ValueError(
-            f"none of the data's classes ({_listed(left_out)}) is one of the model's "
-            f"({_listed(names)}). "
+            f"none of the data's classes ({listed(left_out)}) is one of the model's "
+            f"({listed(names)}). "
             f"Pair them with --label-map '{next(iter(left_out))}=MODEL_CLASS,...'"
         )
     if left_out:
@@ -114,21 +131,54 @@ def match_classes(
         each = ", ".join(f"{name} ({count})" for name, count in left_out.items())
         notes.append(f"Left out {boxes} of classes that the model lacks (see --label-map): {each}")
     assumed = " ".join(f"{guess}." for guess in guesses) if dataset.labelled else ""
-    return ClassMatch(matched, list(names), notes, dict(left_out), assumed or None)
+    return ClassMatch(
+        matched, list(names), notes, dict(left_out), assumed or None, tuple(unmatched)
+    )
 
 
-def wanted_names(dataset: "Dataset", label_map: LabelMap | None) -> list[str]:
-    """The classes that a model needs for this data, under the names that `label_map` gives."""
+def _refuse_near_misses(unmatched: list[str], free: list[str | None]) -> None:
+    """Refuse a class whose name is nearly one of the model's, since that is most likely a typo."""
+    spellings = {_key(name): name for name in free if _key(name) not in _NO_CLASS}
+    pairs = [
+        (name, spellings[close])
+        for name in unmatched
+        for close in difflib.get_close_matches(_key(name), spellings, 1, _NEARLY_ALIKE)
+        if re.findall(r"\d+", name) == re.findall(r"\d+", close)  # class 1 is not class 11
+    ]
+    if pairs:
+        ours, theirs = pairs[0]
+        paired = shlex.quote(",".join(f"{old}={new}" for old, new in pairs))
+        raise ValueError(
+            f"the data has the class {ours!r}, and the model {theirs!r}. If they are the same, add "
+            f"--label-map {paired}; to leave it out, add --label-map {shlex.quote(f'{ours}=')}"
+        )
+
+
+def _refuse_merged_symbols(matches: list[tuple[str, int | None]], names: Names) -> None:
+    """Refuse to merge short names that differ in case: Car and car are one class, but K and k may be two."""
+    seen: dict[int, str] = {}
+    for name, label in matches:
+        if label is None or not is_symbol(name):
+            continue
+        if (other := seen.setdefault(label, name)) != name:
+            raise ValueError(
+                f"the data's classes {other!r} and {name!r} differ only in case, and the model has "
+                f"only {names[label]!r}. Merge them with --label-map, or leave one out"
+            )
+
+
+def wanted_names(dataset: Annotations, label_map: LabelMap | None) -> list[str]:
+    """Return the classes that a model needs for this data, under the names that `label_map` gives."""
     renamed = {_key(old): new for old, new in (label_map or {}).items()}
     own = dataset.training_classes() if dataset.named else []
     names = (renamed.get(_key(name), name) for name in own)
-    return list({_key(name): str(name) for name in names if _key(name) not in _NO_CLASS}.values())
+    return without_respellings([str(name) for name in names if _key(name) not in _NO_CLASS])
 
 
 def _wanted(
-    dataset: "Dataset", names: Names, by_key: dict[str, list[int]], label_map: LabelMap
+    dataset: Annotations, names: Names, by_key: dict[str, list[int]], label_map: LabelMap
 ) -> list[str | int | None]:
-    """For each class of the data, the name to look for in the model, or its label, or None."""
+    """Return, for each class of the data, the name to look for in the model, or its label, or None."""
     known = {label for labels in by_key.values() for label in labels}
     wanted: list[str | int | None] = list(dataset.classes)
     aliases = [{_key(name)} for name in dataset.classes]
@@ -138,15 +188,17 @@ def _wanted(
             alias.update(key for key, labels in by_key.items() if label in labels)
     for old, new in label_map.items():
         renamed = [index for index, alias in enumerate(aliases) if _key(old) in alias]
+        if is_symbol(str(old)) and old in dataset.classes:  # k does not rename K as well
+            renamed = [dataset.classes.index(old)]
         if not renamed and _key(old) not in map(_key, dataset.training_classes()):
-            has = _listed(dataset.classes) or "no labels"
+            has = listed(dataset.classes) or "no labels"
             hint = did_you_mean(str(old), dataset.classes)
             raise ValueError(f"--label-map renames {old!r}, but the data has {has}.{hint}")
         if new in (None, ""):
             new = None
         elif not isinstance(new, str) or _key(new) not in by_key:
             if identity(new) not in known:
-                has, hint = _listed(names), did_you_mean(str(new), filter(None, names))
+                has, hint = listed(names), did_you_mean(str(new), filter(None, names))
                 raise ValueError(f"--label-map gives {new!r}, but the model has {has}.{hint}")
             new = identity(new)
         for index in renamed:
@@ -161,9 +213,9 @@ def _wanted(
 
 
 def _among_namesakes(
-    dataset: "Dataset", index: int, options: list[int], boxes: int, guesses: dict[str, str]
+    dataset: Annotations, index: int, options: list[int], boxes: int, guesses: dict[str, str]
 ) -> list[int]:
-    """Of the model's labels that have one name, the one that stands for this class."""
+    """Choose the label for this class, among several of the model's labels that share its name."""
     name, ids = dataset.classes[index], dataset.ids_of(index)
     used = [label for label in options if label not in dataset.unused_ids]
     same_numbering = set(ids) == set(options)
@@ -173,7 +225,7 @@ def _among_namesakes(
     real = [label for label in options if label != 0]
     if boxes and (len(real) > 1 or same_numbering):
         raise ValueError(
-            f"the model's labels {_listed(map(str, options))} have one name, so {name!r} could "
+            f"the model's labels {listed(map(str, options))} have one name, so {name!r} could "
             f"be either. Choose with --label-map '{name}={options[-1]}', or rename with --classes"
         )
     if boxes:
@@ -182,10 +234,15 @@ def _among_namesakes(
     return real
 
 
-def _assumed_names(dataset: "Dataset", labels: range, guesses: dict[str, str]) -> Names:
-    """For a checkpoint that carries no names."""
+def _assumed_names(dataset: Annotations, labels: range, guesses: dict[str, str]) -> Names:
+    """Guess the class names of a checkpoint that stores none."""
     real = [name for name in dataset.training_classes() if _key(name) not in _NO_CLASS]
     if dataset.labelled and len(real) == labels.stop - 1:
+        if not dataset.ordered and len(real) > 1:
+            raise ValueError(
+                f"the weights name no classes, and the labels do not state the order of theirs "
+                f"({listed(real)}). Give the model's classes in order, as --classes name,name,..."
+            )
         pairs = ", ".join(f"{label} = {name}" for label, name in enumerate(real, 1))
         guess = "The weights name no classes, so they are taken to be the data's, in order"
         guesses[guess] = f": {pairs}"
@@ -198,8 +255,8 @@ def _assumed_names(dataset: "Dataset", labels: range, guesses: dict[str, str]) -
         return _numbered(labels)
     raise ValueError(
         f"the weights name no classes, and their {labels.stop} outputs are not a background plus "
-        f"the data's {counted(len(real), 'classes')} ({_listed(real)}). "
-        "Give the model's in order, as --classes name,name,..."
+        f"the data's {counted(len(real), 'classes')} ({listed(real)}). "
+        "Give the model's classes in order, as --classes name,name,..."
     )
 
 
@@ -208,7 +265,7 @@ def _numbered(labels: range) -> Names:
 
 
 def coco_names() -> list[str | None]:
-    """COCO's name for each of its 91 labels, with None for the unused ones."""
+    """Return COCO's name for each of its 91 labels, with None for the unused ones."""
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
     names = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
@@ -216,7 +273,7 @@ def coco_names() -> list[str | None]:
 
 
 def read_classes(text: str) -> list[str | None]:
-    """A model's class names.
+    """Read a model's class names.
 
     Args:
         text: `a,b,c`, a file with a name on each line, or `coco`.
@@ -228,12 +285,15 @@ def read_classes(text: str) -> list[str | None]:
     if text == "coco":
         return coco_names()
     if text.endswith((".txt", ".names")) or _is_file(text):
-        return [line.strip() for line in read_text(Path(text)).splitlines() if line.strip()]
+        names = [line.strip() for line in read_text(Path(text)).splitlines() if line.strip()]
+        if not names:
+            raise ValueError(f"{text} is empty; write a class name on each line")
+        return list(names)
     return [name.strip() or None for name in text.rstrip(", ").split(",")]
 
 
 def read_label_map(text: str) -> dict[str, str | None]:
-    """A `label_map`.
+    """Read a `label_map` from text or from a file.
 
     Args:
         text: `data=model,data=model`, or a JSON or YAML file of the same pairs.
@@ -264,8 +324,3 @@ def _is_file(text: str) -> bool:
 def _key(name: str | int | None) -> str:
     plain = re.sub(r"[\s_-]+", "", "" if name is None else fold(str(name)))
     return _SPELLINGS.get(plain, plain)
-
-
-def _listed(names: Iterable[str | None], most: int = 100) -> str:
-    real = [name for name in names if name]
-    return ", ".join(real[:most]) + (f" and {len(real) - most} more" if len(real) > most else "")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePath, PurePosixPath
@@ -18,8 +18,31 @@ _GENERIC_FOLDERS = {*LABEL_FOLDERS, "images", "jpegimages"}
 _SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
 
 
+Describe = Callable[[PurePath], list[str]]
+
+
+class _Namesakes:
+    """Files of one name, indexed by their folders, since every clip of a set may have a 1.png."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
+        self._groups: dict[Describe, dict[tuple[str, ...], _Namesakes]] = {}
+
+    def closest(self, written: PurePath, describe: Describe) -> "_Namesakes":
+        """Return those whose description starts with the most words of the written path's."""
+        if len(self.paths) == 1:
+            return self
+        if describe not in self._groups:
+            self._groups[describe] = defaultdict(lambda: _Namesakes([]))
+            for path in self.paths:
+                for start in _starts(describe(path)):
+                    self._groups[describe][start].paths.append(path)
+        groups = self._groups[describe]
+        return next(groups[start] for start in _starts(describe(written)) if start in groups)
+
+
 class Locator:
-    """Takes a name as written if the file is there, else by the longest matching tail.
+    """Finds each image at its path as written, or else by the longest matching tail of that path.
 
     Args:
         roots: the folders to search, the likeliest first.
@@ -37,6 +60,7 @@ class Locator:
         inner = ("",) if images else ("", "images", "JPEGImages", "data")
         self._usual = [self.roots[0] / name for name in inner]
         self._index, self._images_in = cache(_by_stem), cache(_images_in)
+        self._named = cache(self._files_named)
         self._found: dict[str, Path] = {}
         self._problems: dict[str, str] = {}
         self._as_written: set[str] = set()
@@ -44,14 +68,14 @@ class Locator:
 
     @classmethod
     def around(cls, labels: Path, images: str | Path | None) -> "Locator":
-        """COCO keeps annotations/instances_val2017.json beside val2017/ or images/val2017/."""
+        """Search around a label file, as annotations/instances_val2017.json is beside [images/]val2017/."""
         here, split = labels.absolute().parent, labels.stem.rpartition("_")[2]
         named = [root / middle / split for root in (here, here.parent) for middle in ("", "images")]
         beside = [here.parent] if here.name.lower().startswith(("ann", "label", "json")) else []
         return cls([*(home for home in named if split and home.is_dir()), here, *beside], images)
 
     def locate(self, names: Sequence[str]) -> None:
-        """All of a set's names at once, since the others show where one belongs."""
+        """Find all of a data set's images at once, since the others show where each one belongs."""
         for name in names:
             if path := self._at(portable(name)):
                 self._found[name] = path
@@ -68,7 +92,7 @@ class Locator:
         for name, path in self._found.items():
             if claims[path] > 1 and (name not in self._as_written or repeats[name] > 1):
                 problem = f"{name} would be {path}, which other labels are for too"
-                self._problems[name] = f"{problem}; restore its image or mend its name"
+                self._problems[name] = f"{problem}; restore its image or fix its name"
 
     def path(self, name: str) -> Path:
         if name in self._problems:
@@ -82,19 +106,22 @@ class Locator:
             return f"images read as {self._found[name].suffix}, to which the set was converted"
         return None if name in self._as_written else MOVED
 
-    def candidates(self, name: str, any_suffix: bool = False) -> list[Path]:
-        """The files of this name, in the first root that has any."""
+    def candidates(self, name: str, any_suffix: bool = False) -> _Namesakes | None:
+        """Return the files of this name, in the first root that has any."""
         for root in self.roots:
-            index = self._index(root)
             for written in (portable(name), portable(unquote(name.partition("?")[0]))):
-                wanted = fold(written.name)
-                alike = index.get(fold(written.stem), [])
-                files = [file for file in alike if any_suffix or fold(file.name) == wanted]
-                if any_suffix or written.suffix.lower() not in SUFFIXES:
-                    files = index.get(wanted, files)
-                if files:
+                if files := self._named(root, fold(written.name), any_suffix):
                     return files
-        return []
+        return None
+
+    def _files_named(self, root: Path, name: str, any_suffix: bool) -> _Namesakes | None:
+        index, written = self._index(root), PurePosixPath(name)
+        files = [
+            file for file in index.get(written.stem, []) if any_suffix or fold(file.name) == name
+        ]
+        if any_suffix or written.suffix not in SUFFIXES:
+            files = index.get(name, files)
+        return _Namesakes(files) if files else None
 
     def _places(self, written: PurePosixPath) -> list[Path]:
         escapes = written.is_absolute() or ".." in written.parts
@@ -104,22 +131,19 @@ class Locator:
         # Path.is_file raises on a name too long.
         return next(filter(os.path.isfile, self._places(written)), None)
 
-    def _choose(self, name: str, files: list[Path], found: dict[str, Path]) -> None:
-        written = portable(name)
-
-        def likeness(file: Path) -> tuple[int, int, bool]:
-            telling = _shared(_telling(file), _telling(written))
-            return telling, _shared(_folders(file), _folders(written)), file.name == written.name
-
-        ranked = sorted(files, key=likeness, reverse=True)
-        if len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1]):
-            options = f"{ranked[0]} or {ranked[1]}"
+    def _choose(self, name: str, files: _Namesakes | None, found: dict[str, Path]) -> None:
+        if files is None:
+            return
+        for describe in (_telling, _folders, _exact_name):
+            files = files.closest(portable(name), describe)
+        if len(files.paths) > 1:
+            options = " or ".join(map(str, files.paths[:2]))
             self._problems[name] = f"{name} could be {options}; name the folder with --images"
-        elif ranked:
-            found[name] = ranked[0]
+        else:
+            found[name] = files.paths[0]
 
     def _try_converted(self, missing: list[str]) -> None:
-        """Another extension is taken only where the whole set has it, as a run's PNGs do."""
+        """Accept another file extension, but only if the whole set has it, as a run's saved PNGs do."""
         others: dict[str, Path] = {}
         for name in missing:
             if name not in self._problems:
@@ -142,7 +166,7 @@ class Locator:
         return path in (*self._places(written), *self._places(PurePosixPath(path.name)))
 
     def _contradicts(self, written: PurePosixPath, path: Path) -> bool:
-        """Whether the written folder shows that this file of the same name is another."""
+        """Check whether the written folder shows that this file is a different image of the same name."""
         if not written.parent.parts:
             return False
         homes = [home for home in self._places(written.parent) if self._images_in(home)]
@@ -155,7 +179,7 @@ class Locator:
         return len(splits) > 1 or (bool(self._as_written) and not is_foreign and not agrees)
 
     def _refuse_strays(self) -> None:
-        """Names from one folder lie in one folder, or in several that hold nothing else."""
+        """Refuse images of one written folder that are found in several, unless those hold nothing else."""
         groups = defaultdict(list)
         for name in self._found:
             groups[portable(name).parent].append(name)
@@ -177,7 +201,7 @@ class Locator:
     def _refuse(self, name: str) -> None:
         self._problems[name] = (
             f"{name} is missing, and {self._found[name]} is in another folder than the labels "
-            "show; restore it, mend its path, or name the folder with --images"
+            "show; restore it, fix its path, or name the folder with --images"
         )
 
 
@@ -204,6 +228,15 @@ def _folders(file: PurePath) -> list[str]:
 
 def _telling(file: PurePath) -> list[str]:
     return [folder for folder in _folders(file) if folder not in _GENERIC_FOLDERS]
+
+
+def _exact_name(file: PurePath) -> list[str]:
+    return [file.name]
+
+
+def _starts(words: list[str]) -> list[tuple[str, ...]]:
+    """Return every prefix of the list, from the whole of it down to the empty one."""
+    return [tuple(words[:count]) for count in range(len(words), -1, -1)]
 
 
 def _shared(one: Iterable[str], other: Iterable[str]) -> int:

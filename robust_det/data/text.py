@@ -1,9 +1,10 @@
-"""Label files as people save them: any usual encoding, and numbers as text."""
+"""Reads label files as people save them: in any usual encoding, and with numbers as text."""
 
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,12 @@ from xml.etree.ElementTree import Element
 
 import chardet
 import yaml
-from chardet.registry import lookup_encoding
-from defusedxml import DefusedXmlException, ElementTree
+from lxml import etree
 
 MAX_FILE_BYTES = 2 << 30  # COCO's train2017 annotations are 450 MB
 MAX_YAML_BYTES = 4 << 20
 MAX_XML_BYTES = 64 << 20
 MAX_NESTING = 100
-
-_REGULAR = ("image", "area", "annotation", "detection", "file", "row")
-_SINGULAR = {"boxes": "box", "classes": "class", "categories": "category"}
-_SINGULAR |= {f"{noun}s": noun for noun in _REGULAR}
-
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_DECLARED = re.compile(rb"\A\s*<\?xml[^>]*encoding=[\"']([\w-]+)")
 
 
 def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> None:
@@ -35,30 +28,19 @@ def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> None:
         raise ValueError(f"{path} is {sizes}; split or shrink it")
 
 
-def read_text(path: Path, limit: int = MAX_FILE_BYTES, declared: Sequence[str] = ()) -> str:
-    """A text file in any usual encoding.
-
-    Args:
-        limit: the most bytes that it may have.
-        declared: an encoding that its format names, to be considered too.
-
-    Examples:
-        >>> names = read_text(Path("classes.txt")).splitlines()
-    """
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    """Read a text file in any encoding, if it has at most `limit` bytes."""
     check_file(path, limit)
-    raw = path.read_bytes()
-    encodings = [*_ENCODINGS, *filter(lookup_encoding, declared)]
-    content = raw.rstrip(b"\x1a")  # DOS ends a file with this
-    found = chardet.detect(content, include_encodings=encodings, max_bytes=limit)
+    raw = path.read_bytes().removesuffix(b"\x1a")  # DOS ends a file with this
     try:
-        return raw.decode(found["encoding"] or "unknown").lstrip("\ufeff").rstrip("\x1a")
+        return raw.decode(chardet.detect(raw, max_bytes=limit)["encoding"] or "unknown")
     except (UnicodeDecodeError, LookupError):
         raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8") from None
 
 
 @contextmanager
 def reading(place: object) -> Iterator[None]:
-    """Put the place before the message of whatever is wrong there."""
+    """Prefix the message of any ValueError in the block with `place`."""
     try:
         yield
     except RecursionError:
@@ -76,7 +58,7 @@ def read_json(path: Path) -> Any:
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
-                "mend it there, or export it again"
+                "fix it there, or export it again"
             ) from None
 
 
@@ -90,27 +72,44 @@ def read_yaml(path: Path) -> Any:
                 depth -= isinstance(event, yaml.CollectionEndEvent)
                 if depth > MAX_NESTING:
                     raise RecursionError
+            _check_yaml(yaml.compose(text, yaml.BaseLoader))
             # BaseLoader makes no numbers or booleans, so a class "no" or "007" keeps its name.
             return yaml.load(text, yaml.BaseLoader)
         except yaml.YAMLError as error:
             cause = " ".join(str(error).split())
-            raise ValueError(f"not valid YAML ({cause}); mend it there") from None
+            raise ValueError(f"not valid YAML ({cause}); fix it there") from None
+
+
+def _check_yaml(root: yaml.Node | None) -> None:
+    """Refuse a key given twice, and aliases that expand to more than a file could hold."""
+    waiting, size = [root] if root else [], 0
+    while waiting:
+        node = waiting.pop()
+        if (size := size + len(node.value)) > MAX_YAML_BYTES:
+            raise ValueError(
+                f"with its aliases written out it is over {MAX_YAML_BYTES >> 20} MiB; shrink it"
+            )
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+        elif isinstance(node, yaml.MappingNode):
+            keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            if twice := [key for key, count in keys.items() if count > 1]:
+                raise ValueError(f"it has the key {twice[0][:40]!r} twice; remove one")
+            waiting += [each for pair in node.value for each in pair]
 
 
 def read_xml(path: Path) -> Element:
-    """Its tags are in lower case, and without their namespaces."""
+    """Parse an XML file, with its tags in lower case and without their namespaces."""
     check_file(path, MAX_XML_BYTES)
-    declared = [name.decode() for name in _DECLARED.findall(path.read_bytes())]
-    text = read_text(path, MAX_XML_BYTES, declared)
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     with reading(path):
         try:
-            # The text is decoded already, and its declaration may name another encoding.
-            root = ElementTree.fromstring(re.sub(r"^\s*<\?xml[^>]*\?>", "", text))
-        except DefusedXmlException:
-            problem = "it declares XML entities, which are not read"
-            raise ValueError(f"{problem}; write them out") from None
-        except ElementTree.ParseError as error:
-            raise ValueError(f"not valid XML ({error}); mend it there") from None
+            root = etree.fromstring(path.read_bytes().lstrip(), parser)
+        except etree.XMLSyntaxError as error:
+            fix = "fix it there, and save it as UTF-8 or in the encoding that it declares"
+            raise ValueError(f"not valid XML ({error.msg}); {fix}") from None
+        if (declarations := root.getroottree().docinfo.internalDTD) and declarations.entities():
+            raise ValueError("it declares XML entities, which are not read; write them out")
         level = [root]
         for _ in range(MAX_NESTING):
             for element in level:
@@ -143,16 +142,8 @@ def flag(value: object, what: str) -> bool:
 
 
 def identity(value: object) -> int | str:
-    """An id in which 7, 7.0, "7" and "007" are the same."""
+    """Normalise an id, so that 7, 7.0, "7" and "007" are the same."""
     if type(value) is int:
         return value
     text = str(value).strip()
     return int(text.partition(".")[0]) if re.fullmatch(r"[+-]?[0-9]{1,30}(\.0*)?", text) else text
-
-
-def counted(count: int, things: str) -> str:
-    """The count before a plural phrase, which becomes singular for 1."""
-    if count == 1:
-        things = re.sub("|".join(_SINGULAR), lambda word: _SINGULAR[word[0]], things, count=1)
-        things = things.replace(" their ", " its ").replace(" that are ", " that is ")
-    return f"{count} {things}"

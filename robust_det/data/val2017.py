@@ -7,29 +7,27 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
-from robust_det.core.download import download
-from robust_det.core.files import replacing
+from robust_det.core.files import download, replacing
+from robust_det.core.messages import tracked
+from robust_det.core.settings import DataOptions
 from robust_det.data.assemble import assemble
-from robust_det.data.coco import parse_coco
 from robust_det.data.dataset import Dataset, first
+from robust_det.data.formats.coco import parse_coco
 from robust_det.data.images import portable
 from robust_det.data.locate import Locator
-from robust_det.data.reader import Request
 
 # The bucket behind images.cocodataset.org, by the address at which its certificate is valid.
 _SERVER = "https://s3.amazonaws.com/images.cocodataset.org"
 _ARCHIVE, _MEMBER = "annotations/annotations_trainval2017.zip", "annotations/instances_val2017.json"
-_MEND = "Run the command again to resume, or fetch COCO yourself and give its JSON as --data."
+_FIX = "Run the command again to resume, or fetch COCO yourself and give its JSON as --data."
 
 
-def read_val2017(request: Request) -> Dataset:
+def read_val2017(request: DataOptions) -> Dataset:
     server = os.environ.get("ROBUST_DET_COCO_URL", _SERVER).rstrip("/")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "robust_det")
     folder = Path(os.environ.get("ROBUST_DET_CACHE") or cache, "coco")
     if not (folder / _MEMBER).exists():
-        _extract(download(f"{server}/{_ARCHIVE}", folder / _ARCHIVE, mend=_MEND), folder / _MEMBER)
+        _extract(download(f"{server}/{_ARCHIVE}", folder / _ARCHIVE, fix=_FIX), folder / _MEMBER)
     home = Path(request.images or folder / "val2017")
     parsed = parse_coco(folder / _MEMBER, Locator([], home))
     if request.with_images and not request.images:
@@ -49,18 +47,18 @@ def _extract(archive: Path, target: Path) -> None:
     except (zipfile.BadZipFile, KeyError) as error:
         archive.unlink(missing_ok=True)
         problem = f"the downloaded {archive.name} was damaged ({error}) and is removed"
-        raise OSError(f"{problem}. {_MEND}") from error
+        raise OSError(f"{problem}. {_FIX}") from error
 
 
 def _fetch_images(names: list[str], server: str, folder: Path) -> None:
     missing = [name for name in names if not (folder / name).exists()]
 
     def fetch(name: str) -> None:
-        download(f"{server}/{name}", folder / name, mend=_MEND, progress=False)
+        download(f"{server}/{name}", folder / name, fix=_FIX, progress=False)
 
     pool = ThreadPoolExecutor(8)
     try:
-        jobs = pool.map(fetch, missing)
-        list(tqdm(jobs, "downloading images", len(missing), unit="image", disable=not missing))
+        for _ in tracked(pool.map(fetch, missing), len(missing), "downloading", "images"):
+            pass
     finally:
         pool.shutdown(cancel_futures=True)

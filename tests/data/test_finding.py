@@ -116,8 +116,7 @@ def test_a_voc_mask_is_not_its_image(tmp_path):
 @pytest.mark.parametrize(("encoding", "name"), [("windows-1251", "кот"), ("shift_jis", "猫"), ("ISO-8859-1", "café")])
 def test_xml_in_the_encoding_that_it_declares(tmp_path, encoding, name):
     text = f'<?xml version="1.0" encoding="{encoding}"?>' + voc("a.jpg", name=name)
-    for saved in (encoding, "utf-8"):
-        assert load_dataset(write(tmp_path, "a.jpg", **{"a.xml": text.encode(saved)})).classes == [name]
+    assert load_dataset(write(tmp_path, "a.jpg", **{"a.xml": text.encode(encoding)})).classes == [name]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +125,7 @@ def test_xml_in_the_encoding_that_it_declares(tmp_path, encoding, name):
         ("a.txt", "0 0.5 0.5 0.1 0.1", "Darknet"),
         ("list.txt", "a.png 8,8,40,24,0", r"list\.txt"),
         ("train.csv", "a.png,8,8,40,24,crate", r"train\.csv"),
-        ("metadata.jsonl", '{"file_name": "a.png", "objects": {"bbox": []}}', "jsonl"),
+        ("metadata.jsonl", '{"file_name": "a.png", "boxes": []}', "jsonl"),
         ("export.json", "", r"export\.json"),
         ("sheet.xlsx", b"PK\x03\x04", "xlsx"),
         ("1/2/3/4/5/a.xml", voc("a.png"), r"a\.xml"),
@@ -171,7 +170,7 @@ def test_csv(tmp_path, text, encoding):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ('a.png,64,32,x,8,8,"1,234",24', "line 2: xmax is '1,234'"),
+        ('a.png,64,32,x,8,8,"1,234",24', "line 2: '1,234' could be"),
         ("a.png,64,32,x,8,8,40,5,24", "more cells"),
         ("a.png,64,32,x,8,8,40", "ymax"),
         ("a.png,32,16,x,8,8,9,9", "its labels are for 32x16"),
@@ -219,4 +218,5 @@ def test_reading_needs_no_torch():
 
 def test_xml_that_declares_an_unknown_encoding(tmp_path):
     text = '<?xml version="1.0" encoding="ANSI"?>' + voc("a.jpg", name="café")
-    assert load_dataset(write(tmp_path, "a.jpg", **{"a.xml": text.encode("cp1252")})).classes == ["café"]
+    with pytest.raises(ValueError, match=r"ANSI.*save it as UTF-8"):
+        load_dataset(write(tmp_path, "a.jpg", **{"a.xml": text.encode("cp1252")}))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 from robust_det.data import load_dataset
-from robust_det.data.truth import png_names
+from robust_det.runs.truth import png_names
 
 GREY = np.arange(24 * 10, dtype=np.uint8).reshape(10, 24)
 

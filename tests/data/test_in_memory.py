@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
-from robust_det.data import as_dataset, load_dataset
+from robust_det.data import load_dataset
+from robust_det.data.discover import as_dataset
 from torchvision.datasets import CocoDetection
 from torchvision.transforms import Resize
 from torchvision.tv_tensors import BoundingBoxes

@@ -1,10 +1,13 @@
 import json
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
-from robust_det.data import Dataset, Sample, as_dataset, load_dataset, truth_document
+from robust_det.data import Dataset, Sample, load_dataset
+from robust_det.data.discover import as_dataset
 from robust_det.data.labels import coco_names, match_classes, read_classes, read_label_map
+from robust_det.runs.truth import Truth
 
 
 def data(*classes):
@@ -71,9 +74,9 @@ def test_roboflows_project_category_changes_no_label_and_no_id(coco, project, mo
     dataset = coco([project, "cap", "hard hat"], [1, 2])
     names = {"roboflow's": [project, "cap", "hard hat"], "background": [None, "cap", "hard hat"]}.get(model)
     match = match_classes(dataset, names, range(3))
-    truth = truth_document(dataset, match)
-    assert [image["labels"] for image in truth["images"]] == [[1], [2]]
-    assert {each["label"]: each["id"] for each in truth["categories"] if each["label"]} == {1: 1, 2: 2}
+    truth = Truth.of(dataset, match)
+    assert [image.labels for image in truth.images] == [[1], [2]]
+    assert {each.label: each.id for each in truth.categories if each.label} == {1: 1, 2: 2}
     assert bool(match.assumed) == (names is None) and not match.left_out
 
 
@@ -132,7 +135,7 @@ def test_crowds_are_apart_from_the_objects():
 
 def test_the_stored_truth_keeps_its_form_and_the_files_numbers(coco):
     dataset = coco(["cat"], [0])
-    assert json.dumps(truth_document(dataset, match_classes(dataset, [None, "cat"], range(2)))) == (
+    assert json.dumps(msgspec.to_builtins(Truth.of(dataset, match_classes(dataset, [None, "cat"], range(2))))) == (
         '{"model_classes": [null, "cat"], "categories": [{"label": 1, "id": 0, "name": "cat"}], "images": '
         '[{"id": 0, "name": "0.jpg", "png": "0.png", "width": 9, "height": 9, "boxes": [[0.1, 2.0, 3.3, 4.0]], '
         '"labels": [1], "crowd": [false], "areas": [13.2]}]}'

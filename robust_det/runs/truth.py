@@ -1,0 +1,129 @@
+"""A data set as a run stores it. Runs are resumed by its hash, so its form is fixed."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from robust_det.core.instances import Instances, from_xywh, ignoring_unverified, to_xywh
+from robust_det.data.annotations import Annotations, Sample
+from robust_det.data.images import portable
+from robust_det.data.labels import ClassMatch
+
+Box = tuple[float, float, float, float]  # x, y, width, height
+# It becomes a path, so it may not hold a separator or start with a dot.
+PngName = Annotated[str, Meta(pattern=r"^[^./\\:][^/\\:]*\.png\Z")]
+
+
+class Objects(Struct):
+    """An image's ground truth, where a record has its own."""
+
+    boxes: list[Box]
+    labels: list[int]
+    crowd: list[bool]
+    areas: list[float]
+
+    def __post_init__(self) -> None:
+        check_lengths(self, "boxes", "labels", "crowd", "areas")
+
+    @classmethod
+    def of(cls, objects: Instances[np.ndarray]) -> "Objects":
+        every = objects.as_dict()
+        boxes = to_xywh(every["boxes"]).round(3)
+        columns = boxes, every["labels"], every["iscrowd"], boxes[:, 2] * boxes[:, 3]
+        return cls(*(column.tolist() for column in columns))
+
+    def instances(self) -> Instances[np.ndarray]:
+        corners = from_xywh(self.boxes)
+        return Instances.from_arrays(corners, self.labels, areas=self.areas, crowd=self.crowd)
+
+
+class StoredImage(Struct, omit_defaults=True):
+    id: int | str
+    name: str
+    png: PngName
+    width: int
+    height: int
+    boxes: list[Box]
+    labels: list[int]
+    crowd: list[bool]
+    areas: list[float]
+    verified: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        check_lengths(self, "boxes", "labels", "crowd", "areas")
+
+    @property
+    def objects(self) -> Objects:
+        return Objects(self.boxes, self.labels, self.crowd, self.areas)
+
+
+class Category(Struct):
+    label: int  # the model's
+    id: int | str  # the label file's
+    name: str
+
+
+class Truth(Struct):
+    """The contents of truth.json."""
+
+    model_classes: list[str | None]
+    categories: list[Category]
+    images: Annotated[list[StoredImage], Meta(min_length=1)]
+
+    @classmethod
+    def of(cls, dataset: Annotations, match: ClassMatch) -> "Truth":
+        """Describe a data set with its objects under a model's labels."""
+        pngs = png_names(sample.name for sample in dataset.samples)
+        categories = [
+            Category(label, key, match.names[label] or str(label))
+            for label, key in _ids_by_label(dataset, match).items()
+        ]
+        samples = map(match.relabel, dataset.samples)
+        return cls(match.names, categories, list(map(_stored, samples, pngs)))
+
+    def objects(self, index: int) -> Instances[np.ndarray]:
+        image, labels = self.images[index], [category.label for category in self.categories]
+        return ignoring_unverified(image.objects.instances(), image.verified, labels)
+
+
+def check_lengths(stored: Struct, *names: str) -> None:
+    if len({len(getattr(stored, name)) for name in names}) > 1:
+        raise ValueError(f"{', '.join(names)} differ in length")
+
+
+def _ids_by_label(dataset: Annotations, match: ClassMatch) -> dict[int, int | str]:
+    """Return each label's category id for exports: of several, the first that annotations use."""
+    if not dataset.labelled:
+        return {label: label for label in range(len(match.names))}
+    ids: dict[int, list[int | str]] = {}
+    for key, index in dataset.category_ids.items():
+        if (label := match.labels[index]) is not None:
+            ids.setdefault(label, []).append(key)
+    unused = dataset.unused_ids
+    return {label: min(keys, key=lambda key: key in unused) for label, keys in ids.items()}
+
+
+def _stored(sample: Sample, png: str) -> StoredImage:
+    columns = sample.boxes, sample.categories, sample.crowd, sample.areas
+    boxes, labels, crowd, areas = (column.tolist() for column in columns)
+    size = sample.width, sample.height
+    return StoredImage(
+        sample.id, sample.name, png, *size, boxes, labels, crowd, areas, sample.verified
+    )
+
+
+def png_names(names: Iterable[str]) -> list[str]:
+    """Return PNG names that cannot leave their folder and are unique, even ignoring case."""
+    taken: set[str] = set()
+    result = []
+    for index, name in enumerate(names):
+        stem = re.sub(r'[\x00-\x1f<>:"|?*]', "_", portable(name).stem).lstrip(".")
+        stem = stem.encode(errors="replace")[:180].decode(errors="ignore") or "image"
+        while stem.casefold() in taken:
+            stem += f"-{index}"
+        taken.add(stem.casefold())
+        result.append(f"{stem}.png")
+    return result
