@@ -9,11 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from art.defences.preprocessor import JpegCompression
-from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
+from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyTorch
 from torch import Tensor, nn
 
 from robust_det.core.fingerprint import Fingerprint
+from robust_det.core.instances import Instances, to_numpy
 from robust_det.core.randomness import GLOBAL_STATE
+from robust_det.defenses.resemblance import rejoined, with_gradient_of
+from robust_det.defenses.straight_through import approximated, recorder, straight_through
+
+Sample = tuple[Tensor, Instances]
+"""An image as a preprocessor leaves it, and its objects."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +34,18 @@ class Stage:
     channels_first: bool
     clip_values: tuple[float, float]
 
-    def __call__(self, image: Tensor) -> Tensor:
+    def __call__(self, image: Tensor, target: Instances) -> list[Sample]:
+        """Return each sample that the preprocessor makes of the image, with the objects in it."""
         weights = [weight for module in self._cached_modules for weight in module.parameters(False)]
         with _frozen(self._cached_modules, weights):
-            return self._run(image.to(weights[0].device) if weights else image).to(image.device)
+            samples = self._run(image.to(weights[0].device) if weights else image, target)
+        return [(each.to(image.device), objects) for each, objects in samples]
 
     @cached_property
     def _cached_modules(self) -> list[nn.Module]:
         return list(Fingerprint({"defense": self.defense}, read_tensor=id).modules.values())
 
-    def _run(self, image: Tensor) -> Tensor:
+    def _run(self, image: Tensor, target: Instances) -> list[Sample]:
         in_torch = isinstance(self.defense, PreprocessorPyTorch)
         channels_first = getattr(self.defense, "channels_first", in_torch or self.channels_first)
         declared = getattr(self.defense, "clip_values", None)
@@ -45,29 +53,95 @@ class Stage:
             declared = (0, 1) if in_torch else self.clip_values
         low, high = float(np.min(declared[0])), float(np.max(declared[1]))
         x = (image if channels_first else image.permute(1, 2, 0))[None] * (high - low) + low
-        numpy_arguments = self.defense, low, high
-        out = self._through_torch(x) if in_torch else _ThroughNumpy.apply(x, *numpy_arguments)
-        out = (out[0] - low) / (high - low)
-        return out if channels_first else out.permute(2, 0, 1)
+        y = {"boxes": target.boxes.to(x).clone(), "labels": target.labels.to(x.device, copy=True)}
+        if in_torch:
+            out, returned = self._through_torch(x, y)
+        else:
+            out, returned = self._through_numpy(x, y, low, high)
+        targets = _returned_targets(returned, target, len(out))
+        if out.shape[1:] != x.shape[1:] and targets[0] is target and len(target):
+            raise ValueError(
+                f"{_name(self.defense)} turned shape {tuple(x.shape)} into {tuple(out.shape)}; a "
+                "defense must keep the shape, or be an ART preprocessor that returns the moved boxes"
+            )
+        images = (out - low) / (high - low)
+        return list(zip(images if channels_first else images.movedim(3, 1), targets, strict=True))
 
-    def _through_torch(self, x: Tensor) -> Tensor:
-        out = _same_shape(self.defense.forward(x, None)[0], x, self.defense).to(x)
+    def _through_torch(self, x: Tensor, y: dict[str, Tensor]) -> tuple[Tensor, Any]:
+        defense, name = self.defense, _name(self.defense)
+        if type(defense).estimate_forward is not PreprocessorPyTorch.estimate_forward:
+            out, returned = defense.forward(x.detach().clone(), [y])
+            if x.requires_grad:
+                out = with_gradient_of(out.to(x), defense.estimate_forward(x))
+            return approximated(out.to(x), f"{name}, by its estimate_forward"), returned
+        out, returned = straight_through(defense.forward, x.clone(), [y])
+        if x.requires_grad and out.shape == x.shape:
+            return _identity_if_blocked(out.to(x), x, f"all of {name}"), returned
+        return out.to(x), returned
+
+    def _through_numpy(
+        self, x: Tensor, y: dict[str, Tensor], low: float, high: float
+    ) -> tuple[Tensor, Any]:
+        defense, pixels = self.defense, to_numpy(x).copy()
+        if isinstance(defense, JpegCompression):
+            # It refuses pixels out of range, and truncates: a stray 1e-7 would cost a level.
+            levels = np.clip(np.rint((pixels - low) / (high - low) * 255) + 0.25, 0, 255)
+            pixels = levels / 255 * (high - low) + low
+        given = {name: to_numpy(each).copy() for name, each in y.items()}
+        values, returned = defense(pixels, [given])
+        out = x.new_tensor(np.ascontiguousarray(values))
         if not x.requires_grad:
-            return out
-        estimates = type(self.defense).estimate_forward is not PreprocessorPyTorch.estimate_forward
-        if out.requires_grad and not estimates:
-            # Rounding stays on the graph but hands back zeros, so there too the identity stands in.
-            arrived: list[Tensor] = []
-            out.register_hook(arrived.append)
-            x.register_hook(lambda gradient: torch.where(gradient.any(), gradient, arrived.pop()))
-            return out
-        surrogate = self.defense.estimate_forward(x) if estimates else x
-        return out.detach() + (surrogate - surrogate.detach())
+            return out, returned
+        # ART's default estimate is the identity, which is wrong if pixels or channels have moved.
+        estimates = type(defense).estimate_gradient is not Preprocessor.estimate_gradient
+        if not estimates and (joined := rejoined(out, [x])) is not None:
+            return approximated(joined, f"all of {_name(defense)}"), returned
+        step = f"{_name(defense)}, by its estimate_gradient"
+        return approximated(_Estimated.apply(x, out, defense), step), returned
+
+
+def _returned_targets(y: Any, target: Instances, count: int) -> list[Instances]:
+    """Read the `y` that a preprocessor returned. Where nothing has moved, that is `target` itself."""
+    if y is None:
+        return [target] * count
+    if len(y) not in (1, count):
+        raise ValueError(f"a preprocessor returned {count} images and {len(y)} targets")
+    targets = []
+    for entry in y:
+        boxes = torch.as_tensor(entry["boxes"], device=target.boxes.device)
+        boxes = boxes.detach().to(target.boxes).reshape(-1, 4)
+        labels = torch.as_tensor(entry["labels"], device=boxes.device).long()
+        if torch.equal(boxes, target.boxes) and torch.equal(labels, target.labels):
+            targets.append(target)
+        else:  # a crop may leave nothing of a box
+            targets.append(Instances(boxes, labels)[(boxes[:, 2:] > boxes[:, :2]).all(1)])
+    return targets * (count // len(targets))
+
+
+def _identity_if_blocked(out: Tensor, x: Tensor, step: str) -> Tensor:
+    """Use the identity where `out` has no gradient in `x`, or only zeros, as compiled code may."""
+    record, arrived = recorder(step), list[Tensor]()
+
+    def or_identity(gradient: Tensor) -> Tensor:
+        if gradient.any() or not arrived[-1].any():
+            return gradient
+        record()
+        return arrived[-1]
+
+    out = out + 0 * x
+    out.register_hook(arrived.append)
+    x.register_hook(or_identity)
+    return out
+
+
+def _name(defense: object) -> str:
+    function = getattr(defense, "function", defense)
+    return getattr(function, "__name__", type(function).__name__)
 
 
 @contextmanager
 def _frozen(modules: Sequence[nn.Module], weights: Sequence[Tensor]) -> Iterator[None]:
-    """In eval mode and without weight gradients, so that the caller's modules learn nothing."""
+    """Switch to eval mode and turn off weight gradients, so that the caller's modules learn nothing."""
     with GLOBAL_STATE:
         training = [module for module in modules if module.training]
         trainable = [weight for weight in weights if weight.requires_grad]
@@ -85,28 +159,16 @@ def _frozen(modules: Sequence[nn.Module], weights: Sequence[Tensor]) -> Iterator
             switch(True)
 
 
-class _ThroughNumpy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, defense: Any, low: float, high: float) -> Tensor:
-        ctx.defense, ctx.x = defense, x.detach().cpu().numpy().copy()
-        pixels = ctx.x.copy()
-        if isinstance(defense, JpegCompression):
-            # It refuses pixels out of range, and truncates: a stray 1e-7 would cost a level.
-            levels = np.clip(np.rint((pixels - low) / (high - low) * 255) + 0.25, 0, 255)
-            pixels = levels / 255 * (high - low) + low
-        out = np.ascontiguousarray(defense(pixels, None)[0])
-        return torch.tensor(_same_shape(out, x, defense), dtype=x.dtype, device=x.device)
+class _Estimated(torch.autograd.Function):
+    """Gives a NumPy preprocessor's result the gradient that the preprocessor estimates."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def forward(ctx: Any, x: Tensor, out: Tensor, defense: Any) -> Tensor:
+        ctx.defense, ctx.x = defense, to_numpy(x).copy()
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         estimate = ctx.defense.estimate_gradient(ctx.x, gradient.cpu().numpy().copy())
-        return gradient.new_tensor(np.ascontiguousarray(estimate)), None, None, None
-
-
-def _same_shape(out: Any, x: Tensor, defense: Any) -> Any:
-    if tuple(out.shape) != tuple(x.shape):
-        raise ValueError(
-            f"{type(defense).__name__} turned shape {tuple(x.shape)} into {tuple(out.shape)}; "
-            "a defense must keep the shape, or the boxes would no longer fit"
-        )
-    return out
+        total = gradient.new_tensor(np.ascontiguousarray(estimate)).sum(0, keepdim=True)
+        return total, None, None

@@ -59,6 +59,7 @@ def test_a_random_defense_is_averaged_over_draws(make):
     assert np.array_equal(one, make(preprocessing_defences="gaussian", draws=1, seed=1).loss_gradient(x, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEFENSES)
 def test_each_named_defense_is_attacked_adaptively_beside_the_unaware_figure(name, make, squares, tmp_path):
     results = evaluate(make(preprocessing_defences=name), squares, eps="8/255", steps=3, limit=3, out=tmp_path)
