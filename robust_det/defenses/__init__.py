@@ -1,4 +1,4 @@
-"""What a deployment does to an image before the model sees it."""
+"""Preprocessing that a deployment applies to an image before the model sees it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,12 +7,13 @@ from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyT
 from torch import Tensor, nn
 
 from robust_det.core.options import check_options
+from robust_det.core.privacy import public_spec
 from robust_det.core.registry import DEFENSES
 from robust_det.core.specs import Spec, describe
 
 
 class FunctionDefense(PreprocessorPyTorch):
-    """A function on (N, 3, H, W) tensors. Where it has no gradient, the identity stands in."""
+    """A function on (N, 3, H, W) tensors. Steps without a gradient are crossed straight-through."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], name: str | None = None) -> None:
         super().__init__()
@@ -32,7 +33,7 @@ def describe_defense(defense: Preprocessor) -> str:
 
 
 def read_defense(defense: object) -> Preprocessor:
-    """From an ART preprocessor, a function on tensors, `jpeg:quality=50` or `module:name:k=3`."""
+    """Build a defense from an ART preprocessor, a function on tensors, or a spec such as `jpeg:quality=50`."""
     spec = Spec("the defense", {})
     if isinstance(defense, str):
         spec = Spec.parse(defense, DEFENSES)
@@ -49,4 +50,4 @@ def read_defense(defense: object) -> Preprocessor:
         return defense
     if not callable(defense):
         raise ValueError(f"{spec.name} must be callable on images, or be an ART preprocessor")
-    return FunctionDefense(defense, str(spec) if spec.options else None)
+    return FunctionDefense(defense, public_spec(str(spec)) if spec.options else None)

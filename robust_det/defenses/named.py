@@ -1,33 +1,32 @@
 """ART's preprocessors that have a short name. Each also takes the other options of its class."""
 
 from collections.abc import Mapping
+from typing import Annotated
 
 from art.defences import preprocessor as art
 from art.defences.preprocessor.preprocessor import Preprocessor
+from msgspec import Meta
 
-from robust_det.core.options import Count, Positive, check_options
-from robust_det.core.registry import DEFENSES
+from robust_det.core.options import Positive, check_options
 
 
-@DEFENSES.register("jpeg")
-def jpeg(quality: Count = 75, **options: object) -> Preprocessor:
+def jpeg(quality: Annotated[int, Meta(ge=1, le=100)] = 75, **options: object) -> Preprocessor:
     """ART's `JpegCompression`."""
     return _build(art.JpegCompression, {"quality": quality} | options)
 
 
-@DEFENSES.register("smoothing")
-def smoothing(window_size: Count = 3, **options: object) -> Preprocessor:
+def smoothing(
+    window_size: Annotated[int, Meta(ge=1, le=31)] = 3, **options: object
+) -> Preprocessor:
     """ART's `SpatialSmoothing`, a median filter."""
     return _build(art.SpatialSmoothing, {"window_size": window_size} | options)
 
 
-@DEFENSES.register("squeezing")
-def squeezing(bit_depth: Count = 4, **options: object) -> Preprocessor:
+def squeezing(bit_depth: Annotated[int, Meta(ge=1, le=16)] = 4, **options: object) -> Preprocessor:
     """ART's `FeatureSqueezing`."""
     return _build(art.FeatureSqueezing, {"bit_depth": bit_depth} | options)
 
 
-@DEFENSES.register("gaussian")
 def gaussian(sigma: Positive = 0.03, **options: object) -> Preprocessor:
     """ART's `GaussianAugmentation`, as noise on each image."""
     as_noise = {"sigma": sigma, "augmentation": False, "apply_predict": True}
