@@ -23,7 +23,7 @@ def values_of(
     candidates: CandidateBatch,
     targets: InstanceBatch,
 ) -> Tensor:
-    """The objective of each image: all at once, unless it is written for one."""
+    """Evaluate the objective on each image, in one call if it is written for batches."""
     if type(objective).__call__ is BatchObjective.__call__:
         return cast(BatchObjective, objective).batch(candidates, targets)
     values = [objective(*pair) for pair in zip(candidates.each(), targets.given, strict=True)]
@@ -35,18 +35,19 @@ def values_of(
 def read_objective(
     objective: object, classes: Sequence[str | None] | None, labels: range
 ) -> Objective:
-    """From a function, a class, or a spec such as `mislabel:label=dog` or `module:name:k=3`."""
+    """Build an objective from a function, a class, or a spec such as `mislabel:label=dog` or `module:name`."""
     spec = Spec("the objective", {})
     if isinstance(objective, str):
         if objective == "training":
             return "training"
-        spec = Spec.parse(objective.replace("mislocalize", "mislocalise"), OBJECTIVES)
+        spec = Spec.parse(objective, OBJECTIVES)
         objective = spec.resolve(OBJECTIVES)
     if not callable(objective):
         raise OBJECTIVES.unknown(objective)
     options = dict(spec.options)
-    if spec.name in OBJECTIVES and options.get("label") is not None:
-        options["label"] = _label_of(options["label"], classes or [], labels)
+    for name in ("label", "source") if spec.name in OBJECTIVES else ():
+        if options.get(name) is not None:
+            options[name] = label_of(options[name], classes or [], labels)
     if isinstance(objective, type):
         return objective(**check_options(objective, options, spec.name))
     if ":" in spec.name:
@@ -54,7 +55,8 @@ def read_objective(
     return partial(objective, **options) if options else objective
 
 
-def _label_of(label: object, classes: Sequence[str | None], labels: range) -> object:
+def label_of(label: object, classes: Sequence[str | None], labels: range) -> object:
+    """Return the model's label for a class that a user gave by its name or number."""
     if isinstance(label, str):
         alike = [name for name in classes if name and name.casefold() == label.casefold()]
         if not alike:

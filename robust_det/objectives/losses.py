@@ -9,13 +9,11 @@ from torchvision.ops import box_iou
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
-from robust_det.core.registry import OBJECTIVES
 
 _POSITIVE = 0.5  # IoU
 _BACKGROUND = 100  # the hardest negatives that count
 
 
-@OBJECTIVES.register("class-loss")
 @dataclass(frozen=True)
 class ClassLoss:
     """Cross-entropy alone, on the objects and on the hardest background."""
@@ -25,7 +23,6 @@ class ClassLoss:
         return classification.sum() + _background_loss(candidates, target)
 
 
-@OBJECTIVES.register("box-loss")
 @dataclass(frozen=True)
 class BoxLoss:
     """L1 alone, between each object's box and those of its candidates."""
@@ -35,7 +32,7 @@ class BoxLoss:
 
 
 def object_losses(candidates: Candidates, target: Instances) -> tuple[Tensor, Tensor]:
-    """Each object's cross-entropy and L1, as the means over the candidates that are assigned to it."""
+    """Return each object's cross-entropy and L1 loss, averaged over the candidates assigned to it."""
     overlap, objects = _assigned(candidates, target)
     rows = overlap.nonzero()[:, 0]
     objects = objects[rows]
@@ -50,7 +47,7 @@ def object_losses(candidates: Candidates, target: Instances) -> tuple[Tensor, Te
 
 @torch.no_grad()
 def _assigned(candidates: Candidates, target: Instances) -> tuple[Tensor, Tensor]:
-    """Each candidate's IoU with its object, or 0, and that object. None goes without a candidate."""
+    """Return each candidate's IoU with its object, or 0, and that object. Every object gets a candidate."""
     overlap = candidates.logits.new_zeros(len(candidates.logits))
     objects = overlap.long()
     for index, (box, label) in enumerate(zip(target.boxes, target.labels, strict=True)):

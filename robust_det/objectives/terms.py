@@ -7,12 +7,13 @@ from torch.nn import functional as F
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, InstanceBatch, at_least_float32, take
-from robust_det.core.suppression import survivors
+from robust_det.ops.suppression import survivors
 
 MATCH = 0.5  # the IoU from which COCO counts a hit
 _PER_OBJECT = 32  # looking at few candidates keeps the backward pass sparse
 _PER_FALSE = 50  # candidates that are looked at for each false detection
 _STRIP = 2**15  # candidates that are compared with all objects at a time, to bound memory
+_MOST_PAIRS = 2**22  # of a candidate and an object, which makes the strips shorter in a crowd
 
 
 class BatchObjective:
@@ -26,13 +27,13 @@ class BatchObjective:
 
 
 def balanced(costs: Tensor, targets: InstanceBatch) -> Tensor:
-    """The mean of (B, M) costs within each class, and then over classes. Without objects, 0."""
+    """Average (B, M) costs within each class, and then over classes. An image without objects gets 0."""
     weights = targets.valid / targets.siblings.sum(2).clamp(min=1).to(costs.dtype)
     return (costs * weights).sum(1) / weights.sum(1).clamp(min=0.5)
 
 
 def log_hit(iou: Tensor, threshold: float) -> Tensor:
-    """The log of a soft `iou > threshold`. Added to a logit, it discounts a candidate that is off the object."""
+    """Return the log of a soft `iou > threshold`. Added to a logit, it discounts a candidate off the object."""
     # The second term shuts out a distant candidate, however confident it is.
     return F.logsigmoid((iou - threshold) / 0.05) - 60 * (threshold - 0.15 - iou).clamp(min=0)
 
@@ -40,14 +41,15 @@ def log_hit(iou: Tensor, threshold: float) -> Tensor:
 def likeliest(
     candidates: CandidateBatch, targets: InstanceBatch, threshold: float = MATCH
 ) -> tuple[Tensor, Tensor]:
-    """The (B, M, 32) rows of the candidates likeliest to hit each object, and their IoU with it."""
+    """Return the (B, M, 32) rows of the candidates likeliest to hit each object, and their IoU with it."""
     truth, labels = targets.boxes[:, :, None], targets.labels
     best, places = [], []
     with torch.no_grad():
-        for start in range(0, candidates.logits.shape[1], _STRIP):
-            boxes = candidates.boxes[:, start : start + _STRIP]
+        strip = min(_STRIP, max(_MOST_PAIRS // labels.shape[1], _PER_OBJECT))
+        for start in range(0, candidates.logits.shape[1], strip):
+            boxes = candidates.boxes[:, start : start + strip]
             boxes = boxes[:, None] if boxes.ndim == 3 else take(boxes.transpose(1, 2), labels)
-            logits = take(candidates.logits[:, start : start + _STRIP].mT, labels)
+            logits = take(candidates.logits[:, start : start + strip].mT, labels)
             discount = overlap(boxes, truth).nan_to_num_(0).sub_(threshold).div_(0.025)
             top = (logits + discount.clamp_(max=0)).topk(min(_PER_OBJECT, logits.shape[2]))
             best.append(top.values)
@@ -60,7 +62,7 @@ def likeliest(
 def around(
     candidates: Candidates, target: Instances, threshold: float = MATCH
 ) -> tuple[Tensor, Tensor]:
-    """`likeliest` for one image."""
+    """Run `likeliest` on one image."""
     rows, iou = likeliest(CandidateBatch.of([candidates]), InstanceBatch.of([target]), threshold)
     return rows[0, : len(target)], iou[0, : len(target)]
 
@@ -78,13 +80,13 @@ def shared_area(a: Tensor, b: Tensor) -> Tensor:
 
 
 def overlap(a: Tensor, b: Tensor) -> Tensor:
-    """The IoU of boxes whose shapes broadcast. That of two empty ones is 0."""
+    """Compute the IoU of boxes whose shapes broadcast. Two empty boxes have an IoU of 0."""
     shared = shared_area(a, b)
     return shared / (area(a) + area(b) - shared).clamp(min=1e-12)
 
 
 def in_crowd(boxes: Tensor, labels: Tensor, targets: InstanceBatch) -> Tensor:
-    """Which (B, N) detections lie mostly inside a crowd of their class, where COCO ignores them."""
+    """Check which (B, N) detections lie mostly inside a crowd of their class, where COCO ignores them."""
     boxes, crowds = boxes[:, :, None], targets.crowds
     covered = shared_area(boxes, crowds.boxes[:, None]) > MATCH * area(boxes)
     return (covered & (labels[..., None] == crowds.labels[:, None])).any(2)
@@ -93,7 +95,7 @@ def in_crowd(boxes: Tensor, labels: Tensor, targets: InstanceBatch) -> Tensor:
 def false_of_any_class(
     candidates: CandidateBatch, targets: InstanceBatch, count: int, limit: float
 ) -> tuple[Tensor, Tensor]:
-    """The (B, count) logits of the best false detections, and which of these are real.
+    """Return the (B, count) logits of the best false positives, and a mask that is false for padding.
 
     A box is false when its IoU with every object is under `limit`.
     """
@@ -111,7 +113,7 @@ def false_of_any_class(
 def false_of_own_classes(
     candidates: CandidateBatch, targets: InstanceBatch, count: int, limit: float
 ) -> tuple[Tensor, Tensor]:
-    """The same as (B, K, count), best first, with `count` shared among the objects' classes.
+    """Return the best false positives of the objects' classes as (B, K, count), sharing `count` among them.
 
     Only objects of its own class keep a box from being false.
     """

@@ -1,4 +1,4 @@
-"""An image's worth to the AP of the whole set: exactly, and in a smooth form that has a gradient."""
+"""An image's worth, or contribution to the whole set's AP: exact, and in a differentiable form."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from robust_det.core.candidates import NEVER
 from robust_det.core.padded import CandidateBatch, InstanceBatch, take
-from robust_det.core.suppression import survivors
 from robust_det.objectives.terms import MATCH, BatchObjective, in_crowd, likeliest, overlap
+from robust_det.ops.suppression import survivors
 
 _BEST = 300  # pairs of a candidate and a class that are looked at, wherever they lie
 _PER_OBJECT = 12  # and beside those, on each object
@@ -32,7 +32,7 @@ class PriceTable:
         return cls(prices, float(logits[0]), float(logits[1] - logits[0]))
 
     def at(self, labels: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
-        """The (B, N, thresholds) gains and costs, differentiable in the logits."""
+        """Look up the (B, N, thresholds) gains and costs, differentiably in the logits."""
         classes, bins = self.prices.shape[:2]
         labels = labels.clamp(max=classes - 1)
         place = ((logits - self.first_logit) / self.step).clamp(0, bins - 1.001)
@@ -41,13 +41,13 @@ class PriceTable:
         return (below + (above - below) * (place - low)[..., None, None]).unbind(2)
 
     def matters(self, classes: int) -> Tensor:
-        """Which classes the set has objects of."""
+        """Return a mask of the classes that have objects in the data set."""
         labels = torch.arange(classes, device=self.prices.device)
         return self.prices[labels.clamp(max=len(self.prices) - 1), -1, 0, 0] > 0
 
 
 def exact_worth(found: InstanceBatch, targets: InstanceBatch, table: PriceTable) -> Tensor:
-    """Of real detections. Each can hit only the object that it overlaps most."""
+    """Compute each image's worth from its detections. Each can hit only the object that it overlaps most."""
     order = found.scores.argsort(dim=1, descending=True, stable=True)
     boxes, labels, scores = (
         take(each, order) for each in (found.boxes, found.labels, found.scores)
@@ -62,7 +62,7 @@ def exact_worth(found: InstanceBatch, targets: InstanceBatch, table: PriceTable)
 
 @dataclass(frozen=True)
 class LowerWorth(BatchObjective):
-    """The smooth worth, negated.
+    """An objective that lowers the differentiable form of each image's worth.
 
     Candidates are grouped as NMS would group them, and each group reports one member, by a softmax
     of their logits. That keeps its gradient, since promoting a badly placed neighbour is a strong move.
@@ -77,7 +77,7 @@ class LowerWorth(BatchObjective):
         rows, labels, real = self._pairs(candidates, targets)
         boxes, logits = candidates.boxes_of(rows, labels), candidates.logits_of(rows, labels)
         leaders = self._leaders(boxes.detach(), logits.detach(), rows, labels, real)
-        behind = logits - logits.detach().gather(1, leaders)  # never above 0, but for padding
+        behind = logits - logits.detach().gather(1, leaders)  # at most 0, except for padding
         weights = (behind * real / self.temperature).exp() * real
         mates = (leaders[:, :, None] == leaders[:, None]).to(weights.dtype)
         reported = weights[..., None] / (mates @ weights[..., None]).clamp(min=1e-6)
@@ -92,7 +92,7 @@ class LowerWorth(BatchObjective):
 
     @torch.no_grad()
     def _pairs(self, candidates: CandidateBatch, targets: InstanceBatch) -> tuple[Tensor, ...]:
-        """The rows and labels that are looked at, best first, and which are no padding or repeat."""
+        """Return the rows and labels to consider, best first, and a mask that drops padding and repeats."""
         classes = candidates.logits.shape[2]
         logits = candidates.logits.masked_fill(~self.table.matters(classes), NEVER).flatten(1)
         best = logits.topk(min(_BEST, logits.shape[1])).indices
@@ -101,16 +101,15 @@ class LowerWorth(BatchObjective):
         near = near.where(targets.valid[..., None], best[:, :1, None])
         pairs = torch.cat([best, near.flatten(1)], 1).sort().values
         repeats = pairs.diff(prepend=pairs[:, :1] - 1) == 0
-        ranked = (
-            logits.gather(1, pairs).masked_fill(repeats, NEVER).sort(descending=True, stable=True)
-        )
+        distinct = logits.gather(1, pairs).masked_fill(repeats, NEVER)
+        ranked = distinct.sort(descending=True, stable=True)
         pairs = pairs.gather(1, ranked.indices)
         return pairs // classes, pairs % classes, ranked.values > NEVER / 2
 
     def _leaders(
         self, boxes: Tensor, logits: Tensor, rows: Tensor, labels: Tensor, real: Tensor
     ) -> Tensor:
-        """The position of the best member of each pair's group."""
+        """Return the position of the best member of each pair's group."""
         if self.nms_iou is None:
             return (rows[:, :, None] == rows[:, None]).byte().argmax(2)
         count = labels.shape[1]
@@ -125,7 +124,7 @@ class LowerWorth(BatchObjective):
 def _nearest_objects(
     boxes: Tensor, labels: Tensor, targets: InstanceBatch
 ) -> tuple[Tensor, Tensor]:
-    """By how much each box's IoU with its object passes each threshold, and which boxes share one."""
+    """Return each box's IoU with its nearest object minus each threshold, and which boxes share an object."""
     same_class = (labels[..., None] == targets.labels[:, None]) & targets.valid[:, None]
     iou, objects = (overlap(boxes[:, :, None], targets.boxes[:, None]) * same_class).max(2)
     thresholds = torch.linspace(MATCH, 0.95, _THRESHOLDS, device=boxes.device, dtype=iou.dtype)
