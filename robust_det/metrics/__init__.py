@@ -1,1 +1,1 @@
-"""From detections to figures. NumPy alone, so that a report needs no torch."""
+"""Computes metrics from detections. It does not import torch, so that a report needs none."""

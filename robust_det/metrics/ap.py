@@ -1,4 +1,4 @@
-"""COCO's AP from matches, for many weightings of the images at once."""
+"""Computes COCO's AP from matches, for many weightings of the images at once."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,14 +19,14 @@ def _precision(true: np.ndarray, counted: np.ndarray, _threshold: int) -> np.nda
 
 
 def average_precision(matches: Sequence[Matches]) -> float:
-    """COCO's AP@[.5:.95] of images in `id_order`, or 0.0 where they hold no object."""
+    """Compute COCO's AP@[.5:.95] for images in `id_order`, or 0.0 if they hold no object."""
     return float(mean_ap(class_ap(matches)).sum())
 
 
 def class_ap(
     matches: Sequence[Matches], weights: np.ndarray | None = None, precision: Precision = _precision
 ) -> dict[int, np.ndarray]:
-    """Each class's AP as (thresholds, resamples), NaN where a resample has none of its objects.
+    """Compute each class's AP as (thresholds, resamples), with NaN where a resample has none of its objects.
 
     Args:
         matches: one for each image, in `id_order`.
@@ -55,7 +55,7 @@ def class_ap(
 
 
 def mean_ap(per_class: dict[int, np.ndarray]) -> np.ndarray:
-    """(resamples,), without those that drew no object at all."""
+    """Return the mean AP of each resample, leaving out those that drew no object at all."""
     if not per_class:
         return np.zeros(0)
     table = np.stack([each.mean(0) for each in per_class.values()])
@@ -70,7 +70,7 @@ def _one_class(
     objects: np.ndarray,
     precision: Precision,
 ) -> np.ndarray:
-    """(thresholds, resamples), from a class's detections in order of score."""
+    """Compute one class's AP as (thresholds, resamples), from its detections in order of score."""
     ap = np.zeros((len(THRESHOLDS), len(objects)))
     ever_hit = np.flatnonzero(bits % (1 << IGNORED_SHIFT))
     if not len(ever_hit):
@@ -104,7 +104,7 @@ def _one_class(
 
 
 def _running_totals(images: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`weights[images].cumsum(0)[rows]`, without the array of every detection by every resample."""
+    """Compute `weights[images].cumsum(0)[rows]` without building the (detections, resamples) array."""
     bounds = np.concatenate([[0], rows + 1])
     ones = np.ones(bounds[-1], weights.dtype)
     runs = sparse.csr_array((ones, images[: bounds[-1]], bounds), (len(rows), len(weights)))
@@ -112,7 +112,7 @@ def _running_totals(images: np.ndarray, weights: np.ndarray, rows: np.ndarray) -
 
 
 def _recall_steps(objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How many of the 101 recalls 0, 1, ... hits reach, and where each resample's row starts."""
+    """Tabulate how many of the 101 recall levels each hit count reaches, and each resample's row offset."""
     totals, rows = np.unique(objects, return_inverse=True)
     recalls = np.arange(totals[-1] + 1) / totals[:, None]
     steps = _RECALLS.searchsorted(recalls, "right").astype(np.float32)

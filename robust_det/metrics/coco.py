@@ -1,10 +1,13 @@
-"""COCO's 12 figures, equal to pycocotools', from one image at a time."""
+"""Computes COCO's 12 figures, equal to pycocotools', from one image at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from robust_det.core.instances import Instances
+from robust_det.core.instances import Instances, least_confident, to_numpy
+from robust_det.data.text import reading
 from robust_det.metrics.ap import class_ap
 from robust_det.metrics.matching import (
     IGNORED_SHIFT,
@@ -28,15 +31,70 @@ _BITS_SET = np.array([bits.bit_count() for bits in range(1 << len(THRESHOLDS))])
 
 
 def id_order(ids: Sequence[int | str]) -> list[int]:
-    """The positions of the images by id, which is how pycocotools ranks equal scores."""
+    """Return the images' positions sorted by id, which is how pycocotools ranks equal scores."""
     return sorted(range(len(ids)), key=lambda index: (isinstance(ids[index], str), ids[index]))
 
 
-class CocoMetrics:
-    """Gathers images in `id_order`. It keeps their matches, and the boxes of the last few.
+def mean_average_precision(
+    predictions: Sequence[Mapping[str, ArrayLike]],
+    targets: Sequence[Mapping[str, ArrayLike]],
+    max_detections: int = MAX_DETECTIONS,
+) -> dict[str, float | None]:
+    """Compute COCO's 12 figures, as fractions. A figure is None if there is no object of its size.
 
     Args:
-        max_detections: how many detections of a class count in an image. It takes the place of
+        predictions: for each image, `boxes` (xyxy), `labels` and `scores`, as `predict` returns them.
+        targets: for each image, `boxes` and `labels`, and perhaps `iscrowd` and `area`. Where they
+            are predictions too, the confident ones count.
+        max_detections: how many detections count per class and image.
+
+    Examples:
+        >>> mean_average_precision(detector.predict(attacked), y)["AP"]
+    """
+    if isinstance(predictions, Mapping) or len(predictions) != len(targets):
+        raise ValueError(
+            "give a list of predictions and a list of targets, with one for each image"
+        )
+    metrics = CocoMetrics(max_detections)
+    for index, (found, truth) in enumerate(zip(predictions, targets, strict=True)):
+        with reading(f"image {index}"):
+            objects = _read_instances(truth, ("boxes", "labels"))
+            if objects.scores is not None:
+                objects = objects[objects.scores >= least_confident(objects.scores)]
+            metrics.add(_read_instances(found, ("boxes", "labels", "scores")), objects)
+    return metrics.figures()
+
+
+def _read_instances(given: Any, needed: Sequence[str]) -> Instances[np.ndarray]:
+    if not isinstance(given, Mapping) or not given.keys() >= set(needed):
+        raise ValueError(f"expected a dict with {', '.join(needed)}")
+    names = "labels", "scores", "area", "iscrowd"
+    columns = [
+        None if given.get(name) is None else to_numpy(given[name]).reshape(-1) for name in names
+    ]
+    boxes = given["boxes"]
+    if hasattr(boxes, "format"):  # torchvision's BoundingBoxes, which need not be corners
+        from robust_det.core.targets import corner_boxes
+
+        boxes = corner_boxes(boxes)
+    boxes = to_numpy(boxes).reshape(-1, 4)
+    present = [each for each in columns if each is not None]
+    if any(len(each) != len(boxes) for each in present):
+        raise ValueError(
+            f"it has {len(boxes)} boxes; give one label, score, area or crowd flag per box"
+        )
+    if not all(np.isfinite(each).all() for each in (boxes, *present)):
+        raise ValueError("it holds NaN or infinity")
+    if "scores" not in given and (boxes[:, 2:] < boxes[:, :2]).any():
+        raise ValueError("a box is inverted; boxes are x1, y1, x2, y2")
+    return Instances.from_arrays(boxes, *columns)  # type: ignore[arg-type]
+
+
+class CocoMetrics:
+    """An accumulator for images in `id_order`. It keeps their matches, and the boxes of the last few.
+
+    Args:
+        max_detections: how many detections count per class and image. It takes the place of
             COCO's 100 in every figure, "AR100" included.
 
     Examples:
@@ -57,14 +115,14 @@ class CocoMetrics:
         self._pairs = 0
 
     def add(self, found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> None:
-        """The next image's detections and objects."""
+        """Add the next image's detections and ground truth."""
         self._waiting.append((found, truth))
         self._pairs += len(found) * (1 + len(truth) + len(truth.crowd_labels))
         if self._pairs > _MOST_PAIRS:
             self._match_waiting()
 
     def figures(self) -> dict[str, float | None]:
-        """As fractions, under `NAMES`. A figure is None where there is no object of its size."""
+        """Return the figures in `NAMES` as fractions. A figure is None if there is no object of its size."""
         if self._waiting:
             self._match_waiting()
         figures: dict[str, float | None] = dict.fromkeys(NAMES)
@@ -85,7 +143,7 @@ class CocoMetrics:
         return figures
 
     def _match_waiting(self) -> None:
-        """All at once, since on one image NumPy's calls cost more than their work."""
+        """Match all waiting images at once, since on one image NumPy's overhead exceeds its work."""
         found, truth = map(_as_one_image, zip(*self._waiting, strict=True))
         ranks = class_ranks(found)
         bits = match_by_area(found, truth, ranks >= self.max_detections, _AREA_RANGES)
@@ -96,7 +154,7 @@ class CocoMetrics:
         self._waiting, self._pairs = [], 0
 
     def _recall(self, matches: list[Matches], cap: int) -> float:
-        """The mean over classes and thresholds, from each image's best `cap` of each class."""
+        """Compute the mean recall over classes and thresholds, from the best `cap` per class and image."""
         labels, _, bits, objects = map(np.concatenate, zip(*matches, strict=True))
         hit_bits = bits % (1 << IGNORED_SHIFT)
         rows = np.flatnonzero((hit_bits > 0) & (np.concatenate(self._ranks) < cap))
@@ -107,7 +165,7 @@ class CocoMetrics:
 
 
 def _as_one_image(images: Sequence[Instances[np.ndarray]]) -> Instances[np.ndarray]:
-    """Nothing matches across images, since each has its own classes: `label * images + index`."""
+    """Merge images into one. Labels become `label * images + index`, so nothing matches across images."""
 
     def joined(column: str) -> np.ndarray:
         return np.concatenate([getattr(image, column) for image in images])

@@ -1,6 +1,6 @@
 """A 95% interval for the AP of the population that the images were drawn from.
 
-AP on a sample leans high, and with few objects a class the bootstrap sees only a part of that. So
+AP on a sample is biased upward, and with few objects per class the bootstrap sees only part of that. So
 the spread comes from the bootstrap, and most of the bias from leaving each hit out of its own
 precision. docs/intervals.md has the reasons and the measured coverage.
 """
@@ -16,15 +16,16 @@ from robust_det.metrics.ap import class_ap, mean_ap
 from robust_det.metrics.matching import Matches
 
 RESAMPLES = 200
-NOTABLE_BIAS = 0.01
+NOTABLE_BIAS = 0.01  # from a point of AP on, the bias is stated beside the figure
 
 # These three were chosen on the simulators of scripts/interval_coverage.py.
 _BOOTSTRAP_SHARE = 0.5  # of the bootstrap's bias; it stands in for that of COCO's envelope
 _LEAST_BIAS, MOST_BIAS = 0.5, 1.25  # what the true bias may be, as multiples of the estimate
+_SEED = 0  # the same for every run, or the resamples would not pair up
 
 
 class Interval(NamedTuple):
-    """All as fractions.
+    """A 95% interval for AP, with all values as fractions.
 
     Args:
         low: at least 0, and at most the sample's AP.
@@ -49,11 +50,11 @@ class Spread(NamedTuple):
 
 
 def interval(matches: Sequence[Matches], seed: int) -> Interval | None:
-    """The interval, or None unless two or more images hold objects.
+    """Compute a 95% interval for AP, or None unless two or more images hold objects.
 
     Args:
         matches: one for each image, in `id_order`.
-        seed: of the resamples.
+        seed: the seed of the resamples.
     """
     images_with_objects = sum(len(each.objects) > 0 for each in matches)
     if images_with_objects < 2:
@@ -71,6 +72,9 @@ def interval(matches: Sequence[Matches], seed: int) -> Interval | None:
     # No resample shows what the sample lacks, so at AP 0 or 1 the spread is nil. The rule of three
     # gives the room that is needed there, toward the middle.
     unseen = 3 / spread.size * (1 - 2 * ap)
+    if margin < 1e-9:  # each class is at 0 or 1 in every resample, and needs that room on its own
+        shares = np.array([each.mean() for each in per_class.values()])
+        margin = 3 / spread.size * min(shares.mean(), 1 - shares.mean())
     low = ap - MOST_BIAS * bias - math.hypot(margin, min(unseen, 0))
     high = ap - _LEAST_BIAS * bias + math.hypot(margin, max(unseen, 0))
     return Interval(max(low, 0.0), min(max(high, ap), 1.0), bias, samples)
@@ -84,13 +88,8 @@ def spread_of(matches: Sequence[Matches]) -> Spread:
     return Spread(images, widening, _effective_size(objects_of_class, images_of_class))
 
 
-def leans_high(interval: Interval) -> bool:
-    """Whether the bias is a point of AP or more, and so should be stated beside the figure."""
-    return interval.bias >= NOTABLE_BIAS
-
-
 def resample(images: int, seed: int, count: int = RESAMPLES) -> np.ndarray:
-    """(images, count): how often each image is drawn in each bootstrap resample."""
+    """Draw bootstrap resamples, as an (images, count) array of how often each image is in each."""
     random = np.random.default_rng(seed % 2**32)
     weights = np.empty((images, count), np.float32)
     for column in weights.T:
@@ -99,7 +98,7 @@ def resample(images: int, seed: int, count: int = RESAMPLES) -> np.ndarray:
 
 
 def _held_out_ap(matches: Sequence[Matches], per_class: dict[int, np.ndarray]) -> float:
-    """AP in which the precision at a hit is that of the detections above it."""
+    """Compute AP with the precision at each hit taken from the detections above it."""
     # Nothing is above a class's first detection. The root of AP at that threshold stands in: it is
     # the precision of a detector whose precision and recall are equal.
     first = np.sqrt(np.mean(list(per_class.values()), axis=(0, 2)))
@@ -112,14 +111,77 @@ def _held_out_ap(matches: Sequence[Matches], per_class: dict[int, np.ndarray]) -
 
 
 def _class_sizes(matches: Sequence[Matches]) -> tuple[np.ndarray, np.ndarray]:
-    """Each class's number of objects, and of images that hold them."""
+    """Count each class's objects, and the images that hold them."""
     objects = np.concatenate([each.objects for each in matches])
     appearances = [label for each in matches for label in set(each.objects.tolist())]
     return np.unique(objects, return_counts=True)[1], np.unique(appearances, return_counts=True)[1]
 
 
 def _effective_size(objects_of_class: np.ndarray, images_of_class: np.ndarray) -> float:
-    """How many independent objects the mean over classes rests on. Rare classes weigh most."""
-    # An image's objects fare neither independently nor all alike, so take the middle.
+    """Estimate how many independent objects the mean over classes rests on. Rare classes weigh most."""
+    # An image's objects are neither independent nor fully correlated, so take the geometric mean.
     sizes = np.sqrt(objects_of_class * images_of_class)
     return len(sizes) ** 2 / float((1 / sizes).sum())
+
+
+# Hard images are hard for both of two results, so resampling the images once for both leaves far less
+# noise in their difference than two separate intervals suggest.
+class Estimate(NamedTuple):
+    """One of two figures to compare, with all that a paired interval needs."""
+
+    value: float
+    samples: np.ndarray  # the figure in each resample; empty if too few images hold objects
+    bias: float = 0.0
+    spread: Spread | None = None
+
+
+class Difference(NamedTuple):
+    """The second figure minus the first. The bounds are None unless two or more images hold objects."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def exceeds_noise(self) -> bool:
+        return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
+
+
+def estimate_ap(matches: Sequence[Matches], ap: float) -> Estimate:
+    """Resample AP for a paired comparison. Both results must list their `matches` in the same order."""
+    if (bounds := interval(matches, _SEED)) is None:
+        return Estimate(ap, np.zeros(0))
+    return Estimate(ap, bounds.samples, bounds.bias, spread_of(matches))
+
+
+def estimate_share(parts: np.ndarray, wholes: np.ndarray) -> Estimate:
+    """Resample a ratio of two sums, such as recall, from each image's counts."""
+    total, images = int(wholes.sum()), int(np.count_nonzero(wholes))
+    value = float(parts.sum() / max(total, 1))
+    if images < 2:
+        return Estimate(value, np.zeros(0))
+    above, below = np.stack([parts, wholes]) @ resample(len(parts), _SEED)
+    samples = above[below > 0] / below[below > 0]
+    return Estimate(value, samples, spread=Spread(images, 1.0, math.sqrt(total * images)))
+
+
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """Average several figures on the same images, as mPC does."""
+    values, samples, biases, spreads = zip(*estimates, strict=True)
+    return Estimate(float(np.mean(values)), np.mean(samples, 0), float(np.mean(biases)), spreads[0])
+
+
+def difference(first: Estimate, second: Estimate) -> Difference:
+    change, spread = second.value - first.value, first.spread
+    # An attack that moves objects out of the frame may leave a resample without any.
+    if spread is None or len(first.samples) != len(second.samples):
+        return Difference(change)
+    deviation = (second.samples - first.samples).std(ddof=1) * spread.widening
+    margin = float(stdtrit(spread.images - 1, 0.975) * deviation)
+    # If the few objects seen all changed alike, the resamples agree, but others may not change.
+    unseen = 3 / spread.size * change
+    # The two biases are rough, so their difference widens the interval and never moves it.
+    shifts = 0, MOST_BIAS * (second.bias - first.bias)
+    low = change - max(shifts) - math.hypot(margin, max(unseen, 0))
+    high = change - min(shifts) + math.hypot(margin, min(unseen, 0))
+    return Difference(change, max(low, -1.0), min(high, 1.0))

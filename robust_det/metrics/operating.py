@@ -1,34 +1,74 @@
-"""What a detector does at the one score threshold that ships, overall and for each class."""
+"""Precision, recall and attack success at the deployed score threshold, overall and per class."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
 from scipy.special import betaincinv, gammaincinv, ndtri, stdtrit
 
-from robust_det.metrics.matching import FATES, IGNORED_SHIFT, Changes, Matches, image_indices
+from robust_det.core.instances import reach
+from robust_det.metrics.matching import IGNORED_SHIFT, Matches, image_indices
+from robust_det.metrics.outcomes import OUTCOMES, Outcomes
 
-_COLUMNS = ("objects", "hits", "false", *FATES, "fabricated")
+_COLUMNS = ("objects", "hits", "false", *OUTCOMES, "fabricated", "aimed", "turned")
 _TAIL = 0.025
 _CURVE_POINTS = 50
 Bounds = list[float]
 
 
+class Rate(NamedTuple):
+    """How tables show one of the figures of `Rates`."""
+
+    label: str
+    per_image: bool = False  # a count per image, and not a share
+    higher_is_better: bool = False
+
+
+RATES = {
+    "precision": Rate("precision", higher_is_better=True),
+    "recall": Rate("recall", higher_is_better=True),
+    "false_alarms": Rate("false positives", per_image=True),
+    "success_rate": Rate("objects lost"),
+    "vanished": Rate("vanished"),
+    "mislocalised": Rate("mislocalised"),
+    "mislabelled": Rate("mislabelled"),
+    "fabricated": Rate("fabricated", per_image=True),
+    "targeted_success_rate": Rate("targeted success"),
+}
+
+
 class Rates(Struct, kw_only=True):
-    """A figure is None where nothing was there to count. A hit has an IoU of 0.5 or more."""
+    """The rates at one threshold. A hit needs an IoU of 0.5, and a rate with nothing to count is None."""
 
     objects: int
     detections: int
     precision: float | None
     recall: float | None
-    false_alarms: float  # an image
+    false_alarms: float  # per image
     success_rate: float | None = None  # the share of the objects found clean that are lost
     mislabelled: float | None = None  # these three add up to the success rate
     mislocalised: float | None = None
     vanished: float | None = None
-    fabricated: float | None = None  # an image; the false alarms that are near no object
+    fabricated: float | None = None  # per image: the new false positives that are on no object
+    # Of a targeted attack alone: the share of its source objects that now have the target class.
+    targeted_success_rate: float | UnsetType | None = UNSET
     intervals: dict[str, Bounds]  # at 95%, for each figure that two or more images bear on
+    found_clean: int = 0  # the objects that the success rate is a share of
+
+    def figure(self, name: str) -> tuple[float | None, Bounds | None]:
+        value = getattr(self, name)
+        return None if value is UNSET else value, self.intervals.get(name)
+
+    def outcomes(self) -> dict[str, int | float | None] | None:
+        """Return these figures in the layout of the field `rates` of results.json."""
+        if self.fabricated is None:
+            return None
+        losses = {name: getattr(self, name) or 0.0 for name in OUTCOMES[1:]}
+        shares = {"kept": 1 - (self.success_rate or 0.0), **losses}
+        known = shares if self.found_clean else dict.fromkeys(shares)
+        return {"objects": self.found_clean, **known, "fabricated_per_image": self.fabricated}
 
 
 class Curve(Struct):
@@ -46,27 +86,28 @@ class OperatingPoint(Rates, kw_only=True):
 
 
 class Counts:
-    """Each image's objects, hits, false alarms and losses, by class.
+    """Each image's numbers of objects, hits, false positives and lost objects, by class.
 
     Args:
         matches: one for each image.
         changes: what an attack did to each image, or None if it moved the objects.
         threshold: the score from which a detection counts.
-        names: of the classes that the data labels. A detection of another may be of a real
-            thing, so it is left out, as are those in crowds.
+        names: the names of the labelled classes. A detection of another class may be of a real
+            object, so it is left out, as are those in crowds.
     """
 
     def __init__(
         self,
         matches: Sequence[Matches],
-        changes: Sequence[Changes] | None,
+        changes: Sequence[Outcomes] | None,
         threshold: float,
         names: Mapping[int, str],
     ) -> None:
         self.threshold, self.names = threshold, names
-        self.has_fates = changes is not None
+        self.has_outcomes = changes is not None
+        self.is_targeted = any("aimed" in each for each in changes or ())
         judged, self._scores, self._is_hit = _judged(matches, names)
-        counts = self._scores >= threshold
+        counts = reach(self._scores, threshold)
         seen = {
             "objects": _label_and_image([each.objects for each in matches]),
             "hits": judged[:, counts & self._is_hit],
@@ -80,7 +121,7 @@ class Counts:
         np.add.at(self._by_image, images, rows)
 
     def of_images(self, column: str) -> np.ndarray:
-        """Each image's "objects", "hits" or "false" alarms."""
+        """Return each image's count of "objects", "hits" or "false" (false positives)."""
         return self._by_image[:, _COLUMNS.index(column)]
 
     def operating_point(self, attacked: bool = True) -> OperatingPoint:
@@ -92,34 +133,25 @@ class Counts:
             **overall, threshold=self.threshold, per_class=per_class, curve=self._curve()
         )
 
-    def fates(self) -> dict[str, int | float | None] | None:
-        """What became of the objects that the clean model finds, and false detections an image."""
-        if not self.has_fates:
-            return None
-        totals = {fate: int(self.of_images(fate).sum()) for fate in FATES}
-        objects = sum(totals.values())
-        return {
-            "objects": objects,
-            **{fate: totals[fate] / objects if objects else None for fate in FATES},
-            "fabricated_per_image": float(self.of_images("fabricated").mean()),
-        }
-
     def _rates(self, rows: np.ndarray, attacked: bool) -> Rates:
-        """Images that count nothing may be missing from `rows`."""
+        """Compute the rates from rows of `_COLUMNS`. Images with nothing to count may have no row."""
         of = dict(zip(_COLUMNS, rows.T, strict=True))
-        detections, found_clean = of["hits"] + of["false"], sum(of[fate] for fate in FATES)
+        detections, found_clean = of["hits"] + of["false"], sum(of[name] for name in OUTCOMES)
         shares = {"precision": (of["hits"], detections), "recall": (of["hits"], of["objects"])}
         means = {"false_alarms": of["false"]}
-        if self.has_fates:
+        if self.has_outcomes:
             means["fabricated"] = of["fabricated"]
-        if self.has_fates and attacked:
+        if self.has_outcomes and attacked:
             shares["success_rate"] = found_clean - of["kept"], found_clean
-            shares |= {fate: (of[fate], found_clean) for fate in FATES if fate != "kept"}
+            shares |= {name: (of[name], found_clean) for name in OUTCOMES if name != "kept"}
+        if self.is_targeted:
+            shares["targeted_success_rate"] = of["turned"], of["aimed"]
         estimates = {name: share(*pair) for name, pair in shares.items()}
         estimates |= {name: mean(counts, len(self._by_image)) for name, counts in means.items()}
         return Rates(
             objects=int(of["objects"].sum()),
             detections=int(detections.sum()),
+            found_clean=int(np.sum(found_clean)),
             intervals={name: bounds for name, (_, bounds) in estimates.items() if bounds},
             **{name: value for name, (value, _) in estimates.items()},  # type: ignore[arg-type]
         )
@@ -138,13 +170,13 @@ class Counts:
 
 
 def share(parts: np.ndarray, wholes: np.ndarray) -> tuple[float | None, Bounds | None]:
-    """Sum over sum, with Korn and Graubard's interval, since an image's objects fare alike."""
+    """Return a ratio of sums with Korn and Graubard's interval, since an image's objects are correlated."""
     total, images = int(wholes.sum()), int(np.count_nonzero(wholes))
     value = float(parts.sum() / total) if total else None
     if value is None or images < 2:
         return value, None
     variance = np.square(parts - value * wholes).sum() / total**2 * images / (images - 1)
-    # Without any spread there is no telling how alike they fare, so take the middle.
+    # Without any spread the correlation is unknown, so take the geometric mean of both extremes.
     size = value * (1 - value) / variance if variance > 1e-12 else np.sqrt(total * images)
     size = min(size, total) / _small_sample_factor(images)
     yes, no = value * size, (1 - value) * size
@@ -154,7 +186,7 @@ def share(parts: np.ndarray, wholes: np.ndarray) -> tuple[float | None, Bounds |
 
 
 def mean(counts: np.ndarray, images: int) -> tuple[float, Bounds | None]:
-    """A count an image, with Poisson's interval, widened by how much the counts bunch up."""
+    """Return the mean count per image with a Poisson interval, widened for overdispersion."""
     total = int(counts.sum())
     value = total / images
     if images < 2:
@@ -171,7 +203,7 @@ def _small_sample_factor(images: int) -> float:
 
 
 def _judged(matches: Sequence[Matches], classes: Collection[int]) -> tuple[np.ndarray, ...]:
-    """The detections that are right or wrong: label and image, score, and whether it is right."""
+    """Return the label and image, the score and the correctness of each detection that is not ignored."""
     labels, scores, bits, _ = zip(*matches, strict=True)
     found, all_bits = _label_and_image(labels), np.concatenate(bits)
     counts = (all_bits >> IGNORED_SHIFT & 1 == 0) & np.isin(found[0], list(classes))
@@ -179,14 +211,14 @@ def _judged(matches: Sequence[Matches], classes: Collection[int]) -> tuple[np.nd
 
 
 def _label_and_image(labels: Sequence[np.ndarray]) -> np.ndarray:
-    """(2, N), from each image's labels."""
+    """Stack all images' labels and their image indices as (2, N)."""
     return np.stack([np.concatenate(labels), image_indices(labels)]).astype(np.int64)
 
 
 def _tabulated(
     seen: Mapping[str, np.ndarray], classes: Collection[int], images: int
 ) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
-    """Each label and image that has something to count, and its row of `_COLUMNS`."""
+    """Return each label and image that has something to count, and its row of `_COLUMNS`."""
     keys = {
         column: (labels * images + image)[np.isin(labels, list(classes))]
         for column, (labels, image) in seen.items()

@@ -1,6 +1,6 @@
-"""What one more hit gains, and one more false box costs, in the AP of a whole set.
+"""Prices: how much a data set's AP gains from one more hit, and loses to one more false positive.
 
-Take one class at one IoU threshold, with `rank` and `hits` counted down to each hit. A false box
+Take one class at one IoU threshold, with `rank` and `hits` counted down to each hit. A false positive
 lowers the precision of every hit below it by `hits / (rank (rank + 1))`. A hit adds its own precision,
 and raises that of every hit below it by `(rank - hits) / (rank (rank + 1))`.
 """
@@ -27,7 +27,7 @@ _ASSUMED = 5  # and the set as if it also had so many, with scores of every size
 
 @dataclass(frozen=True, eq=False)
 class Prices:
-    """A set's prices. `from_predictions` makes them.
+    """The change in a data set's AP per hit and per false positive. `from_predictions` builds it.
 
     Args:
         gains, costs: (classes, thresholds, logits). The last class stands for all without objects.
@@ -46,9 +46,9 @@ class Prices:
         predictions: Sequence[Mapping[str, ArrayLike]],
         targets: Sequence[Mapping[str, ArrayLike]],
     ) -> "Prices":
-        """From `predict`'s answers on a whole set, best on attacked images, and its targets."""
-        answers, truths = map(Instances.from_dict, predictions), map(Instances.from_dict, targets)
-        return cls.of([matched(found, truth) for found, truth in zip(answers, truths, strict=True)])
+        """Compute prices from a whole set's detections, ideally on attacked images, and its targets."""
+        found, truths = map(Instances.from_dict, predictions), map(Instances.from_dict, targets)
+        return cls.of([matched(*pair) for pair in zip(found, truths, strict=True)])
 
     @classmethod
     def of(cls, matches: Sequence[Matches]) -> "Prices":
@@ -70,11 +70,11 @@ class Prices:
         return cls(gains * weights, costs * weights)
 
     def blurred(self, width: float) -> "Prices":
-        """For a gradient, which should see what lies within `width` logits."""
+        """Smooth the prices, so that a gradient sees what lies within `width` logits."""
         return Prices(_blurred(self.gains, width), _blurred(self.costs, width))
 
     def worth(self, matches: Sequence[Matches]) -> np.ndarray:
-        """What each image adds to the set's AP, up to a factor: its gains less its costs."""
+        """Return what each image adds to the set's AP, up to a factor: its gains minus its costs."""
         labels, bins, bits = _detections(matches, len(self.gains))
         worth = -self.costs.sum(1)[labels, bins]  # most are false at every threshold
         rows = np.flatnonzero(bits)
@@ -85,14 +85,14 @@ class Prices:
 
 
 def _detections(matches: Sequence[Matches], classes: int) -> tuple[np.ndarray, ...]:
-    """Of all images: each detection's class and score as places in the tables, and its bits."""
+    """Return every detection's class and score as indices into the tables, and its match bits."""
     nothing = Matches(*[np.zeros(0, np.int32)] * 4)
     labels, scores, bits, _ = map(np.concatenate, zip(nothing, *matches, strict=True))
     return labels.clip(max=classes - 1), _bins(scores), bits
 
 
 def _histograms(matches: Sequence[Matches], classes: int) -> np.ndarray:
-    """(2, classes, thresholds, logits): hits and false boxes. Whole numbers, so order is nothing."""
+    """Count hits and false positives as (2, classes, thresholds, logits). Whole counts sum alike in any order."""
     labels, bins, bits = _detections(matches, classes)
     places, size = labels * len(LOGITS) + bins, classes * len(LOGITS)
     counts = [[np.bincount(places, each, size) for each in kind.T] for kind in _outcomes(bits)]
@@ -100,7 +100,7 @@ def _histograms(matches: Sequence[Matches], classes: int) -> np.ndarray:
 
 
 def _smoothed(counts: np.ndarray, objects: np.ndarray) -> np.ndarray:
-    """A rare class's own few detections say little of where its next ones will rank."""
+    """Blend each class with the average one, since a rare class's few detections predict little."""
     bell = np.exp(-0.5 * (LOGITS / 3) ** 2)
     assumed = np.array([0.5, 1])[:, None, None] * bell / bell.sum()
     average = (counts[:, objects > 0].sum(1) + _ASSUMED * assumed) / (objects.sum() + _ASSUMED)
@@ -109,7 +109,7 @@ def _smoothed(counts: np.ndarray, objects: np.ndarray) -> np.ndarray:
 
 
 def _outcomes(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(detections, thresholds): which are hits, and which are false."""
+    """Return (detections, thresholds) masks of the hits and of the false positives."""
     masks = 1 << np.arange(len(THRESHOLDS), dtype=np.int32)
     hit, ignored = (bits[:, None] & (masks << start) != 0 for start in (0, IGNORED_SHIFT))
     return hit, ~(hit | ignored)

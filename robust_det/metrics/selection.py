@@ -1,4 +1,4 @@
-"""Which member of a suite each image's result is taken from."""
+"""Chooses, for each image, which attack of a suite its result is taken from."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -20,20 +20,33 @@ class View(NamedTuple):
     matches: Matches
     score: float  # the image score
     failed: bool = False
+    other_draws: Sequence[Matches] = ()
+
+    @classmethod
+    def mean(cls, draws: Sequence["View"]) -> "View":
+        """Join the views of a random model's samples, so that a choice goes by their mean."""
+        first, *others = draws
+        score = sum(each.score for each in draws) / len(draws)
+        return cls(first.matches, score, first.failed, [each.matches for each in others])
+
+    @property
+    def draws(self) -> list[Matches]:
+        return [self.matches, *self.other_draws]
 
 
 Members = Sequence[Sequence[View]]
 
 
-def choose(members: Members, version: int, whole_set: bool = True) -> list[int]:
-    """For each image, a member's position. One that failed on an image is its last choice.
+def choose(members: Members, by_worth: bool = True, whole_set: bool = True) -> list[int]:
+    """Return the index of the member to use for each image. One that failed on an image comes last.
 
-    Version 1 takes the lowest image score, and version 2 the lowest worth at the set's prices.
+    The result with the lowest worth at the set's prices is taken. The stored results of `auto`'s
+    first version go by the lowest image score instead.
     """
     mixtures = [_lowest(members, [[view.score for view in views] for views in members])]
-    for _ in range(_REPRICINGS if version > 1 else 0):  # each choice moves the prices
+    for _ in range(_REPRICINGS if by_worth else 0):  # each choice moves the prices
         prices = Prices.of(_matches(members, mixtures[-1]))
-        worth = [prices.worth([view.matches for view in views]) for views in members]
+        worth = [_mean_worth(prices, views) for views in members]
         mixtures.append(_lowest(members, worth))
     if not whole_set:
         return list(mixtures[-1])
@@ -50,10 +63,16 @@ def choose(members: Members, version: int, whole_set: bool = True) -> list[int]:
 
 
 def _lowest(members: Members, measures: ArrayLike) -> tuple[int, ...]:
-    """`measures` are (members, images). Of equals, the first member is taken."""
+    """Return the member with the lowest of the (members, images) `measures` per image. The first wins a tie."""
     failed = [[view.failed for view in views] for views in members]
     return tuple(np.lexsort(np.array([measures, failed]), axis=0)[0].tolist())
 
 
 def _matches(members: Members, chosen: Sequence[int]) -> list[Matches]:
-    return [members[n][image].matches for image, n in enumerate(chosen)]
+    return [draw for image, n in enumerate(chosen) for draw in members[n][image].draws]
+
+
+def _mean_worth(prices: Prices, views: Sequence[View]) -> np.ndarray:
+    counts = np.array([len(view.draws) for view in views])
+    worth = prices.worth([draw for view in views for draw in view.draws])
+    return np.add.reduceat(worth, counts.cumsum() - counts) / counts

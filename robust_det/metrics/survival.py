@@ -1,4 +1,4 @@
-"""When an image counts as broken, and how many images survive each eps."""
+"""Decides when an image counts as broken, and counts the images that survive each eps."""
 
 import math
 from collections import Counter
@@ -24,7 +24,7 @@ class ImageEps(Struct):
 
 
 class Survival(Struct, kw_only=True):
-    """The median and the curve are of the images that broke or never broke."""
+    """The smallest eps that breaks each image. The median and the curve cover "broken" and "never_broke"."""
 
     success: str  # in words
     threshold: float
@@ -43,17 +43,17 @@ class Survival(Struct, kw_only=True):
 
 
 def must_lose(found: int, share: float) -> int:
-    """How many of the objects that were found on the clean image."""
+    """Return how many of the objects found on the clean image must be lost for it to count as broken."""
     return max(math.ceil(share * found - 1e-9), 1)
 
 
 def is_broken(before: np.ndarray, after: np.ndarray, share: float) -> bool:
-    """From whether each object is found on the clean image and on the attacked one."""
+    """Check whether an image is broken, given which objects are found before and after the attack."""
     return int((before & ~after).sum()) >= must_lose(int(before.sum()), share)
 
 
 def survival(images: Sequence[ImageEps], threshold: float, share: float, most: float) -> Survival:
-    """An image that one eps breaks counts as broken at each larger one, which allows the same."""
+    """Summarise each image's smallest eps. A broken image counts as broken at every larger budget too."""
     at_stake = [each for each in images if each.ending in ("broken", "never_broke")]
     budgets = np.sort([math.inf if each.eps is None else each.eps for each in at_stake])
     steps = range(whole_levels(most) + 1) if at_stake else ()

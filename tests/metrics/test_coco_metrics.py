@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from robust_det import mean_average_precision
 from robust_det.metrics.coco import NAMES, CocoMetrics, id_order
 
 
@@ -60,3 +61,21 @@ def test_a_cap_under_one_is_refused():
 
 def test_numbers_come_before_names():
     assert id_order(["b", 10, "a", 9]) == [3, 1, 2, 0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_mean_average_precision_of_plain_dicts_is_pycocotools(seed):
+    images = coco_oracle.random_images(seed)
+    targets = [
+        {
+            "boxes": np.concatenate([truth.boxes, truth.crowd_boxes]),
+            "labels": np.concatenate([truth.labels, truth.crowd_labels]),
+            "area": np.concatenate([truth.areas, np.ones(len(truth.crowd_boxes))]),
+            "iscrowd": [0] * len(truth) + [1] * len(truth.crowd_boxes),
+        }
+        for _, truth in images
+    ]
+    predictions = [found.as_dict() for found, _ in images]
+    assert mean_average_precision(predictions, targets) == pytest.approx(coco_oracle.figures(images))
+    with pytest.raises(ValueError, match="one for each image"):
+        mean_average_precision(predictions, targets[1:])

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from robust_det.metrics.ap import average_precision
-from robust_det.metrics.interval import interval, leans_high
+from robust_det.metrics.interval import NOTABLE_BIAS, interval
 from robust_det.metrics.matching import Matches
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "interval_coverage.py"))
@@ -68,5 +68,5 @@ def test_the_seed_alone_fixes_the_resamples():
 
 def test_only_few_objects_a_class_lean_high():
     random = np.random.default_rng(0)
-    assert leans_high(interval(Simulator(classes=80).images(100, random), 0))
-    assert not leans_high(interval(Simulator(classes=1).images(100, random), 0))
+    assert interval(Simulator(classes=80).images(100, random), 0).bias >= NOTABLE_BIAS
+    assert interval(Simulator(classes=1).images(100, random), 0).bias < NOTABLE_BIAS

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import coco_oracle
 import numpy as np
 import pytest
 from robust_det.core.instances import Instances, from_xywh
-from robust_det.metrics.matching import IGNORED_SHIFT, count_fates, fates, match, matched
+from robust_det.metrics.matching import IGNORED_SHIFT, match, matched
+from robust_det.metrics.outcomes import changes_at
 
 
 def squares(lefts, labels, scores=None, crowd=None):
@@ -37,28 +40,37 @@ def test_empty_and_nan_boxes_hit_nothing():
         assert match(found, squares([0, 0], [0, 0], crowd=[False, True])).tolist() == [0, 0]
 
 
-def test_fates():
+def changes(after, truth, before=None, threshold=0.5, labels=None):
+    before = replace(truth, scores=np.ones(len(truth))) if before is None else before
+    return changes_at(threshold, before, after, truth, labels=labels)
+
+
+def test_what_became_of_each_object():
     truth = squares([0, 100, 200, 300, 400], [0] * 5, crowd=[0, 0, 0, 0, 1])
-    objects, detections = fates(squares([0, 100, 206, 402, 500], [0, 1, 0, 0, 0], [1] * 5), truth)
+    objects, detections = changes(squares([0, 100, 206, 402, 500], [0, 1, 0, 0, 0], [1] * 5), truth)
     assert list(objects) == ["kept", "mislabelled", "mislocalised", "vanished"]
     assert list(detections) == ["kept", "mislabelled", "mislocalised", "ignored", "fabricated"]
 
 
 def test_a_stray_box_beside_a_kept_object_is_fabricated():
-    objects, detections = fates(squares([0, 6], [0, 0], [1, 1]), squares([0], [0]))
+    objects, detections = changes(squares([0, 6], [0, 0], [1, 1]), squares([0], [0]))
     assert (list(objects), list(detections)) == (["kept"], ["kept", "fabricated"])
 
 
 def test_duplicates_count_as_one_object():
-    truth = squares([0, 100, 200, 300], [0] * 4)
-    before = squares([0, 100, 200, 300], [0] * 4, [0.9] * 4)
-    after = squares([0, 1, 2, 100], [0] * 4, [0.9] * 4)
-    assert +count_fates(before, after, truth) == {"kept": 2, "vanished": 2}
+    truth, after = squares([0, 100, 200, 300], [0] * 4), squares([0, 1, 2, 100], [0] * 4, [0.9] * 4)
+    assert changes(after, truth).counts() == {"kept": 2, "vanished": 2, "other false positive": 2}
 
 
-def test_only_objects_kept_before_and_detections_of_known_classes_count():
+def test_only_objects_found_before_and_detections_of_known_classes_count():
     truth = squares([0, 100], [0, 0])
     before = squares([0, 100], [0, 0], [0.9, 0.4])
     after = squares([0, 100, 500, 600], [0, 0, 0, 7], [0.4, 0.9, 0.9, 0.9])
-    assert +count_fates(before, after, truth) == {"vanished": 1, "fabricated": 2}
-    assert +count_fates(before, after, truth, 0.4, labels=[0]) == {"kept": 2, "fabricated": 1}
+    assert changes(after, truth, before).counts() == {"vanished": 1, "newly found": 1, "fabricated": 2}
+    assert changes(after, truth, before, 0.4, [0]).counts() == {"kept": 2, "fabricated": 1, "unlabelled class": 1}
+
+
+def test_a_false_positive_of_the_clean_image_is_not_fabricated():
+    before, after = squares([0, 500], [0, 0], [1, 1]), squares([0, 501, 502, 700], [0] * 4, [1, 0.9, 0.8, 0.7])
+    kinds = changes(after, squares([0], [0]), before).detections
+    assert list(kinds) == ["kept", "false when clean", "fabricated", "fabricated"]

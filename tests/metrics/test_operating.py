@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from robust_det.core.instances import Instances
-from robust_det.metrics.matching import changes, found_objects, matched
+from robust_det.metrics.matching import matched
 from robust_det.metrics.operating import Counts, mean, share
+from robust_det.metrics.outcomes import changes_at, confident
 
 NAMES = {0: "a", 1: "b"}  # class 2 is the model's alone
 
@@ -17,7 +18,7 @@ def overlap(box, other, in_crowd=False):
 
 
 def count_by_loops(found, truth, threshold, label):
-    """Objects, hits, false alarms, and the objects that some detection is on."""
+    """Objects, hits, false alarms, and the objects that were hit."""
     objects = [tuple(box) for box, own in zip(truth.boxes, truth.labels, strict=True) if own == label]
     crowds = truth.crowd_boxes[truth.crowd_labels == label]
     rows = zip(found.scores, found.boxes.tolist(), found.labels, strict=True)
@@ -29,7 +30,7 @@ def count_by_loops(found, truth, threshold, label):
             free.remove(best)
         elif not any(overlap(box, crowd, in_crowd=True) >= 0.5 for crowd in crowds):
             false += 1
-    seen = {each for each in objects if any(overlap(box, each) >= 0.5 for box in boxes)}
+    seen = set(objects) - set(free)
     return len(objects), len(objects) - len(free), false, seen
 
 
@@ -51,7 +52,7 @@ def scene(random):
 def point_of(scenes, threshold):
     matches = [matched(after, truth) for _, after, truth in scenes]
     changed = [
-        changes(found_objects(before, truth, threshold), after[after.scores >= threshold], truth)
+        changes_at(threshold, before, after, truth).labels(confident(after, threshold), truth)
         for before, after, truth in scenes
     ]
     return Counts(matches, changed, threshold, NAMES).operating_point()

@@ -4,9 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from robust_det.metrics.ap import average_precision
-from robust_det.metrics.interval import interval
+from robust_det.metrics.interval import difference, estimate_ap, estimate_share, interval
 from robust_det.metrics.matching import Matches
-from robust_det.metrics.paired import difference, estimate_ap, estimate_share
 
 
 @pytest.fixture

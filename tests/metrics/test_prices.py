@@ -56,5 +56,5 @@ def test_version_2_chooses_by_the_whole_set_where_version_1_sees_one_image():
     many_faint = View(image(*[(0, 0, False)] * 9, objects=[]), -0.02)
     lost = View(image(), 0)
     members = [[lost, *hits, many_faint], [hits[0], *hits, sure]]
-    assert choose(members, 1, whole_set=False)[::6] == [0, 0]
-    assert choose(members, 2)[::6] == [0, 1]
+    assert choose(members, by_worth=False, whole_set=False)[::6] == [0, 0]
+    assert choose(members)[::6] == [0, 1]

@@ -3,8 +3,9 @@ import json
 import coco_oracle
 import numpy as np
 import pytest
-from robust_det.data import read_coco
-from robust_det.metrics.score_file import score_file
+from robust_det.analysis.score_file import score_file
+from robust_det.data import load_dataset
+from robust_det.report.wording import in_words
 
 CATEGORIES = (1, 2, 5, 9)
 
@@ -14,8 +15,9 @@ def score(tmp_path):
     def run(document, detections, limit=None, **options):
         (tmp_path / "truth.json").write_text(json.dumps(document))
         (tmp_path / "found.json").write_text(json.dumps(detections))
-        dataset = read_coco(tmp_path / "truth.json", with_images=False).head(limit)
-        return score_file(dataset, tmp_path / "found.json", limit is not None, **options)
+        dataset = load_dataset(tmp_path / "truth.json", with_images=False).head(limit)
+        figures, notes = score_file(dataset, tmp_path / "found.json", limit is not None, **options)
+        return figures, [in_words(note) for note in notes if note.kind != "other cap"]
 
     return run
 

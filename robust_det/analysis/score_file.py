@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robust_det.core.instances import Instances, from_xywh
-from robust_det.core.specs import counted
-from robust_det.data.coco import read_bbox
-from robust_det.data.dataset import Dataset, Sample
+from robust_det.core.instances import Instances, from_xywh, ignoring_unverified
+from robust_det.data.annotations import Sample
+from robust_det.data.dataset import Dataset
+from robust_det.data.formats.coco import read_bbox
 from robust_det.data.text import identity, number, read_json, reading
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.coco import CocoMetrics, id_order
 from robust_det.metrics.matching import MAX_DETECTIONS, class_ranks, matched
+from robust_det.runs.notes import Note
 
 _Id = int | str
 _FIELDS = {"image_id", "category_id", "bbox", "score"}
 _NO_CLASS = -1
-_IDS_SHOWN = 5
 _IMAGES_TRIED = 200  # enough to tell a misread file from a weak detector
 _VISIBLE_AP = 0.0005  # half of the last digit printed
 _LARGEST_FRACTION = 1.5  # an unclipped box may pass the image's edge
@@ -33,7 +33,7 @@ class _Image(NamedTuple):
     scores: np.ndarray
 
     def found(self, classes: Mapping[_Id, int], layout: str = "xywh") -> Instances[np.ndarray]:
-        """The detections whose category is among `classes`."""
+        """Return the detections whose category is among `classes`."""
         start, size = self.boxes[:, :2], self.boxes[:, 2:]
         if layout == "xyxy":
             size = size - start
@@ -47,8 +47,8 @@ class _Image(NamedTuple):
 
 def score_file(
     dataset: Dataset, path: Path, limited: bool = False, max_detections: int = MAX_DETECTIONS
-) -> tuple[dict[str, float | None], list[str]]:
-    """COCO's 12 figures, and the sentences that should stand beside them.
+) -> tuple[dict[str, float | None], list[Note]]:
+    """Return COCO's 12 figures for a results file, and the notes that qualify them.
 
     Args:
         dataset: the labels. Its images are not read.
@@ -60,6 +60,7 @@ def score_file(
         raise ValueError(
             f"{dataset.source} has no labels to score against; give its label file as --data"
         )
+    dataset.check_scorable()
     metrics = CocoMetrics(max_detections)
     in_data_order = _read(dataset, path, limited)
     images = [in_data_order[index] for index in id_order([each.id for each in dataset.samples])]
@@ -77,7 +78,9 @@ def score_file(
     if cut and not capped:
         capped = _cut_note(images, classes, cut, max_detections, figures["AP"] or 0.0)
     notes = [
+        *map(Note.text, dataset.caveats),
         capped,
+        cap_in_use(max_detections),
         _coverage_note(in_data_order),
         _unknown_categories_note(images, classes),
         _inverted_boxes_note(images),
@@ -86,17 +89,17 @@ def score_file(
     return figures, [note for note in notes if note]
 
 
-def cap_note(truths: Iterable[Instances[np.ndarray]], max_detections: int) -> str | None:
-    """A sentence if some image holds more objects of one class than detections may count."""
+def cap_note(truths: Iterable[Instances[np.ndarray]], max_detections: int) -> Note | None:
+    """Return a note if an image has more objects of one class than the cap on detections."""
     largest = [np.unique(each.labels, return_counts=True)[1].max(initial=0) for each in truths]
     over = sum(count > max_detections for count in largest)
     if not over:
         return None
-    return (
-        f"In {over} of the {counted(len(largest), 'image')} a class has more objects (up to "
-        f"{max(largest)}) than the {max_detections} detections that count, so even a perfect "
-        f"detector misses some; raise --max-detections to {max(largest)} or more."
-    )
+    return Note("crowded images", count=int(over), most=int(max(largest)), cap=max_detections)
+
+
+def cap_in_use(max_detections: int) -> Note | None:
+    return Note("other cap", cap=max_detections) if max_detections != MAX_DETECTIONS else None
 
 
 def _read(dataset: Dataset, path: Path, limited: bool) -> list[_Image]:
@@ -125,13 +128,17 @@ def _read(dataset: Dataset, path: Path, limited: bool) -> list[_Image]:
     images = []
     for sample in dataset.samples:
         table = np.array(rows[sample.id]).reshape(-1, 5)
-        images.append(_Image(_truth(sample), categories[sample.id], table[:, :4], table[:, 4]))
+        truth = _truth(sample, len(dataset.classes))
+        images.append(_Image(truth, categories[sample.id], table[:, :4], table[:, 4]))
     return images
 
 
-def _truth(sample: Sample) -> Instances[np.ndarray]:
+def _truth(sample: Sample, classes: int) -> Instances[np.ndarray]:
     corners = from_xywh(sample.boxes)
-    return Instances.from_arrays(corners, sample.categories, areas=sample.areas, crowd=sample.crowd)
+    objects = Instances.from_arrays(
+        corners, sample.categories, areas=sample.areas, crowd=sample.crowd
+    )
+    return ignoring_unverified(objects, sample.verified, range(classes))
 
 
 def _refuse_fractions(images: list[_Image], path: Path) -> None:
@@ -146,57 +153,45 @@ def _refuse_fractions(images: list[_Image], path: Path) -> None:
 
 def _cut_note(
     images: list[_Image], classes: Mapping[_Id, int], cut: int, max_detections: int, ap: float
-) -> str | None:
+) -> Note | None:
     most = max(len(image.scores) for image in images)
     uncapped = _ap(images, classes, "xywh", most)
     if abs(uncapped - ap) < _VISIBLE_AP:
         return None
-    return (
-        f"Only the best {max_detections} detections of a class count in an image, which leaves out "
-        f"{cut}; with --max-detections {most} all would count, and AP would be {uncapped:.3f}."
-    )
+    return Note("detections cut", cap=max_detections, cut=cut, most=most, ap=uncapped)
 
 
-def _coverage_note(images: list[_Image]) -> str | None:
-    """For images in the data's own order, which is the one that --limit follows."""
+def _coverage_note(images: list[_Image]) -> Note | None:
+    """Note images that lack detections. `images` must be in the data's order, as for --limit."""
     covered = [index for index, image in enumerate(images) if len(image.scores)]
     missed = sum(len(image.truth) > 0 and not len(image.scores) for image in images)
     if not missed:
         return None
-    note = (
-        f"The detections cover {len(covered)} of the {counted(len(images), 'image')}, and every "
-        "object in the others counts as missed."
-    )
+    counts = {"covered": len(covered), "images": len(images)}
     if covered and covered[-1] + 1 < len(images):
-        first = covered[-1] + 1
-        return f"{note} If only the first {first} were run, score with --limit {first}."
-    return f"{note} If only some were run, score against those alone, with --data or --limit."
+        return Note("first images covered", **counts, first=covered[-1] + 1)
+    return Note("some images covered", **counts)
 
 
-def _unknown_categories_note(images: list[_Image], classes: Mapping[_Id, int]) -> str | None:
+def _unknown_categories_note(images: list[_Image], classes: Mapping[_Id, int]) -> Note | None:
     unknown = [each for image in images for each in image.categories if each not in classes]
     if not unknown:
         return None
-    ids = list(dict.fromkeys(unknown))
-    shown = ", ".join(repr(each) for each in ids[:_IDS_SHOWN])
-    more = f" and {len(ids) - _IDS_SHOWN} more" if len(ids) > _IDS_SHOWN else ""
-    return (
-        f"Detections of categories that the data lacks are left out: {len(unknown)}, "
-        f"with category_id {shown}{more}."
-    )
+    ids = list(map(repr, dict.fromkeys(unknown)))
+    return Note("unknown categories", count=len(unknown), ids=ids)
 
 
-def _inverted_boxes_note(images: list[_Image]) -> str | None:
+def _inverted_boxes_note(images: list[_Image]) -> Note | None:
     inverted = sum(int((image.boxes[:, 2:] < 0).any(1).sum()) for image in images)
     if not inverted:
         return None
-    return f"Detections with a negative width or height can hit nothing; the file has {inverted}."
+    return Note("inverted boxes", count=inverted)
 
 
 def _misreading_note(
     images: list[_Image], classes: Mapping[_Id, int], max_detections: int
-) -> str | None:
-    """Names the usual mistake in writing such a file whose mending would raise AP most, if far."""
+) -> Note | None:
+    """Name the common format mistake whose fix would raise AP most, if it would raise it by much."""
     tried = [image for image in images if len(image.scores)][:_IMAGES_TRIED]
     as_written = _ap(tried, classes, "xywh", max_detections)
     readings = {
@@ -206,31 +201,23 @@ def _misreading_note(
     mistake = max(readings, key=readings.__getitem__)
     if readings[mistake] < 1.25 * as_written + 0.01:
         return None
-    return (
-        f"{mistake}: read so, AP on {len(tried)} of the images is {readings[mistake]:.3f} and not "
-        f"{as_written:.3f}. The figures are of the file as written."
+    return Note(
+        "misread", mistake=mistake, images=len(tried), ap=readings[mistake], written=as_written
     )
 
 
-def _other_readings(classes: Mapping[_Id, int]) -> Iterator[tuple[str, Mapping[_Id, int], str]]:
-    not_coco = "where COCO has x, y, width, height"
-    yield f"The boxes look like x1, y1, x2, y2 (xyxy), {not_coco}", classes, "xyxy"
-    yield f"The boxes look like a centre and a size (cxcywh), {not_coco}", classes, "cxcywh"
-
+def _other_readings(classes: Mapping[_Id, int]) -> Iterator[tuple[Note, Mapping[_Id, int], str]]:
+    yield Note("boxes xyxy"), classes, "xyxy"
+    yield Note("boxes cxcywh"), classes, "cxcywh"
     numbered = {key: label for key, label in classes.items() if isinstance(key, int)}
     for shift, side in ((-1, "low"), (1, "high")):
         shifted: dict[_Id, int] = {key + shift: label for key, label in numbered.items()}
-        yield f"The category ids look off by one, too {side}", shifted, "xywh"
-
+        yield Note("ids shifted", side=side), shifted, "xywh"
     # COCO's 80 classes have ids up to 90, and many models number them without the gaps.
     in_order = [numbered[key] for key in sorted(numbered)]
     for first in (0, 1):
         places: dict[_Id, int] = dict(enumerate(in_order, first))
-        yield (
-            f"The category ids look like places in the list of classes, from {first}",
-            places,
-            "xywh",
-        )
+        yield Note("ids are positions", first=first), places, "xywh"
 
 
 def _ap(images: list[_Image], classes: Mapping[_Id, int], layout: str, cap: int) -> float:
