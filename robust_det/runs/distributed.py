@@ -16,7 +16,7 @@ _PATIENCE = timedelta(days=7)  # a worker that is done waits for the slowest
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Python objects travel over gloo, also between GPUs."""
+    """The workers of one run. Python objects travel over gloo, even between GPUs."""
 
     rank: int = 0
     size: int = 1
@@ -27,7 +27,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def broadcast(self, compute: Callable[[], T]) -> T:
-        """Once all are here, run `compute` on the main process, and share its result or refusal."""
+        """Wait for all workers, run `compute` on the main one, and share its result or its error."""
         if self.size == 1:
             return compute()
         distributed.barrier(self.gloo)
@@ -43,14 +43,14 @@ class ProcessGroup:
         return message[0]
 
     def gather(self, mine: T) -> list[T]:
-        """Every worker's value, by rank."""
+        """Return every worker's value, in order of rank."""
         values = [mine] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, mine, self.gloo)
         return values
 
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """Set each, in place, to its mean over the workers."""
+        """Set each tensor, in place, to its mean over the workers."""
         if self.size > 1 and tensors:
             joined = nn.utils.parameters_to_vector(tensors).cpu()
             distributed.all_reduce(joined, group=self.gloo)
@@ -59,7 +59,7 @@ class ProcessGroup:
                 tensor.copy_(mean.view_as(tensor))
 
     def parallel(self, module: nn.Module, device: torch.device) -> nn.Module:
-        """The module, with its gradients averaged over the workers. Between GPUs that takes NCCL."""
+        """Wrap a module so that its gradients are averaged over the workers, by NCCL between GPUs."""
         if self.size == 1:
             return module
         peers: object = self.gloo

@@ -7,17 +7,23 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
 from robust_det.core.files import write_json, write_text
+from robust_det.core.privacy import public_description
 from robust_det.core.specs import format_eps
 from robust_det.data.text import read_json
-from robust_det.runs import format1
+from robust_det.runs.migration import DESCRIBED, migrate, migrate_summary, read_note
+from robust_det.runs.notes import Note
 from robust_det.runs.results import Summary
-from robust_det.runs.schema import CLEAN, FORMAT, Job, Manifest, Truth, validated
+from robust_det.runs.schema import CLEAN, FORMAT, Job, Manifest, validated
+from robust_det.runs.truth import Truth
+
+PLAN_COPY = "plan.used.toml"  # which marks a folder as a plan's
 
 
 def json_digest(value: object) -> str:
@@ -35,7 +41,7 @@ def _read_ours(path: Path) -> dict:
 
 
 class RunFolder:
-    """Files are sealed with a hash, by which an edit shows. It is no defense against forgery."""
+    """A run's folder. Its files are sealed with a hash, which reveals edits but not forgery."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,10 +55,16 @@ class RunFolder:
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")
         stored = _read_ours(self.path / "run.json")
         seal = stored.pop("seal", None)
-        manifest = validated(stored, Manifest, self.path / "run.json")
+        manifest = validated(stored, Manifest, self.path / "run.json", read_note)
         if seal != json_digest(stored) and (seal or manifest.format > 1):
             raise _edited(self.path / "run.json")
-        return format1.migrate(manifest) if manifest.format == 1 else manifest
+        return migrate(manifest)
+
+    def was_attacked_as_black_box(self) -> bool:
+        if not self.started:
+            return False
+        manifest = self.manifest()
+        return bool(manifest.attacks) and manifest.is_black_box
 
     def truth(self) -> Truth:
         stored = read_json(self.path / "truth.json")
@@ -62,13 +74,13 @@ class RunFolder:
         return truth
 
     def save(self, manifest: Manifest) -> None:
-        contents = msgspec.to_builtins(manifest)
+        contents = msgspec.to_builtins(manifest, enc_hook=Note.stored)
         write_json(self.path / "run.json", contents | {"seal": json_digest(contents)}, indent=1)
 
     def summary(self) -> Summary:
         manifest, path = self.manifest(), self.path / "results.json"
         stored = _read_ours(path)
-        summary = validated(stored, Summary, path)
+        summary = read_summary(stored, path)
         if (seal := self.path / "results.seal").exists():
             intact = seal.read_bytes().strip() == _summary_seal(manifest, stored).encode()
         else:
@@ -80,15 +92,14 @@ class RunFolder:
             )
         return summary
 
-    def save_summary(self, summary: Summary) -> None:
-        """Its seal lies beside it, so that results.json holds the results and nothing else."""
-        contents = msgspec.to_builtins(summary)
+    def save_summary(self, contents: Mapping[str, object]) -> None:
+        """Write results.json. Its seal is a separate file, so that it holds only the results."""
         write_json(self.path / "results.json", contents, indent=1)
         write_text(self.path / "results.seal", _summary_seal(self.manifest(), contents) + "\n")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so a killed run leaves none behind."""
+        """Lock the folder. The system drops the lock when its holder dies, so none is left stale."""
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file; give a folder as --out")
         self.path.mkdir(parents=True, exist_ok=True)
@@ -105,7 +116,7 @@ class RunFolder:
             lock.release()
 
     def check_unused(self) -> None:
-        """A scheduler's logs may be there before the run is."""
+        """Refuse a folder that holds other files. Hidden files and a scheduler's logs are allowed."""
         for entry in self.path.iterdir():
             if not entry.name.startswith(".") and entry.suffix not in (".log", ".out", ".err"):
                 raise ValueError(
@@ -113,7 +124,7 @@ class RunFolder:
                 )
 
     def own(self, name: str) -> Path:
-        """A subfolder that may be written to, which a link to elsewhere is not."""
+        """Return a subfolder to write to, refusing one that is a link out of the run folder."""
         if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
             raise ValueError(f"{self.path / name} is a link out of the run folder; remove the link")
         return self.path / name
@@ -124,19 +135,34 @@ class RunFolder:
     def preview_path(self, key: str, image: int) -> Path:
         return self.own("previews") / f"{key}-{image}.png"
 
+    def clean_picture_path(self, image: int) -> Path:
+        return self.own("previews") / f"clean-{image}.jpg"
 
-def with_jobs(known: Sequence[Job], wanted: Sequence[Job]) -> list[Job]:
-    """The known jobs, and then the wanted ones that are new, each with a key and an id."""
+    @property
+    def sources_path(self) -> Path:
+        """The file that lists where each image lies, relative to this folder."""
+        return self.own("previews") / "sources.json"
+
+
+def read_summary(stored: Mapping[str, Any], path: Path | str) -> Summary:
+    """Convert the contents of results.json. Its `note_kinds` hold the note behind each sentence."""
+    kinds = stored.get("note_kinds", {})
+    summary = validated(stored, Summary, path, lambda text: read_note(kinds.get(text, text)))
+    return migrate_summary(summary)
+
+
+def with_jobs(known: Sequence[Job], wanted: Sequence[Job], norm: str) -> list[Job]:
+    """Return the known jobs, followed by the new wanted ones, each given a key and an id."""
     jobs = list(known)
     several_eps = len({job.eps for job in wanted} - {None}) > 1
     for job in wanted:
         if all(job.work != each.work for each in jobs):
-            jobs.append(replace(job, key=_new_key(job, jobs, several_eps), id=new_id()))
+            jobs.append(replace(job, key=_new_key(job, jobs, several_eps, norm), id=new_id()))
     return jobs
 
 
 def file_name(name: str) -> str:
-    """A user's name as one part of a path, on any system."""
+    """Turn a user's name into a file name that is valid on any system."""
     plain = re.sub(r"[^\w+=@.-]+", "_", name).strip("._") or "_"
     return plain if len(plain) <= 60 else f"{plain[:50]}-{json_digest(name)[:8]}"
 
@@ -152,7 +178,12 @@ def check_settings(
     free: Collection[str] = (),
 ) -> None:
     old, new = json.loads(json.dumps([stored, wanted]))
-    changed = [name for name in old | new if old.get(name) != new.get(name) and name not in free]
+    changed = [
+        name
+        for name in old | new
+        if name not in free
+        and _as_described(name, old.get(name)) != _as_described(name, new.get(name))
+    ]
     if changed:
         listed = "".join(
             f"\n  {name}: was {old.get(name)}, now {new.get(name)}" for name in changed
@@ -163,26 +194,37 @@ def check_settings(
         )
 
 
+def _as_described(name: str, value: object) -> object:
+    """Bring a setting to one form, since formats 1 and 2 spelled out what an object held."""
+    if isinstance(value, dict):
+        return {key: _as_described(key, each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_as_described(name, each) for each in value]
+    return public_description(value) if name in DESCRIBED and isinstance(value, str) else value
+
+
 def _summary_seal(manifest: Manifest, summary: object) -> str:
     return json_digest([manifest.id, len(manifest.launches), summary])
 
 
 def _edited(path: Path) -> ValueError:
     return ValueError(
-        f"{path} has been edited, or is from another run, so the records no longer vouch for it. "
+        f"{path} has been edited, or is from another run, so it no longer matches the records. "
         "Restore it, or use a new --out."
     )
 
 
-def _new_key(job: Job, known: list[Job], several_eps: bool) -> str:
-    """The attack's name, with its eps and then a number where the name is not enough."""
+def _new_key(job: Job, known: list[Job], several_eps: bool, norm: str) -> str:
+    """Return a unique key: the attack's name, plus its eps and then a number if needed."""
     taken = {CLEAN, *(each.key.lower() for each in known)}
-    name = re.sub(r"[^\w-]", "_", job.name.rpartition(":")[2])[:60].lstrip("-") or "attack"
-    key = "auto-" * job.member + name + "-unaware" * job.unaware
-    if job.traits.corruption and isinstance(severity := job.options.get("severity"), int):
-        key += f"-{severity}"
+    names = [Job(job.parent).name, job.name] if job.member else [job.name]
+    parts = [
+        re.sub(r"[^\w-]", "_", name.rpartition(":")[2])[:60].lstrip("-") or "attack"
+        for name in names
+    ]
+    key = "-".join(map(str, filter(None, [*parts, job.unaware and "unaware", job.severity])))
     at_other_eps = any(each.key == key and each.eps != job.eps for each in known)
     if job.eps is not None and (several_eps or at_other_eps):
-        key += "-eps" + format_eps(job.eps).replace("/", "_")
+        key += "-eps" + format_eps(job.eps, norm).replace("/", "_")
     numbered = (f"{key}-{number}" for number in range(2, len(taken) + 3))
     return next(each for each in (key, *numbered) if each.lower() not in taken)

@@ -18,7 +18,7 @@ from robust_det.core.files import sha256
 from robust_det.metrics.matching import Matches
 from robust_det.metrics.selection import View
 from robust_det.runs.folder import RunFolder, new_id
-from robust_det.runs.schema import CLEAN, Answer, Job, Manifest, Record
+from robust_det.runs.schema import CLEAN, Job, Manifest, Record, Scored
 
 _SEAL = re.compile(rb',"seal":"([0-9a-f]{16})"\}')
 _SEAL_LENGTH = len(b',"seal":""}') + 16
@@ -38,7 +38,7 @@ class _Head(msgspec.Struct):
     error: str | None = None
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     path: Path
     offset: int
     score: float
@@ -46,21 +46,26 @@ class Place(NamedTuple):
     digest: bytes  # of what later rounds read
 
 
-def as_matches(answer: Answer, objects: np.ndarray) -> Matches:
-    labels, bits = np.array(answer.labels, np.int32), np.array(answer.matches, np.int32)
-    return Matches(labels, np.array(answer.scores, np.float64), bits, objects)
+def as_matches(scored: Scored, objects: np.ndarray) -> Matches:
+    labels, bits = np.array(scored.labels, np.int32), np.array(scored.matches, np.int32)
+    return Matches(labels, np.array(scored.scores, np.float64), bits, objects)
 
 
 def attackers_view(record: Record, scored: Matches) -> View:
-    """The matches as `scored`, unless the attacker saw others."""
-    view, failed = record.view, record.error is not None
-    if view is None:
-        return View(scored, record.score, failed)
-    return View(as_matches(view, np.array(view.objects, np.int64)), view.score, failed)
+    """Return the matches as the attacker saw them in each draw, which may be as they were `scored`."""
+
+    def one_draw(draw: Record) -> View:
+        view, failed = draw.view, draw.error is not None
+        if view is not None:
+            return View(as_matches(view, np.array(view.objects, np.int64)), view.score, failed)
+        matches = scored if draw is record else as_matches(draw, scored.objects)
+        return View(matches, draw.score, failed)
+
+    return View.mean([one_draw(draw) for draw in (record, *record.draws)])
 
 
 class Records:
-    """`rejected` names the lines that are damaged or belong to another run, which count as missing."""
+    """An index of a run's records. Damaged or foreign lines count as missing, and are `rejected`."""
 
     def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
         self._folder = folder.path / "records"
@@ -68,7 +73,7 @@ class Records:
         self._ids = {CLEAN: manifest.id}
         for job in manifest.attacks:
             self._ids |= {job.round_key(index): job.id for index in range(job.traits.rounds)}
-        self._places: dict[tuple[str, str], dict[int, Place]] = defaultdict(dict)
+        self._places: dict[tuple[str, str], dict[int, Location]] = defaultdict(dict)
         self._read_up_to: dict[Path, tuple[int, int]] = defaultdict(lambda: (0, 0))
         self.rejected: list[str] = []
 
@@ -79,7 +84,7 @@ class Records:
             offset, number = self._read_up_to[path]
             with path.open("rb") as file:
                 file.seek(offset)
-                # A last line without its end was torn by a kill or a full disk.
+                # A last line without a newline was cut short by a kill or a full disk.
                 while (line := file.readline()).endswith(b"\n"):
                     number += 1
                     if problem := line.strip() and self._add(line.strip(), path, offset, is_old):
@@ -88,32 +93,32 @@ class Records:
             self._read_up_to[path] = offset, number
         return self
 
-    def places(self, key: str, basis: str = "") -> dict[int, Place]:
+    def places(self, key: str, basis: str = "") -> dict[int, Location]:
         return self._places[key, basis]
 
-    def rounds(self, job: Job) -> Iterator[tuple[str, dict[int, Place]]]:
-        """Each round's basis and records. Those made from other earlier rounds are stale."""
+    def rounds(self, job: Job) -> Iterator[tuple[str, dict[int, Location]]]:
+        """Yield each round's basis and records, skipping those built on outdated earlier rounds."""
         basis = ""
         for index in range(job.traits.rounds):
-            places = self.places(job.round_key(index), basis)
-            yield basis, places
-            digests = b"".join(places[image].digest for image in sorted(places))
+            locations = self.places(job.round_key(index), basis)
+            yield basis, locations
+            digests = b"".join(locations[image].digest for image in sorted(locations))
             basis = hashlib.sha256(basis.encode() + digests).hexdigest()[:16]
 
-    def read(self, place: Place) -> Record:
-        (record,) = self.read_each([place])
+    def read(self, location: Location) -> Record:
+        (record,) = self.read_each([location])
         return record
 
-    def read_each(self, places: Iterable[Place]) -> Iterator[Record]:
-        for path, in_one_file in groupby(places, attrgetter("path")):
+    def read_each(self, locations: Iterable[Location]) -> Iterator[Record]:
+        for path, in_one_file in groupby(locations, attrgetter("path")):
             with path.open("rb") as file:
-                for place in in_one_file:
-                    file.seek(place.offset)
+                for location in in_one_file:
+                    file.seek(location.offset)
                     yield _DECODER.decode(file.readline())
 
     @contextmanager
     def appending(self) -> Iterator[Callable[[Record], None]]:
-        """Each worker has a new file, so nothing is ever written after a torn line."""
+        """Yield a function that appends a record, to a new file so that none follows a torn line."""
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"{len(self._manifest.launches):04d}-{new_id()}.jsonl"
         with path.open("xb") as file:
@@ -133,7 +138,7 @@ class Records:
         return hashlib.sha256(secret + body).hexdigest()[:16].encode()
 
     def _age(self, path: Path) -> tuple[bool, float, str]:
-        """Today's files start with their launch's number."""
+        """Return a key that sorts files oldest first. Current names start with the launch's number."""
         is_numbered = re.match(r"\d{4,}-", path.name) is not None
         return is_numbered, 0 if is_numbered else path.stat().st_mtime, path.name
 
@@ -154,22 +159,22 @@ class Records:
         if record and (seal or not is_old or not self._is_plausible(record)):
             return "has been edited, or is from another run"
         digest = hashlib.sha256(b"".join([head.scores, head.matches, head.view])).digest()[:8]
-        place = Place(path, offset, head.score, head.error is not None, digest)
-        places = self.places(head.attack, head.basis)
-        earlier = places.get(head.image)
+        location = Location(path, offset, head.score, head.error is not None, digest)
+        locations = self.places(head.attack, head.basis)
+        earlier = locations.get(head.image)
         if earlier and not earlier.failed:
-            if place.failed:
+            if location.failed:
                 return None
             if record and earlier.digest != digest:  # no seal tells which of them is this run's
                 raise ValueError(
                     f"{path} and {earlier.path} disagree on image {head.image} under "
                     f"{head.attack}; remove the one that is from another run"
                 )
-        places[head.image] = place
+        locations[head.image] = location
         return None
 
     def _is_plausible(self, record: Record) -> bool:
-        """All that can be checked without a seal."""
+        """Check a record as far as is possible without a seal."""
         settings = self._manifest.settings
         eps = next((job.eps for job in self._manifest.attacks if job.key == record.attack), None)
         size = (record.linf if settings.norm == "inf" else record.l2) or 0

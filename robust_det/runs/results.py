@@ -1,14 +1,18 @@
 """What results.json holds. Figures are fractions."""
 
-from msgspec import UNSET, Struct, UnsetType
+from collections.abc import Iterable
+
+from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import replace
 
 from robust_det.core import defaults
 from robust_det.core.specs import format_eps
-from robust_det.core.traits import Traits
+from robust_det.core.traits import JobKind, Traits
 from robust_det.metrics.operating import OperatingPoint
 from robust_det.metrics.survival import Survival
 from robust_det.runs.gates import Verdict
-from robust_det.runs.schema import DataFacts, Key, Settings
+from robust_det.runs.notes import Note
+from robust_det.runs.schema import CLEAN, Adaptation, DataFacts, Key, Settings
 
 Metrics = dict[str, float | None]
 
@@ -19,7 +23,7 @@ class Failure(Struct):
 
 
 class Figures(Struct, kw_only=True):
-    """Of the clean pass or of an attack."""
+    """The figures that the clean pass and every attack have in common."""
 
     interval: list[float] | None
     per_class: dict[str, float]
@@ -28,70 +32,136 @@ class Figures(Struct, kw_only=True):
     detections: str
     operating_point: OperatingPoint | None = None  # None only in a results.json of format 1
     bias: float | None = None  # about how far AP on this sample lies above the population's
-    faults: list[str] = []  # why the figure shows nothing; each fails a gate
-    notes: list[str] = []  # what else qualifies it
+    errors: dict[str, float] | None = None  # the AP50 that each of TIDE's error types costs
+    ap_by_iou: list[float] = []  # at the IoU thresholds 0.5, 0.55, ... 0.95
+    ap_by_draw: list[float] = []  # where the model or a defense is random
+    faults: list[Note] = []  # why the figure shows nothing; each fails a gate
+    notes: list[Note] = []  # what else qualifies it
 
 
 class CleanDetails(Figures, kw_only=True):
     repeatable: bool
+    located: float | None = None  # the share of objects with a detection of any class on them
+    truth_sha256: str | None = None  # of the ground truth, where that is the model's own detections
 
 
-class Entry(Figures, kw_only=True):
-    """One attack at one budget."""
+class HiddenShare(Struct):
+    """The hidden share of the objects whose patch's size or viewing angle lies in a range."""
+
+    low: float
+    high: float
+    objects: int
+    hidden: float | None
+    interval: list[float] | None
+
+
+class PatchFigures(Struct):
+    """The figures that patch papers report, at the run's threshold and for patched objects."""
+
+    AP50: float | None  # of the detections from the threshold up, for those objects' classes
+    objects: int  # how many are found on the clean image
+    hidden: float | None  # the share of them with no detection left on them
+    interval: list[float] | None  # of that share
+    by_size: list[HiddenShare]  # the patch's side, as a share of the image's longer side
+    by_angle: list[HiddenShare]  # in degrees; empty unless a camera was simulated
+
+
+class Row(Figures, kw_only=True):
+    """The result of one attack at one budget, of one corruption, or of the clean pass."""
 
     name: str
     spec: str
     key: Key
-    norm: str | None
-    eps: float | None
-    unaware: bool
+    norm: str | None = None
+    eps: float | None = None
+    unaware: bool = False
     metrics: Metrics
-    retained: float | None
-    ap_by_step: list[float] | None
-    objective_by_step: list[float] | None
-    gradients: int
-    nan_gradients: int
-    zero_gradients: int
-    queries: int
-    strayed: int
-    seconds: float
-    norms: dict[str, dict[str, float]]
-    worst: list[int]
+    retained: float | None = None
+    ap_by_step: list[float] | None = None
+    objective_by_step: list[float] | None = None
+    gradients: int = 0
+    nan_gradients: int = 0
+    zero_gradients: int = 0
+    queries: int = 0
+    over_budget: int = field(default=0, name="strayed")
+    seconds: float = 0
+    norms: dict[str, dict[str, float]] = {}
+    worst: list[int] = []
     traits: Traits = Traits()
+    objective: str | None = None  # the run's, where the attack took it
     unchanged: int = 0  # images of which no pixel changed
     masked: bool | None = None
-    members: list["Entry"] | UnsetType = UNSET
-    suite_version: str | UnsetType = UNSET
+    members: list["Row"] | UnsetType = UNSET
+    chosen_members: list[Key] | UnsetType = UNSET  # for each image, in the data's order
+    suite_version: str | UnsetType | None = UNSET
     chosen: int | UnsetType = UNSET
     severity: int | UnsetType = UNSET  # of a corruption
     min_eps: Survival | UnsetType = UNSET
+    patch: PatchFigures | UnsetType = UNSET
 
     @property
     def ap(self) -> float:
         return self.metrics["AP"] or 0.0
 
     @property
+    def kind(self) -> JobKind:
+        return self.traits.kind
+
+    @property
+    def budget(self) -> str:
+        return format_eps(self.eps, self.norm)
+
+    @property
+    def label(self) -> str:
+        """The attack's name in a table that has a column for eps."""
+        parts = [
+            self.spec,
+            self.objective and f"on {self.objective}",
+            self.suite_version and f"(suite {self.suite_version})",
+            self.unaware and "(defense-unaware)",
+        ]
+        return " ".join(str(part) for part in parts if part)
+
+    @property
     def title(self) -> str:
-        budget = f" at {format_eps(self.eps, self.norm)}" if self.eps else ""
-        return self.spec + " (defense-unaware)" * self.unaware + budget
+        return f"{self.label} at {self.budget}" if self.eps else self.label
+
+    def figure(
+        self, metric: str, class_name: str | None = None
+    ) -> tuple[float | None, list[float] | None]:
+        """Return any figure by its name, with its 95% interval where it has one."""
+        if metric == "retained":
+            return self.retained, None
+        if metric in self.metrics:
+            if class_name:
+                return self.per_class.get(class_name), None
+            return self.metrics[metric], self.interval if metric == "AP" else None
+        point = self.operating_point
+        rates = point.per_class.get(class_name) if point and class_name else point
+        return rates.figure(metric) if rates else (None, None)
+
+
+def strongest(rows: Iterable[Row]) -> Row | None:
+    """Return the row with the lowest AP. Rows with failed images, whose AP is too low, come last."""
+    return min(rows, key=lambda row: (bool(row.failed), row.ap), default=None)
 
 
 class Means(Struct, kw_only=True):
     mPC: float | None  # the mean AP of COCO-C's 75 rows; None for a part of them
-    rPC: float | None  # that over the clean AP
+    rPC: float | None  # mPC divided by the clean AP
 
 
 class Corruptions(Means, kw_only=True):
     interval: list[float] | None = None  # of mPC
     per_class: dict[str, Means] = {}
-    faults: list[str]
-    rows: list[Entry]
+    faults: list[Note]
+    rows: list[Row]
 
 
 class Check(Struct):
     name: str
     passed: bool | None  # None where the run lacks what it needs
-    message: str
+    message: Note
 
 
 class Summary(Struct, kw_only=True):
@@ -100,11 +170,11 @@ class Summary(Struct, kw_only=True):
     boxes: int
     clean: Metrics
     clean_details: CleanDetails
-    attacks: list[Entry]
+    attacks: list[Row]
     unfinished: list[str]
     settings: Settings
     data: DataFacts
-    notes: list[str] = []  # what qualifies every figure
+    notes: list[Note] = []  # what qualifies every figure
     commands: list[str]
     started: str
     device: str
@@ -117,9 +187,65 @@ class Summary(Struct, kw_only=True):
     checks: list[Check]
     threshold: float = defaults.THRESHOLD
     gates: list[Verdict] = []
+    adaptation: Adaptation = field(default_factory=Adaptation)
     corruptions: Corruptions | UnsetType = UNSET
 
     @property
-    def entries(self) -> list[Entry]:
-        """The attacks, and then the corruptions."""
-        return [*self.attacks, *(self.corruptions.rows if self.corruptions else ())]
+    def clean_row(self) -> Row:
+        figures = {name: getattr(self.clean_details, name) for name in Figures.__struct_fields__}
+        return Row(**figures, name=CLEAN, spec=CLEAN, key=CLEAN, metrics=self.clean)
+
+    @property
+    def corruption_rows(self) -> list[Row]:
+        return self.corruptions.rows if self.corruptions else []
+
+    @property
+    def rows(self) -> list[Row]:
+        """The clean pass, the attacks and the corruptions."""
+        return [self.clean_row, *self.attacks, *self.corruption_rows]
+
+    @property
+    def ap_attacks(self) -> list[Row]:
+        """The attacks whose AP is meaningful, which excludes min-eps since it has no single budget."""
+        return [row for row in self.attacks if row.kind == "attack"]
+
+    @property
+    def searches(self) -> list[tuple[Row, Survival]]:
+        """The rows of min-eps, each with its figures."""
+        return [(row, row.min_eps) for row in self.attacks if row.min_eps]
+
+    @property
+    def single_attacks(self) -> list[Row]:
+        """Every attack, with a suite's members in its place."""
+        return [each for row in self.attacks for each in row.members or [row]]
+
+    @property
+    def worst_attacks(self) -> list[Row]:
+        """The strongest attack at each eps, from the smallest eps up."""
+        budgets = sorted({row.eps for row in self.attacks if row.eps})
+        worst = (strongest(row for row in self.attacks if row.eps == eps) for eps in budgets)
+        return list(filter(None, worst))
+
+    @property
+    def unbudgeted_attacks(self) -> list[Row]:
+        """The attacks without an eps, such as a patch."""
+        return [row for row in self.ap_attacks if not row.eps]
+
+    def random_control(self, row: Row) -> Row | None:
+        """Return the row of the noise that took the place of this row's patch."""
+        pasted = row.traits.patch
+        noise = pasted and pasted.origin != "noise" and replace(pasted, origin="noise")
+        twins = [each for each in self.attacks if noise and each.traits.patch == noise]
+        own_options = row.spec.partition(":")[2]
+        return min(twins, key=lambda each: each.spec.partition(":")[2] != own_options, default=None)
+
+    @property
+    def headline_rows(self) -> list[Row]:
+        """The worst attack at each eps, the attacks without one, and the worst corruption."""
+        worst_corruption = filter(None, [strongest(self.corruption_rows)])
+        return [*self.worst_attacks, *self.unbudgeted_attacks, *worst_corruption]
+
+    @property
+    def is_black_box(self) -> bool:
+        """Whether the attacker had neither the model's gradients nor a source model."""
+        return self.settings.source is None and any(note.kind == "black box" for note in self.notes)

@@ -1,38 +1,52 @@
 """What a run folder's files hold. docs/run-folder.md describes each field."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct, field
 
 from robust_det.core import defaults
-from robust_det.core.instances import Instances, from_xywh, to_xywh
-from robust_det.core.options import Count, Natural, Positive, Share
+from robust_det.core.instances import Instances, from_xywh
+from robust_det.core.options import Count, Positive, Share
+from robust_det.core.privacy import public_error
+from robust_det.core.settings import AttackSettings
 from robust_det.core.specs import Spec
-from robust_det.core.traits import Traits
+from robust_det.core.traits import JobKind, Traits
 from robust_det.runs.gates import Gate
+from robust_det.runs.notes import Note
+from robust_det.runs.truth import Box, Objects, check_lengths
 
 T = TypeVar("T")
-FORMAT = 2
+FORMAT = 3
 CLEAN = "clean"
+Whole = Annotated[int, Meta(ge=0)]
 
-# Both become paths, so neither may hold a separator or start with a dot.
+# It becomes a path, so it may not hold a separator or start with a dot.
 Key = Annotated[str, Meta(pattern=r"^\w[\w.+-]*\Z")]
-PngName = Annotated[str, Meta(pattern=r"^[^./\\:][^/\\:]*\.png\Z")]
-Box = tuple[float, float, float, float]  # x, y, width, height
 
 
-def validated(stored: object, kind: type[T], path: Path | str) -> T:
+def validated(
+    stored: object, kind: type[T], path: Path | str, read_note: Callable[[Any], Note] = Note.load
+) -> T:
+    """Convert stored JSON data to its type, or refuse the file."""
     try:
-        return msgspec.convert(stored, kind)
+        return msgspec.convert(stored, kind, dec_hook=lambda _, note: read_note(note))
     except msgspec.ValidationError as error:
         raise ValueError(
             f"{path} is damaged, or is not robust_det's: {error}. Restore it, or use a new --out."
         ) from None
+
+
+class Target(Struct, frozen=True):
+    """The class that a targeted attack turns objects into, and the class it attacks (default: all)."""
+
+    label: int
+    source: int | None = None
 
 
 class Job(Struct, frozen=True, forbid_unknown_fields=True):
@@ -47,6 +61,8 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     traits: Traits = Traits()
     suite: bool = False
     uses: tuple[str, ...] = ()  # the run's options that have an effect on it
+    target: Target | None = None
+    parent: str = ""  # a member's suite, by its spec
     id: str = ""  # what its records are sealed with
 
     @property
@@ -59,12 +75,23 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def work(self) -> object:
-        """Equal for jobs that differ only in how they were written."""
+        """A value that is equal for jobs that differ only in how they were written."""
         spec = self._parsed
         held_apart = {"eps": self.eps, "version": self.digest}
         options = {name: value for name, value in spec.options.items() if not held_apart.get(name)}
         eps = self.eps and round(self.eps, 9)
-        return spec.name, options, eps, self.unaware, self.member, self.digest
+        suite = self.parent and Job(self.parent, self.eps, digest=self.digest).work
+        return spec.name, options, eps, self.unaware, self.digest, suite
+
+    @property
+    def kind(self) -> JobKind:
+        return self.traits.kind
+
+    @property
+    def severity(self) -> int | None:
+        """The severity of a corruption."""
+        severity = self.options.get("severity")
+        return severity if self.kind == "corruption" and isinstance(severity, int) else None
 
     def round_key(self, index: int) -> str:
         return self.key if index == self.traits.rounds - 1 else f"{self.key}+round{index + 1}"
@@ -94,21 +121,10 @@ class ModelSettings(Struct, kw_only=True):
 
 
 class DataSettings(Struct, kw_only=True):
-    images: Count
+    images: Annotated[int, Meta(ge=1)]
     data_objects_sha256: str
     data_names_and_classes_sha256: str
     data_pixels_sha256: str
-
-
-class AttackSettings(Struct, kw_only=True):
-    """What every attack of a run shares."""
-
-    steps: Count = defaults.STEPS
-    norm: Literal["inf", "2"] = "inf"
-    threat: Literal["stored", "resized"] = "stored"
-    mask: Literal["objects"] | None = None
-    every_step: bool = False
-    max_detections: Annotated[int, Meta(ge=10)] = defaults.MAX_DETECTIONS
 
 
 IDLE_DEFAULTS = {
@@ -125,15 +141,16 @@ IDLE_DEFAULTS = {
 
 if TYPE_CHECKING:
 
-    class Settings(ModelSettings, DataSettings, AttackSettings, kw_only=True):
+    class Settings(ModelSettings, DataSettings, AttackSettings, kw_only=True):  # type: ignore[misc]
         source: ModelSettings | None
 
 else:  # a Struct cannot have several bases with fields
     _FIELDS = [
         (each.name, each.type, each.default)
-        for part in (ModelSettings, DataSettings, AttackSettings)
+        for part in (ModelSettings, DataSettings)
         for each in msgspec.structs.fields(part)
     ]
+    _FIELDS += [(each.name, each.type, each.default) for each in dataclasses.fields(AttackSettings)]
     _FIELDS.append(("source", ModelSettings | None))
     Settings = msgspec.defstruct("Settings", _FIELDS, kw_only=True, forbid_unknown_fields=True)
 
@@ -141,8 +158,11 @@ else:  # a Struct cannot have several bases with fields
 class DataFacts(Struct):
     source: str
     labelled: bool
-    boxes: Natural
+    boxes: Whole
     notes: list[str]
+    unmatched: list[
+        str
+    ] = []  # labelled classes that are not scored, though the user did not exclude them
 
 
 class Launch(Struct):
@@ -164,72 +184,49 @@ class Identity(Struct):
 
     code: dict[str, str] = {}
     values: dict[str, str] = {}
+    raw_code: dict[str, str] = {}  # as format 2 hashed it, to compare with such a folder
+    built_in: dict[str, str] = {}  # robust_det's own code, by its name and revision
+    releases: dict[str, str] = {}  # the release that hashed each part; format 2 has none
     volatile: list[str] = []  # paths that the run itself changes, such as a counter
     probes: dict[str, list[float]] = {}
-    surroundings: dict[str, str] = {}  # files and variables that the code may read
+
+
+class Adaptation(Struct, kw_only=True):
+    """How the attacks and the scoring adapted to the model and its defenses."""
+
+    approximated: list[str] = []  # the steps that gradients crossed straight-through (BPDA)
+    gradient_draws: Count = 1  # how many samples each gradient averages (EOT)
+    scored_draws: Count = 1  # how many samples each figure averages
+    blocked: bool = False  # no gradient reached the image
+    faithful: bool | None = None  # the candidates held the model's own detections
+    fast_layers_fault: str | None = None
+    scale: float = 1.0  # of the model's resize, on the first image
 
 
 class Manifest(Struct, forbid_unknown_fields=True):
-    """run.json."""
+    """The contents of run.json."""
 
     format: int
     settings: Settings
     data: DataFacts
     attacks: list[Job]
     launches: Annotated[list[Launch], Meta(min_length=1)]
-    notes: list[str] = []  # what qualifies every figure
+    notes: list[Note] = []  # what qualifies every figure
     id: str = ""  # what the clean records are sealed with; empty in format 1
     identity: Identity | None = None
     unsealed: dict[str, str] = {}  # format 1's record files, with their hashes
-    # No record depends on these two, so each launch sets them anew.
+    adaptation: Adaptation = field(default_factory=Adaptation)
+    # No record depends on these, so each launch sets them anew.
+    asked: list[str] | None = None  # the keys of the jobs that it asked for; None before format 3
     threshold: Share = defaults.THRESHOLD
     gates: list[Gate] = []
 
-
-class Objects(Struct):
-    boxes: list[Box]
-    labels: list[int]
-    crowd: list[bool]
-    areas: list[float]
-
-    def __post_init__(self) -> None:
-        _same_lengths(self, "boxes", "labels", "crowd", "areas")
-
-    @classmethod
-    def of(cls, objects: Instances[np.ndarray]) -> "Objects":
-        every = objects.as_dict()
-        boxes = to_xywh(every["boxes"]).round(3)
-        columns = boxes, every["labels"], every["iscrowd"], boxes[:, 2] * boxes[:, 3]
-        return cls(*(column.tolist() for column in columns))
-
-    def instances(self) -> Instances[np.ndarray]:
-        corners = from_xywh(self.boxes)
-        return Instances.from_arrays(corners, self.labels, areas=self.areas, crowd=self.crowd)
+    @property
+    def is_black_box(self) -> bool:
+        return any(note.kind == "black box" for note in self.notes)
 
 
-class StoredImage(Objects):
-    id: int | str
-    name: str
-    png: PngName
-    width: int
-    height: int
-
-
-class Category(Struct):
-    label: int
-    id: int | str
-    name: str
-
-
-class Truth(Struct):
-    """truth.json."""
-
-    model_classes: list[str | None]
-    categories: list[Category]
-    images: Annotated[list[StoredImage], Meta(min_length=1)]
-
-
-class Answer(Struct):
+class Scored(Struct):
     """Detections without their boxes: all that AP needs."""
 
     labels: list[int]
@@ -237,57 +234,63 @@ class Answer(Struct):
     matches: list[int]
 
     def __post_init__(self) -> None:
-        _same_lengths(self, "labels", "scores", "matches")
+        check_lengths(self, "labels", "scores", "matches")
 
 
-class AttackersView(Answer):
-    """The result as the attacker can see it, where that is not as it is scored."""
+class AttackersView(Scored):
+    """The result as the attacker sees it, where that differs from what is scored."""
 
     objects: list[int]
     score: float
 
 
-class Record(Answer, omit_defaults=True, kw_only=True):
+class Record(Scored, omit_defaults=True, kw_only=True):
     """A line of records/*.jsonl: one image under one attack."""
 
     attack: str
-    image: Natural
+    image: Whole
     boxes: list[Box]
     score: float
     error: str | None = None
     basis: str = ""  # the digest of the earlier rounds that it was computed from
     view: AttackersView | None = None
+    draws: list["Record"] = []  # the further draws of a random model or defense
     truth: Objects | None = None
     moved: bool = False
     repeatable: bool | None = None
     masked: bool | None = None
     linf: float | None = None
     l2: float | None = None
-    strayed: bool = False
+    over_budget: bool = field(default=False, name="strayed")
     values: list[float | None] = []
-    steps: list[Answer | None] = []
+    steps: list[Scored | None] = []
     parameters: dict[str, float] = field(default_factory=dict)
-    gradients: Natural = 0
-    nan_gradients: Natural = 0
-    zero_gradients: Natural = 0
-    queries: Natural = 0
+    patch_sides: list[Whole] = []  # for each object, in pixels; 0 where it has no patch
+    gradients: Whole = 0
+    nan_gradients: Whole = 0
+    zero_gradients: Whole = 0
+    queries: Whole = 0
     seconds: float = 0
 
     def __post_init__(self) -> None:
-        _same_lengths(self, "boxes", "labels", "scores", "matches")
+        check_lengths(self, "boxes", "labels", "scores", "matches")
 
     @classmethod
     def failure(cls, key: str, image: int, error: BaseException | str) -> "Record":
-        """No detections, so that the image counts as lost and never as robust."""
+        """Return a record with no detections, so that a failed image counts as lost, never as robust."""
         text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-        return cls([], [], [], attack=key, image=image, boxes=[], score=-1.0, error=text[:500])
+        text = text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate
+        text = public_error(text[:5000])[:500]
+        return cls([], [], [], attack=key, image=image, boxes=[], score=-1.0, error=text)
+
+    def draw(self, number: int) -> "Record":
+        """Return the record with one draw's detections. A failure has none, and counts in every draw."""
+        if not (number and self.draws):
+            return self
+        shared = {"patch_sides": self.patch_sides, "parameters": self.parameters}
+        return msgspec.structs.replace(self.draws[number - 1], **shared)
 
     def detections(self) -> Instances[np.ndarray]:
         boxes = np.fromiter(chain.from_iterable(self.boxes), float).reshape(-1, 4)
         areas = boxes[:, 2] * boxes[:, 3]
         return Instances.from_arrays(from_xywh(boxes), self.labels, self.scores, areas)
-
-
-def _same_lengths(stored: Struct, *names: str) -> None:
-    if len({len(getattr(stored, name)) for name in names}) > 1:
-        raise ValueError(f"{', '.join(names)} differ in length")

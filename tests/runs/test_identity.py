@@ -1,12 +1,14 @@
 """A stored record is reused for the same work, and only for that."""
 
-import importlib
 import sys
 
 import numpy as np
 import pytest
 import torch
-from robust_det.runs.identity import changes, identify
+from robust_det.attacks import APGD
+from robust_det.core import registry
+from robust_det.evaluation.provenance import identify
+from robust_det.runs.identity import differences
 
 import toy
 import users_code as mine
@@ -28,7 +30,7 @@ def cell(source, value):
 
 
 def differ(one, other):
-    return any(changes(identify({"it": one}), identify({"it": other})))
+    return any(differences(identify({"it": one}), identify({"it": other})))
 
 
 HOLDERS = {
@@ -66,16 +68,21 @@ def test_a_value_counts_whatever_holds_it(holder):
     assert not differ(cell(source, 1), cell(f"\n# a remark\n{source}", 1))
 
 
-def test_an_installed_package_of_the_users_counts_by_its_code(tmp_path, monkeypatch):
-    def installed(value):
-        (tmp_path / "site-packages").mkdir(exist_ok=True)
-        (tmp_path / "site-packages" / "installed.py").write_text(f"def it(x): return x * {value}")
-        monkeypatch.syspath_prepend(tmp_path / "site-packages")
-        hashes = identify({"it": importlib.import_module("installed").it})
-        del sys.modules["installed"]
-        return hashes
+def test_an_edit_in_a_module_that_an_attack_imports_is_seen(run, tmp_path, monkeypatch):
+    def attack(detector, images, targets, eps):
+        from step_size import SHARE
 
-    assert installed(1) == installed(1) != installed(22)
+        return [x + SHARE * eps * g.sign() for x, g in zip(images, detector.gradients(images, targets), strict=True)]
+
+    def attacked(share):
+        (tmp_path / "step_size.py").write_text(f"SHARE = {share}")
+        monkeypatch.delitem(sys.modules, "step_size", raising=False)
+        return run(attack, out=tmp_path / "run")["attacks"]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    assert attacked(0.25) == attacked(0.25)
+    with pytest.raises(ValueError, match="other results now"):
+        attacked(1)
 
 
 BLUER = "def it(detector, images, targets): return mine.bluer(detector, images, targets, {})"
@@ -141,7 +148,7 @@ def test_a_changed_attack_is_refused_and_the_same_cell_resumes(part, run, tmp_pa
     monkeypatch.setenv("TOY_LEVELS", "")
     first, again = (run(cell(ATTACKS[part], 1), out="run")["attacks"] for _ in range(2))
     assert first == again and not first[0]["failed"]
-    with pytest.raises(ValueError, match="has changed"):
+    with pytest.raises(ValueError, match=r"has changed|has other results"):
         run(cell(ATTACKS[part], 2), out="run")
 
 
@@ -165,7 +172,7 @@ def test_what_no_hash_sees_in_a_model_shows_in_its_answers(run, make, tmp_path):
     gain.write_text("1")
     run("noise", detector, out=tmp_path / "run")
     gain.write_text("2")
-    with pytest.raises(ValueError, match="the detections on image 0 are others now"):
+    with pytest.raises(ValueError, match="the detections on image 0 have changed"):
         run("noise", detector, out=tmp_path / "run")
 
 
@@ -188,9 +195,9 @@ def test_counters_and_logs_are_no_change(run, make, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run([attack, "fgsm"], detector, out=tmp_path)
     first = run([attack, "fgsm"], detector, out=tmp_path)
-    count = calls["attack"]
+    records = {path: path.read_bytes() for path in tmp_path.glob("records/*")}
     assert run([attack, "fgsm"], detector, out=tmp_path)["attacks"] == first["attacks"]
-    assert calls["attack"] == count == 2 * 2 + 1  # also unaware of the defense
+    assert records == {path: path.read_bytes() for path in tmp_path.glob("records/*")}
 
 
 def swap_two_weights(model):
@@ -224,3 +231,15 @@ def test_an_unchanged_model_keeps_its_frozen_copy(detector):
     stock = copies.stock()
     detector.loss_gradient(*toy.batch(1))
     assert detector.detector.pin().copies.stock() is stock
+
+
+def test_built_in_code_may_be_renamed_but_not_revised(run, tmp_path, monkeypatch):
+    first = run("apgd", out=tmp_path)["attacks"][0]["metrics"]
+    renamed = type("Renamed", (APGD,), {"__module__": APGD.__module__, "__annotations__": {"more": int}, "more": 1})
+    monkeypatch.setattr(sys.modules[APGD.__module__], "Renamed", renamed, raising=False)
+    monkeypatch.setitem(registry.ATTACKS._entries, "apgd", f"{APGD.__module__}:Renamed")
+    monkeypatch.setattr("robust_det.evaluation.provenance.__version__", "99")
+    assert run("apgd", out=tmp_path)["attacks"][0]["metrics"] == first
+    renamed.revision = 2
+    with pytest.raises(ValueError, match="is now apgd r2"):
+        run("apgd", out=tmp_path)
