@@ -92,7 +92,7 @@ def test_grounding_dino_detects_as_its_processor_does(make):
     detector = make((model, processor), classes=CLASSES)
     assert_same_detections(detector.predict([image])[0], theirs)
     assert np.abs(detector.loss_gradient([image.numpy()], [zoo.target()])[0]).sum() > 0
-    assert len(detector.detector.features([image])[0]) == 2
+    assert len(detector.detector.features([image.to(detector.device)])[0]) == 2
     with pytest.raises(ValueError, match="the model reads 16"):
         make((model, processor), classes=CLASSES * 3)
 

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from robust_det.core.download import download
-from robust_det.detectors.weights import read_checkpoint
+from robust_det.core.files import download
+from robust_det.detectors.torchvision.weights import read_checkpoint
 from torch import nn
 from torchvision.models import WeightsEnum, get_model, get_model_weights
 from torchvision.models.detection import faster_rcnn, fcos, mask_rcnn, retinanet, ssd, ssdlite
@@ -38,6 +38,7 @@ def test_a_pickled_module_is_refused(tmp_path):
         read_checkpoint(tmp_path / "file.pth")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMALL, "ssdlite320_mobilenet_v3_large", "retinanet_resnet50_fpn"])
 def test_a_checkpoint_gives_the_model_that_saved_it(name, make, tmp_path):
     model, image = zoo.torchvision_model(name), zoo.photo()
@@ -103,6 +104,7 @@ def assert_loads_as(stock, name, make, folder, dtype=torch.float32, channels=3):
         zoo.assert_same_detections(detector.predict([image])[0], stock([image[:channels]])[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "replace"), NEW_HEADS, ids=[name for name, _ in NEW_HEADS])
 def test_a_coco_model_with_a_new_head(name, replace, make, tmp_path):
     torch.manual_seed(0)
@@ -127,6 +129,7 @@ def test_a_one_channel_checkpoint_says_what_it_assumes(make, tmp_path):
         assert_loads_as(stock, LITE, make, tmp_path, channels=1)
 
 
+@pytest.mark.slow
 def test_published_weights_by_name_and_by_path_are_torchvisions(server, make, tmp_path, monkeypatch):
     name, file = "retinanet_resnet50_fpn", io.BytesIO()
     state = get_model(name, weights=None, weights_backbone=None).state_dict()
@@ -155,20 +158,18 @@ def test_weights_that_cannot_be_downloaded(server, make, tmp_path, monkeypatch):
         make(SMALL)
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-def test_a_broken_download_resumes(server, tmp_path, ranges):
-    server.files["/f"], server.cut_after["/f"], server.ranges = bytes(range(250)) * 1000, 100_000, ranges
+def test_a_broken_download_leaves_no_file(server, tmp_path):
+    server.files["/f"], server.cut_after["/f"] = bytes(range(250)) * 1000, 100_000
     with pytest.raises(OSError, match="cannot download"):
-        download(f"{server.url}/f", tmp_path / "f", mend="", progress=False)
+        download(f"{server.url}/f", tmp_path / "f", fix="", progress=False)
     assert not (tmp_path / "f").exists()
-    assert download(f"{server.url}/f", tmp_path / "f", mend="", progress=False).read_bytes() == server.files["/f"]
-    assert server.requests[1] == ("/f", "bytes=100000-")
+    assert download(f"{server.url}/f", tmp_path / "f", fix="", progress=False).read_bytes() == server.files["/f"]
 
 
 def test_a_wrong_hash_is_refused(server, tmp_path):
     server.files["/f"] = b"something else"
     with pytest.raises(OSError, match="published hash"):
-        download(f"{server.url}/f", tmp_path / "f", mend="", hash_prefix="abcdef12", progress=False)
+        download(f"{server.url}/f", tmp_path / "f", fix="", hash_prefix="abcdef12", progress=False)
     assert not (tmp_path / "f").exists()
 
 

@@ -15,10 +15,10 @@ from torchvision.models.detection import FCOS, RetinaNet, fcos, mask_rcnn, ssd, 
 from torchvision.models.detection.ssd import SSD
 from torchvision.ops import FrozenBatchNorm2d
 
-from robust_det.core.download import download
-from robust_det.core.files import sha256
-from robust_det.detectors.family import Resizing, first_conv
-from robust_det.detectors.trained import Card, is_safetensors, read_safetensors
+from robust_det.core.files import download, sha256
+from robust_det.detectors.adapter import first_conv
+from robust_det.detectors.family import Resizing
+from robust_det.detectors.trained import WeightsInfo, is_safetensors, read_safetensors
 
 State = dict[str, Tensor]
 
@@ -32,13 +32,13 @@ _SSDLITE_NORM = partial(nn.BatchNorm2d, eps=0.001, momentum=0.03)
 
 
 def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | None] | None]:
-    """The model, and its class names where the weights tell them."""
+    """Build the model, and return it with its class names if the weights include them."""
     if weights is None:
         return get_model(name, weights=None, weights_backbone=None), None
     releases = get_model_weights(name).__members__
     published = releases.get(str(weights))
     path = Path(weights).expanduser() if published is None else _fetch(published)
-    state, card = read_checkpoint(path)
+    state, info = read_checkpoint(path)
     digest = sha256(path)
     release = next((r for r in releases.values() if digest.startswith(_hash_prefix(r))), None)
     try:
@@ -59,9 +59,20 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
             f"image_mean={mean} and image_std={std}. If yours differ, pass the module itself.",
             stacklevel=2,
         )
-    set_sizes(model, card.resize or {})
-    names = card.classes if release is None else release.meta["categories"]
+    set_sizes(model, info.resize or {})
+    names = info.classes if release is None else release.meta["categories"]
     return model, [None if each == "N/A" else each for each in names] if names else None
+
+
+def is_bare(name: str, weights: str | Path | None) -> bool:
+    """Check whether the weights are a user's state dict, which says nothing of its model's settings."""
+    releases = get_model_weights(name).__members__
+    if weights is None or str(weights) in releases:
+        return False
+    path = Path(weights).expanduser()
+    if not path.is_file() or (is_safetensors(path) and read_safetensors(path)[1].resize):
+        return False
+    return not sha256(path).startswith(tuple(map(_hash_prefix, releases.values())))
 
 
 def set_sizes(model: Any, resizing: Resizing) -> nn.Module:
@@ -72,14 +83,14 @@ def set_sizes(model: Any, resizing: Resizing) -> nn.Module:
     return model
 
 
-def read_checkpoint(path: Path) -> tuple[State, Card]:
-    """The state dict inside the usual wrappings, and what is stored beside it."""
-    state, card = read_safetensors(path) if is_safetensors(path) else _read_pickle(path)
+def read_checkpoint(path: Path) -> tuple[State, WeightsInfo]:
+    """Return the state dict inside the usual checkpoint wrappers, and the metadata stored with it."""
+    state, info = read_safetensors(path) if is_safetensors(path) else _read_pickle(path)
     prefixes = re.compile(r"^((module|model|_orig_mod)\.)+")
-    return {prefixes.sub("", str(key)): value for key, value in state.items()}, card
+    return {prefixes.sub("", str(key)): value for key, value in state.items()}, info
 
 
-def _read_pickle(path: Path) -> tuple[State, Card]:
+def _read_pickle(path: Path) -> tuple[State, WeightsInfo]:
     if not path.is_file():
         raise FileNotFoundError(
             f"there is no weights file {path}; check the path given as --weights"
@@ -107,13 +118,13 @@ def _read_pickle(path: Path) -> tuple[State, Card]:
         raise ValueError(
             f"{path} holds no state dict; save one with torch.save(model.state_dict(), path)"
         )
-    return stored, Card(names)
+    return stored, WeightsInfo(names)
 
 
 def _fetch(release: WeightsEnum) -> Path:
     path = Path(torch.hub.get_dir(), "checkpoints", release.url.rsplit("/", 1)[1])
-    mend = "Fetch the file another way and give it with --weights FILE (in Python, weights=FILE)."
-    return download(release.url, path, hash_prefix=_hash_prefix(release), mend=mend)
+    fix = "Fetch the file another way and give it with --weights FILE (in Python, weights=FILE)."
+    return download(release.url, path, hash_prefix=_hash_prefix(release), fix=fix)
 
 
 def _hash_prefix(release: WeightsEnum) -> str:
@@ -121,7 +132,7 @@ def _hash_prefix(release: WeightsEnum) -> str:
 
 
 def _shaped_like(state: State, name: str) -> Any:
-    """The architecture, with the layers that fine-tuning replaces shaped as in the checkpoint."""
+    """Build the architecture, with the layers that fine-tuning replaces shaped as in the checkpoint."""
     model = get_model(name, weights=None, weights_backbone=None, **_head_sizes(state, name))
     if name.startswith("maskrcnn"):  # it keeps COCO's classes when only the box predictor is new
         masks = _under(state, "roi_heads.mask_predictor.")
@@ -168,7 +179,7 @@ def _head_sizes(state: State, name: str) -> dict[str, int]:
 
 
 def _tower_head(model: RetinaNet | FCOS, head: nn.Module, state: State) -> nn.Module:
-    """A head of RetinaNet or FCOS, with the checkpoint's kind of norm layer, or with none."""
+    """Build a RetinaNet or FCOS head with the checkpoint's kind of norm layer, if it has one."""
     sizes = [model.backbone.out_channels, model.anchor_generator.num_anchors_per_location()[0]]
     sizes += [head.num_classes] if hasattr(head, "num_classes") else []
     tower = _under(state, "conv.")
@@ -185,7 +196,7 @@ def _tower_head(model: RetinaNet | FCOS, head: nn.Module, state: State) -> nn.Mo
 
 
 def _ssd_head(model: SSD, head: nn.Module, state: State) -> nn.Module:
-    """A head of SSD's plain kind or SSDlite's separable kind, whichever the checkpoint holds."""
+    """Build SSD's plain head or SSDlite's separable one, whichever the checkpoint holds."""
     anchors = model.anchor_generator.num_anchors_per_location()
     plain = "module_list.0.weight" in state
     last = "weight" if plain else "1.weight"

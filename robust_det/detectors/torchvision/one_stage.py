@@ -1,14 +1,16 @@
 """torchvision's RetinaNet, FCOS, SSD and SSDlite."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 from torchvision.models import detection
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou
@@ -16,15 +18,23 @@ from torchvision.ops import box_iou
 from robust_det.core.candidates import Candidates, softmax_odds
 from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, InstanceBatch, at_least_float32, take, unbind
-from robust_det.core.registry import FAMILIES
-from robust_det.detectors.boxes import Sizes, anchors_of, clip, decode, rescale, suppressed
 from robust_det.detectors.heads import Relabelling
-from robust_det.detectors.torchvision_base import (
+from robust_det.detectors.torchvision.base import (
     TorchvisionAdapter,
     named,
     resized_targets,
 )
+from robust_det.detectors.torchvision.boxes import (
+    Sizes,
+    anchors_of,
+    clip,
+    decode,
+    rescale,
+    suppressed,
+)
 from robust_det.detectors.transform import scale_boxes
+from robust_det.detectors.wrappers.user_code import intercepted
+from robust_det.detectors.wrappers.views import SeenImage, Watcher
 
 
 @dataclass
@@ -38,8 +48,17 @@ class _Heads:
     anchors: Tensor
     per_level: list[int]
 
+    @classmethod
+    def of(cls, outputs: dict[str, Any], anchors: list) -> "_Heads":
+        """Read the arguments of `postprocess_detections`, which all but SSD split by level."""
+        if isinstance(anchors[0], Tensor):
+            return cls(outputs, torch.stack(anchors), [len(anchors[0])])
+        joined = {name: torch.cat(list(levels), 1) for name, levels in outputs.items()}
+        stacked = torch.stack([torch.cat(list(levels)) for levels in anchors])
+        return cls(joined, stacked, [len(level) for level in anchors[0]])
+
     def each(self) -> list["_Heads"]:
-        """Batches of one, as the model's own methods take them."""
+        """Split into batches of one image, as the model's own methods take them."""
         split = {name: unbind(at_least_float32(value)) for name, value in self.outputs.items()}
         return [
             _Heads({name: split[name][i][None] for name in split}, anchors, self.per_level)
@@ -47,7 +66,6 @@ class _Heads:
         ]
 
 
-@FAMILIES.register("retinanet")
 class RetinaNetAdapter(TorchvisionAdapter):
     architecture, names = detection.RetinaNet, named("retinanet*")
     may_skip_zero = True
@@ -67,11 +85,40 @@ class RetinaNetAdapter(TorchvisionAdapter):
         change.apply([head.cls_logits])
         head.num_classes = len(change.sources)
 
-    def _bypassed(self) -> list[Callable]:
-        return [self.model.postprocess_detections, self.model.anchor_generator.forward]
+    def _rebuilt(self) -> list[nn.Module]:
+        return [self.model.anchor_generator]
+
+    @contextmanager
+    def _watching_heads(self, watcher: Watcher) -> Iterator[None]:
+        def postprocess(stock: Callable, outputs: dict, anchors: list, sizes: Sizes) -> list[dict]:
+            found = stock(tree_map_only(Tensor, Tensor.detach, outputs), anchors, sizes)
+            per_image = _Heads.of(outputs, anchors).each()
+            for each, heads, size in zip(found, per_image, sizes, strict=True):
+                own = Instances(each["boxes"], each["labels"], each["scores"])
+                shown = watcher.shown(own, size, *heads.outputs.values())
+                each.update(
+                    boxes=shown.boxes.clone(),
+                    labels=shown.labels.clone(),
+                    scores=shown.scores.clone(),
+                )
+                candidates = partial(self._candidates_of_one, heads, size)
+                losses = partial(self._loss_of_one, heads)
+                watcher.views.append(SeenImage(size, shown, candidates, losses))
+            return found
+
+        with intercepted(self.model, "postprocess_detections", postprocess):
+            yield
+
+    def _candidates_of_one(self, heads: _Heads, size: Sequence[int]) -> Candidates:
+        return self._decoded(heads, [size], [size]).each()[0]
+
+    def _loss_of_one(self, heads: _Heads, target: Instances) -> dict[str, Tensor]:
+        return self._loss(heads, {"boxes": target.boxes, "labels": target.labels})
 
     def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
-        heads, sizes = self._heads(batch, stock), batch.image_sizes
+        return self._decoded(self._heads(batch, stock), batch.image_sizes, originals)
+
+    def _decoded(self, heads: _Heads, sizes: Sizes, originals: Sizes) -> CandidateBatch:
         deltas = at_least_float32(heads.outputs["bbox_regression"])
         boxes = decode(self.model.box_coder, deltas, heads.anchors)
         boxes = rescale(clip(boxes, sizes), sizes, originals)
@@ -95,7 +142,7 @@ class RetinaNetAdapter(TorchvisionAdapter):
         return _Heads(outputs, anchors, per_level)
 
     def _detections(self, boxes: Tensor, logits: Tensor, per_level: list[int]) -> InstanceBatch:
-        """What `_postprocess` gives, for the whole batch."""
+        """Return the same detections as `_postprocess`, for the whole batch at once."""
         model, (rows, labels) = self.model, self._shortlist(logits, per_level)
         scores = at_least_float32(take(logits, rows, labels)).sigmoid()
         found = InstanceBatch(take(boxes, rows), labels, scores)
@@ -103,7 +150,7 @@ class RetinaNetAdapter(TorchvisionAdapter):
         return suppressed(found, allowed, model.nms_thresh, model.detections_per_img)
 
     def _shortlist(self, logits: Tensor, per_level: list[int]) -> tuple[Tensor, Tensor]:
-        """Each level's best pairs of a row and a label. Only its best rows can hold them."""
+        """Return the rows and labels of each level's top scores. Only the level's best rows need searching."""
         count, classes, pairs = self.model.topk_candidates, logits.shape[2], []
         levels = logits.amax(2).split(per_level, 1)
         for start, level in zip(accumulate(per_level, initial=0), levels, strict=False):
@@ -131,7 +178,6 @@ class RetinaNetAdapter(TorchvisionAdapter):
         return self.model.compute_loss([target], heads.outputs, list(heads.anchors))
 
 
-@FAMILIES.register("fcos")
 class FCOSAdapter(RetinaNetAdapter):
     architecture, names = detection.FCOS, named("fcos*")
     loss_names = ("classification", "bbox_regression", "bbox_ctrness")
@@ -148,7 +194,6 @@ class FCOSAdapter(RetinaNetAdapter):
         return self.model.compute_loss([target], heads.outputs, anchors, heads.per_level)
 
 
-@FAMILIES.register("ssd")
 class SSDAdapter(RetinaNetAdapter):
     architecture, names = detection.ssd.SSD, named("ssd*")
     first_label = 1
@@ -163,7 +208,7 @@ class SSDAdapter(RetinaNetAdapter):
         head.num_columns = len(change.sources)
 
     def _shortlist(self, logits: Tensor, per_level: list[int]) -> tuple[Tensor, Tensor]:
-        """Each class's best rows."""
+        """Return the rows and labels of each class's top scores."""
         rows = logits.mT.topk(min(self.model.topk_candidates, logits.shape[1])).indices
         labels = torch.arange(logits.shape[2], device=logits.device)
         return rows.flatten(1), labels[:, None].expand_as(rows).flatten(1)

@@ -1,11 +1,13 @@
 """torchvision's Faster, Mask and Keypoint R-CNN. Only the box branch runs."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
@@ -16,22 +18,34 @@ from robust_det.core.candidates import NEVER, Candidates, softmax_odds
 from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, InstanceBatch, at_least_float32, unstack
 from robust_det.core.randomness import kept_torch_state
-from robust_det.core.registry import FAMILIES
-from robust_det.detectors.boxes import Sizes, clip, decode, rescale, suppressed, wide_enough
 from robust_det.detectors.heads import Relabelling
-from robust_det.detectors.regions import FirstStage, FollowRegions, pool_regions
-from robust_det.detectors.torchvision_base import (
+from robust_det.detectors.torchvision.base import (
     TorchvisionAdapter,
     named,
     resized_targets,
 )
+from robust_det.detectors.torchvision.boxes import (
+    Sizes,
+    clip,
+    decode,
+    rescale,
+    suppressed,
+    wide_enough,
+)
+from robust_det.detectors.torchvision.regions import (
+    FirstStage,
+    FollowRegions,
+    WatchedStages,
+    pool_regions,
+)
 from robust_det.detectors.transform import scale_boxes
+from robust_det.detectors.wrappers.user_code import intercepted
+from robust_det.detectors.wrappers.views import SeenImage, Watcher
 from robust_det.objectives.terms import overlap
 
 _LEAST_SIDE = 1e-2  # of a detection, in torchvision
 
 
-@FAMILIES.register("rcnn")
 class TwoStageAdapter(TorchvisionAdapter):
     architecture, names = GeneralizedRCNN, named("*rcnn*")
     first_label = 1
@@ -44,23 +58,27 @@ class TwoStageAdapter(TorchvisionAdapter):
             raise ValueError(
                 "cannot read the class count from this box predictor; pass classes=[...]"
             )
-        return range(
-            1, predictor.cls_score.out_features if self.classes is None else len(self.classes)
-        )
+        count = predictor.cls_score.out_features if self.classes is None else len(self.classes)
+        return range(1, count)
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         batch = self._inputs(images)
         features = self._features(batch)
         first = FirstStage.run(self._rpn(training=True), batch, features, cached=False)
+        return self._losses(first, features, resized_targets(targets, images, batch))
+
+    def _losses(
+        self, first: FirstStage, features: dict[str, Tensor], targets: list[dict[str, Tensor]]
+    ) -> list[dict[str, Tensor]]:
         proposals, anchors = first.stock_proposals(), first.anchors
         rpn, heads = first.rpn, copy.copy(self.model.roi_heads)
         if rpn.box_similarity is box_iou:  # the same values, from smaller temporaries
             rpn.box_similarity = lambda objects, anchors: overlap(objects[:, None], anchors)
         heads.check_targets = lambda targets: None  # it would ask Mask R-CNN's targets for masks
         rpn_losses, samples = [], []
-        for i, target in enumerate(resized_targets(targets, images, batch)):
-            # Every image samples from the same state, so its batch mates do not matter.
-            with kept_torch_state(batch.tensors.device):
+        for i, target in enumerate(targets):
+            # Every image samples from the same state, so the rest of the batch does not matter.
+            with kept_torch_state(anchors.device):
                 labels, matched = rpn.assign_targets_to_anchors([anchors[i]], [target])
                 wanted = rpn.box_coder.encode(matched, [anchors[i]])
                 rpn_losses.append(
@@ -68,20 +86,14 @@ class TwoStageAdapter(TorchvisionAdapter):
                 )
                 samples.append(heads.select_training_samples([proposals[i]], [target]))
         sampled = [regions for (regions,), *_ in samples]
-        both = self._classify(batch, features, sampled)
+        both = self._classify(first.sizes, features, sampled)
         outputs = zip(*(each.split([*map(len, sampled)]) for each in both), strict=True)
-        return [
-            dict(
-                zip(
-                    self.loss_names,
-                    (*fastrcnn_loss(*output, labels, wanted), *rpn_loss),
-                    strict=True,
-                )
-            )
-            for output, (_, _, labels, wanted), rpn_loss in zip(
-                outputs, samples, rpn_losses, strict=True
-            )
-        ]
+        losses = []
+        for output, sample, rpn_loss in zip(outputs, samples, rpn_losses, strict=True):
+            _, _, sampled_labels, sampled_deltas = sample
+            terms = (*fastrcnn_loss(*output, sampled_labels, sampled_deltas), *rpn_loss)
+            losses.append(dict(zip(self.loss_names, terms, strict=True)))
+        return losses
 
     def replace_head(self, change: Relabelling) -> None:
         heads = self.model.roi_heads
@@ -93,9 +105,49 @@ class TwoStageAdapter(TorchvisionAdapter):
         if masks is not None and masks.out_channels == change.old_count:
             change.apply([masks])
 
-    def _bypassed(self) -> list[Callable]:
-        rpn, heads = self.model.rpn, self.model.roi_heads
-        return [rpn.anchor_generator.forward, rpn.filter_proposals, heads.postprocess_detections]
+    def _rebuilt(self) -> list[nn.Module]:
+        rpn = self.model.rpn
+        return [rpn, getattr(rpn, "anchor_generator", rpn), self.model.roi_heads]
+
+    @contextmanager
+    def _watching_heads(self, watcher: Watcher) -> Iterator[None]:
+        heads = self.model.roi_heads
+        stages = WatchedStages(self.through_proposals)
+
+        def postprocess(
+            stock: Callable, logits: Tensor, deltas: Tensor, regions: list[Tensor], sizes: Sizes
+        ) -> list[list[Tensor]]:
+            fixed = [each.detach() for each in regions]
+            boxes, scores, labels = stock(logits.detach(), deltas.detach(), fixed, sizes)
+            outputs = (each.split([*map(len, regions)]) for each in (logits, deltas))
+            for i, (*raw, size) in enumerate(zip(*outputs, regions, sizes, strict=True)):
+                shown = watcher.shown(Instances(boxes[i], labels[i], scores[i]), size, *raw)
+                boxes[i] = shown.boxes.clone()
+                labels[i] = shown.labels.clone()
+                scores[i] = shown.scores.clone()
+                losses = None
+                if stages.first is not None and len(stages.first.sizes) == len(sizes):
+                    losses = partial(self._losses_of_one, stages.first, stages.features, i)
+                watcher.views.append(
+                    SeenImage(size, shown, partial(self._decoded, raw, size), losses)
+                )
+            return [boxes, scores, labels]
+
+        postprocessing = intercepted(heads, "postprocess_detections", postprocess)
+        with stages.watching(self.model.rpn, heads.box_roi_pool), postprocessing:
+            yield
+
+    def _decoded(self, raw: Sequence[Tensor], size: Sequence[int]) -> Candidates:
+        logits, deltas, regions = raw
+        boxes = self.model.roi_heads.box_coder.decode_single(deltas, regions).unflatten(1, (-1, 4))
+        return Candidates(clip(boxes[None], [size])[0], softmax_odds(logits, background=0))
+
+    def _losses_of_one(
+        self, first: FirstStage, features: dict[str, Tensor], image: int, target: Instances
+    ) -> dict[str, Tensor]:
+        first = replace(first.of_image(image), rpn=self._rpn(training=True))
+        features = {name: each[image : image + 1] for name, each in features.items()}
+        return self._losses(first, features, [{"boxes": target.boxes, "labels": target.labels}])[0]
 
     def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
         features, sizes = self._features(batch), batch.image_sizes
@@ -103,13 +155,12 @@ class TwoStageAdapter(TorchvisionAdapter):
         regions, counts = (
             first.padded_proposals() if stock else first.batched_proposals(self.through_proposals)
         )
-        outputs = self._classify(batch, features, list(regions) if stock else regions)
+        outputs = self._classify(sizes, features, list(regions) if stock else regions)
         raw, deltas = (each.unflatten(0, regions.shape[:2]) for each in outputs)
         padding = torch.arange(regions.shape[1], device=counts.device) >= counts[:, None]
         logits = softmax_odds(raw, background=0).masked_fill(padding[..., None], NEVER)
-        resized = clip(
-            decode(self.model.roi_heads.box_coder, deltas, regions).unflatten(2, (-1, 4)), sizes
-        )
+        decoded = decode(self.model.roi_heads.box_coder, deltas, regions)
+        resized = clip(decoded.unflatten(2, (-1, 4)), sizes)
         boxes = rescale(resized, sizes, originals)
 
         def each() -> list[Candidates]:
@@ -129,29 +180,28 @@ class TwoStageAdapter(TorchvisionAdapter):
         return rpn
 
     def _classify(
-        self, batch: ImageList, features: dict[str, Tensor], regions: Tensor | list[Tensor]
+        self, sizes: Sizes, features: dict[str, Tensor], regions: Tensor | list[Tensor]
     ) -> list[Tensor]:
-        """The logits and the deltas of all images' regions."""
+        """Return the class logits and box deltas of all images' regions."""
         heads = self.model.roi_heads
         pool = copy.copy(heads.box_roi_pool)  # it would keep the first image's scales
         hooked = pool._forward_hooks or pool._forward_pre_hooks
         fixed = regions.detach() if isinstance(regions, Tensor) else regions
         if isinstance(fixed, Tensor) and type(pool) is MultiScaleRoIAlign and not hooked:
-            pooled = pool_regions(pool, features, fixed, batch.image_sizes)
+            pooled = pool_regions(pool, features, fixed, sizes)
         else:
-            pooled = pool(features, list(fixed), batch.image_sizes)
+            pooled = pool(features, list(fixed), sizes)
         if isinstance(regions, Tensor) and regions.requires_grad:
             pooled = FollowRegions.apply(pooled, regions.flatten(0, 1))
         return [at_least_float32(each) for each in heads.box_predictor(heads.box_head(pooled))]
 
     def _detections(self, boxes: Tensor, logits: Tensor, resized: Tensor) -> InstanceBatch:
-        """What `_postprocess` gives, for the whole batch."""
+        """Return the same detections as `_postprocess`, for the whole batch at once."""
         heads = self.model.roi_heads
         labels = torch.arange(logits.shape[2], device=logits.device).expand_as(logits)
         found = InstanceBatch(boxes.flatten(1, 2), labels.flatten(1), logits.sigmoid().flatten(1))
-        allowed = (found.scores > max(heads.score_thresh, 0)) & wide_enough(
-            resized, _LEAST_SIDE
-        ).flatten(1)
+        is_wide = wide_enough(resized, _LEAST_SIDE).flatten(1)
+        allowed = (found.scores > max(heads.score_thresh, 0)) & is_wide
         return suppressed(found, allowed, heads.nms_thresh, heads.detections_per_img)
 
     def _postprocess(

@@ -1,9 +1,10 @@
-"""Detectors that are told their classes in words: OWL-ViT, OWLv2 and Grounding DINO."""
+"""Open-vocabulary detectors, which take their classes as text: OWL-ViT, OWLv2 and Grounding DINO."""
 
 import copy
 import math
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,22 +17,24 @@ from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from robust_det.core.candidates import NEVER, Candidates
+from robust_det.core.options import warn_ignored
 from robust_det.core.padded import at_least_float32
-from robust_det.core.registry import FAMILIES
+from robust_det.core.settings import ModelOptions
 from robust_det.detectors.adapter import Adapter
-from robust_det.detectors.family import Names, Options, Weights, warn_ignored
+from robust_det.detectors.family import Names, Weights
 from robust_det.detectors.frozen import FrozenCopies
-from robust_det.detectors.huggingface import HuggingFaceAdapter, KeepAttached, load
+from robust_det.detectors.huggingface.adapter import HuggingFaceAdapter, KeepAttached, load
 from robust_det.detectors.transform import normalize, resize, scale_boxes
+from robust_det.detectors.wrappers.user_code import patched, runs_user_code
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_BEST = 100  # boxes of an image, as COCO counts them
+_BEST = 100  # boxes per image, as COCO counts them
 
 
 class OpenVocabulary(HuggingFaceAdapter):
-    """Each box has its best class and no NMS follows, as in the models' own processors."""
+    """An open-vocabulary detector. As in its processor, each box gets its best class and there is no NMS."""
 
     priority = 0
     takes = ("prompt",)
@@ -56,11 +59,11 @@ class OpenVocabulary(HuggingFaceAdapter):
     def adapts(cls, model: object) -> bool:
         return getattr(getattr(model, "config", None), "model_type", None) == cls.model_type
 
-    def __init__(self, model: "PreTrainedModel", options: Options) -> None:
+    def __init__(self, model: "PreTrainedModel", options: ModelOptions) -> None:
         both = options.processor or _processor_of(model)
         if not hasattr(both, "tokenizer"):
             raise ValueError("this model needs a tokenizer too; pass it with its AutoProcessor")
-        super().__init__(model, options._replace(processor=both.image_processor))  # type: ignore[attr-defined]
+        super().__init__(model, replace(options, processor=both.image_processor))  # type: ignore[union-attr]
         self.prompt = options.prompt or self.usual_prompt
         if self.prompt.count("{}") != 1:
             raise ValueError(
@@ -70,13 +73,13 @@ class OpenVocabulary(HuggingFaceAdapter):
         self._cached_tokenizer = both.tokenizer
         self.classes, self._count, self.notes = None, 0, ()
         if options.classes and not isinstance(options.classes, str):
-            self._ask(options.classes)
+            self._set_classes(options.classes)
 
     def asked_for(self, names: Names) -> Adapter:
         if self.classes is not None:
             return self
         adapter = copy.copy(self)
-        adapter._ask(names)
+        adapter._set_classes(names)
         return adapter
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
@@ -92,16 +95,21 @@ class OpenVocabulary(HuggingFaceAdapter):
             found.append(Candidates(corners, logits, partial(_best, corners, logits)))
         return found
 
-    def _ask(self, names: Names) -> None:
-        """The text is encoded here, once."""
+    def _scored(
+        self, boxes: Tensor, logits: Tensor, postprocess: Callable | None = None
+    ) -> Candidates:
+        return Candidates(boxes, logits, postprocess)
+
+    def _set_classes(self, names: Names) -> None:
+        """Set the classes to find, and encode their prompts once."""
         words = [str(name).replace("_", " ") for name in names if name]
         if not words:
             raise ValueError(
-                "an open-vocabulary model is told what to find, and the data names no classes; "
+                "an open-vocabulary model needs class names, but the data names no classes; "
                 "give them as --classes name,name,..."
             )
         self.classes, self._count = list(names), len(names)
-        model = FrozenCopies(self.model, self.model.device).stock()
+        model = FrozenCopies(self.network, self.network.device).stock()
         with torch.inference_mode(False), torch.no_grad():
             self._cached_text = self._encode(model, [self.prompt.replace("{}", w) for w in words])
         self.notes = (
@@ -116,20 +124,19 @@ class OpenVocabulary(HuggingFaceAdapter):
         raise NotImplementedError
 
     def _outputs(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """(B, N, prompts) logits, and (B, N, 4) centres and sizes as fractions."""
+        """Return (B, N, prompts) logits, and (B, N, 4) box centres and sizes as fractions."""
         raise NotImplementedError
 
 
-@FAMILIES.register("owlvit")
 class OwlAdapter(OpenVocabulary):
     model_type, usual_prompt = "owlvit", "a photo of a {}"
     names: tuple[str, ...] = ("google/owlvit-base-patch32",)
 
-    def __init__(self, model: "PreTrainedModel", options: Options) -> None:
+    def __init__(self, model: "PreTrainedModel", options: ModelOptions) -> None:
         if options.min_size or options.max_size:
             option = "min_size" if options.min_size else "max_size"
             warn_ignored(option, "OWL's input has one size (--source-min-size sizes a source)")
-        super().__init__(model, options._replace(min_size=None, max_size=None))
+        super().__init__(model, replace(options, min_size=None, max_size=None))
 
     def _encode(self, model: "PreTrainedModel", prompts: list[str]) -> dict[str, Tensor]:
         most, tokenize = model.config.text_config.max_position_embeddings, self._cached_tokenizer
@@ -142,9 +149,18 @@ class OwlAdapter(OpenVocabulary):
         tokens = tokenize(prompts, padding="max_length", max_length=most, return_tensors="pt")
         ids, mask = (tokens[name].to(model.device) for name in ("input_ids", "attention_mask"))
         pooled = model.base_model.text_model(input_ids=ids, attention_mask=mask).pooler_output
-        return {"queries": F.normalize(model.base_model.text_projection(pooled), dim=-1)}
+        queries = F.normalize(model.base_model.text_projection(pooled), dim=-1)
+        return {"queries": queries, "input_ids": ids, "attention_mask": mask}
 
     def _outputs(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        if runs_user_code(self.model) or self.route:  # which the shortcut below would skip
+            pixels = inputs["pixel_values"]
+            text = self._text(pixels.device)
+            text = {
+                key: text[key].repeat(len(pixels), 1) for key in ("input_ids", "attention_mask")
+            }
+            outputs = self.model(pixel_values=pixels, **text)
+            return at_least_float32(outputs.logits), at_least_float32(outputs.pred_boxes)
         grid = at_least_float32(self.model.image_embedder(inputs["pixel_values"])[0])
         tokens, queries = grid.flatten(1, 2), self._text(grid.device)["queries"].to(grid.dtype)
         with torch.autocast(grid.device.type, enabled=False):  # bfloat16 would round the boxes
@@ -152,9 +168,8 @@ class OwlAdapter(OpenVocabulary):
             return logits, self.model.box_predictor(tokens, grid)
 
 
-@FAMILIES.register("owlv2")
 class Owlv2Adapter(OwlAdapter):
-    """It pads to a square first, and blurs before it shrinks."""
+    """OWLv2, which pads the image to a square and blurs it before shrinking it."""
 
     model_type = "owlv2"
     names = ("google/owlv2-base-patch16-ensemble",)
@@ -186,9 +201,8 @@ class Owlv2Adapter(OwlAdapter):
         return resize(square, size, size)
 
 
-@FAMILIES.register("grounding-dino")
 class GroundingDinoAdapter(OpenVocabulary):
-    """It reads all the prompts as one caption. A class scores as the best of its tokens."""
+    """Grounding DINO, which reads all prompts as one caption. A class's score is that of its best token."""
 
     model_type, usual_prompt = "grounding-dino", "{}"
     names = ("IDEA-Research/grounding-dino-tiny",)
@@ -209,8 +223,10 @@ class GroundingDinoAdapter(OpenVocabulary):
                 f"{most}; shorten --prompt, or ask for fewer --classes"
             )
         caption = torch.tensor([[*ids, tokenize.sep_token_id]], device=model.device)
+        # Early releases of transformers 5 keep the special tokens in the function itself.
+        special = [model.model.special_tokens] if hasattr(model.model, "special_tokens") else []
         masks, positions = library.generate_masks_with_special_tokens_and_transfer_map(
-            caption, special_tokens=model.model.special_tokens
+            caption, *special
         )
         encoded = model.model.text_backbone(
             caption, masks[:, None], torch.zeros_like(caption), positions
@@ -221,9 +237,9 @@ class GroundingDinoAdapter(OpenVocabulary):
     def _outputs(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         count, text = len(inputs["pixel_values"]), self._text(inputs["pixel_values"].device)
         encoder = _Encoded(text["states"].expand(count, -1, -1))
-        model = _with(self.model, model=_with(self.model.model, text_backbone=encoder))
-        with KeepAttached():
-            outputs = model(**inputs, input_ids=text["caption"].expand(count, -1))
+        inner = self.network.model
+        with patched(inner, _modules=inner._modules | {"text_backbone": encoder}), KeepAttached():
+            outputs = self.model(**inputs, input_ids=text["caption"].expand(count, -1))
         by_token = at_least_float32(outputs.logits[:, :, None, : text["owns"].shape[1]])
         logits = by_token.masked_fill(~text["owns"], NEVER).amax(-1)
         return logits, at_least_float32(outputs.pred_boxes)
@@ -238,12 +254,6 @@ class _Encoded(nn.Module):
 
     def forward(self, *_: object, **__: object) -> SimpleNamespace:
         return SimpleNamespace(last_hidden_state=self.states, hidden_states=None, attentions=None)
-
-
-def _with(module: nn.Module, **children: nn.Module) -> nn.Module:
-    twin = copy.copy(module)
-    vars(twin).update(_modules=module._modules | children)
-    return twin
 
 
 def _best(boxes: Tensor, logits: Tensor) -> Sequence[Tensor]:

@@ -4,12 +4,14 @@ import copy
 import inspect
 import logging
 import re
+import sys
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,15 +21,20 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_convert
 
-from robust_det.core.candidates import Candidates
+from robust_det.core.candidates import NEVER, Candidates
 from robust_det.core.instances import Instances
+from robust_det.core.options import warn_ignored
 from robust_det.core.padded import at_least_float32, stack
-from robust_det.core.registry import FAMILIES
-from robust_det.detectors.batching import grouped
-from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
+from robust_det.core.privacy import turn_off_telemetry
+from robust_det.core.settings import ModelOptions
+from robust_det.defenses.straight_through import calling_code
+from robust_det.detectors.adapter import transformers_stages
+from robust_det.detectors.devices import grouped
+from robust_det.detectors.family import Family, Weights, takes_grey
 from robust_det.detectors.heads import Relabelling, relabel_transformer
-from robust_det.detectors.stages import transformers_stages
 from robust_det.detectors.transform import constant, luma, normalize, resize, scale_boxes
+from robust_det.detectors.wrappers.user_code import intercepted
+from robust_det.detectors.wrappers.views import SeenImage, Watcher
 
 if TYPE_CHECKING:
     from transformers import BaseImageProcessor, PreTrainedModel
@@ -36,17 +43,17 @@ _RESAMPLING = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: 
 
 
 class KeepAttached(TorchFunctionMode):
-    """RT-DETR and its kin detach their queries and boxes, which hides part of the gradient."""
+    """A mode that ignores `detach` in transformers. RT-DETR and its kin use it, which hides some gradient."""
 
     def __torch_function__(
         self, function: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
     ) -> object:
-        if function is Tensor.detach and torch.is_grad_enabled():
+        is_detach = function is Tensor.detach and torch.is_grad_enabled()
+        if is_detach and calling_code()[0].startswith("transformers."):
             return args[0]
         return function(*args, **kwargs or {})
 
 
-@FAMILIES.register("huggingface")
 class HuggingFaceAdapter(Family):
     library, needs = "transformers", "the hf extra"
     highest_learning_rate = 1e-4
@@ -71,14 +78,21 @@ class HuggingFaceAdapter(Family):
             raise ValueError(f"{name} brings its own weights; drop --weights, or give .safetensors")
         return load(name), None
 
-    def __init__(self, model: "PreTrainedModel", options: Options) -> None:
+    @classmethod
+    def is_detector(cls, module: nn.Module) -> bool:
+        names = (kind.__name__ for kind in type(module).__mro__)
+        return cls.adapts(module) and any(name.endswith("ForObjectDetection") for name in names)
+
+    def __init__(self, model: "PreTrainedModel", options: ModelOptions) -> None:
         names = [model.config.id2label.get(label) for label in range(model.config.num_labels)]
         unnamed = all(re.fullmatch(r"LABEL_\d+", str(name)) for name in names)
         classes = [None if name == "N/A" else name for name in names]
         super().__init__(model, len(names) if unnamed else classes)
         self.processor = _with_sizes(options.processor or _processor_of(model), options)
         if (resample := self.processor.resample) not in _RESAMPLING:
-            raise ValueError(f"the processor's resample={resample} has no gradient; use 2 or 3")
+            raise ValueError(
+                f"the processor's resample={resample} has no gradient; use 2 (bilinear) or 3 (bicubic)"
+            )
         self._grey = takes_grey(model)
         if self._grey and any(len(set(values)) > 1 for values in self._statistics()):
             raise ValueError(
@@ -100,7 +114,7 @@ class HuggingFaceAdapter(Family):
         parameters = inspect.signature(self.processor.post_process_object_detection).parameters
         if "top_k" in parameters and parameters["top_k"].default:
             return parameters["top_k"].default
-        config = self.model.config
+        config = self.network.config
         return getattr(config, "num_queries", getattr(config, "num_detection_tokens", None))
 
     def resize(self, image: Tensor) -> Tensor:
@@ -120,22 +134,56 @@ class HuggingFaceAdapter(Family):
             extent = self._extent(*image.shape[1:])
             postprocess = partial(self._postprocess, logits, boxes, extent)
             corners = scale_boxes(box_convert(boxes, "cxcywh", "xyxy"), (1, 1), extent)
-            if logits.shape[1] > len(self.labels):
-                found.append(Candidates.from_softmax(corners, logits, -1, postprocess))
-            else:
-                found.append(Candidates(corners, logits, postprocess))
+            found.append(self._scored(corners, logits, postprocess))
         return found
 
+    def _scored(
+        self, boxes: Tensor, logits: Tensor, postprocess: Callable | None = None
+    ) -> Candidates:
+        """Build candidates from the logits. An extra column means a softmax, with "no object" last."""
+        if logits.shape[1] == self.network.config.num_labels + 1:
+            return Candidates.from_softmax(boxes, logits, -1, postprocess)
+        return Candidates(boxes, logits, postprocess)
+
+    @contextmanager
+    def watching(self, watcher: Watcher) -> Iterator[None]:
+        def forward(stock: Callable, *args: Any, **kwargs: Any) -> object:
+            inputs = inspect.signature(stock).bind(*args, **kwargs)
+            if "pixel_values" in inputs.arguments:
+                inputs.arguments["pixel_values"] = watcher.enter(inputs.arguments["pixel_values"])
+            with KeepAttached():
+                outputs = stock(*inputs.args, **inputs.kwargs)
+            for image in range(len(getattr(outputs, "pred_boxes", ()))):
+                self._watch(watcher, outputs.logits[image], outputs.pred_boxes[image])
+            return outputs
+
+        with intercepted(self.network, "forward", forward):
+            yield
+
+    def _watch(self, watcher: Watcher, logits: Tensor, boxes: Tensor) -> None:
+        """Pass one image's outputs to the watcher, which may overwrite them with probe detections."""
+        found = self._scored(box_convert(boxes, "cxcywh", "xyxy"), logits)
+        best, labels = found.logits.detach().max(1)
+        own = Instances(found.boxes.detach(), labels, best.sigmoid())
+        shown = watcher.shown(own[best.argsort(descending=True)], (1, 1), logits, boxes)
+        if watcher.plant is not None:
+            shown = shown[: len(boxes)]
+            rows = torch.arange(len(shown), device=boxes.device)
+            logits[:, : found.logits.shape[1]], logits[:, found.logits.shape[1] :] = NEVER, 0
+            logits[rows, shown.labels] = shown.scores.logit()
+            boxes[rows] = box_convert(shown.boxes, "xyxy", "cxcywh")
+        watcher.views.append(SeenImage((1, 1), shown, lambda: found))
+
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
-        return transformers_stages(self.model, self._inputs(images))
+        return transformers_stages(self.network, self._inputs(images))
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         # One image at a time, because the library normalises by the box count of the whole batch.
         return [self._loss(*pair) for pair in zip(images, targets, strict=True)]
 
     def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict]:
-        """One pass, or for a model that takes no mask of the padding, one for each size."""
-        masks = "pixel_mask" in inspect.signature(self.model.forward).parameters
+        """Return the batch's losses from one pass, or one pass per size if the model takes no padding mask."""
+        masks = "pixel_mask" in inspect.signature(self.network.forward).parameters
         losses = []
         for rows in grouped(masks or self.batch_key(*image.shape[1:]) for image in images):
             labels = [self._labels(images[row], targets[row]) for row in rows]
@@ -144,7 +192,7 @@ class HuggingFaceAdapter(Family):
         return losses
 
     def replace_head(self, change: Relabelling) -> None:
-        relabel_transformer(self.model, change)
+        relabel_transformer(self.network, change)
 
     @property
     def resizing(self) -> dict:
@@ -170,17 +218,17 @@ class HuggingFaceAdapter(Family):
         return {"loss": outputs.loss}
 
     def _weight(self, name: str) -> float:
-        return getattr(self.model.config, f"{name.split('_')[1]}_loss_coefficient", 1)
+        return getattr(self.network.config, f"{name.split('_')[1]}_loss_coefficient", 1)
 
     def _inputs(self, images: list[Tensor]) -> dict[str, Tensor]:
         pixels, masks = zip(*map(self._prepare, images), strict=True)
         inputs = {"pixel_values": stack(pixels)}
-        if "pixel_mask" in inspect.signature(self.model.forward).parameters:
+        if "pixel_mask" in inspect.signature(self.network.forward).parameters:
             inputs["pixel_mask"] = stack(masks)
         return inputs
 
     def _prepare(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """The pixels on their canvas, and the mask of those that are no padding."""
+        """Return the normalised, padded pixels, and a mask that is 0 on the padding."""
         gain = 255 * (self.processor.rescale_factor if self.processor.do_rescale else 1)
         pixels = self.resize(luma(image) if self._grey else image) * gain
         channels, height, width = pixels.shape
@@ -197,7 +245,7 @@ class HuggingFaceAdapter(Family):
         return np.ravel(mean).tolist(), np.ravel(std).tolist()
 
     def _extent(self, height: int, width: int) -> list[float]:
-        """The canvas in the image's pixels. Every processor's labels are fractions of it."""
+        """Return the padded canvas's size in the image's pixels. The model's boxes are fractions of it."""
         rows, columns = self.resized_size(height, width)
         padded_rows, padded_columns = self._padded_size(rows, columns)
         return [height * padded_rows / rows, width * padded_columns / columns]
@@ -209,7 +257,7 @@ class HuggingFaceAdapter(Family):
         return self._processed_size(height, width, without="do_resize")
 
     def _processed_size(self, height: int, width: int, without: str) -> tuple[int, int]:
-        """Processors round and pad in ways of their own, so ask this one."""
+        """Run the processor on a blank image to get its output size, since each rounds and pads differently."""
         key = height, width, without
         if key not in self._cached_sizes:
             skipped = {without: False, "do_normalize": False, "do_rescale": False}
@@ -229,16 +277,21 @@ class HuggingFaceAdapter(Family):
 def load(
     name: str, kind: str = "AutoModelForObjectDetection", inputs: str = "AutoImageProcessor"
 ) -> tuple[nn.Module, object]:
-    """The model and the processor of a hub id or a folder."""
+    """Load the model and the processor from a hub id or a folder."""
+    turn_off_telemetry("transformers")
     try:
         import transformers
     except ImportError as error:
         raise ImportError(
             f"{name} needs the hf extra: pip install '.[hf]' in robust_det's folder"
         ) from error
-    # The library's report alarms over keys that do not matter; `_check_keys` names those that do.
+    # The library's report warns of keys that do not matter; `_check_keys` names those that do.
     logger = logging.getLogger("transformers.modeling_utils")
     logger.addFilter(_is_no_load_report)
+    bars = transformers.utils.logging
+    hides_bars = bars.is_progress_bar_enabled() and not sys.stderr.isatty()  # they would fill a log
+    if hides_bars:
+        bars.disable_progress_bar()
     try:
         model, report = getattr(transformers, kind).from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
@@ -252,6 +305,8 @@ def load(
         ) from error
     finally:
         logger.removeFilter(_is_no_load_report)
+        if hides_bars:
+            bars.enable_progress_bar()
     _check_keys(name, report)
     return model, processor
 
@@ -292,14 +347,16 @@ def _processor_of(model: "PreTrainedModel") -> object:
 
 
 def _canvas_of(processor: "BaseImageProcessor") -> dict[str, int]:
-    return _sides(getattr(processor, "pad_size", None)) if processor.do_pad else {}
+    return (
+        _sides(getattr(processor, "pad_size", None)) if getattr(processor, "do_pad", False) else {}
+    )
 
 
 def _sides(size: dict | None) -> dict[str, int]:
     return {name: side for name, side in dict(size or {}).items() if side}
 
 
-def _with_sizes(processor: "BaseImageProcessor", options: Options) -> "BaseImageProcessor":
+def _with_sizes(processor: "BaseImageProcessor", options: ModelOptions) -> "BaseImageProcessor":
     processor = copy.deepcopy(processor)
     min_size, max_size = options.min_size, options.max_size
     if not (min_size or max_size):
@@ -326,7 +383,7 @@ def _with_sizes(processor: "BaseImageProcessor", options: Options) -> "BaseImage
 
 
 def _factor(sides: list[int], min_size: int | None, max_size: int | None) -> float:
-    """The largest scale that keeps ascending `sides` within the limits."""
+    """Return the largest scale that keeps the ascending `sides` within the limits."""
     factors = {"min_size": (min_size or 0) / sides[0], "max_size": (max_size or 0) / sides[-1]}
     factor = min(each for each in factors.values() if each)
     for option, wanted in factors.items():

@@ -1,7 +1,9 @@
 """What all of torchvision's detectors share: the transform and the backbone."""
 
+import copy
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -14,20 +16,23 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
+from robust_det.core.options import warn_ignored
 from robust_det.core.padded import CandidateBatch, ImageBatch
-from robust_det.detectors.boxes import Sizes
+from robust_det.core.settings import ModelOptions
+from robust_det.core.targets import read_detections
+from robust_det.detectors.adapter import Adapter, by_image
 from robust_det.detectors.family import (
     Family,
     Losses,
     ModelInfo,
     Names,
-    Options,
     Resizing,
     Weights,
+    boxes_only,
     takes_grey,
-    warn_ignored,
 )
-from robust_det.detectors.stages import by_image
+from robust_det.detectors.torchvision.boxes import Sizes
+from robust_det.detectors.torchvision.weights import build, set_sizes
 from robust_det.detectors.transform import (
     DetectionTransform,
     luma,
@@ -35,17 +40,24 @@ from robust_det.detectors.transform import (
     round_up,
     scale_boxes,
 )
-from robust_det.detectors.weights import build, set_sizes
+from robust_det.detectors.wrappers.adapter import Convention, Member, WrapperAdapter
+from robust_det.detectors.wrappers.user_code import intercepted, patched, runs_user_code
+from robust_det.detectors.wrappers.views import Watcher
+
+_PLAIN_TRANSFORM = GeneralizedRCNNTransform(800, 1333, [0.0] * 3, [1.0] * 3)
 
 
 def named(pattern: str) -> tuple[str, ...]:
-    """torchvision's detectors whose names match a pattern such as `ssd*`."""
+    """Return the names of torchvision's detectors that match a pattern such as `ssd*`."""
     return tuple(list_models(detection, include=pattern))
 
 
 class TorchvisionAdapter(Family):
     library = "torchvision"
     architecture: type[nn.Module]
+    resizes_inside = True
+    ignores_user_code = False
+    """Set for a defense-unaware attack, which sees only torchvision's own forward pass."""
 
     @classmethod
     def listed(cls) -> list[ModelInfo]:
@@ -59,29 +71,32 @@ class TorchvisionAdapter(Family):
     def adapts(cls, model: object) -> bool:
         return isinstance(model, cls.architecture)
 
-    def __init__(self, model: Any, options: Options) -> None:
+    @classmethod
+    def is_detector(cls, module: nn.Module) -> bool:
+        return cls.adapts(module)
+
+    def __init__(self, model: Any, options: ModelOptions) -> None:
         self.model, self._min_size, self._max_size = model, options.min_size, options.max_size
         # A box predictor of the user's own does not tell the class count; the names then do.
         predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
         uncounted = predictor is not None and not hasattr(predictor, "cls_score")
         self.classes = list(options.classes) if uncounted and options.classes else None
-        self._grey = takes_grey(model.backbone) and len(model.transform.image_mean) == 1
+        self._grey = takes_grey(model.backbone) and len(self._stock_transform.image_mean) == 1
         self._check_transform()
+        heads = getattr(model, "roi_heads", None)
+        others = [name for name in ("mask", "keypoint") if getattr(heads, f"{name}_head", None)]
+        self.notes = [boxes_only(f"{name}s") for name in others]
 
     def _check_transform(self) -> None:
-        stock, backbone = self.model.transform, self.model.backbone
+        stock, backbone = self._stock_transform, self.model.backbone
+        if (self._min_size or self._max_size) and stock is _PLAIN_TRANSFORM:
+            raise ValueError("this model has a transform of its own; drop min_size and max_size")
         if (self._min_size or self._max_size) and stock.fixed_size:
             raise ValueError(
                 f"this model's input is fixed at {stock.fixed_size}; drop min_size and max_size"
             )
         if self._min_size and self._max_size and self._min_size > self._max_size:
             warn_ignored("min_size", "it is over max_size")
-        for step in ("forward", "normalize", "resize", "batch_images"):
-            if getattr(type(stock), step, None) is not getattr(GeneralizedRCNNTransform, step):
-                raise ValueError(
-                    f"this model's transform has its own {step}(), which the built-in adapter "
-                    "would skip; wrap the model in a robust_det.Adapter"
-                )
         # A backbone of the user's own may turn RGB into grey by itself.
         is_stock = type(backbone).__module__.startswith("torchvision")
         if is_stock and takes_grey(backbone) and not self._grey:
@@ -100,8 +115,8 @@ class TorchvisionAdapter(Family):
 
     @property
     def transform(self) -> DetectionTransform:
-        """Read from the model each time, so that it follows the caller's changes."""
-        stock = self.model.transform
+        """The input transform. It is read from the model each time, to follow the caller's changes."""
+        stock = self._stock_transform
         return DetectionTransform(
             self._min_size or stock.min_size[-1],
             self._max_size or stock.max_size,
@@ -112,6 +127,80 @@ class TorchvisionAdapter(Family):
             self._grey,
         )
 
+    @property
+    def _stock_transform(self) -> Any:
+        """torchvision's transform inside the model's, or a default one if the user has replaced it."""
+        modules = self.model.transform.modules()
+        stock = (each for each in modules if isinstance(each, GeneralizedRCNNTransform))
+        return next(stock, _PLAIN_TRANSFORM)
+
+    @property
+    def is_customised(self) -> bool:
+        """Whether the user's code runs in a step of the forward pass that this adapter rebuilds."""
+        return any(
+            map(runs_user_code, [self.model, *self.model.transform.modules(), *self._rebuilt()])
+        )
+
+    def running(self, model: nn.Module) -> Adapter:
+        adapter: Any = super().running(model)
+        if self.ignores_user_code or not adapter.is_customised:
+            return adapter
+        return adapter.as_wrapper()  # the caller has added a hook since this adapter was made
+
+    def assumptions(self) -> str:
+        """Say which settings a bare state dict was run with."""
+        transform = self.transform
+        size = f"a shorter side of {transform.min_size} and a longer one of at most {transform.max_size} pixels"
+        if transform.fixed_width:
+            size = f"an input of {transform.fixed_width}x{transform.fixed_height} pixels"
+        return (
+            f"A state dict holds no settings, so it was run with {size}, torchvision's anchors, "
+            f"the mean {transform.mean} and std {transform.std}, and batch norm with its default "
+            "eps (a fine-tune of COCO_V1 has 0). If it was trained otherwise, give your own "
+            "function that builds it: --model module:factory."
+        )
+
+    def as_wrapper(self) -> WrapperAdapter:
+        return WrapperAdapter(self.model, [Member((), self)], Convention(grey=self._grey))
+
+    def undefended(self) -> Adapter:
+        adapter = copy.copy(self)
+        adapter.ignores_user_code = True
+        return adapter
+
+    def detect(self, images: list[Tensor]) -> list[Instances]:
+        if self.ignores_user_code:
+            return super().detect(images)
+        with ExitStack() as stack:
+            stack.enter_context(self.watching(Watcher()))
+            if "resize" in vars(self):  # the resized threat model has done that already
+                stack.enter_context(patched(self._stock_transform, resize=lambda *both: both))
+            if heads := getattr(self.model, "roi_heads", None):  # only boxes are scored
+                masks = getattr(heads, "mask_roi_pool", None) if self.with_masks else None
+                stack.enter_context(patched(heads, mask_roi_pool=masks, keypoint_roi_pool=None))
+            outputs = self.model(Convention(grey=self._grey).argument(images))
+        return list(map(read_detections, outputs, images))
+
+    @contextmanager
+    def with_own_sizes(self) -> Iterator[None]:
+        sizes = {"min_size": self._min_size and (self._min_size,), "max_size": self._max_size}
+        with patched(self._stock_transform, **{name: size for name, size in sizes.items() if size}):
+            yield
+
+    @contextmanager
+    def watching(self, watcher: Watcher) -> Iterator[None]:
+        def enter(forward: Callable, images: Sequence[Tensor], *args: Any, **kwargs: Any) -> object:
+            return forward([watcher.enter(image) for image in images], *args, **kwargs)
+
+        transform = self._stock_transform
+        transform = self.model.transform if transform is _PLAIN_TRANSFORM else transform
+        entering = intercepted(transform, "forward", enter)
+        with self.with_own_sizes(), entering, self._watching_heads(watcher):
+            yield
+
+    def _watching_heads(self, watcher: Watcher) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
     def resize(self, image: Tensor) -> Tensor:
         return self.transform.resize(image)
 
@@ -119,7 +208,7 @@ class TorchvisionAdapter(Family):
         return self.transform.resized_size(height, width)
 
     def batch_key(self, height: int, width: int) -> Hashable:
-        divisor = self.model.transform.size_divisible
+        divisor = self._stock_transform.size_divisible
         return tuple(round_up(side, divisor) for side in self.resized_size(height, width))
 
     def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> Losses:
@@ -142,20 +231,15 @@ class TorchvisionAdapter(Family):
         return self._candidates(self._inputs(images), originals, stock=True).each()
 
     def candidate_batch(self, images: ImageBatch) -> CandidateBatch:
-        modules = (
-            str(method.__module__) for method in (self.candidates, self.resize, *self._bypassed())
-        )
-        if not all(name.startswith(("torchvision.", "robust_det.")) for name in modules):
-            return super().candidate_batch(images)
         originals = [shape[1:] for shape in images.shapes]
         return self._candidates(self._batched_inputs(images), originals, stock=False)
 
     def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
-        """With `stock`, the model's own code makes anchors and proposals, an image at a time."""
+        """Return a batch's candidates. With `stock`, the model's own code makes anchors and proposals per image."""
         raise NotImplementedError
 
-    def _bypassed(self) -> list[Callable]:
-        """The model's methods that a batch does without, unless the user has replaced one."""
+    def _rebuilt(self) -> list[nn.Module]:
+        """List the modules, beside the model and its transform, that this adapter does not call."""
         raise NotImplementedError
 
     def _inputs(self, images: list[Tensor]) -> ImageList:
@@ -164,7 +248,7 @@ class TorchvisionAdapter(Family):
         return ImageList(*transform(images))
 
     def _batched_inputs(self, images: ImageBatch) -> ImageList:
-        """As `_inputs`, with neighbours of one size resized together."""
+        """Do what `_inputs` does, but resize consecutive images of the same size together."""
         transform, pixels = self.transform, images.pixels
         pixels = normalize(luma(pixels) if self._grey else pixels, transform.mean, transform.std)
         sizes = [self.resized_size(*shape[1:]) for shape in images.shapes]
@@ -173,9 +257,8 @@ class TorchvisionAdapter(Family):
         ]
         runs = [(shape, len(list(run))) for shape, run in groupby(images.shapes)]
         parts = []
-        for ((_, height, width), _), part in zip(
-            runs, pixels.split([n for _, n in runs]), strict=True
-        ):
+        pieces = pixels.split([count for _, count in runs])
+        for ((_, height, width), _), part in zip(runs, pieces, strict=True):
             size = self.resized_size(height, width)
             part = F.interpolate(part[..., :height, :width], size, mode="bilinear")
             parts.append(F.pad(part, [0, full[1] - size[1], 0, full[0] - size[0]]))

@@ -1,4 +1,4 @@
-"""What torchvision's detectors do to one image's boxes, done to (B, ..., 4) at once."""
+"""Batched versions, on (B, ..., 4), of the box operations that torchvision applies per image."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torchvision.models.detection.image_list import ImageList
 
 from robust_det.core.padded import InstanceBatch, take
-from robust_det.core.suppression import survivors
 from robust_det.detectors.transform import constant
+from robust_det.ops.suppression import survivors
 
 Sizes = Sequence[Sequence[int]]
 """Each image's height and width."""
 
 
 def anchors_of(generator: nn.Module, batch: ImageList, maps: list[Tensor], cached: bool) -> Tensor:
-    """(B, N, 4). Only a frozen model's, from torchvision's own generators, may be `cached`."""
+    """Return (B, N, 4) anchors. Use `cached` only for a frozen model with torchvision's own generator."""
     dtype = torch.promote_types(maps[0].dtype, torch.float32)
     if not cached:
         return torch.stack(generator(batch, [level[:, :0].to(dtype) for level in maps]))
@@ -34,7 +34,7 @@ def _anchors(
 
 
 def decode(coder: Any, deltas: Tensor, anchors: Tensor) -> Tensor:
-    """FCOS's coder has only `decode`."""
+    """Decode box deltas against their anchors. FCOS's coder has no `decode_single`."""
     method = getattr(coder, "decode_single", coder.decode)
     return method(deltas.flatten(0, 1), anchors.flatten(0, 1)).view_as(deltas)
 
@@ -55,7 +55,7 @@ def wide_enough(boxes: Tensor, least: float) -> Tensor:
 def suppressed(
     found: InstanceBatch, allowed: Tensor, threshold: float, count: int
 ) -> InstanceBatch:
-    """The best `count` detections that survive NMS within each class."""
+    """Return the best `count` detections that survive NMS within each class."""
     kept, real = survivors(found.boxes, found.scores, allowed, threshold, count, found.labels)
     return InstanceBatch(
         take(found.boxes, kept).masked_fill(~real[..., None], 0),

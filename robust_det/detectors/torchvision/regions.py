@@ -1,25 +1,30 @@
 """R-CNN's regions: proposing and pooling them, for a whole batch at once."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RegionProposalNetwork, concat_box_prediction_layers
 from torchvision.ops import MultiScaleRoIAlign, poolers, roi_align
 
 from robust_det.core.padded import at_least_float32, stack, take
-from robust_det.core.suppression import survivors
-from robust_det.detectors.boxes import Sizes, anchors_of, clip, decode, wide_enough
+from robust_det.defenses.resemblance import with_gradient_of
+from robust_det.detectors.torchvision.boxes import Sizes, anchors_of, clip, decode, wide_enough
+from robust_det.detectors.wrappers.user_code import intercepted, patched
+from robust_det.ops.suppression import survivors
 
 _LEAST_SIDE = 4  # pixels; the bins of a smaller region all read one cell
 
 
 @dataclass(frozen=True)
 class FirstStage:
-    """What the proposal network says of each anchor, as (images, anchors, ...)."""
+    """The proposal network's outputs for each anchor, as (images, anchors, ...)."""
 
     rpn: RegionProposalNetwork
     anchors: Tensor
@@ -33,12 +38,24 @@ class FirstStage:
         cls, rpn: RegionProposalNetwork, batch: ImageList, features: dict[str, Tensor], cached: bool
     ) -> "FirstStage":
         maps = list(features.values())
-        objectness, deltas = rpn.head(maps)
+        outputs = rpn.head(maps)
         anchors = anchors_of(rpn.anchor_generator, batch, maps, cached)
-        per_level = [level.shape[1:].numel() for level in objectness]
-        objectness, deltas = map(at_least_float32, concat_box_prediction_layers(objectness, deltas))
+        return cls.of(rpn, anchors, outputs, batch.image_sizes)
+
+    @classmethod
+    def of(
+        cls, rpn: RegionProposalNetwork, anchors: Tensor, head: Sequence[list[Tensor]], sizes: Sizes
+    ) -> "FirstStage":
+        """Read what the head gave for each level."""
+        per_level = [level.shape[1:].numel() for level in head[0]]
+        objectness, deltas = map(at_least_float32, concat_box_prediction_layers(*head))
         outputs = objectness.view(anchors.shape[:2]), deltas.view_as(anchors)
-        return cls(rpn, anchors, *outputs, per_level, batch.image_sizes)
+        return cls(rpn, anchors, *outputs, per_level, sizes)
+
+    def of_image(self, index: int) -> "FirstStage":
+        rows = slice(index, index + 1)
+        tensors = self.anchors[rows], self.objectness[rows], self.deltas[rows]
+        return FirstStage(self.rpn, *tensors, self.per_level, self.sizes[rows])
 
     def stock_proposals(self) -> list[Tensor]:
         boxes = decode(self.rpn.box_coder, self.deltas.detach(), self.anchors)
@@ -46,12 +63,12 @@ class FirstStage:
         return self.rpn.filter_proposals(boxes, objectness, self.sizes, self.per_level)[0]
 
     def padded_proposals(self) -> tuple[Tensor, Tensor]:
-        """The same as (B, N, 4), padded with empty boxes, and each image's count."""
+        """Return the stock proposals as (B, N, 4), padded with empty boxes, and each image's count."""
         proposals = self.stock_proposals()
         return stack(proposals), torch.tensor([*map(len, proposals)], device=self.anchors.device)
 
     def batched_proposals(self, attached: bool) -> tuple[Tensor, Tensor]:
-        """The same again, without a loop over the images. If `attached`, on the graph."""
+        """Compute `padded_proposals` without a loop over the images. With `attached`, they have a gradient."""
         rpn, objectness = self.rpn, self.objectness.detach()
         deltas = self.deltas if attached else self.deltas.detach()
         rows = rpn._get_top_n_idx(objectness, self.per_level)
@@ -67,10 +84,63 @@ class FirstStage:
         return regions.narrow(1, 0, max(int(counts.amax()), 1)), counts
 
 
+class WatchedStages:
+    """Records the inputs of both stages during a real call, and can give the proposals a gradient."""
+
+    def __init__(self, through_proposals: bool) -> None:
+        self.through_proposals = through_proposals
+        self.first: FirstStage | None = None
+        self.features: dict[str, Tensor] = {}
+        self._outputs: dict[str, Any] = {}
+
+    @contextmanager
+    def watching(self, rpn: nn.Module, pool: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(intercepted(pool, "forward", self._pool))
+            if isinstance(pool, MultiScaleRoIAlign):  # it would keep the first image's scales
+                stack.enter_context(patched(pool, scales=pool.scales, map_levels=pool.map_levels))
+            if isinstance(rpn, RegionProposalNetwork):
+                for name in ("head", "anchor_generator"):
+                    keep = partial(self._keep, name)
+                    stack.enter_context(intercepted(getattr(rpn, name), "forward", keep))
+                stack.enter_context(
+                    intercepted(rpn, "filter_proposals", partial(self._filter, rpn))
+                )
+            yield
+
+    def _keep(self, name: str, forward: Callable, *args: object, **kwargs: object) -> object:
+        self._outputs[name] = forward(*args, **kwargs)
+        return self._outputs[name]
+
+    def _filter(
+        self,
+        rpn: nn.Module,
+        stock: Callable,
+        boxes: Tensor,
+        scores: Tensor,
+        sizes: Sizes,
+        counts: list[int],
+    ) -> object:
+        anchors = torch.stack(self._outputs["anchor_generator"])
+        self.first = first = FirstStage.of(rpn, anchors, self._outputs["head"], sizes)
+        if self.through_proposals and first.deltas.requires_grad:
+            boxes = with_gradient_of(boxes, decode(first.rpn.box_coder, first.deltas, anchors))
+        return stock(boxes, scores, sizes, counts)
+
+    def _pool(
+        self, forward: Callable, features: dict[str, Tensor], regions: list[Tensor], sizes: Sizes
+    ) -> Tensor:
+        self.features = features
+        pooled = forward(features, [each.detach() for each in regions], sizes)
+        if any(each.requires_grad for each in regions) and pooled.ndim == 4:
+            return FollowRegions.apply(pooled, torch.cat(regions))
+        return pooled
+
+
 def pool_regions(
     pool: MultiScaleRoIAlign, features: dict[str, Tensor], regions: Tensor, sizes: Sizes
 ) -> Tensor:
-    """What `pool` gives for (B, N, 4) regions."""
+    """Return the same features as `pool`, for (B, N, 4) regions."""
     maps = [each for name, each in features.items() if name in pool.featmap_names]
     scales, mapper = pool.scales, pool.map_levels
     if scales is None or mapper is None:
