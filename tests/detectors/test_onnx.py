@@ -49,6 +49,7 @@ def test_a_retinanet_of_one_size_is_asked_about(make, tmp_path):
     assert_alike(make(file, classes=NAMES, onnx_input="stretch", onnx_output="from-1"), make(model), zoo.photo())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -88,6 +89,7 @@ class Detr(nn.Module):
         return outputs.logits, outputs.pred_boxes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "head"), [("facebook/detr-resnet-50", "detr"), ("conditional", "detr-sigmoid")])
 def test_a_detr_is_read_by_its_configs_or_by_flags(name, head, make, tmp_path):
     model, processor = zoo.hugging_face_model(name, id2label=dict(enumerate("abcd")))

@@ -1,4 +1,4 @@
-"""What an ONNX graph takes: `--onnx-input`, and the pixels that it then gets."""
+"""Parses `--onnx-input`, and prepares an image as the ONNX graph expects it."""
 
 from dataclasses import dataclass, replace
 
@@ -21,18 +21,19 @@ _GREY = 114 / 255
 
 @dataclass(frozen=True)
 class Input:
-    """None is what is not known yet. `mean` and `std` are for RGB in [0, 1]."""
+    """How a graph takes its image. None means unknown. `mean` and `std` are for RGB in [0, 1]."""
 
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     fit: str | None = None
     size: Sides | None = None  # for "within", the shorter side and the most for the longer
     stride: int = 0  # a letterbox may end at the next multiple of this
+    multiple: int = 1  # "within" rounds each side down to a multiple of this
     bgr: bool = False
     antialias: bool = False
 
     def told(self, spec: str) -> "Input":
-        """With what the user says, in place of what was known."""
+        """Return a copy with the settings in `spec`, the value of `--onnx-input`, applied."""
         told = self
         for word in filter(None, spec.lower().replace(" ", "").split(",")):
             name, _, values = word.partition("=")
@@ -47,7 +48,9 @@ class Input:
                 told = replace(told, **{name: numbers})  # type: ignore[arg-type]
             else:
                 known = ", ".join([*UNITS, "mean=R:G:B", "std=R:G:B", *FITS, "bgr", "antialias"])
-                raise ValueError(f"--onnx-input has {word!r}; its words are {known}")
+                raise ValueError(
+                    f"--onnx-input has {word!r}; its words are {known} (see docs/onnx.md)"
+                )
         if min(told.std or [1]) <= 0 or max(told.mean or [0]) > 1:
             raise ValueError("--onnx-input's mean and std are for pixels in [0, 1]; divide by 255")
         return told
@@ -55,21 +58,23 @@ class Input:
     def __str__(self) -> str:
         named = (name for name, pair in UNITS.items() if pair == (self.mean, self.std))
         mean, std = (":".join(f"{n:g}" for n in each or ()) for each in (self.mean, self.std))
-        flags = ["bgr"] * self.bgr + ["antialias"] * self.antialias
+        flags = [name for name in ("bgr", "antialias") if getattr(self, name)]
         words = ",".join([next(named, f"mean={mean},std={std}"), str(self.fit), *flags])
         if self.size is None or self.fit == "as-is":
             return words
         first, second = self.size
-        return (
-            f"{words} {first} to {second}"
-            if self.fit == "within"
-            else f"{words} at {second}x{first}"
-        )
+        if self.fit == "within":
+            return f"{words} {first} to {second}"
+        return f"{words} at {second}x{first}"
+
+    def resize(self, image: Tensor) -> Tensor:
+        size = self._resized(*image.shape[1:])
+        return image if size == image.shape[1:] else resize(image, *size, antialias=self.antialias)
 
     def pixels(self, image: Tensor) -> tuple[Tensor, Sides, Sides]:
-        """The graph's (3, H, W) input, the size of the image on it, and its top and left."""
-        size = self._resized(*image.shape[1:])
-        pixels = resize(image, *size, antialias=self.antialias)
+        """Return the graph's (3, H, W) input, the size of the image within it, and its (top, left) offset."""
+        pixels = self.resize(image)
+        size = pixels.shape[1], pixels.shape[2]
         rows = columns = top = left = 0
         if self.size and self.fit in ("letterbox", "corner"):
             canvas = [round_up(side, self.stride) for side in size] if self.stride else self.size
@@ -86,7 +91,13 @@ class Input:
         if self.fit == "stretch":
             return self.size
         if self.fit == "within":
-            scale = min(self.size[0] / min(height, width), self.size[1] / max(height, width))
-            return max(int(height * scale + 1e-6), 1), max(int(width * scale + 1e-6), 1)
+            # Rounded as by the image processors of transformers.
+            short, long = sorted([height, width])
+            exact = min(self.size[0], self.size[1] * short / long)
+            sides = short, long
+            if round(exact) != short:
+                sides = round(exact), int(exact * long / short)
+            short, long = (max(side - side % self.multiple, 1) for side in sides)
+            return (long, short) if width < height else (short, long)
         scale = min(self.size[0] / height, self.size[1] / width)
         return max(round(height * scale), 1), max(round(width * scale), 1)

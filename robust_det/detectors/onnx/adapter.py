@@ -1,0 +1,251 @@
+"""An ONNX file: scores from ONNX Runtime, and gradients from its graph converted to torch.
+
+Anything that the file does not specify must come from the user. It is never guessed.
+"""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import clip_boxes_to_image
+
+from robust_det.core.candidates import NEVER, Candidates
+from robust_det.core.instances import Instances
+from robust_det.core.options import warn_ignored
+from robust_det.core.settings import ModelOptions
+from robust_det.data import load_dataset
+from robust_det.detectors.black_box import QueryOnly
+from robust_det.detectors.family import Names, Weights, is_background
+from robust_det.detectors.onnx.exports import recognise
+from robust_det.detectors.onnx.graph import Graph
+from robust_det.detectors.onnx.inputs import FITS, UNITS, Input, Sides
+from robust_det.detectors.onnx.outputs import HEADS, Output, Scored
+from robust_det.detectors.transform import constant, scale_boxes
+from robust_det.detectors.yolo import MAX_DETECTIONS, SCORE_THRESHOLD
+
+_MIN_BOXES = 20  # with fewer, their layout cannot show that the output was misread
+_TINY_SIDE = 4  # pixels
+_CORNER = 0.2  # of the input's side
+
+
+class OnnxAdapter(QueryOnly):
+    library, needs = "onnxruntime", "the onnx extra"
+    takes = ("onnx_input", "onnx_output")
+    priority = 1
+    takes_half_precision = False
+
+    @classmethod
+    def loads(cls, name: str, weights: Weights) -> bool:
+        return name.lower().endswith(".onnx")
+
+    @classmethod
+    def load(cls, name: str, weights: Weights) -> tuple[object, None]:
+        if weights != "DEFAULT":
+            raise ValueError(f"{name} brings its own weights; drop --weights")
+        return Graph(Path(name).expanduser()), None
+
+    @classmethod
+    def adapts(cls, model: object) -> bool:
+        return isinstance(model, Graph)
+
+    def __init__(self, graph: Graph, options: ModelOptions) -> None:
+        holder, export = nn.Module(), recognise(graph)
+        holder.register_buffer("sha256", torch.tensor(list(graph.digest()), dtype=torch.uint8))
+        super().__init__(holder, 0)
+        self._cached_graph = graph
+        self.output = export.output.told(options.onnx_output or "")
+        self.input = _fitted(export.input, graph, options)
+        _check_fully_described(self.input, self.output, graph)
+        photo = load_dataset(limit=1).image(0)
+        pixels = self.input.pixels(photo)[0]
+        try:  # one image now, so that a wrong reading stops the run before any work
+            self._set_classes(options.classes or export.classes, self._try_reading(pixels))
+            self.detect([photo])
+        except ValueError as error:
+            raise ValueError(f"{graph.path}: {error}. It has {graph}.") from None
+        reading = f"The graph takes {self.input}, and gives {self.output}"
+        if self.output.is_raw and not self.output.is_detr:
+            self.max_detections = MAX_DETECTIONS
+            if self.output.nms < 1:
+                reading += f"; scores over {SCORE_THRESHOLD} go through NMS at {self.output.nms:g}"
+        self.notes = (f"{reading}.", *export.notes)
+        if options.black_box:
+            self.withheld = frozenset({"candidates", "losses", "features"})
+        else:
+            self._convert(pixels)
+
+    def predict(self, image: Tensor) -> dict[str, Tensor]:
+        pixels, size, offset = self.input.pixels(image)
+        graph, canvas = self._cached_graph, (pixels.shape[1], pixels.shape[2])
+        outputs = graph.of_first_image(graph.run(pixels))
+        if self.output.is_raw:
+            scored = self._without_background(self.output.scored(outputs, canvas))
+            found = self.output.selected(scored)
+        else:
+            found = self.output.listed(outputs, canvas)
+        if graph.batch > 1:  # a table without a batch axis has the rows of every copy of the image
+            rows = torch.cat([found.boxes, found.labels[:, None], found.scores[:, None]], 1)
+            rows = rows.unique(dim=0)
+            found = Instances(rows[:, :4], rows[:, 4], rows[:, 5])
+        boxes = self._restored(found.boxes, size, offset, image.shape[1:])
+        return {"boxes": boxes, "labels": found.labels, "scores": found.scores}
+
+    def candidates(self, images: list[Tensor]) -> list[Candidates]:
+        found = []
+        for image in images:
+            pixels, size, offset = self.input.pixels(image)
+            restore = partial(self._restored, size=size, offset=offset, original=image.shape[1:])
+            scored = self._without_background(self._cached_converted.scored(pixels))
+            postprocess = partial(self._postprocess, scored, restore, image)
+            boxes, logits = restore(scored.boxes.to(image)), _logits(scored.scores.to(image))
+            found.append(Candidates(boxes, logits, postprocess))
+        return found
+
+    def features(self, images: list[Tensor]) -> list[list[Tensor]]:
+        return [
+            self._cached_converted.backbone_maps(self.input.pixels(image)[0]) for image in images
+        ]
+
+    def resize(self, image: Tensor) -> Tensor:
+        return self.input.resize(image)
+
+    def _convert(self, pixels: Tensor) -> None:
+        try:
+            from robust_det.detectors.onnx.converted import Converted
+        except ImportError as error:
+            fix = "pip install '.[onnx]' in robust_det's folder, or add --black-box"
+            raise ImportError(f"gradients through an ONNX file need {error.name}: {fix}") from error
+        try:
+            converted = Converted(self._cached_graph, self.output, self.labels.stop, pixels)
+        except ValueError as cause:
+            self.withheld = frozenset({"candidates", "losses", "features"})
+            self.notes = (*self.notes, f"The graph gives no gradients: {cause}.")
+            return
+        self._cached_converted, self.nms_iou = converted, converted.nms_iou
+        if self.output.is_raw:
+            self.nms_iou = None if self.output.is_detr or self.output.nms == 1 else self.output.nms
+        if converted.is_quantised:
+            note = "Gradients cross the graph's rounding straight-through (BPDA)."
+            self.notes = (*self.notes, note)
+
+    def _postprocess(self, scored: Scored, restore: partial, image: Tensor) -> tuple[Tensor, ...]:
+        if self.output.is_raw:
+            found = self.output.selected(scored).to(image.device, image.dtype).with_boxes(restore)
+        else:  # the graph's own selection was cut off
+            (found,) = self.detect([image])
+        return found.boxes, found.labels, found.scores
+
+    def _restored(self, boxes: Tensor, size: Sides, offset: Sides, original: torch.Size) -> Tensor:
+        boxes = scale_boxes(boxes - constant([*offset[::-1]] * 2, boxes), size, original)
+        is_padded = self.input.fit in ("letterbox", "corner")
+        return clip_boxes_to_image(boxes, tuple(original)) if is_padded else boxes
+
+    def _without_background(self, scored: Scored) -> Scored:
+        """Zero the first column of scores if it is the background, which would always win."""
+        is_table = "scores" in self.output.columns or self.output.decode
+        has_background = self.output.first == 1 or (self.classes and is_background(self.classes[0]))
+        if not (is_table and has_background):
+            return scored
+        scores = torch.cat([scored.scores[:, :1] * 0, scored.scores[:, 1:]], 1)
+        return scored._replace(scores=scores)
+
+    def _try_reading(self, pixels: Tensor) -> int | None:
+        """Check that a raw output decodes to plausible boxes and scores, and return its number of classes."""
+        if not self.output.is_raw:
+            return None
+        graph, size = self._cached_graph, (pixels.shape[1], pixels.shape[2])
+        boxes, scores, _ = self.output.scored(graph.of_first_image(graph.run(pixels)), size)
+        problem = None
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2 / boxes.new_tensor(size[::-1])
+        if boxes.isnan().any() or not ((scores >= -1e-4) & (scores <= 1 + 1e-4)).all():
+            problem = "its scores are NaN or not from 0 to 1"
+        elif len(boxes) < _MIN_BOXES:
+            pass
+        elif (centres.abs().amax(1) < _CORNER).float().mean() > 0.95:
+            problem = "all its boxes lie in one corner; in --onnx-output, try fractions, or yolox for undecoded cells"
+        elif ((boxes[:, 2:] - boxes[:, :2]).abs().amax(1) < _TINY_SIDE).float().mean() > 0.95:
+            problem = "all its boxes are specks; in --onnx-output, try fractions, or yolox for undecoded cells"
+        elif ((centres - 0.5).abs().amax(1) > 0.75).float().mean() > 0.5:
+            problem = "most of its boxes lie outside the image"
+        elif (boxes[:, 2:] < boxes[:, :2]).any(1).float().mean() > 0.8:
+            problem = "most of its boxes are inverted"
+        if problem:
+            raise ValueError(f"read as {self.output}, {problem}")
+        return scores.shape[1]
+
+    def _set_classes(self, names: Names | None, count: int | None) -> None:
+        if count is not None:  # a raw head's columns are its labels
+            self._count, self.may_skip_zero = count, self.output.first == 1
+            self.classes = list(names) if names and len(names) == count else None
+            if names and len(names) not in (count, count - self.may_skip_zero):
+                hints = {
+                    -1: "; if the first is a background, add from-1 to --onnx-output",
+                    1: "; is it another head?",
+                }
+                raise ValueError(
+                    f"read as {self.output}, it scores {count} classes, and there are {len(names)} "
+                    f"class names{hints.get(len(names) - count, '')}"
+                )
+            return
+        if not names:
+            raise ValueError("it does not name its classes; give them as --classes name,name,...")
+        if self.output.first is None and not is_background(names[0]):
+            raise ValueError(
+                f"is {names[0]!r} its label 0 or 1? Add from-0 or from-1 to --onnx-output"
+            )
+        self.may_skip_zero = self.output.first == 1 and not is_background(names[0])
+        by_label = [None, *names] if self.may_skip_zero else list(names)
+        self.classes, self._count = by_label, len(by_label)
+
+
+def _logits(scores: Tensor) -> Tensor:
+    """Undo the sigmoid. A score of 0 is a class that the row never reports."""
+    bounded = scores.detach().clamp(1e-30, 1 - 1e-7) + (scores - scores.detach())
+    return (bounded.log() - (-bounded).log1p()).masked_fill(scores <= 0, NEVER)
+
+
+def _fitted(known: Input, graph: Graph, options: ModelOptions) -> Input:
+    """Complete the input's description with the graph's fixed type and size, and the user's options."""
+    if graph.takes_bytes:
+        known = known.told("0-255")
+    if graph.size and known.fit in ("as-is", "within"):  # how it was fed is then unknown
+        known = replace(known, fit=None)
+    told = known.told(options.onnx_input or "")
+    if graph.takes_bytes and (told.mean, told.std) != UNITS["0-255"]:
+        raise ValueError(
+            f"{graph.path} takes 8-bit pixels; give no units in --onnx-input but 0-255"
+        )
+    least, most = options.min_size, options.max_size
+    if (least or most) and (graph.size or told.fit == "as-is"):
+        warn_ignored("min_size" if least else "max_size", "the ONNX file sets its own size")
+    if graph.size:
+        if told.fit in ("as-is", "within"):
+            height, width = graph.size
+            fix = "give stretch, letterbox or corner in --onnx-input"
+            raise ValueError(f"{graph.path} takes only {width}x{height} pixels; {fix}")
+        return replace(told, size=graph.size, stride=0)
+    size = told.size if (told.fit == "within") == (known.fit == "within") else None
+    if told.fit == "within" and (least or size):
+        size = least or size[0], most or (size[1] if size else 1333)  # type: ignore[index]
+    elif told.fit != "within" and (side := most or least):
+        size = side, side
+    return replace(told, size=size)
+
+
+def _check_fully_described(takes: Input, gives: Output, graph: Graph) -> None:
+    questions = []
+    if takes.mean is None or takes.std is None:
+        questions.append(f"its pixels' units: --onnx-input {' | '.join(UNITS)} | mean=...,std=...")
+    if takes.fit is None:
+        fits = FITS[1:4] if graph.size else FITS
+        questions.append(f"how an image is fitted to it: add {' | '.join(fits)} to --onnx-input")
+    elif takes.fit != "as-is" and takes.size is None:
+        questions.append("the size of its input: --min-size N")
+    if not gives.is_known:
+        choices = " | ".join([*HEADS, "xyxy,score,label", "xyxy,scores", "module:function"])
+        questions.append(f"what its outputs mean: --onnx-output {choices} (see docs/onnx.md)")
+    if questions:
+        listed = "".join(f"\n  {question}" for question in questions)
+        raise ValueError(f"{graph.path} has {graph}, and does not specify{listed}")

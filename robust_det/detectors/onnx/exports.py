@@ -1,0 +1,185 @@
+"""Recognises the usual exporters from an ONNX file and the configs beside it, to learn how to run it."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from robust_det.core.options import MOST
+from robust_det.data.text import read_json
+from robust_det.detectors.family import Names
+from robust_det.detectors.onnx.graph import Graph
+from robust_det.detectors.onnx.inputs import UNITS, Input
+from robust_det.detectors.onnx.outputs import Output
+from robust_det.detectors.yolo import TASK_NOTES
+
+if TYPE_CHECKING:
+    from onnx import GraphProto, ValueInfoProto
+
+# These move or select values, and leave them as they are.
+_NEUTRAL = ("Identity", "Cast", "Split", "Squeeze", "Unsqueeze", "Gather", "Slice", "Reshape")
+_NEUTRAL += ("SplitToSequence", "SequenceAt")  # type: ignore[assignment]
+
+
+_NAMES_KEYS = ("names", "class_names", "classes", "labels", "id2label")
+
+
+@dataclass
+class Export:
+    input: Input = field(default_factory=Input)
+    output: Output = field(default_factory=Output)
+    classes: Names | None = None
+    notes: tuple[str, ...] = ()
+
+
+def recognise(graph: Graph) -> Export:
+    """Read the input and output formats from the file and its configs. What they omit stays unknown."""
+    metadata = {each.key: each.value for each in graph.proto.metadata_props}
+    outputs = {each.name: _shape(each) for each in graph.proto.graph.output}
+    try:
+        if metadata.get("author") == "Ultralytics":
+            return _ultralytics(metadata, graph)
+        if list(outputs)[:2] == ["logits", "pred_boxes"]:
+            export = _transformers(graph.path, outputs["logits"])
+        elif list(outputs) == ["labels", "boxes", "scores"] and len(graph.roles) > 1:
+            # RT-DETR and D-FINE, from their authors' scripts
+            export = Export(
+                Input(*UNITS["0-1"], "stretch", antialias=True),
+                Output(columns=("label", "xyxy", "score")),
+            )
+        else:
+            export = _torchvision(graph.proto.graph)
+    except (ValueError, SyntaxError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"cannot use {graph.path} or the configs beside it: {error}") from None
+    if not export.classes and (names := _class_names(metadata)):
+        export.classes = names
+        columns = next(iter(outputs.values()))[2:]
+        if "stride" in metadata and columns == [5 + len(names)]:  # from the YOLOv5 repository
+            export.input = Input(*UNITS["0-1"], "letterbox")
+            export.output = Output("yolov5")
+    return export
+
+
+def _class_names(metadata: dict[str, str]) -> Names | None:
+    """Read a list of names, or a mapping from labels to names, in Python's or JSON's notation."""
+    for key in filter(metadata.__contains__, _NAMES_KEYS):
+        with suppress(ValueError, SyntaxError, TypeError):
+            names = ast.literal_eval(metadata[key])
+            if isinstance(names, dict):
+                by_label = {int(label): name for label, name in names.items()}
+                names = [by_label.get(label) for label in range(min(max(by_label) + 1, MOST))]
+            if isinstance(names, list | tuple) and not all(str(name).isdigit() for name in names):
+                return [None if name is None else str(name) for name in names]
+    return None
+
+
+def _shape(value: "ValueInfoProto") -> list[int]:
+    """Return a value's shape, with 0 for each dynamic axis."""
+    return [each.dim_value for each in value.type.tensor_type.shape.dim]
+
+
+def _ultralytics(metadata: dict[str, str], graph: Graph) -> Export:
+    if (task := metadata.get("task")) not in TASK_NOTES:
+        raise ValueError(f"it is for the task {task}, which has no boxes; export a detection model")
+    names, size, options, end2end = (
+        ast.literal_eval(metadata.get(key, "None")) for key in ("names", "imgsz", "args", "end2end")
+    )
+    count, size = len(names or ()) or None, size and tuple(size)
+    export = Export(classes=_class_names(metadata), notes=TASK_NOTES[task])
+    description = metadata.get("description", "") + metadata.get("head", "")
+    is_detr = bool(re.search(r"(?i)rt-?detr", description))
+    stride = max(int(metadata.get("stride", 32)), 32)
+    export.input = Input(*UNITS["0-1"], "stretch" if is_detr else "letterbox", size, stride)
+    # Older exports do not say whether they are end to end, and a dynamic one has no fixed shape.
+    blank = torch.full((3, *(graph.size or size or (640, 640))), 0.5, device="cpu")
+    table = next(iter(graph.run(blank).values()))[0]
+    is_listed = table.shape[1] == 6 and (table[:, 5] == table[:, 5].round()).all()
+    if (options or {}).get("nms") is True or end2end or is_listed:
+        box = "cxcywh" if is_detr or task == "obb" else "xyxy"
+        columns = (box, "score", "label", "angle") if task == "obb" else (box, "score", "label")
+        export.output = Output(columns=columns, fractions=is_detr, first=0, classes=count)
+        export.notes += ("The graph's own score threshold and limit on detections apply.",)
+    elif is_detr:
+        export.output = Output("yolo", fractions=True, nms=1, classes=count)
+    else:
+        export.output = Output("yolo", classes=count, is_rotated=task == "obb")
+    return export
+
+
+def _transformers(file: Path, logits: list[int]) -> Export:
+    """Read the two configs that Optimum writes beside the file, or above its onnx/ folder."""
+    here, export = file.absolute().parent, Export()
+    home = here.parent if here.name == "onnx" and not (here / "config.json").exists() else here
+    if (home / "config.json").is_file():
+        config = read_json(home / "config.json")
+        names = [name for _, name in sorted((int(k), v) for k, v in config["id2label"].items())]
+        if not all(re.fullmatch(r"LABEL_\d+", name) for name in names):
+            export.classes = [None if name == "N/A" else name for name in names]
+        head = {len(names) + 1: "detr", len(names): "detr-sigmoid"}.get(logits[-1])
+        is_real_time = re.match(r"rt_detr|d_fine", config.get("model_type", ""))
+        export.output = Output(head, best=config.get("num_queries", 300) if is_real_time else 100)
+    if (home / "preprocessor_config.json").is_file():
+        export.input = _processor(read_json(home / "preprocessor_config.json"))
+    return export
+
+
+def _processor(config: dict[str, Any]) -> Input:
+    gain = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
+    statistics = UNITS["0-1"]
+    if config.get("do_normalize", True):
+        statistics = config["image_mean"], config["image_std"]
+    mean, std = (tuple((np.ravel(each) / gain).round(9).tolist()) for each in statistics)
+    known, size = Input(mean, std, antialias=True), config.get("size")
+    if isinstance(size, int):  # as older versions wrote it
+        size = {"shortest_edge": size, "longest_edge": config.get("max_size")}
+    is_padded = config.get("pad_size") or config.get("size_divisor")
+    if is_padded or config.get("resample", 2) != 2 or not size:
+        return known
+    if not config.get("do_resize", True):
+        return replace(known, fit="as-is")
+    if size.get("shortest_edge"):
+        limits = size["shortest_edge"], size.get("longest_edge") or MOST
+        multiple = 16 if "Yolos" in config.get("image_processor_type", "") else 1
+        return replace(known, fit="within", size=limits, multiple=multiple)
+    if size.get("height"):
+        return replace(known, fit="stretch", size=(size["height"], size["width"]))
+    return known
+
+
+def _torchvision(graph: "GraphProto") -> Export:
+    """Recognise a torchvision export, which normalises, resizes and runs NMS inside the graph."""
+    operators = {node.op_type for node in graph.node}
+    outputs = [(len(_shape(each)), each.type.tensor_type.elem_type) for each in graph.output]
+    floats, integers = (1, 1), (1, 7)  # of rank 1, by ONNX's numbers for float32 and int64
+    is_listed = outputs[:3] in ([(2, 1), floats, integers], [(2, 1), integers, floats])
+    mean = next(_subtracted_first(graph), None)
+    if not (is_listed and "Resize" in operators and mean is not None and 0 < mean.max() < 1):
+        return Export()
+    columns = ("score", "label") if outputs[1] == floats else ("label", "score")
+    # Only an R-CNN is sure to keep label 0 for the background.
+    output = Output(columns=("xyxy", *columns), first=1 if "RoiAlign" in operators else None)
+    return Export(Input(*UNITS["0-1"], "as-is"), output)
+
+
+def _subtracted_first(graph: "GraphProto") -> Iterator[np.ndarray]:
+    """Yield the constants that are subtracted from the input before anything else changes its values."""
+    from onnx.numpy_helper import to_array
+
+    constants = {each.name: each for each in graph.initializer}
+    is_input = defaultdict(bool, {graph.input[0].name: True})
+    for node in graph.node:  # which are in the order of their use
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            constants[node.output[0]] = node.attribute[0].t
+        elif node.op_type in _NEUTRAL and node.input[0] in constants:
+            constants[node.output[0]] = constants[node.input[0]]
+        elif node.op_type in _NEUTRAL:
+            is_input |= dict.fromkeys(node.output, is_input[node.input[0]])
+        elif node.op_type == "Sub" and is_input[node.input[0]] and node.input[1] in constants:
+            yield to_array(constants[node.input[1]])

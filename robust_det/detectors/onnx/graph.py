@@ -1,0 +1,164 @@
+"""Runs an ONNX file in ONNX Runtime, and builds its inputs from an image."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_det.core.files import sha256
+from robust_det.core.privacy import turn_off_telemetry
+from robust_det.detectors.onnx.inputs import Sides
+from robust_det.detectors.transform import luma
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_TYPES: dict[str, type] = {
+    "float": np.float32,
+    "float16": np.float16,
+    "double": np.float64,
+    "uint8": np.uint8,
+    "int64": np.int64,
+    "int32": np.int32,
+    "bool": np.bool_,
+}
+# The further inputs that can be filled in, by their names. RT-DETR and D-FINE put the width first.
+_OTHER_INPUTS = {
+    "mask": r"pixel_mask",
+    "width and height": r"orig_(target_)?sizes?",
+    "height and width": r"(im|img|image)_(shape|sizes?)|target_sizes",
+    "scale": r"scale_factor",
+}
+
+
+class Graph:
+    """An ONNX Runtime session for one file. `proto` is the model without its external weights."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.proto = path, _read(path)
+        self.session = session_of(path)
+        self.roles = {each.name: _role(each.name) for each in self.session.get_inputs()}
+        images = [each for each in self.session.get_inputs() if not self.roles[each.name]]
+        self.dtypes = {
+            each.name: _TYPES.get(each.type.removeprefix("tensor(").rstrip(")"))
+            for each in self.session.get_inputs()
+        }
+        if len(images) != 1 or len(images[0].shape) not in (3, 4) or None in self.dtypes.values():
+            raise ValueError(
+                f"{path} takes inputs other than one image and its size. It has {self}; "
+                "wrap it in RobustDetector.from_function"
+            )
+        shape = [side if isinstance(side, int) else 0 for side in images[0].shape]
+        self.takes_bytes = self.dtypes[images[0].name] is np.uint8
+        self.channels_last = shape[-3] not in (0, 1, 3) or shape[-1] in (1, 3)
+        self.batch = max(shape[0], 1) if len(shape) == 4 else 0
+        *sides, self.channels = shape[-3:] if self.channels_last else [*shape[-2:], shape[-3]]
+        self.size: Sides | None = (sides[0], sides[1]) if all(sides) else None
+
+    def __str__(self) -> str:
+        both = self.session.get_inputs(), self.session.get_outputs()
+        inputs, outputs = (", ".join(f"{v.name} {v.shape}" for v in each) for each in both)
+        return f"the input {inputs} and the outputs {outputs}"
+
+    def digest(self) -> bytes:
+        """Hash the file, and any weights that lie beside it."""
+        entries = (entry for each in self.proto.graph.initializer for entry in each.external_data)
+        weights = sorted(
+            {self.path.parent / each.value for each in entries if each.key == "location"}
+        )
+        return hashlib.sha256("".join(map(sha256, [self.path, *weights])).encode()).digest()
+
+    def inputs(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Return every input for (3, H, W) pixels, differentiably. Boxes then come in these pixels."""
+        pixels = luma(pixels) if self.channels == 1 else pixels
+        height, width = pixels.shape[1:]
+        pixels = pixels.permute(1, 2, 0) if self.channels_last else pixels
+        if self.takes_bytes:
+            pixels = (pixels.round().detach() + (pixels - pixels.detach())).clamp(0, 255)
+        pairs = {"width and height": [width, height], "height and width": [height, width]}
+        inputs = {}
+        for each in self.session.get_inputs():
+            if (role := self.roles[each.name]) is None:
+                inputs[each.name] = pixels.expand(self.batch, -1, -1, -1) if self.batch else pixels
+                continue
+            dtype = torch.int64 if "int" in each.type else torch.float32
+            if role == "mask":  # Optimum fixes its size, and the graph then stretches it
+                sides = zip(each.shape, (self.batch, height, width), strict=True)
+                shape = [fixed if isinstance(fixed, int) else side for fixed, side in sides]
+                inputs[each.name] = pixels.new_ones(shape, dtype=dtype)
+            else:
+                pair = pixels.new_tensor(pairs.get(role, [1, 1]), dtype=dtype)
+                inputs[each.name] = pair.expand(max(self.batch, 1), 2) if each.shape[1:] else pair
+        return inputs
+
+    def run(self, pixels: Tensor, session: Any = None) -> dict[str, Tensor]:
+        """Return the outputs of this graph, or of another `session` that has the same inputs."""
+        session = session or self.session
+        feed = {
+            name: np.ascontiguousarray(tensor.numpy(), self.dtypes[name])
+            for name, tensor in self.inputs(pixels).items()
+        }
+        try:
+            values = session.run(None, feed)
+        except Exception as error:  # its errors have no base class of their own
+            raise ValueError(f"ONNX Runtime failed ({' '.join(str(error).split())})") from None
+        return {
+            each.name: torch.from_numpy(np.asarray(value, np.float32))
+            for each, value in zip(session.get_outputs(), values, strict=True)
+            if not isinstance(value, list)
+        }
+
+    def of_first_image(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Drop the copies of the image that filled a fixed batch, where an output has a batch axis."""
+        has_copies = self.batch > 1
+        return {
+            name: each[:1] if has_copies and each.shape[:1] == (self.batch,) else each
+            for name, each in outputs.items()
+        }
+
+
+def session_of(model: Path | bytes, save_to: Path | None = None) -> Any:
+    """Start a session. With `save_to`, it folds the graph's constants and writes the result there."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # what matters is raised
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch runs too
+    if save_to:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(save_to)
+        # This lets it fold quantised weights too.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    try:
+        source = str(model) if isinstance(model, Path) else model
+        return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no base class of their own
+        cause = " ".join(str(error).split())
+        name = model if isinstance(model, Path) else "the graph"
+        raise ValueError(f"ONNX Runtime cannot load {name} ({cause}); export it again") from None
+
+
+def _role(name: str) -> str | None:
+    return next((role for role, names in _OTHER_INPUTS.items() if re.fullmatch(names, name)), None)
+
+
+def _read(path: Path) -> "ModelProto":
+    turn_off_telemetry("onnxruntime")
+    try:
+        import onnx
+        import onnxruntime  # noqa: F401
+        from google.protobuf.message import DecodeError
+    except ImportError as error:
+        fix = "pip install '.[onnx]' in robust_det's folder"
+        raise ImportError(f"{path} needs the onnx extra: {fix}") from error
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path}; check --model")
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        raise ValueError(f"{path} is not an ONNX file, or is cut short; export it again") from None

@@ -1,0 +1,191 @@
+"""Finds the post-processing at the end of an ONNX graph, and cuts or opens it.
+
+Objectives need every candidate, but a threshold, top-k or NMS passes on only a few. Where the graph
+holds all boxes and scores in two tables before that, it is cut there. Otherwise each such step is
+changed to keep everything.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+)
+
+_LAYERS = {"Conv", "ConvInteger", "QLinearConv", "Gemm", "RoiAlign", "LayerNormalization"}
+_SELECTORS = {"TopK", "NonMaxSuppression", "NonZero", "Compress"}
+# These move or select the values of their first input, and leave them as they are.
+_MOVES = {
+    *("Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Expand"),
+    *("Tile", "Slice", "Split", "Pad", "Gather", "GatherND", "GatherElements", "Compress"),
+    *("TopK", "ReduceMax", "QuantizeLinear", "DequantizeLinear"),
+}
+_JOINS = {"Concat", "ScatterND", "Where"}
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+class PostProcessing:
+    """The nodes after the last layers of the network that the given outputs depend on."""
+
+    def __init__(self, graph: GraphProto, outputs: Sequence[str]) -> None:
+        self.graph, self.outputs = graph, outputs
+        self.producers = {name: node for node in graph.node for name in node.output}
+        self.constants = {each.name: each for each in graph.initializer}
+        nodes, before_a_layer = needed_nodes(graph, outputs), set[str]()
+        self.nodes: list[NodeProto] = []
+        for node in reversed(nodes):
+            if node.op_type in _LAYERS or not before_a_layer.isdisjoint(node.output):
+                before_a_layer.update(inputs_of(node))
+            else:
+                self.nodes.insert(0, node)
+        self.selected: set[str] = set()  # the tensors that depend on a selection
+        for node in self.nodes:
+            if _SELECTORS & operators_in(node) or not self.selected.isdisjoint(inputs_of(node)):
+                self.selected.update(node.output)
+
+    def unselected(self) -> list[str]:
+        """Name the tensors that these nodes read or write and that no threshold, top-k or NMS affects."""
+        names = [name for node in self.nodes for name in (*inputs_of(node), *node.output)]
+        names = [name for name in (*names, *self.outputs) if name and name in self.producers]
+        return [name for name in dict.fromkeys(names) if name not in self.selected]
+
+    def nms_iou(self) -> float | None:
+        """Return the threshold of its NMS, or None if it has none."""
+        for node in (inner for outer in self.nodes for inner in nested_nodes(outer)):
+            if node.op_type == "NonMaxSuppression":
+                threshold = self.constants.get(node.input[3]) if node.input[3:] else None
+                return float(numpy_helper.to_array(threshold).item()) if threshold else 0.5
+        return None
+
+    def tables(self, shapes: Shapes, classes: int, has_angles: bool) -> list[str] | None:
+        """Name the tensors of all boxes, of all scores and perhaps of all angles, if it has them."""
+
+        def sides(name: str) -> list[int]:
+            return sorted(side for side in shapes.get(name, ()) if side != 1)
+
+        ranked = [node.input[0] for node in self.nodes if node.op_type == "TopK"]
+        ranked += [node.input[1] for node in self.nodes if node.op_type == "NonMaxSuppression"]
+        to_scores = list(self._sources(ranked, through={"Mul"}))
+        to_outputs = list(self._sources(self.outputs))
+        for position, scores in enumerate(to_scores):
+            rest = sides(scores)
+            if classes in rest:
+                rest.remove(classes)
+            if len(rest) != 1 or rest[0] * classes != np.prod(shapes[scores]):
+                continue
+            others = [name for name in to_outputs if name not in to_scores[: position + 1]]
+            boxes = [name for name in others if sides(name) == sorted([4, *rest])]
+            splits = (name for name in others if self.producers[name].op_type in ("Split", "Slice"))
+            angles = [name for name in splits if sides(name) == rest]
+            if boxes and (angles or not has_angles):
+                return [boxes[0], scores, *angles[: int(has_angles)]]
+        return None
+
+    def open_limits(self) -> None:
+        """Change its constant thresholds and its limit after NMS so that they drop nothing."""
+        masks = [node.input[0] for node in self.nodes if node.op_type == "NonZero"]
+        for name in self._sources(masks, through={"And"}, selected_too=True):
+            node = self.producers[name]
+            if node.op_type in ("Greater", "GreaterOrEqual") and node.input[1] in self.constants:
+                self._set_input(node, 1, np.float32(-np.inf))
+        for node in self.nodes:
+            if node.op_type == "Slice" and node.input[2:] and node.input[2] in self.constants:
+                sources = self._sources(node.input[:1], selected_too=True)
+                is_of_nms = any(
+                    "NonMaxSuppression" in operators_in(self.producers[n]) for n in sources
+                )
+                ends = numpy_helper.to_array(self.constants[node.input[2]])
+                if is_of_nms and ends.min() > 4:  # fewer would be columns of a box
+                    self._set_input(node, 2, np.full_like(ends, np.iinfo(np.int32).max))
+
+    def _set_input(self, node: NodeProto, position: int, value: np.ndarray | np.generic) -> None:
+        node.input[position] = f"{node.output[0]}/opened"
+        self.graph.initializer.append(
+            numpy_helper.from_array(np.asarray(value), node.input[position])
+        )
+
+    def _sources(
+        self, names: Iterable[str], through: Collection[str] = (), selected_too: bool = False
+    ) -> Iterator[str]:
+        """Yield the tensors whose values end up in these unchanged, the nearest first."""
+        waiting, seen = deque(names), set()
+        while waiting:
+            if (name := waiting.popleft()) in seen or name not in self.producers:
+                continue
+            seen.add(name)
+            if selected_too or name not in self.selected:
+                yield name
+            node = self.producers[name]
+            if node.op_type in _MOVES:
+                waiting.append(node.input[0])
+            elif node.op_type in _JOINS or node.op_type in through:
+                waiting.extend(node.input)
+
+
+def nested_nodes(node: NodeProto) -> Iterator[NodeProto]:
+    """Yield a node, and every node of its subgraphs."""
+    yield node
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            yield from (inner for each in attribute.g.node for inner in nested_nodes(each))
+
+
+def operators_in(node: NodeProto) -> set[str]:
+    return {each.op_type for each in nested_nodes(node)}
+
+
+def inputs_of(node: NodeProto) -> list[str]:
+    """Name a node's inputs, with those that its subgraphs read from outside."""
+    return [name for each in nested_nodes(node) for name in each.input]
+
+
+def needed_nodes(graph: GraphProto, outputs: Iterable[str]) -> list[NodeProto]:
+    wanted, nodes = set(outputs), []
+    for node in reversed(graph.node):
+        if not wanted.isdisjoint(node.output):
+            wanted.update(inputs_of(node))
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def with_outputs(model: ModelProto, outputs: Sequence[str]) -> ModelProto:
+    """Return a copy of the model that computes these tensors and nothing else."""
+    graph, names = model.graph, list(dict.fromkeys(outputs))
+    nodes = needed_nodes(graph, names)
+    used = {name for node in nodes for name in inputs_of(node)}
+    weights = [each for each in graph.initializer if each.name in used]
+    constants = {each.name for each in graph.initializer}
+    inputs = [each for each in graph.input if each.name not in constants]
+    infos = [helper.make_empty_tensor_value_info(name) for name in names]
+    cut = helper.make_graph(nodes, graph.name, inputs, infos, weights)
+    return helper.make_model(
+        cut, ir_version=max(model.ir_version, 4), opset_imports=model.opset_import
+    )
+
+
+def widen(graph: GraphProto) -> None:
+    """Change every half-precision tensor of a graph to float32, in place."""
+    tensors = list(graph.initializer)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:
+                attribute.i = TensorProto.FLOAT
+            elif attribute.type == AttributeProto.TENSOR:
+                tensors.append(attribute.t)
+            elif attribute.type == AttributeProto.GRAPH:
+                widen(attribute.g)
+    for tensor in tensors:
+        if tensor.data_type == TensorProto.FLOAT16:
+            values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
