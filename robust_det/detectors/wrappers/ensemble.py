@@ -1,4 +1,4 @@
-"""Several source models as one detector, which can only give their backbones' maps."""
+"""Several source models as one detector, whose only gradients are those of the backbone features."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from robust_det.detectors.detector import Detector
 
 
 class Ensemble(Adapter):
-    """Each member keeps its own weights, size, defenses and device. The first one detects."""
+    """An ensemble whose members keep their own weights, size, defenses and device. The first detects."""
 
     def __init__(self, members: Sequence[Detector]) -> None:
         models = nn.ModuleList(each.adapter.model for each in members)

@@ -1,0 +1,291 @@
+"""Probes a model on real images, to learn whether it is random and how to take its gradients.
+
+Gradients come from a rebuilt forward pass, from fast layers, or from watching the user's call. Each
+is compared with the model as the user calls it before an attack relies on it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from robust_det.core.candidates import Candidates
+from robust_det.core.instances import Instances
+from robust_det.core.padded import CandidateBatch, ImageBatch
+from robust_det.core.randomness import image_generator, seeded, varies
+from robust_det.core.specs import LEVELS
+from robust_det.detectors.adapter import Adapter, capabilities_of
+from robust_det.detectors.family import Family
+from robust_det.detectors.wrappers.adapter import WrapperAdapter
+from robust_det.detectors.wrappers.user_code import differentiable, has_user_code
+from robust_det.objectives.terms import MATCH, around, overlap
+
+_COMPARED = 10  # of the best detections
+_TOLERANCE = 2e-3
+_GRADIENT_TOLERANCE = 0.3  # rounding flips ReLUs, proposals, and max pooling in flat regions
+_SIZES = (1 / LEVELS, 4 / LEVELS)  # the second is for a defense that rounds small changes away
+_SHUFFLES = 3
+_MARGIN = 3  # by which the gradient's gain must exceed the spread among the shuffles
+_UNDERESTIMATE = 20
+
+
+@dataclass(frozen=True)
+class GradientPath:
+    """How gradients are taken for one model.
+
+    Args:
+        has_user_code: the model runs user code, whose non-differentiable steps must be crossed.
+        watches_call: the rebuilt forward pass gave other detections, so the real one is watched.
+        skips_preprocessing: the gradient treats all steps before the detector as the identity.
+        is_blocked: no gradient reaches the image in any way.
+        is_faithful: the candidates hold the model's own detections. None if it found nothing.
+        fast_layers_fault: why the fast layers are not used, if they failed the comparison.
+    """
+
+    has_user_code: bool = False
+    watches_call: bool = False
+    skips_preprocessing: bool = False
+    is_blocked: bool = False
+    is_faithful: bool | None = None
+    fast_layers_fault: str | None = None
+
+
+Adapt = Callable[[GradientPath, bool], Adapter]
+"""Returns the adapter for a path, on the fast layers or on the stock ones."""
+
+
+class _Measurement(NamedTuple):
+    outputs: Tensor
+    gradient: Tensor
+
+
+def may_be_random(adapter: Adapter) -> bool:
+    """Check whether the model is anything other than a library's own network in eval mode."""
+    is_network = isinstance(adapter, Family) and "candidates" in capabilities_of(adapter)
+    modules = adapter.model.modules()
+    return not is_network or has_user_code(adapter.model) or any(each.training for each in modules)
+
+
+@torch.no_grad()
+def is_random(adapter: Adapter, image: Tensor) -> bool:
+    """Check whether calls on one image differ."""
+
+    def outputs() -> tuple[Instances, Tensor]:
+        if "candidates" not in capabilities_of(adapter):
+            return adapter.detect([image.clone()])[0], image.new_zeros(0)
+        (candidates,) = adapter.candidates([image.clone()])
+        return candidates.detections(), candidates.logits.flatten()
+
+    return outputs_vary(outputs, image.device)
+
+
+def outputs_vary(outputs: Callable[[], tuple[Instances, Tensor]], device: torch.device) -> bool:
+    """Check whether detections, or the logits beside them, differ between calls by more than rounding."""
+
+    def summary() -> Tensor:
+        found, logits = outputs()
+        parts = logits, found.scores, found.boxes.flatten() / 100
+        return torch.cat([part.sort().values for part in parts])
+
+    return varies(summary, partial(_are_close, tolerance=1e-4), device)
+
+
+def find_gradient_path(adapt: Adapt, image: Tensor, tries_fast_layers: bool) -> GradientPath:
+    """Choose the most exact way to a gradient that agrees with the model's own call."""
+    adapter = adapt(GradientPath(), False)
+    path = GradientPath(has_user_code(adapter.model))
+    if not capabilities_of(adapter) & {"candidates", "losses"}:
+        return path
+    with torch.no_grad(), seeded(0, image.device):
+        (real,) = adapter.detect([image.clone()])
+    is_stock = isinstance(adapter, Family) and not path.has_user_code
+    if is_stock and _holds(real, adapt, path, tries_fast_layers, image):
+        return replace(path, is_faithful=True)
+
+    path = replace(path, is_faithful=_holds(real, adapt, path, False, image))
+    if path.is_faithful is False and hasattr(adapter, "as_wrapper"):
+        path = replace(path, watches_call=True)
+        path = replace(path, is_faithful=_holds(real, adapt, path, False, image))
+    target = _as_target(real, adapter, image)
+    if isinstance(adapter, Family) and path.has_user_code:
+        path = _with_best_crossing(adapt, path, image, target)
+    if tries_fast_layers and not path.is_blocked:
+        path = replace(path, fast_layers_fault=_fast_layers_fault(adapt, path, image, target))
+    return path
+
+
+@torch.no_grad()
+def _holds(
+    real: Instances, adapt: Adapt, path: GradientPath, fast: bool, image: Tensor
+) -> bool | None:
+    """Check that most of the model's best detections are among the candidates."""
+    best = real[(real.boxes[:, 2:] - real.boxes[:, :2] > 1).all(1)][:_COMPARED]
+    try:
+        adapter = adapt(path, fast)
+        if not len(best) or "candidates" not in capabilities_of(adapter):
+            return None
+        with seeded(0, image.device):  # a batch breaks ties in its own way, so it gets a second try
+            found = (
+                _candidates(adapter, image).each() if fast else adapter.candidates([image.clone()])
+            )[0]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # a rebuilt pass may not suit the user's layers
+        return False
+    # The user's code may merge boxes and change scores, but a rebuilt pass must be exact.
+    is_exact = hasattr(adapter, "as_wrapper") or fast
+    held = [_is_among(best[n : n + 1], found, is_exact) for n in range(len(best))]
+    return sum(held) >= len(held) * (0.8 if is_exact else 0.5)
+
+
+def _is_among(detection: Instances, found: Candidates, is_exact: bool) -> bool:
+    label = int(detection.labels)
+    if not 0 <= label < found.logits.shape[1]:
+        return False
+    iou = overlap(found.boxes_of(slice(None), label), detection.boxes)
+    scores = found.logits[:, label].sigmoid()
+    if is_exact:
+        return bool(((iou > 0.95) & ((scores - detection.scores).abs() < _TOLERANCE)).any())
+    return bool(((iou > 0.5) & (scores > detection.scores / 100)).any())
+
+
+def _as_target(real: Instances, adapter: Adapter, image: Tensor) -> Instances:
+    """Use the best detections as ground truth, or the middle of the image if there are none."""
+    best = real[(real.boxes[:, 2:] - real.boxes[:, :2] > 1).all(1)][:_COMPARED]
+    if len(best):
+        return Instances(best.boxes, best.labels)
+    middle = image.new_tensor([[0.25, 0.25, 0.75, 0.75]]) * image.new_tensor(image.shape[:0:-1] * 2)
+    return Instances(middle, best.labels.new_tensor([adapter.labels[-1]]))
+
+
+def _with_best_crossing(
+    adapt: Adapt, path: GradientPath, image: Tensor, target: Instances
+) -> GradientPath:
+    """Choose how the gradient crosses the user's code: step by step, unless that gradient is masked."""
+    trials = [path]
+    if isinstance(adapt(path, False), WrapperAdapter):
+        trials.append(replace(path, skips_preprocessing=True))
+    usable = []
+    for trial in trials:
+        adapter = adapt(trial, False)
+        try:
+            gradient = _measure(adapter, image, target).gradient
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # such as for an in-place step that autograd cannot undo
+            continue
+        if gradient.any() and gradient.isfinite().all():
+            if len(trials) == 1 or not _is_masked(adapter, gradient, image, target):
+                return trial
+            usable.append(trial)
+    return usable[0] if usable else replace(path, is_blocked=True)
+
+
+@torch.no_grad()
+def _is_masked(adapter: Adapter, gradient: Tensor, image: Tensor, target: Instances) -> bool:
+    def values(images: list[Tensor]) -> list[float]:
+        return [float(_objective(adapter, each, target)[0]) for each in images]
+
+    return bool(misleads(gradient, image, values, seed=0))
+
+
+def _fast_layers_fault(
+    adapt: Adapt, path: GradientPath, image: Tensor, target: Instances
+) -> str | None:
+    layers = (list(map(type, adapt(path, fast).model.modules())) for fast in (False, True))
+    if next(layers) == next(layers):  # nothing was replaced
+        return None
+    stock = _measure(adapt(path, False), image, target)
+    try:
+        fast = _measure(adapt(path, True), image, target)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the user's code may read a layer that was replaced
+        return f"raised {type(error).__name__}"
+    if not _are_close(stock.outputs, fast.outputs, _TOLERANCE):
+        return "gave other outputs"
+    error_size = (fast.gradient - stock.gradient).norm()
+    if error_size > _GRADIENT_TOLERANCE * stock.gradient.norm():
+        return "gave another gradient"
+    return None
+
+
+def _measure(adapter: Adapter, image: Tensor, target: Instances) -> _Measurement:
+    leaf = image.clone().requires_grad_()
+    with torch.enable_grad(), differentiable(adapter.model, has_user_code(adapter.model)):
+        value, outputs = _objective(adapter, leaf * 1, target)
+    if "features" in capabilities_of(adapter) and not isinstance(adapter, Family):
+        with torch.no_grad(), seeded(0, image.device):
+            outputs = torch.cat([outputs, *map(_quantiles, adapter.features([image.clone()])[0])])
+    if not value.requires_grad:
+        return _Measurement(outputs, torch.zeros_like(image))
+    return _Measurement(outputs, *torch.autograd.grad(value, leaf, materialize_grads=True))
+
+
+def _objective(adapter: Adapter, image: Tensor, target: Instances) -> tuple[Tensor, Tensor]:
+    """Return a number to differentiate, and a summary of the outputs behind it."""
+    if "candidates" in capabilities_of(adapter):
+        found = _candidates(adapter, image).each()[0]
+        logits = found.logits.detach().flatten().clamp(min=-100)
+        best = logits.topk(min(3, len(logits))).values
+        outputs = best, _quantiles(logits), _quantiles(found.boxes / 100)
+        return missed_objects(found, target), torch.cat(outputs)
+    with seeded(0, image.device):
+        terms = torch.stack(list(adapter.losses([image], [target])[0].values()))
+    return terms.sum(), terms.detach()
+
+
+def _candidates(adapter: Adapter, image: Tensor) -> CandidateBatch:
+    with seeded(0, image.device):
+        return adapter.candidate_batch(ImageBatch.of([image.clone()]))
+
+
+def _quantiles(values: Tensor) -> Tensor:
+    """Summarise values in a way that neither their order nor one more proposal changes much."""
+    ordered = values.detach().flatten().float().sort().values
+    if not len(ordered):
+        return ordered
+    return torch.stack([part.mean() for part in ordered.tensor_split(min(4, len(ordered)))])
+
+
+def _are_close(one: Tensor, other: Tensor, tolerance: float) -> bool:
+    same_shape = one.shape == other.shape
+    return same_shape and torch.allclose(one, other, tolerance, tolerance, equal_nan=True)
+
+
+def missed_objects(candidates: Candidates, target: Instances) -> Tensor:
+    if not len(target):
+        return -candidates.logits.logsumexp((0, 1))
+    rows, iou = around(candidates, target)
+    logits = candidates.logits[rows, target.labels[:, None]]
+    return -(logits + F.logsigmoid((iou - MATCH) * 10)).logsumexp(1).mean()
+
+
+def misleads(
+    gradient: Tensor, image: Tensor, values: Callable[[list[Tensor]], list[float]], seed: int
+) -> bool | None:
+    """Check whether a gradient fails to predict `values`, the objective at nearby images.
+
+    Returns None where the objective hardly moves in any direction, so that the test is inconclusive.
+    """
+    signs = gradient.nan_to_num(0, 0, 0).sign()
+    generator = image_generator(image, seed, "slope")
+    shuffles = [
+        torch.empty_like(image).normal_(generator=generator).sign() for _ in range(_SHUFFLES)
+    ]
+    verdict = None
+    for size in _SIZES:
+        trials = [(image + size * each).clamp(0, 1) for each in (signs, -signs, *shuffles)]
+        up, down, *noise = values(trials)
+        gain, spread = up - down, max(noise) - min(noise)
+        predicted = float((gradient * (trials[0] - trials[1])).sum())
+        if max(abs(gain), spread) < 1e-4 * max(abs(up), 1e-2):
+            continue
+        if _MARGIN * spread < gain < _UNDERESTIMATE * predicted:
+            return False
+        verdict = True
+    return verdict

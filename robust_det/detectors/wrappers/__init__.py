@@ -1,0 +1,1 @@
+"""Support for the user's code that runs before, around or after a detector."""

@@ -1,0 +1,148 @@
+"""Tells the user's code in a model from a library's, and patches modules for the length of a call."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from robust_det.defenses.straight_through import guard_batch_norm, straight_through
+
+Route = tuple[str | int, ...]
+"""The attributes and keys that lead from a model to one of its modules."""
+
+DROPOUT = nn.modules.dropout._DropoutNd
+_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "ultralytics", "robust_det")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_ABSENT = object()
+
+
+def submodules(model: nn.Module) -> dict[Route, nn.Module]:
+    """Return the model and all its modules, also those that it keeps in plain lists and dicts."""
+    found: dict[int, tuple[Route, nn.Module]] = {}
+
+    def visit(route: Route, module: nn.Module) -> None:
+        found[id(module)] = route, module
+        for steps, child in _children(module):
+            if isinstance(child, nn.Module) and id(child) not in found:
+                visit((*route, *steps), child)
+
+    visit((), model)
+    return dict(found.values())
+
+
+def _children(module: nn.Module) -> Iterator[tuple[Route, object]]:
+    yield from (((name,), child) for name, child in module._modules.items())
+    for name, value in () if _is_library_class(type(module)) else vars(module).items():
+        if isinstance(value, list | tuple):
+            yield from (((name, index), each) for index, each in enumerate(value))
+        elif isinstance(value, dict) and name != "_modules":
+            yield from (((name, key), each) for key, each in value.items())
+
+
+def follow(model: nn.Module, route: Route) -> Any:
+    """Return the module at the end of a route, in the model or in a copy of it."""
+    found: Any = model
+    for step in route:
+        found = getattr(found, str(step)) if isinstance(found, nn.Module) else found[step]
+    return found
+
+
+def runs_user_code(module: nn.Module) -> bool:
+    """Check whether calling this module, apart from its children, runs any code but a library's."""
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return True
+    kind, attributes = type(module), vars(module)
+    hooks = [hook for name in _HOOKS for hook in attributes.get(name, {}).values()]
+    methods = [
+        value for name, value in attributes.items() if callable(value) and hasattr(kind, name)
+    ]
+    return not (_is_library_class(kind) and all(map(_is_library_function, hooks + methods)))
+
+
+def has_user_code(model: nn.Module) -> bool:
+    return any(map(runs_user_code, model.modules()))
+
+
+def _is_library_class(kind: Any) -> bool:
+    return _is_unpatched(kind, kind.forward)
+
+
+@lru_cache(1024)
+def _is_unpatched(kind: type, forward: object) -> bool:
+    """Check that a class and its methods are a library's. `forward` keys the cache, as it may be patched."""
+    methods = filter(inspect.isfunction, [forward, *vars(kind).values()])
+    return _is_library(kind.__module__) and all(map(_is_library_function, methods))
+
+
+def _is_library_function(function: Any) -> bool:
+    if isinstance(function, partial):
+        return _is_library_function(function.func)
+    # Unlike `__module__`, a function's globals are not copied by `functools.wraps`.
+    names = getattr(function, "__globals__", None)
+    return _is_library(names.get("__name__", "") if names else type(function).__module__)
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
+
+
+@contextmanager
+def patched(owner: object, **values: object) -> Iterator[None]:
+    """Set attributes of one object for the length of a block."""
+    attributes = vars(owner)
+    before = {name: attributes.get(name, _ABSENT) for name in values}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                del attributes[name]
+            else:
+                attributes[name] = value
+
+
+@contextmanager
+def intercepted(owner: object, method: str, around: Callable[..., object]) -> Iterator[None]:
+    """Send calls of one object's method to `around`, which gets the method as its first argument."""
+    with patched(owner, **{method: partial(around, getattr(owner, method))}):
+        yield
+
+
+@contextmanager
+def differentiable(model: nn.Module, crosses_user_code: bool) -> Iterator[None]:
+    """Guard the model's batch norm, and optionally cross the user's non-differentiable steps."""
+    with ExitStack() as stack:
+        for module in submodules(model).values() if crosses_user_code else model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                stack.enter_context(intercepted(module, "_call_impl", _guarded))
+            if crosses_user_code and runs_user_code(module):
+                stack.enter_context(intercepted(module, "_call_impl", straight_through))
+        yield
+
+
+def _guarded(call: Callable, *args: object, **kwargs: object) -> object:
+    return guard_batch_norm(call(*args, **kwargs))
+
+
+def set_eval(model: nn.Module) -> nn.Module:
+    """Put a model into eval mode as its user would have it.
+
+    Dropout that was switched back on in a model in eval mode is a defense, and stays on.
+    """
+    modules = list(model.modules())
+    dropouts = (each for each in modules if isinstance(each, DROPOUT))
+    kept = [each for each in dropouts if each.training and not model.training]
+    with ExitStack() as stack:
+        for module in modules:
+            if hasattr(module, "trainer") and hasattr(module, "predictor"):
+                # On Ultralytics' YOLO object, train() starts a training run.
+                stack.enter_context(patched(module, train=partial(nn.Module.train, module)))
+        model.eval()
+    for module in kept:
+        module.train()
+    return model
