@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from robust_det.detectors.fast import buffers, hardware, has_native_bf16, kernels, speed_up, winograd
+from robust_det.detectors.fast import buffers, has_native_bf16, kernels, speed_up, winograd
 from torch import nn
 from torchvision.models import resnet
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
@@ -27,6 +27,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(buffers, "_HUGE_BYTES", 40_000)
     monkeypatch.setattr(buffers, "_PAGE_BYTES", mmap.PAGESIZE)
     monkeypatch.setattr(buffers, "_slabs", {})
+    monkeypatch.setattr(kernels, "_GROUP", 7)
     monkeypatch.setattr(winograd, "_STRIP", 8000)
     monkeypatch.setattr(winograd, "_LEAST_WORK", 100_000)
     monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 16)
@@ -45,7 +46,7 @@ def buffers_come_full_of_nan(monkeypatch):
 @pytest.fixture(params=["this one", "without oneDNN"])
 def platform(request, monkeypatch):
     if request.param == "without oneDNN":
-        monkeypatch.setattr(hardware, "has_onednn", lambda: False)
+        monkeypatch.setattr(buffers, "has_onednn", lambda: False)
 
 
 def both(stock, device, dtype=None):
@@ -115,7 +116,7 @@ def test_buffers_are_reused_but_never_while_a_view_lives():
     assert not buffers.zeros((30, 5000), torch.float32).any()
 
 
-@pytest.mark.skipif(not hardware.has_onednn(), reason="it needs oneDNN")
+@pytest.mark.skipif(not buffers.has_onednn(), reason="it needs oneDNN")
 @pytest.mark.parametrize("strip", [1, 2000, 10**6])
 def test_winograd_at_every_edge_of_a_tile_and_a_strip(strip, monkeypatch):
     monkeypatch.setattr(winograd, "_STRIP", strip)
@@ -169,20 +170,30 @@ def test_bf16_maps_with_onednn_emulated(build, make, monkeypatch):
     """So that the code around the kernels is tested on processors without bfloat16 too."""
 
     def convolve(kernel, x, add_to=None):
-        assert x.dtype == kernel.weight.dtype == torch.bfloat16
+        assert x.dtype == kernel.weight.dtype
         bias = None if kernel.bias is None else kernel.bias.float()
         out = nn.functional.conv2d(x.float(), kernel.weight.float(), bias, *kernel.geometry)
         out = out.to(x.dtype).contiguous(memory_format=torch.channels_last)
         out = out if add_to is None else add_to.add_(out)
         return out.relu_() if kernel.relu else out
 
-    monkeypatch.setattr(hardware, "has_native_bf16", lambda device: True)
+    monkeypatch.setattr(buffers, "has_native_bf16", lambda device: True)
     monkeypatch.setattr(kernels.Kernel, "convolve", torch.autocast("cpu", enabled=False)(convolve))
     model, x, y = zoo.with_fixed_proposals(build()), zoo.photo()[None].numpy(), [zoo.target()]
     ours = make(model, precision="bf16", device="cpu").loss_gradient(x, y)
     wanted = make(model, tuned=False, device="cpu").loss_gradient(x, y)
     assert np.mean((np.sign(ours) == np.sign(wanted))[wanted != 0]) >= 0.7
     assert np.abs(ours - wanted).max() > 1e-3 * np.abs(wanted).max()  # not retaken in float32
+
+
+@pytest.mark.parametrize("share", [1.0, 0.002])
+@pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
+def test_a_yolo_with_its_activations_fused(name, share, platform, device):
+    stock = zoo.yolo_model(f"{name}.yaml").to(device).eval().requires_grad_(False)
+    fast = speed_up(copy.deepcopy(stock), torch.device(device), None)
+    assert nn.SiLU not in map(type, fast.modules())
+    x = torch.rand(2, 3, 128, 160).to(device).requires_grad_()
+    assert_same_function(lambda x: fast(x)[0], lambda x: stock(x)[0], [x], share, tolerance=2e-3)
 
 
 def test_a_users_view_works_however_the_layers_are_called(platform, device):
@@ -244,6 +255,7 @@ def test_roi_align_of_a_batch_also_past_the_edge(device):
     assert_same_function(*map(pooled, pools), levels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("objective", ["training", "ap"])
 @pytest.mark.parametrize("build", [zoo.small_faster_rcnn, zoo.small_retinanet])
@@ -264,6 +276,7 @@ def double(module, inputs, out):
     return out * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -1,7 +1,7 @@
 """A frozen convolution and its transpose on the CPU, outside autograd, on channels-last maps."""
 
 from dataclasses import dataclass, field
-from itertools import product
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,9 @@ from robust_det.detectors.fast import winograd
 from robust_det.detectors.fast.buffers import is_huge, nonzero_rows, pixels, zeros
 
 _SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting only those pays
+_GROUP = 512  # such pixels that are visited at a time, so that their products stay in the cache
 _PYRAMID_LEVELS = 6
+_SMALL_MAP, _FEW_WEIGHTS = 600, 1 << 18  # pixels, and values
 
 
 class Geometry(NamedTuple):
@@ -32,18 +34,19 @@ _SAME_3X3 = (3, 3), Geometry((1, 1), (1, 1), (1, 1), 1)
 
 @dataclass
 class Kernel:
-    """A layer `in_head` may be shared by a pyramid's levels, and often has a sparse gradient."""
+    """One frozen convolution. If `in_head`, pyramid levels may share it, and its gradient is often sparse."""
 
     weight: Tensor
     bias: Tensor | None
     geometry: Geometry
     relu: bool = False
     in_head: bool = False
+    silu: bool = False  # left to the caller, whose backward pass needs the values before it
     _packed: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
     _kept: "Kernel | None" = None
 
     def convolve(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        """With `add_to`, the result is added to it in place, before the ReLU."""
+        """Apply the convolution. With `add_to`, the result is added to it in place, before the ReLU."""
         if self._form == _SAME_3X3 and winograd.pays(x, self.weight):
             out = winograd.convolve(x, self.weight, self.bias, add_to)
             return out.relu_() if self.relu else out
@@ -55,44 +58,55 @@ class Kernel:
         activation = "relu" if self.relu else None
         if add_to is None:
             out = torch.ops.mkldnn._convolution_pointwise(x, *layer, activation or "none", [], None)
-            # One channel has both layouts at once, and oneDNN then answers channels first.
+            # One channel has both layouts at once, and oneDNN then returns channels first.
             return out.contiguous(memory_format=torch.channels_last)
         accumulate = torch.ops.mkldnn._convolution_pointwise_.binary
         return accumulate(add_to, x, *layer, "add", None, activation, [], None)
 
     def transpose(self, gradient: Tensor, shape: torch.Size, add_to: Tensor | None) -> Tensor:
-        """The gradient at an input of `shape`, given the gradient before the ReLU."""
-        if self._form in (_POINTWISE, _SAME_3X3):
-            return self._flipped.convolve(gradient, add_to)
+        """Return the gradient at an input of `shape`, given the gradient before the ReLU."""
+        if self._form in (_POINTWISE, _SAME_3X3) or self._is_depthwise:
+            return self._flipped(gradient).convolve(gradient, add_to)
         if self._form == _HALVING:
             out = zeros(shape, gradient.dtype) if add_to is None else add_to
-            out[:, :, ::2, ::2].add_(self._flipped.convolve(gradient))
+            out[:, :, ::2, ::2].add_(self._flipped(gradient).convolve(gradient))
             return out
         out = conv2d_input(shape, self.weight, gradient, *self.geometry)
         out = out if add_to is None else add_to.add_(out)
         return out.contiguous(memory_format=torch.channels_last)
 
     def few_touched(self, gradient: Tensor) -> Tensor | None:
-        """The pixels that have a gradient, if they are so few that `transpose_at` pays."""
+        """Return the pixels that have a gradient, if they are so few that `transpose_at` is faster."""
         if not (self.in_head and self._form in (_POINTWISE, _SAME_3X3)):
             return None
         touched = nonzero_rows(pixels(gradient))
         return touched if len(touched) < _SPARSE_BELOW * gradient[:, 0].numel() else None
 
-    @property
+    @cached_property
     def _form(self) -> tuple[torch.Size, Geometry]:
         return self.weight.shape[2:], self.geometry
 
-    @property
-    def _flipped(self) -> "Kernel":
-        """The layer whose forward pass is this one's backward pass, but for the stride."""
+    @cached_property
+    def _is_depthwise(self) -> bool:
+        """Whether each channel is filtered alone, into a map of the same size."""
+        channels, inputs, height, width = self.weight.shape
+        same_size = Geometry((1, 1), (height // 2, width // 2), (1, 1), channels)
+        return inputs == 1 and height % 2 == width % 2 == 1 and self.geometry == same_size
+
+    def _keeps_copies(self, x: Tensor) -> bool:
+        """Check whether prepared weights are worth their memory. On a large map they save little time."""
+        is_small = x.shape[2] * x.shape[3] <= _SMALL_MAP or self.weight.numel() <= _FEW_WEIGHTS
+        return is_small or x.dtype != torch.float32
+
+    def _flipped(self, gradient: Tensor) -> "Kernel":
+        """Return the layer whose forward pass is this one's backward pass, ignoring the stride."""
         if self._kept is not None:
             return self._kept
-        weight, geometry = self.weight.transpose(0, 1), self.geometry._replace(stride=(1, 1))
+        weight = self.weight if self._is_depthwise else self.weight.transpose(0, 1)
         if weight.shape[2:] != (1, 1):
             weight = weight.contiguous().flip(2, 3)
-        flipped = Kernel(weight, None, geometry, in_head=self.in_head)
-        if weight.dtype != torch.float32:  # there, flipping anew takes a tenth off the peak memory
+        flipped = Kernel(weight, None, self.geometry._replace(stride=(1, 1)), in_head=self.in_head)
+        if self._keeps_copies(gradient):
             self._kept = flipped
         return flipped
 
@@ -102,9 +116,9 @@ class Kernel:
         return [len(x), len(self.weight), *sides]
 
     def _pack(self, x: Tensor) -> Tensor:
-        """oneDNN picks a layout by shape and threads, and is many times slower with another."""
-        if x.dtype == torch.float32:
-            return self.weight  # a packed copy would add a fifth to the peak memory
+        """Return the weights in oneDNN's layout for this shape and thread count. Any other is much slower."""
+        if not self._keeps_copies(x):
+            return self.weight
         key = (*x.shape, torch.get_num_threads())
         if (packed := self._packed.get(key)) is None:
             if len(self._packed) >= (_PYRAMID_LEVELS if self.in_head else 1):
@@ -117,18 +131,19 @@ class Kernel:
 
     @torch.autocast("cpu", enabled=False)
     def transpose_at(self, touched: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+        """Run `transpose` for a gradient that has `values` at the `touched` pixels, and zeros elsewhere."""
         out = zeros(shape, values.dtype)
         if not len(touched):
             return out
-        height, width = shape[2:]
-        rows, columns = touched // width % height, touched % width
+        (channels, height, width), reach = shape[1:], self.geometry.padding[0]
+        offsets = torch.arange(-reach, reach + 1, device=touched.device)
+        down, right = torch.cartesian_prod(offsets, offsets).T
         # In float32, since oneDNN would compile a bfloat16 product for each number of pixels.
-        values = values.float()
-        reach = self.geometry.padding[0]
-        for down, right in product(range(-reach, reach + 1), repeat=2):
-            y, x = rows + down, columns + right
+        taps = self.weight.permute(0, 2, 3, 1).flatten(1).float()
+        for group, own in zip(touched.split(_GROUP), values.split(_GROUP), strict=True):
+            y, x = (group // width % height)[:, None] + down, (group % width)[:, None] + right
             inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-            tap = self.weight[:, :, down + reach, right + reach].float()
-            places = touched[inside] + down * width + right
-            pixels(out)[places] += (values[inside] @ tap).to(out.dtype)  # no place comes twice
+            places = group[:, None] + down * width + right
+            shares = (own.float() @ taps).view(len(group), -1, channels)
+            pixels(out).index_add_(0, places[inside], shares[inside].to(out.dtype))
         return out

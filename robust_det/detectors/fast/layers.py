@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from robust_det.detectors.fast import hardware
-from robust_det.detectors.fast.buffers import Mask, empty, pixels
+from robust_det.detectors.fast import buffers
+from robust_det.detectors.fast.buffers import Mask, SiLUSlope, empty, pixels
 from robust_det.detectors.fast.kernels import Geometry, Kernel
 
 Context = Any  # autograd's, which carries whatever a function puts on it
 
 
 class FrozenConv(nn.Module):
-    """It runs on `kernel` where there is one, and else on torch's own operations."""
+    """A convolution fused with its batch norm and activation. It runs on oneDNN if it can, and else on torch."""
 
     weight: Tensor
     bias: Tensor
@@ -28,6 +28,7 @@ class FrozenConv(nn.Module):
         relu: bool,
         dtype: torch.dtype | None,
         in_head: bool = False,
+        silu: bool = False,
     ) -> None:
         super().__init__()
         weight = conv.weight.detach()
@@ -36,8 +37,8 @@ class FrozenConv(nn.Module):
             scale = norm.weight * (norm.running_var + getattr(norm, "eps", 1e-5)).rsqrt()
             weight = weight * scale[:, None, None, None]
             bias = (bias - norm.running_mean) * scale + norm.bias
-        on_onednn = weight.is_cpu and weight.dtype == torch.float32 and hardware.has_onednn()
-        # The weights decide the layout of the answer, in the transpose that a stride needs.
+        on_onednn = weight.is_cpu and weight.dtype == torch.float32 and buffers.has_onednn()
+        # A stride needs a transposed convolution, whose output takes the layout of the weights.
         last = weight.is_cuda or (on_onednn and conv.stride != (1, 1))
         layout = torch.channels_last if last else torch.contiguous_format
         self.register_buffer("weight", weight.to(dtype).contiguous(memory_format=layout))
@@ -45,7 +46,7 @@ class FrozenConv(nn.Module):
         self.in_channels, self.out_channels, self.relu = conv.in_channels, conv.out_channels, relu
         padding = tuple(map(int, conv.padding))
         self.geometry = Geometry(conv.stride, padding, conv.dilation, conv.groups)
-        self.kernel = Kernel(self.weight, self.bias, self.geometry, relu, in_head)
+        self.kernel = Kernel(self.weight, self.bias, self.geometry, relu, in_head, silu)
         self._on_onednn = on_onednn
 
     def fuses(self, x: Tensor) -> bool:
@@ -57,6 +58,8 @@ class FrozenConv(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             out = F.conv2d(x.to(self.weight.dtype), self.weight, self.bias, *self.geometry)
         out = out if residual is None else out.add_(residual)
+        if self.kernel.silu:
+            return F.silu(out)
         return out.relu_() if self.relu else out
 
 
@@ -115,13 +118,20 @@ class _Fused(torch.autograd.Function):
             for kernel in path.kernels:
                 shape = x.shape
                 x = kernel.convolve(x, residual if kernel is path.kernels[-1] else None)
-                ctx.trail.append((shape, Mask(x) if kernel.relu and keep_masks else None))
+                slope: Mask | SiLUSlope | None = Mask(x) if kernel.relu and keep_masks else None
+                if kernel.silu:
+                    slope = SiLUSlope(x) if keep_masks else None
+                    x = torch.ops.aten.silu.out(x, out=empty(x.shape, x.dtype))
+                ctx.trail.append((shape, slope))
         return x
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Context, incoming: Tensor) -> tuple[Tensor, None, None]:
-        gradient = incoming = incoming.detach().contiguous(memory_format=torch.channels_last)
+        gradient = incoming = incoming.detach()
+        # A slice of a concatenation has gaps, which the SiLU's backward pass closes as it writes.
+        if not (ctx.paths[-1].kernels[-1].silu and incoming.stride(1) == 1):
+            gradient = incoming = incoming.contiguous(memory_format=torch.channels_last)
         trail = reversed(ctx.trail)
         for path in reversed(ctx.paths):
             around = None

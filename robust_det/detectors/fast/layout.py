@@ -10,12 +10,13 @@ from torch.utils._pytree import tree_map_only
 from robust_det.detectors.fast.layers import FrozenConv
 from robust_det.detectors.fast.patterns import takes_any_layout
 
+_READ_BY_ADAPTERS = ("torchvision.models.detection.", "ultralytics.nn.tasks")
 _inside = ContextVar("inside a module that takes any layout", default=False)
 
 
 def confine_channels_last(twin: nn.Module) -> None:
-    """Any part may be called directly, so each restores the layout when it is the outermost."""
-    detector = type(twin).__module__.startswith("torchvision.models.detection.")
+    """Make the fast layers return contiguous tensors. Any part may be called directly, so the outermost does it."""
+    detector = type(twin).__module__.startswith(_READ_BY_ADAPTERS)
     if detector and all(map(takes_any_layout, twin.modules())):
         return
     for module in twin.modules():  # parents first, since a wrapped layer counts as hooked

@@ -12,7 +12,7 @@ from robust_det.detectors.fast.layers import Context
 
 
 class LeanMaxPool(nn.MaxPool2d):
-    """The stock layer keeps its input for the backward pass, which needs only the indices."""
+    """Max pooling that keeps only the indices for the backward pass. The stock layer keeps its input."""
 
     def forward(self, x: Tensor) -> Tensor:
         if self.return_indices or not x.is_contiguous(memory_format=torch.channels_last):
@@ -38,7 +38,7 @@ class _Pool(torch.autograd.Function):
 
 
 class LeanPyramid(BackboneWithFPN):
-    """It lets go of each map as soon as it can, and merges the levels in place."""
+    """A feature pyramid that frees each map as soon as it can, and merges the levels in place."""
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         fpn = self.fpn

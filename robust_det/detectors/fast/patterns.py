@@ -22,8 +22,10 @@ _ANY_LAYOUT = (
     "torchvision.",
     "timm.models._features.",
     "transformers.models.resnet.",
+    "ultralytics.nn.",
     f"{__package__}.",
 )
+_YOLO_CONVS = ("ultralytics.nn.modules.conv.Conv", "ultralytics.nn.modules.conv.DWConv")
 _EXTRA_LEVELS = (LastLevelMaxPool, LastLevelP6P7)
 _TIMM_BLOCKS = ("timm.models.resnet.BasicBlock", "timm.models.resnet.Bottleneck")
 _TIMM_EXTRAS = ("se", "drop_block", "aa", "drop_path")
@@ -51,7 +53,7 @@ def is_norm(module: nn.Module | None) -> bool:
 
 
 def is_plain_pyramid(module: nn.Module) -> bool:
-    """One whose lateral layers each give a new map, which their backward pass does not need."""
+    """Check for a stock pyramid whose lateral layers each give a new map that backward does not need."""
     if not (is_stock(module, BackboneWithFPN) and is_stock(module.fpn, FeaturePyramidNetwork)):
         return False
     fpn = module.fpn
@@ -67,8 +69,21 @@ def runs_in_order(module: nn.Module) -> bool:
 
 
 def only_calls_children(module: nn.Module) -> bool:
-    """Other libraries may read a convolution's weights, and anyone may hold a list."""
+    """Check for a torchvision module. Other libraries may read a layer's weights, and anyone may hold a list."""
     return _name(module).startswith("torchvision.")
+
+
+def is_yolo_conv(module: Any) -> bool:
+    """Check for Ultralytics' block of a convolution, a batch norm unless it is fused, and an activation."""
+    if _name(module) not in _YOLO_CONVS or module._forward_hooks or module._forward_pre_hooks:
+        return False
+    norm = getattr(module, "bn", None)
+    is_fused = norm is None and vars(module).get("forward") == module.forward_fuse
+    return is_conv(module.conv) and (is_fused or (is_norm(norm) and _unhooked(module)))
+
+
+def is_yolo_head(module: nn.Module) -> bool:
+    return _name(module).startswith("ultralytics.nn.modules.head.")
 
 
 def takes_any_layout(module: nn.Module) -> bool:
@@ -76,7 +91,7 @@ def takes_any_layout(module: nn.Module) -> bool:
 
 
 def residual_block(block: Any) -> tuple[list[ConvNorm], ConvNorm | None] | None:
-    """The main path and the shortcut of a ResNet block from torchvision or timm."""
+    """Return the main path and the shortcut of a torchvision or timm ResNet block, or None."""
     if type(block) not in (BasicBlock, Bottleneck) and _name(block) not in _TIMM_BLOCKS:
         return None
     parts = {name: part for name, part in block._modules.items() if part is not None}

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import MultiScaleRoIAlign, poolers
 
-from robust_det.detectors.fast import hardware
+from robust_det.detectors.fast import buffers
 from robust_det.detectors.fast.buffers import empty, nonzero_rows, pixels, zeros
 from robust_det.detectors.fast.layers import Context
 
@@ -45,15 +45,15 @@ class _SparseLinear(torch.autograd.Function):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """torch's own float32 product goes to MKL, which leaves out AVX-512 on AMD's processors."""
+    """Apply a linear layer, on oneDNN if possible. torch's float32 product uses MKL, which skips AVX-512 on AMD."""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    if wide and x.dtype == torch.float32 and x.numel() and hardware.has_onednn():
+    if wide and x.dtype == torch.float32 and x.numel() and buffers.has_onednn():
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], None)
     return F.linear(x, weight, bias)
 
 
 class GatheringRoIAlign(MultiScaleRoIAlign):
-    """Each bin as a weighted sum of whole pixels; the stock kernel goes channel by channel."""
+    """RoIAlign with each bin as a weighted sum of whole pixels. The stock kernel goes channel by channel."""
 
     def forward(
         self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]
@@ -79,7 +79,7 @@ class GatheringRoIAlign(MultiScaleRoIAlign):
 
 
 def _taps(start: Tensor, end: Tensor, size: Tensor, bins: int, samples: int) -> tuple[Tensor, ...]:
-    """Along one axis, the cells that each bin reads and their weights: (regions, bins, taps)."""
+    """Return the cells that each bin reads along one axis, and their weights, as (regions, bins, taps)."""
     steps = (torch.arange(bins * samples, dtype=start.dtype, device="cpu") + 0.5) / (bins * samples)
     at = start[:, None] + steps * (end - start).clamp(min=1)[:, None]
     last = size[:, None] - 1

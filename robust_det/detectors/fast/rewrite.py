@@ -1,4 +1,6 @@
-"""Swaps the layers of a frozen twin for faster ones. What it does not recognise stays as it is."""
+"""Swaps the layers of a frozen copy for faster ones. Layers that it does not recognise stay."""
+
+from typing import Any
 
 import torch
 from torch import nn
@@ -6,7 +8,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.models.detection.retinanet import RetinaNetClassificationHead
 from torchvision.ops import MultiScaleRoIAlign
 
-from robust_det.detectors.fast import hardware, patterns
+from robust_det.detectors.fast import buffers, patterns
 from robust_det.detectors.fast.focal import StripwiseFocalHead
 from robust_det.detectors.fast.layers import FrozenBlock, FrozenConv, FrozenStage
 from robust_det.detectors.fast.layout import confine_channels_last
@@ -28,7 +30,7 @@ def speed_up(twin: nn.Module, device: torch.device, dtype: torch.dtype | None) -
     With a `dtype`, call the result under autocast. A CPU with no instructions for that type would
     emulate it dozens of times slower, so there the rewritten layers stay in float32.
     """
-    native = device.type != "cpu" or (dtype == torch.bfloat16 and hardware.has_native_bf16(device))
+    native = device.type != "cpu" or (dtype == torch.bfloat16 and buffers.has_native_bf16(device))
     double = any(weight.dtype == torch.float64 for weight in twin.parameters())  # as in autocast
     leaner = [(module, _leaner(module)) for module in twin.modules() if device.type == "cpu"]
     _rewrite(twin, "", dtype if native and not double else None)
@@ -55,6 +57,8 @@ def _rewrite(parent: nn.Module, path: str, dtype: torch.dtype | None) -> None:
             pairs, shortcut = block
             around = shortcut and FrozenConv(*shortcut, False, dtype)
             child = FrozenBlock([FrozenConv(*pair, True, dtype) for pair in pairs], around)
+        elif patterns.is_yolo_conv(child):
+            _fuse_yolo_conv(child, dtype, in_head)
         elif is_conv(child) and patterns.only_calls_children(parent):
             child = FrozenConv(child, None, False, dtype, in_head)
         elif is_stock(child, nn.Linear) and type(parent) is TwoMLPHead:
@@ -62,10 +66,17 @@ def _rewrite(parent: nn.Module, path: str, dtype: torch.dtype | None) -> None:
         elif is_stock(child, nn.Linear) and type(parent) is FastRCNNPredictor:
             child = FrozenLinear(child, None)  # boxes and logits in full precision
         else:
-            _rewrite(child, f"{path}.{name}", dtype)
+            _rewrite(child, f"{path}.{'head' if patterns.is_yolo_head(child) else name}", dtype)
         parent._modules[name] = child
     if is_stock(parent, nn.Sequential) and set(map(type, parent)) == {FrozenBlock}:
         parent.__class__ = FrozenStage
+
+
+def _fuse_yolo_conv(block: Any, dtype: torch.dtype | None, in_head: bool) -> None:
+    silu = is_stock(block.act, nn.SiLU)
+    block.conv = FrozenConv(block.conv, getattr(block, "bn", None), False, dtype, in_head, silu)
+    block.bn, block.act = nn.Identity(), nn.Identity() if silu else block.act
+    vars(block).pop("forward", None)
 
 
 def _fuse_chain(chain: nn.Module, dtype: torch.dtype | None, in_head: bool) -> None:

@@ -21,7 +21,7 @@ _LEAST_WORK, _LEAST_CHANNELS = 1 << 25, 64
 
 
 def _evaluation(terms: int) -> np.ndarray:
-    """Gives a polynomial's values at five points and at infinity."""
+    """Return the matrix that evaluates a polynomial at five points and at infinity."""
     return np.vstack([np.vander([1, -1, 2, -2, 0], terms, increasing=True), np.eye(terms)[-1]])
 
 
@@ -30,7 +30,7 @@ _FROM_TAPS = torch.from_numpy(np.kron(_evaluation(3), _evaluation(3))).float()
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:
-    """Transformed weights are too large to keep, and a small map does not pay for making them."""
+    """Check whether Winograd is faster. The transformed weights are too large to keep, so small maps lose."""
     area, (few, many) = x.shape[2] * x.shape[3], sorted(weight.shape[:2])
     large = few >= _LEAST_CHANNELS and area >= 2 * many and area * few * many >= _LEAST_WORK
     return large and x.dtype == torch.float32  # bfloat16 is too coarse for the transforms
@@ -38,7 +38,7 @@ def pays(x: Tensor, weight: Tensor) -> bool:
 
 @torch.autocast("cpu", enabled=False)
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
-    """With stride and padding 1. Strips of rows go one by one, so batch mates do not matter."""
+    """Convolve with stride and padding 1. Strips of rows go one by one, so the batch does not affect a result."""
     (count, inputs, height, width), outputs = x.shape, len(weight)
     down, across = -(-height // _STEP), -(-width // _STEP)
     strips = -(-down * across * _COMPONENTS * max(inputs, outputs) // _STRIP)
@@ -80,20 +80,20 @@ def _to_pixels(down: int, width: int) -> Callable:
 
 
 def _tiled(transform: np.ndarray, tiles: int) -> np.ndarray:
-    """Along one axis, as (components, pixels)."""
+    """Repeat a transform for each tile along one axis, as a (components, pixels) matrix."""
     gaps = ((_STEP * tile, _STEP * (tiles - 1 - tile)) for tile in range(tiles))
     return np.vstack([np.pad(transform, ((0, 0), gap)) for gap in gaps])
 
 
 def _by_tile(vertical: np.ndarray, horizontal: np.ndarray) -> sparse.csr_array:
-    """Along both axes, with each tile's components together."""
+    """Combine the transforms of both axes, with each tile's components together."""
     both = sparse.kron(sparse.csr_array(vertical), sparse.csr_array(horizontal), "coo").tocsr()
     rows = np.arange(both.shape[0]).reshape(len(vertical) // _SIDE, _SIDE, -1, _SIDE)
     return both[rows.swapaxes(1, 2).ravel()]
 
 
 def _product(matrix: sparse.sparray) -> Callable:
-    """Multiplies rows of pixels by `matrix`, several times as fast as a sparse tensor does."""
+    """Return a function that multiplies rows of pixels by `matrix`, several times faster than a sparse tensor."""
     matrix = matrix.tocsr().astype(np.float32)
     rows, starts, shares = map(torch.from_numpy, (matrix.indices, matrix.indptr[:-1], matrix.data))
     return partial(F.embedding_bag, rows, offsets=starts, per_sample_weights=shares, mode="sum")
