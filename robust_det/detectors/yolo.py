@@ -1,35 +1,58 @@
 """Ultralytics YOLO. The package is AGPL-licensed and optional, so it is imported on use."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 from torchvision.ops import box_convert, clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
+from robust_det.core.options import warn_ignored
 from robust_det.core.padded import at_least_float32, stack
-from robust_det.core.registry import FAMILIES
-from robust_det.detectors.family import Family, Options, Weights, takes_grey, warn_ignored
+from robust_det.core.privacy import turn_off_telemetry
+from robust_det.core.settings import ModelOptions
+from robust_det.detectors.adapter import by_image
+from robust_det.detectors.family import Family, Weights, boxes_only, takes_grey
 from robust_det.detectors.heads import Relabelling
-from robust_det.detectors.stages import by_image
 from robust_det.detectors.transform import constant, luma, resize, round_up, scale_boxes
+from robust_det.detectors.wrappers.user_code import intercepted, patched, runs_user_code
+from robust_det.detectors.wrappers.views import SeenImage, Watcher
+from robust_det.ops.suppression import upright_boxes
 
-# Those of Ultralytics' `predict`, but the threshold is that of its `val`: AP needs the tail.
+# The settings of Ultralytics' `predict`, with the threshold of its `val`, as AP needs low scores.
 SCORE_THRESHOLD, NMS_IOU, MAX_DETECTIONS = 0.001, 0.7, 300
 _GREY = 114 / 255
+_LEAST_SCORE = 1e-7
+_LOSS_NAMES = ("box_loss", "cls_loss", "dfl_loss")
+_TASKS = {
+    "Detect": "detect",
+    "v10Detect": "detect",
+    "Segment": "segment",
+    "Pose": "pose",
+    "OBB": "obb",
+}
+TASK_NOTES: dict[str | None, tuple[str, ...]] = {
+    "detect": (),
+    "segment": (boxes_only("masks"),),
+    "pose": (boxes_only("keypoints"),),
+    "obb": ("Each rotated box is attacked and scored as the upright box around it.",),
+}
 
 
-@FAMILIES.register("yolo")
 class YoloAdapter(Family):
     library, needs = "ultralytics", "the yolo extra (AGPL-3.0)"
     names = ("yolov8n.pt", "yolov10n.pt", "yolo11n.pt", "yolo26n.pt")
-    loss_names = ("box_loss", "cls_loss", "dfl_loss")
 
     @classmethod
     def loads(cls, name: str, weights: Weights) -> bool:
@@ -42,43 +65,61 @@ class YoloAdapter(Family):
         file = name if weights in ("DEFAULT", None) else str(weights)
         return load(file, random=weights is None), None
 
-    def __init__(self, model: Any, options: Options) -> None:
+    @classmethod
+    def adapts(cls, model: object) -> bool:
+        """Check for an Ultralytics model. A user's module that only uses its layers does not count."""
+        bases = {kind.__module__ for kind in type(model).__mro__}
+        return not bases.isdisjoint({"ultralytics.nn.tasks", "ultralytics.engine.model"})
+
+    @classmethod
+    def is_detector(cls, module: nn.Module) -> bool:
+        return any(kind.__module__ == "ultralytics.nn.tasks" for kind in type(module).__mro__)
+
+    def __init__(self, model: Any, options: ModelOptions) -> None:
         from ultralytics import YOLO
         from ultralytics.nn.modules import Detect
 
         model = model.model if isinstance(model, YOLO) else model
         head = model.model[-1]
-        if not isinstance(head, Detect) or type(head).__name__ not in ("Detect", "v10Detect"):
+        if not isinstance(head, Detect) or _task_of(head) is None:
             raise ValueError(
-                f"this Ultralytics model has a {type(head).__name__} head; use a detection model"
+                f"this Ultralytics model has a {type(head).__name__} head; use one for detection, "
+                "segmentation, pose or oriented boxes"
             )
         names = [str(model.names[label]) for label in range(head.nc)]
         super().__init__(model, head.nc if all(name.isdigit() for name in names) else names)
+        self.loss_names = None if self._is_rotated else _LOSS_NAMES
         self._grey = takes_grey(model)
         self._strides = tuple(head.stride.tolist())
         self._stride = max(int(max(self._strides)), 32)
         if options.min_size and options.max_size and options.min_size != options.max_size:
-            warn_ignored("min_size", "max_size sets a YOLO's one size")
+            warn_ignored("min_size", "a YOLO has only one size, which max_size sets")
         trained = self._arguments().get("imgsz", 640)
         trained = trained if isinstance(trained, int) else max(trained)
         self._size = round_up(options.max_size or options.min_size or trained, self._stride)
 
     @property
     def notes(self) -> Sequence[str]:  # type: ignore[override]
-        head = self.model.model[-1]
+        head = self.network.model[-1]
         if getattr(head, "one2one_cv2", None) is None:
-            return ()
+            return TASK_NOTES[_task_of(head)]
         scored = "one-to-one head, without NMS" if head.end2end else "one-to-many head, with NMS"
-        return (f"This YOLO was trained with two heads. The figures are of its {scored}.",)
+        two_heads = f"This YOLO was trained with two heads. The figures are of its {scored}."
+        return two_heads, *TASK_NOTES[_task_of(head)]
 
     @property
     def max_detections(self) -> int:  # type: ignore[override]
-        head = self.model.model[-1]
+        head = self.network.model[-1]
         return min(head.max_det, MAX_DETECTIONS) if head.end2end else MAX_DETECTIONS
 
     @property
     def nms_iou(self) -> float | None:  # type: ignore[override]
-        return None if self.model.model[-1].end2end else NMS_IOU
+        return None if self.network.model[-1].end2end else NMS_IOU
+
+    def in_backbone(self, name: str) -> bool:
+        """Check whether a weight is in the backbone, whose layers come first in Ultralytics' numbering."""
+        layer = re.search(r"(?:^|\.)model\.(\d+)\.", name)
+        return layer is not None and int(layer[1]) < len(self.network.yaml["backbone"])
 
     def resize(self, image: Tensor) -> Tensor:
         return resize(image, *self._resized_size(*image.shape[1:]))
@@ -92,70 +133,169 @@ class YoloAdapter(Family):
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         boxed, sizes, offsets = zip(*map(self._letterbox, images), strict=True)
-        end2end = self.model.model[-1].end2end
-        raw = self.model(torch.stack(boxed))[1]
-        raw = _widened(raw.get("one2one" if end2end else "one2many", raw))
+        end2end = self.network.model[-1].end2end
+        outputs = self.model(torch.stack(boxed))
+        own, raw = outputs if isinstance(outputs, tuple) else (outputs, None)
+        own = own[0] if isinstance(own, tuple) else own  # beside the prototypes of the masks
+        # The user's code may have changed the decoded output, which then counts. Autocast rounds it.
+        is_changed = raw is None or self.route or runs_user_code(self.model)
+        if raw is not None and (end2end or not is_changed):
+            raw = _widened(raw.get("one2one" if end2end else "one2many", raw))
+            tables, logits = self._decode(raw), raw["scores"]
+        elif end2end:
+            raise ValueError("a module around an end-to-end YOLO must return both of its outputs")
+        else:
+            tables = at_least_float32(own)
+            logits = tables[:, 4 : 4 + len(self.labels)].logit(_LEAST_SCORE)
+        if torch.is_autocast_enabled(own.device.type) and not is_changed:
+            own = self.network.model[-1].postprocess(tables.detach().mT) if end2end else tables
         found = []
-        for i, decoded in enumerate(self._decode(raw)):
+        for i, table in enumerate(tables):
             original = images[i].shape[1:]
             restore = partial(_restore, offset=offsets[i], size=sizes[i], original=original)
-            boxes = box_convert(decoded[:4].T, "xyxy" if end2end else "cxcywh", "xyxy")
-            postprocess = partial(self._postprocess, decoded[None], restore)
-            found.append(Candidates(restore(boxes), raw["scores"][i].T, postprocess))
+            boxes = self._corners(table[:4].T, table[-1])
+            postprocess = partial(self._postprocess, at_least_float32(own[i : i + 1]), restore)
+            found.append(Candidates(restore(boxes), logits[i].T, postprocess))
         return found
+
+    @contextmanager
+    def watching(self, watcher: Watcher) -> Iterator[None]:
+        head, pixels = self.network.model[-1], list[Tensor]()
+
+        def enter(forward: Callable, images: Tensor) -> Tensor:
+            pixels.append(watcher.enter(images))
+            return forward(pixels[-1])
+
+        def leave(forward: Callable, maps: list[Tensor]) -> object:
+            own, raw = forward(maps)
+            own, prototypes = own if isinstance(own, tuple) else (own, None)
+            tables = self._decode(_widened(raw.get("one2one" if head.end2end else "one2many", raw)))
+            own = own.detach().clone()
+            for image, table in enumerate(tables):
+                part = tree_map_only(Tensor, itemgetter(slice(image, image + 1)), raw)
+                self._watch(watcher, own[image], table, part, pixels[-1].shape[2:])
+            return own if prototypes is None else (own, prototypes), raw
+
+        with (
+            intercepted(self.network.model[0], "forward", enter),
+            intercepted(head, "forward", leave),
+        ):
+            yield
+
+    def _watch(
+        self, watcher: Watcher, own: Tensor, table: Tensor, raw: dict, size: Sequence[int]
+    ) -> None:
+        """Report one image's outputs to the watcher. Planted detections overwrite `own` for the user's code."""
+        end2end = self.network.model[-1].end2end
+        logits = raw.get("one2one" if end2end else "one2many", raw)["scores"][0].T
+        found = Candidates(self._corners(table[:4].T, table[-1]), logits)
+        shown = watcher.shown(
+            Instances(*self._postprocess(own[None], lambda boxes: boxes)), size, own
+        )
+        if watcher.plant is not None:
+            rows = (own if end2end else own.T).zero_()
+            shown = shown[: len(rows)]
+            order = torch.arange(len(shown), device=own.device)
+            rows[order, :4] = box_convert(shown.boxes, "xyxy", self._box_format)
+            rows[order, 4 if end2end else 4 + shown.labels] = shown.scores
+            if end2end:
+                rows[order, 5] = shown.labels.to(own)
+        watcher.views.append(
+            SeenImage(size, shown, lambda: found, partial(self._view_loss, raw, size))
+        )
+
+    def _view_loss(self, raw: dict, size: Sequence[int], target: Instances) -> dict[str, Tensor]:
+        return self._terms(self._criterion(), raw, size, [target.boxes], [target])
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         maps = [torch.stack([self._letterbox(image)[0] for image in images])]
-        for layer in self.model.model[: len(self.model.yaml["backbone"])]:
+        for layer in self.network.model[: len(self.network.yaml["backbone"])]:
             own = [maps[n + (n >= 0)] for n in ([layer.f] if isinstance(layer.f, int) else layer.f)]
             maps.append(layer(own[0] if isinstance(layer.f, int) else own))
         last_of_each_size = {each.shape[2:]: each for each in maps}
         return by_image(list(last_of_each_size.values())[-4:])
 
     def _decode(self, raw: dict) -> Tensor:
-        """As the head does, but its anchors take autocast's precision: 4 pixels at the far edge."""
-        head, boxes = self.model.model[-1], raw["boxes"]
+        """Decode boxes as the head does, but in full precision. Autocast would round anchors by up to 4 pixels."""
+        head, boxes = self.network.model[-1], raw["boxes"]
         grids = tuple(level.shape[2:] for level in raw["feats"])
+        angles = [raw["angle"]] if "angle" in raw else []
         anchors, strides = _anchors(grids, self._strides, boxes.dtype, boxes.device)
         with torch.autocast(boxes.device.type, enabled=False):
-            boxes = head.decode_bboxes(head.dfl(boxes), anchors[None]) * strides
-        return torch.cat([boxes, raw["scores"].sigmoid()], 1)
+            boxes = head.decode_bboxes(head.dfl(boxes), anchors[None], *angles) * strides
+        return torch.cat([boxes, raw["scores"].sigmoid(), *angles], 1)
+
+    @property
+    def _is_rotated(self) -> bool:
+        return _task_of(self.network.model[-1]) == "obb"
+
+    @property
+    def _box_format(self) -> str:
+        return "xyxy" if self.network.model[-1].end2end and not self._is_rotated else "cxcywh"
+
+    def _corners(self, boxes: Tensor, angles: Tensor) -> Tensor:
+        """Convert the head's (N, 4) boxes to xyxy. Only a model of oriented boxes reads the angles."""
+        if self._is_rotated:
+            return upright_boxes(boxes, angles)
+        return box_convert(boxes, self._box_format, "xyxy")
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
+        if self._is_rotated:  # its own loss needs rotated labels
+            return super().losses(images, targets)
         criterion = self._criterion()
         return [self._loss(criterion, [x], [y]) for x, y in zip(images, targets, strict=True)]
 
     def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict]:
+        if self._is_rotated:
+            raise ValueError(
+                "labels are read as upright boxes, which cannot train an oriented model; use a detection model"
+            )
         return [self._loss(self._criterion(), images, targets)]
 
     def replace_head(self, change: Relabelling) -> None:
-        head = self.model.model[-1]
+        head = self.network.model[-1]
         branches = [*head.cv3, *(getattr(head, "one2one_cv3", None) or ())]
         change.apply(branch[-1] for branch in branches)
         head.no += len(change.names) - head.nc
-        head.nc, self.model.names = len(change.names), dict(enumerate(change.names))
+        head.nc, self.network.names = len(change.names), dict(enumerate(change.names))
 
     @property
     def resizing(self) -> dict:
         return {"imgsz": self._size}
 
     def resized(self, resizing: dict) -> object:
-        self.model.args = self._arguments() | resizing
+        self.network.args = self._arguments() | resizing
         return self.model
 
     def _criterion(self) -> Callable:
         from ultralytics.cfg import get_cfg
+        from ultralytics.nn.tasks import DetectionModel
 
-        model = copy.copy(self.model)
+        model = copy.copy(self.network)
+        # The loss takes its device from a parameter, and the fast layers hold only buffers.
+        model.parameters = lambda: chain(self.network.parameters(), self.network.buffers())
         gains = {k: gain for k, gain in self._arguments().items() if k in ("box", "cls", "dfl")}
         model.args = get_cfg(overrides=gains)
-        return model.init_criterion()
+        return DetectionModel.init_criterion(model)  # the losses of the boxes alone, for every task
 
     def _loss(self, criterion: Callable, images: list[Tensor], targets: list[Instances]) -> dict:
         boxed, sizes, offsets = zip(*map(self._letterbox, images), strict=True)
         pixels, rows = stack(boxed, _GREY), zip(images, targets, sizes, offsets, strict=True)
         boxes = [scale_boxes(y.boxes, x.shape[1:], size) + offset for x, y, size, offset in rows]
-        fractions = scale_boxes(torch.cat(boxes), pixels.shape[2:], (1, 1))
+        outputs = self.model(pixels)
+        raw = outputs[1] if isinstance(outputs, tuple) else outputs  # training mode decodes nothing
+        return self._terms(criterion, raw, pixels.shape[2:], boxes, targets)
+
+    def _terms(
+        self,
+        criterion: Callable,
+        raw: dict,
+        size: Sequence[int],
+        boxes: list[Tensor],
+        targets: list[Instances],
+    ) -> dict[str, Tensor]:
+        """Return the losses of the head's raw outputs, for boxes in the pixels of its input."""
+        fractions = scale_boxes(torch.cat(boxes), size, (1, 1))
         batch = {
             "batch_idx": torch.cat(
                 [each.new_full((len(each),), i) for i, each in enumerate(boxes)]
@@ -163,14 +303,12 @@ class YoloAdapter(Family):
             "cls": torch.cat([target.labels for target in targets]).to(fractions.dtype),
             "bboxes": box_convert(fractions, "xyxy", "cxcywh"),
         }
-        outputs = self.model(pixels)
-        raw = outputs[1] if isinstance(outputs, tuple) else outputs  # training mode decodes nothing
-        with torch.autocast(pixels.device.type, enabled=False):
-            terms = criterion(_widened(raw), batch)[0] / len(images)
-        return dict(zip(self.loss_names, terms, strict=True))
+        with torch.autocast(fractions.device.type, enabled=False):
+            terms = criterion(_widened(raw), batch)[0] / len(targets)
+        return dict(zip(_LOSS_NAMES, terms, strict=True))
 
     def _arguments(self) -> dict:
-        return dict(getattr(self.model, "args", None) or {})
+        return dict(getattr(self.network, "args", None) or {})
 
     def _letterbox(self, image: Tensor) -> tuple[Tensor, tuple[int, ...], Tensor]:
         """Centre the resized image on grey, out to the next multiple of the stride."""
@@ -183,19 +321,27 @@ class YoloAdapter(Family):
     def _postprocess(self, decoded: Tensor, restore: Callable) -> Sequence[Tensor]:
         from ultralytics.utils.nms import non_max_suppression
 
-        head = self.model.model[-1]
-        decoded = head.postprocess(decoded.transpose(1, 2)) if head.end2end else decoded.clone()
+        head = self.network.model[-1]
+        decoded = decoded.detach().clone()  # NMS works in place
+        options = {"nc": head.nc, "rotated": self._is_rotated, "end2end": head.end2end}
         (found,) = non_max_suppression(
-            decoded, SCORE_THRESHOLD, NMS_IOU, max_det=MAX_DETECTIONS, end2end=head.end2end
+            decoded, SCORE_THRESHOLD, NMS_IOU, max_det=MAX_DETECTIONS, **options
         )
-        return restore(found[:, :4]), found[:, 5].long(), found[:, 4]
+        boxes = upright_boxes(found[:, :4], found[:, -1]) if self._is_rotated else found[:, :4]
+        return restore(boxes), found[:, 5].long(), found[:, 4]
+
+
+def _task_of(head: nn.Module) -> str | None:
+    return _TASKS.get(type(head).__name__.removesuffix("26"))
 
 
 def _widened(raw: dict) -> dict:
-    """The outputs of one head or two in full precision. Of the maps, only the sizes are read."""
+    """Convert the outputs of one or two heads to full precision. The feature maps keep only their sizes."""
     if "one2one" in raw:
         return {head: outputs and _widened(outputs) for head, outputs in raw.items()}
-    widened = {name: at_least_float32(raw[name]) for name in ("boxes", "scores")}
+    widened = {
+        name: at_least_float32(raw[name]) for name in raw.keys() & {"boxes", "scores", "angle"}
+    }
     return widened | {"feats": [at_least_float32(level[:, :0]) for level in raw["feats"]]}
 
 
@@ -220,7 +366,8 @@ def _restore(
 
 
 def load(name: str, random: bool) -> nn.Module:
-    """The network in an Ultralytics `.pt` file, or with `random`, the one of a `.yaml`."""
+    """Load the network from an Ultralytics `.pt` file, or with `random`, build it from its `.yaml`."""
+    turn_off_telemetry("ultralytics")
     try:
         from ultralytics.nn import tasks
     except ImportError as error:
@@ -228,7 +375,7 @@ def load(name: str, random: bool) -> nn.Module:
             f"{name} needs the yolo extra (AGPL-3.0): pip install '.[yolo]' in robust_det's folder"
         ) from error
     if random:
-        return tasks.DetectionModel(str(Path(name).with_suffix(".yaml")), verbose=False)
+        return _build(Path(name).with_suffix(".yaml"))
     if Path(name).suffix != ".pt":
         raise ValueError(
             f"{name} holds no weights; give a trained .pt file, or weights=None for random ones"
@@ -245,3 +392,27 @@ def load(name: str, random: bool) -> nn.Module:
     for key, weight in model.named_parameters():  # a finished checkpoint has all of them frozen
         weight.requires_grad_(".dfl." not in key)
     return model
+
+
+def _build(config: Path) -> nn.Module:
+    """Build a network from its YAML, in the mode in which Ultralytics evaluates no text as code."""
+    from ultralytics.nn import tasks
+    from ultralytics.nn.modules import Conv
+
+    try:
+        # The file's activation would also stay the default of every later model.
+        with patched(tasks, SAFE_LOAD=True), ExitStack() as stack:
+            stack.callback(setattr, Conv, "default_act", Conv.default_act)
+            kinds = {
+                "segment": tasks.SegmentationModel,
+                "pose": tasks.PoseModel,
+                "obb": tasks.OBBModel,
+            }
+            kind = kinds.get(
+                tasks.guess_model_task(tasks.yaml_model_load(config)), tasks.DetectionModel
+            )
+            return kind(str(config), verbose=False)
+    except (TypeError, KeyError, AttributeError, SyntaxError) as error:
+        raise ValueError(
+            f"cannot build a YOLO from {config} ({error}); it may only name layers and activations"
+        ) from error

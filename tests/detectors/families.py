@@ -1,5 +1,6 @@
 """A small model of each listed name, and what its own library detects."""
 
+import copy
 import re
 
 import torch
@@ -15,9 +16,10 @@ KINDS = ["small_retinanet", "facebook/detr-resnet-50", "yolov8n.pt"]
 HUGGING_FACE = [name for name, (library, _) in MODELS.items() if library == "transformers"]
 
 
-def own_detections(library, model, image, folder):
-    if library == "torchvision":
-        return model([image])[0]
+def own_detections(library, model, image, folder, device="cpu"):
+    if library == "torchvision":  # on the same device, since each breaks ties among proposals in its own way
+        (found,) = copy.deepcopy(model).to(device)([image.to(device)])
+        return {name: values.cpu() for name, values in found.items()}
     pixels = (image * 255).round().byte()
     if library == "transformers":
         network, processor = model

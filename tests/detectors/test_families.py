@@ -4,7 +4,6 @@ import copy
 import logging
 import os
 import re
-import shutil
 import subprocess
 import sys
 import warnings
@@ -12,14 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import robust_det
 import torch
 from art.attacks.evasion import ProjectedGradientDescent
 from families import KINDS, MODELS, own_detections
 from robust_det import check_adapter, list_models
 from robust_det.attacks import APGD
 from robust_det.core.registry import OBJECTIVES
-from robust_det.detectors.registry import load_adapter, needs
+from robust_det.detectors.loading import needs
 
 import toy
 import zoo
@@ -31,8 +29,9 @@ def snapshot(module):
     return flags, [float(value.double().sum()) for value in module.state_dict().values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_family(name, make, tmp_path):
+def test_family(name, make, device, tmp_path):
     library, build = MODELS[name]
     model = build()
     network = zoo.with_fixed_proposals(model[0] if isinstance(model, tuple) else model)
@@ -40,16 +39,20 @@ def test_family(name, make, tmp_path):
     size = {"torchvision": (72, 100), "ultralytics": (80, 128)}.get(library, (96, 96))
     x, y = zoo.photo(1, *size)[None].numpy(), [zoo.target()]
     with torch.no_grad():
-        theirs = own_detections(library, model, torch.from_numpy(x[0]), tmp_path)
+        theirs = own_detections(library, model, torch.from_numpy(x[0]), tmp_path, device)
     before, detector = snapshot(network.train()), make(model)
 
     assert_same_detections(detector.predict(x)[0], theirs)
-    cap = load_adapter(model).max_detections
+    cap = zoo.adapter_of(model).max_detections
     assert len(theirs["scores"]) == cap if library == "transformers" else len(theirs["scores"]) <= cap
     for objective in ("training", smooth_objective):
         detector.set_params(objective=objective)
-        attack = ProjectedGradientDescent(detector, eps=2e-5, eps_step=2e-5, max_iter=1, verbose=False)
-        assert detector.compute_loss(attack.generate(x=x, y=y), y) > detector.compute_loss(x, y)
+        # With random weights the loss can be so rough that the longer step overshoots.
+        attacks = (
+            ProjectedGradientDescent(detector, eps=eps, eps_step=eps, max_iter=1, verbose=False) for eps in (2e-5, 2e-6)
+        )
+        clean = detector.compute_loss(x, y)
+        assert any(detector.compute_loss(attack.generate(x=x, y=y), y) > clean for attack in attacks)
     assert snapshot(network) == before
 
     network.double()
@@ -65,6 +68,7 @@ def smooth_objective(candidates, target):
     return candidates.logits[:, 1:].logsumexp((0, 1)) + candidates.boxes.mean() / 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["small_faster_rcnn", "fcos_resnet50_fpn", "facebook/detr-resnet-50", "PekingU/rtdetr_r18vd", "yolo26n.pt"]
 )
@@ -113,6 +117,7 @@ def test_yolo_file_and_wrapper(make, tmp_path):
         np.testing.assert_allclose(make(given).predict(x)[0]["scores"], wanted, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["small_faster_rcnn", "small_retinanet", "facebook/detr-resnet-50", "yolov8n.pt"])
 def test_fit_trains_and_later_gradients_use_the_new_weights(name, make):
     model = MODELS[name][1]()
@@ -137,13 +142,14 @@ def test_the_list_says_what_each_model_needs():
     assert extras == {"torchvision": "", "transformers": "the hf extra", "ultralytics": "the yolo extra (AGPL-3.0)"}
 
 
+@pytest.mark.slow
 def test_a_new_family_is_one_new_file(tmp_path):
-    package = shutil.copytree(Path(robust_det.__file__).parent, tmp_path / "robust_det")
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    (package / "detectors" / "grid.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
+    page = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
+    (tmp_path / "grid.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
     script = """
 import torch
 from robust_det import RobustDetector, list_models
+import grid
 assert ("grid-tiny", "grid", None) in list_models()
 named = RobustDetector("grid-tiny", device="cpu")
 for detector in (named, RobustDetector(named.model, device="cpu")):
@@ -154,10 +160,10 @@ for detector in (named, RobustDetector(named.model, device="cpu")):
 
 
 def test_a_yolo_with_two_heads_says_which_is_scored(make):
-    assert not load_adapter(zoo.yolo_model("yolov8n.pt")).notes
+    assert not zoo.adapter_of(zoo.yolo_model("yolov8n.pt")).notes
     model, image = zoo.yolo_model("yolo26n.pt"), zoo.photo(1, 96, 128)
     for model.end2end, head in ((False, "one-to-many"), (True, "one-to-one")):
-        assert head in load_adapter(model).notes[0]
+        assert head in zoo.adapter_of(model).notes[0]
     with torch.no_grad():
         theirs = model(image[None])[0][0, :10, 4]
     np.testing.assert_allclose(make(model).predict([image])[0]["scores"][:10], theirs, atol=1e-5)
@@ -169,7 +175,7 @@ def test_autocast_does_not_move_yolos_boxes(name):
     for tower in model.model[-1].cv2:  # boxes that no precision of the network changes
         tower[-1].weight.data.zero_()
         tower[-1].bias.data = torch.randint(1, 9, tower[-1].bias.shape) / 8
-    adapter = load_adapter(model, max_size=1280)
+    adapter = zoo.adapter_of(model, max_size=1280)
     with torch.no_grad():
         with torch.autocast("cpu", torch.bfloat16):
             (half,) = adapter.candidates([image])
@@ -181,29 +187,29 @@ def test_class_names_never_shift_by_one():
     three = ["a", "b", "c"]
     for name in ("small_faster_rcnn", "small_retinanet"):
         model = MODELS[name][1]()
-        assert load_adapter(model, classes=three).classes == [None, *three]
+        assert zoo.adapter_of(model, classes=three).classes == [None, *three]
         with pytest.raises(ValueError, match="3 class names for a model with 4"):
-            load_adapter(model, classes=["__background__", "a", "b"])
+            zoo.adapter_of(model, classes=["__background__", "a", "b"])
     for name in ("facebook/detr-resnet-50", "yolov8n.pt"):
         with pytest.raises(ValueError, match="list of 4, from label 0 on"):
-            load_adapter(MODELS[name][1](), classes=three)
+            zoo.adapter_of(MODELS[name][1](), classes=three)
 
 
 def test_a_callers_adapter_keeps_its_names():
     mine = toy.Toy(classes=["red", "green"])
-    assert load_adapter(mine, classes=["a", "b"]).classes == ["a", "b"]
+    assert zoo.adapter_of(mine, classes=["a", "b"]).classes == ["a", "b"]
     assert mine.classes == ["red", "green"]
 
 
 @pytest.mark.parametrize("name", [*KINDS, "PekingU/rtdetr_r18vd"])
-def test_a_size_that_has_no_effect_is_warned_of(name):
-    with pytest.warns(UserWarning, match="_size has no effect"):
-        load_adapter(MODELS[name][1](), min_size=128, max_size=64)
+def test_a_size_that_has_no_effect_is_warned_of(name, caplog):
+    zoo.adapter_of(MODELS[name][1](), min_size=128, max_size=64)
+    assert "_size has no effect" in caplog.text
 
 
-def test_a_processor_that_has_no_effect_is_warned_of():
-    with pytest.warns(UserWarning, match="processor has no effect"):
-        load_adapter((zoo.small_retinanet(), object()))
+def test_a_processor_that_has_no_effect_is_warned_of(caplog):
+    zoo.adapter_of((zoo.small_retinanet(), object()))
+    assert "processor has no effect" in caplog.text
 
 
 def test_only_keys_that_matter_are_reported(tmp_path, caplog, monkeypatch):
@@ -217,7 +223,7 @@ def test_only_keys_that_matter_are_reported(tmp_path, caplog, monkeypatch):
 
     def load_with(key):
         save_file(state | {key: torch.zeros(1)}, tmp_path / "model.safetensors")
-        return load_adapter(tmp_path)
+        return zoo.adapter_of(tmp_path)
 
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
