@@ -1,10 +1,13 @@
 """The real architectures, small and with random weights, arranged so that they have detections to compare."""
 
+import inspect
 from functools import cache
 
 import numpy as np
 import torch
+from robust_det.core.settings import ModelOptions
 from robust_det.data import load_dataset
+from robust_det.detectors.loading import load_adapter
 from robust_det.detectors.transform import resize
 from torch import nn
 from torchvision.models import detection, get_model, resnet
@@ -120,7 +123,10 @@ def hugging_face_model(name, **labels):
     else:
         family = "ConditionalDetr" if "conditional" in name else "DeformableDetr" if "deformable" in name else "Detr"
         backbone = hf.ResNetConfig(**stages, **last_three)
-        config = getattr(hf, f"{family}Config")(**small, backbone_config=backbone)
+        no_named_backbone = {}
+        if "backbone" in inspect.signature(getattr(hf, f"{family}Config")).parameters:  # as in transformers 5.0
+            no_named_backbone = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
+        config = getattr(hf, f"{family}Config")(**small, backbone_config=backbone, **no_named_backbone)
         processor = getattr(hf, f"{family}ImageProcessor")(**within)
     model = hf.AutoModelForObjectDetection.from_config(config)
     for module in model.modules():
@@ -133,14 +139,17 @@ def hugging_face_model(name, **labels):
 
 
 def yolo_model(name, channels=3):
-    from ultralytics.nn.tasks import DetectionModel
+    from ultralytics.nn import tasks
 
     torch.manual_seed(0)
-    model = DetectionModel(name.replace(".pt", ".yaml"), ch=channels, nc=4, verbose=False)
+    task = {"seg.pt": "segment", "pose.pt": "pose", "obb.pt": "obb"}.get(name.rpartition("-")[2], "detect")
+    kinds = {"segment": tasks.SegmentationModel, "pose": tasks.PoseModel, "obb": tasks.OBBModel}
+    kind = kinds.get(task, tasks.DetectionModel)
+    model = kind(name.replace(".pt", ".yaml"), ch=channels, nc=4, verbose=False)
     for key, module in model.model[-1].named_modules():
         if isinstance(module, nn.Conv2d) and module.bias is not None and "cv3" in key:
             nn.init.constant_(module.bias, -4)
-    model.args = {"imgsz": 128}
+    model.args = {"imgsz": 128, "task": task}
     return _settled(model, lambda: model(torch.stack([photo(n, 96, 128)[:channels] for n in range(3)])))
 
 
@@ -160,3 +169,25 @@ def assert_same_detections(ours, theirs):
     for index in theirs["scores"].argsort(descending=True)[:20]:  # near ties may come in either order
         twins = (ours["labels"] == theirs["labels"][index]) & ((ours["scores"] - theirs["scores"][index]).abs() < 1e-4)
         assert ((ours["boxes"][twins] - theirs["boxes"][index]).abs().amax(1) < 0.02).any()
+
+
+def squares_retinanet():
+    """A stock RetinaNet, with weights set by hand so that it finds the squares of `toy`."""
+    window = nn.Conv2d(3, 2, 16, 4)
+    backbone = nn.Sequential(nn.ZeroPad2d((8, 4, 8, 4)), window, nn.ReLU())
+    backbone.out_channels = 2
+    sizes = {"min_size": 48, "max_size": 64, "image_mean": [0.5] * 3, "image_std": [1.0] * 3}
+    model = detection.RetinaNet(backbone, 2, anchor_generator=AnchorGenerator(((16,),), ((1.0,),)), **sizes)
+    scores, boxes = model.head.classification_head, model.head.regression_head
+    scores.conv, boxes.conv = nn.Identity(), nn.Identity()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.zero_()
+        window.weight[0, 0] = window.weight[1, 1] = 255 / 256
+        window.weight[:, 2], window.bias[:] = -255 / 256, 20
+        scores.cls_logits.weight[:, :, 1, 1], scores.cls_logits.bias[:] = torch.eye(2), -29.5
+    return model.eval()
+
+
+def adapter_of(model, **options):
+    return load_adapter(ModelOptions.read({"model": model} | options))

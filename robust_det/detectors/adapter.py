@@ -1,7 +1,8 @@
 """The protocol between a detector and everything else."""
 
-from collections.abc import Hashable, Sequence
-from typing import Literal
+import copy
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,20 +15,29 @@ from robust_det.core.padded import CandidateBatch, ImageBatch
 
 Capability = Literal["detect", "candidates", "losses", "features"]
 
-_ONLY_ASK = (
+_NO_GRADIENTS = (
     "Without gradients, use --attack square, auto, spatial:steps=0 or color:steps=0; or "
     "--attack transfer with --source-model. For gradients, write candidates() in an Adapter."
 )
-MENDS: dict[Capability, str] = {
+_NO_CANDIDATES = (
+    "Candidates are the boxes and logits before NMS: write candidates() in a robust_det.Adapter "
+    "(docs/adapters.md). Without them, use --attack pgd or fgsm if the model has a training loss. Any "
+    "model supports --attack square, auto, spatial:steps=0, color:steps=0, or transfer with --source-model."
+)
+FIXES: dict[Capability, str] = {
     "detect": "Write candidates() or detect() in its adapter.",
-    "candidates": _ONLY_ASK,
-    "losses": _ONLY_ASK,
+    "candidates": _NO_CANDIDATES,
+    "losses": _NO_GRADIENTS,
     "features": "Use a model of a built-in family, or write features() in its adapter.",
 }
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_STAGES = 4  # as in a ResNet
 
 
 class Adapter:
-    """Subclass this and write `candidates`; the rest has defaults.
+    """The interface to one detector. Subclass it and write `candidates`; the rest has defaults.
 
     Reach the network through `self.model` alone: attacks run on a copy of the adapter whose
     `model` is a frozen copy on the right device.
@@ -46,15 +56,24 @@ class Adapter:
     first_label = 0
     """Labels below this one are background."""
     loss_names: tuple[str, ...] | None = None
-    """The keys that `losses` returns, where they are known beforehand."""
+    """The keys that `losses` returns, if they are known in advance."""
     max_detections: int | None = None
-    """The most detections that the model reports for an image, where that is known."""
+    """The maximum number of detections per image, if it is known."""
     nms_iou: float | None = 0.5
     """The IoU above which its NMS suppresses a box, or None for a model without NMS."""
     through_proposals = False
     """Set on an attack's copy: a two-stage model's gradient also follows its proposals."""
+    skips_preprocessing = False
+    """Set on an attack's copy: the gradient treats the user's preprocessing as the identity."""
+    with_masks = False
+    """Set on a copy for `predict`: `detect` also gives the masks of a model that has them."""
+    takes_half_precision = True
+    """Whether its gradients may be taken in bfloat16 or float16."""
+    withheld: frozenset[Capability] = frozenset()
+    """The capabilities that the class implements but this model does not support."""
+
     notes: Sequence[str] = ()
-    """Sentences on how the model is scored, which stand beside every figure."""
+    """Sentences on how the model is scored, which reports print beside the figures."""
 
     def __init__(self, model: nn.Module, classes: Sequence[str | None] | int) -> None:
         self.model = model
@@ -65,16 +84,22 @@ class Adapter:
     def labels(self) -> range:
         return range(self.first_label, self._count)
 
+    @property
+    def channels(self) -> set[int]:
+        """The numbers of channels that an image may have: RGB's, and the first convolution's."""
+        conv = first_conv(self.model)
+        return {3} if conv is None else {3, conv.in_channels}
+
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         """Run the inference path on (3, H, W) RGB images in [0, 1] that share one `batch_key`."""
         raise NotImplementedError(f"{type(self).__name__} must define candidates(self, images)")
 
     def candidate_batch(self, images: ImageBatch) -> CandidateBatch:
-        """`candidates` as padded tensors. Writing it directly saves the work for each image."""
+        """Return `candidates` as padded tensors. Override it to avoid a loop over the images."""
         return CandidateBatch.of(self.candidates(images.each()))
 
     def detect(self, images: list[Tensor]) -> list[Instances]:
-        """The model's own detections. Write this alone for a model that has no gradients."""
+        """Return the model's own detections. For a model without gradients, write only this method."""
         found = self.candidates(images)
         # A threshold would drop NaN scores, and the model would seem to have found nothing.
         if torch.stack(
@@ -84,34 +109,63 @@ class Adapter:
         return [each.detections() for each in found]
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
-        """Each image's maps at the stages of the backbone, as (C, H, W). `transfer` needs them."""
+        """Return each image's (C, H, W) feature maps at the backbone's stages, for the `transfer` attack."""
         raise NotImplementedError(f"{type(self).__name__} does not define features(self, images)")
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
-        """Each image's named training losses. The default stands in for a model that brings none."""
-        return [_plain_losses(*pair) for pair in zip(self.candidates(images), targets, strict=True)]
+        """Return each image's named training losses. The default is for a model without its own."""
+        return [plain_losses(*pair) for pair in zip(self.candidates(images), targets, strict=True)]
 
     def asked_for(self, names: Sequence[str]) -> "Adapter":
-        """The adapter to score on data with these classes. An open vocabulary takes them up."""
+        """Return the adapter to use on data with these classes. An open-vocabulary model adopts them."""
         return self
 
+    def running(self, model: nn.Module) -> "Adapter":
+        """Return a copy of the adapter that runs `model`, a copy of its own model."""
+        adapter = copy.copy(self)
+        adapter.model = model
+        return adapter
+
+    def undefended(self) -> "Adapter":
+        """Return the adapter of the detector inside the user's code, or itself if there is none."""
+        return self
+
+    def rename(self, classes: Sequence[str | None]) -> None:
+        """Set the class names after the head has been replaced."""
+        self.classes = list(classes)
+        if "_count" in vars(self):
+            self._count = len(classes)
+
+    def in_backbone(self, name: str) -> bool:
+        """Check by its name whether a weight is the backbone's. A feature pyramid is not."""
+        parts = name.split(".")
+        return not {"backbone", "vit"}.isdisjoint(parts) and "fpn" not in parts
+
     def resize(self, image: Tensor) -> Tensor:
-        """The model's own resize. Call it from `candidates` to support the resized threat model."""
+        """Apply the model's own resize. Call it from `candidates` to support the resized threat model."""
         return image
 
     def batch_key(self, height: int, width: int) -> Hashable:
-        """Images may share a batch when their keys are equal, which must mean equal padding."""
+        """Return a key for the image size. Images with equal keys share a batch, so they must pad alike."""
         return height, width
 
 
+def first_conv(network: nn.Module) -> nn.Conv2d | None:
+    return next((each for each in network.modules() if isinstance(each, nn.Conv2d)), None)
+
+
 def capabilities_of(adapter: Adapter) -> frozenset[Capability]:
-    """The methods that it has written, and those that follow from `candidates`."""
-    own = {name for name in MENDS if getattr(type(adapter), name) is not getattr(Adapter, name)}
-    return frozenset(own | {"detect", "losses"} if "candidates" in own else own)
+    """Return the methods that the adapter overrides, and those that follow from `candidates`."""
+    own: set[Capability] = {
+        name for name in FIXES if getattr(type(adapter), name) is not getattr(Adapter, name)
+    }
+    if "candidates" in own:
+        own |= {"detect", "losses"}
+    return frozenset(own) - adapter.withheld
 
 
-def _plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor]:
-    """Cross-entropy and L1, with each candidate assigned to the object that it overlaps most."""
+def plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor]:
+    """Return cross-entropy and L1 losses, with each candidate assigned to the object it overlaps most."""
     wanted = torch.zeros_like(candidates.logits)
     regression = candidates.boxes.sum() * 0
     if len(target):
@@ -130,3 +184,28 @@ def _plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor
     count = wanted.sum().clamp(min=1)
     classification = F.binary_cross_entropy_with_logits(candidates.logits, wanted, reduction="sum")
     return {"classification": classification / count, "bbox_regression": regression / count}
+
+
+def by_image(stages: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Regroup one (B, C, H, W) tensor per stage into one list of feature maps per image."""
+    return [list(maps) for maps in zip(*stages, strict=True)]
+
+
+def token_maps(states: Sequence[Tensor], pixels: Tensor, patch: int) -> list[Tensor]:
+    """Return a ViT's patch tokens as maps after each quarter of its depth, since it has no stages."""
+    rows, columns = (side // patch for side in pixels.shape[2:])
+    depths = sorted({-(-(len(states) - 1) * n // _STAGES) for n in range(1, _STAGES + 1)})
+    patches = (states[depth][:, 1 : 1 + rows * columns] for depth in depths)
+    return [each.mT.unflatten(2, (rows, columns)) for each in patches]
+
+
+def transformers_stages(
+    model: "PreTrainedModel", inputs: Mapping[str, Tensor]
+) -> list[list[Tensor]]:
+    pixels, base = inputs["pixel_values"], model.base_model
+    if hasattr(base, "backbone"):
+        encoder = getattr(base.backbone, "conv_encoder", base.backbone)
+        return by_image(maps for maps, _ in encoder(pixels, inputs["pixel_mask"]))
+    tower = getattr(base, "vision_model", base)
+    states = tower(pixel_values=pixels, output_hidden_states=True).hidden_states
+    return by_image(token_maps(states, pixels, tower.config.patch_size))

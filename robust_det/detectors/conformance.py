@@ -1,4 +1,4 @@
-"""Says what is wrong with an adapter."""
+"""Checks that an adapter follows the protocol, and says how to fix what does not."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from robust_det.detectors.transform import resize
 
 
 def check_adapter(adapter: object, images: Sequence[Tensor] | None = None) -> list[str]:
-    """Each fault found, with its mend; an empty list if there is none.
+    """Check an adapter, and return a message for each fault with its fix. The list is empty if it passes.
 
     Args:
         adapter: an `Adapter`, or a detector around one.

@@ -1,17 +1,22 @@
-"""Where a detector runs, and in what precision."""
+"""Where a detector runs, in what precision, and on how many images at once."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
 from robust_det.core.randomness import GLOBAL_STATE
-from robust_det.detectors.fast import has_native_bf16
+
+T = TypeVar("T")
+_PATIENCE = 16  # batches that must fit before a larger one is tried
 
 
 def choose_device(name: str | torch.device) -> torch.device:
-    """Under torchrun, `auto` and `cuda` are the GPU of the worker's local rank."""
+    """Resolve a device name. Under torchrun, `auto` and `cuda` mean the GPU of the worker's local rank."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -32,38 +37,100 @@ def choose_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", device.index or 0)
 
 
-def choose_precision(name: str, device: torch.device) -> str:
-    """`auto` is bf16 where the hardware multiplies in it."""
-    if name != "auto":
-        return name
-    return "bf16" if has_native_bf16(device) else "fp32"
-
-
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """TF32 keeps three digits, so that with it a score would depend on the batch's size."""
+    """Turn TF32 off in a block. It keeps three digits, so scores would depend on the batch size."""
     if device.type != "cuda":
         yield
         return
-    backends: list = [torch.backends.cudnn, torch.backends.cuda.matmul]
-    with GLOBAL_STATE:
-        allowed = [backend for backend in backends if backend.allow_tf32]
-        for backend in allowed:
-            backend.allow_tf32 = False
-        try:
-            yield
-        finally:
-            for backend in allowed:
-                backend.allow_tf32 = True
+    with GLOBAL_STATE, ExitStack() as undo:
+        backends: Any = torch.backends
+        if (precision := _older_tf32_setting()) is not None:
+            undo.callback(_restore_matmul_precision, precision)
+            for switch in (backends.cudnn, backends.cuda.matmul):
+                if switch.allow_tf32:
+                    switch.allow_tf32 = False
+                    undo.callback(setattr, switch, "allow_tf32", True)
+        else:
+            for switch in (backends.cudnn.conv, backends.cuda.matmul):
+                if switch.fp32_precision == "tf32":
+                    switch.fp32_precision = "none"  # to see whether it was inherited
+                    before = "none" if switch.fp32_precision == "tf32" else "tf32"
+                    switch.fp32_precision = "ieee"
+                    undo.callback(setattr, switch, "fp32_precision", before)
+        yield
+
+
+def _older_tf32_setting() -> str | None:
+    """Return the matmul precision, or None if the caller uses `fp32_precision`.
+
+    torch 2.9 added that second set of switches, and raises once the two sets have been mixed.
+    """
+    levels = torch.backends, torch.backends.cudnn
+    if any(getattr(level, "fp32_precision", "none") != "none" for level in levels):
+        return None
+    try:
+        _ = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        return None
+
+
+def _restore_matmul_precision(precision: str) -> None:
+    if precision == "medium":  # which allow_tf32 cannot express
+        torch.set_float32_matmul_precision(precision)
 
 
 def check_alive(device: torch.device) -> None:
-    """After some CUDA errors every later call fails, which says nothing of the later images."""
+    """Raise if the GPU has failed. After some CUDA errors every later call fails, whatever the image."""
     if device.type == "cuda":
         try:
             torch.cuda.synchronize(device)
         except RuntimeError as error:
             raise OSError(
                 f"{device} has failed and needs a new process ({str(error).splitlines()[0]}). "
-                "What has finished is kept, and the same --out goes on from there."
+                "Finished work is kept: run again with the same --out to resume."
             ) from error
+
+
+@dataclass
+class Batching:
+    """An adaptive batch size. A detector's variants share it, so one out-of-memory error lowers it for all."""
+
+    limit: int
+    size: int = 0
+    _fitted: int = 0
+
+    def __post_init__(self) -> None:
+        self.size = self.limit
+
+    def run(self, keys: Iterable[Hashable], work: Callable[[list[int]], list[T]]) -> list[T]:
+        """Run `work` on batches of positions with equal keys, and return the results in order."""
+        results: dict[int, T] = {}
+        for waiting in grouped(keys):
+            while waiting:
+                batch = waiting[: self.size]
+                try:
+                    results.update(zip(batch, work(batch), strict=True))
+                except torch.OutOfMemoryError:
+                    if len(batch) == 1:
+                        raise
+                    self.size, self._fitted = len(batch) // 2, 0
+                else:
+                    del waiting[: len(batch)]
+                    self._grow()
+        return [results[position] for position in range(len(results))]
+
+    def _grow(self) -> None:
+        """Try a larger batch now and then: one crowded image or another program may have used the memory."""
+        self._fitted += 1
+        if self._fitted % _PATIENCE == 0:
+            self.size = min(2 * self.size, self.limit)
+
+
+def grouped(keys: Iterable[Hashable]) -> list[list[int]]:
+    """Group the positions of equal keys."""
+    groups = defaultdict(list)
+    for position, key in enumerate(keys):
+        groups[key].append(position)
+    return list(groups.values())

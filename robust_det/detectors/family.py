@@ -1,16 +1,20 @@
-"""What a built-in family of detectors tells the registry, on top of being an adapter."""
+"""`Family`: an adapter that can also list, load and recognise the detectors of one library."""
 
-import warnings
+import copy
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from robust_det.core.instances import Instances
-from robust_det.detectors.adapter import Adapter
-from robust_det.detectors.batching import grouped
+from robust_det.core.options import warn_ignored as warn_ignored
+from robust_det.detectors.adapter import Adapter, first_conv
+from robust_det.detectors.devices import grouped
 from robust_det.detectors.heads import Relabelling
+from robust_det.detectors.wrappers.user_code import Route, follow, has_user_code
+from robust_det.detectors.wrappers.views import Watcher
 
 Names = Sequence[str | None]
 Weights = str | Path | None
@@ -24,22 +28,10 @@ class ModelInfo(NamedTuple):
     published_ap: float | None  # COCO val2017 box AP in percent, from the weights' own metadata
 
 
-class Options(NamedTuple):
-    """What the caller gave beside the model. A family warns of those that it cannot use."""
-
-    min_size: int | None = None
-    max_size: int | None = None
-    classes: Names | None = None
-    processor: object = None
-    prompt: str | None = None
-    onnx_input: str | None = None
-    onnx_output: str | None = None
-
-
 class Family(Adapter):
     """An adapter built as `cls(model, options)`, and found through `@FAMILIES.register("name")`.
 
-    docs/models.md has a whole example.
+    docs/adapters.md has a complete example.
     """
 
     model: Any
@@ -51,13 +43,18 @@ class Family(Adapter):
     title = ""
     """What reports call a model that was passed as an object; by default its class."""
     takes: tuple[str, ...] = ()
-    """Which it reads of the options after `processor`. Any other is refused."""
+    """The options after `processor` in `ModelOptions` that this family accepts. The others are refused."""
     priority = 0
     """Where two families accept a name or a module, the higher one gets it."""
     may_skip_zero = False
     """Whether label 0 is scored, but left unused by convention."""
     highest_learning_rate = 1e-3
-    """Of AdamW, when `train` chooses one."""
+    """The highest AdamW learning rate that `train` chooses by itself."""
+
+    resizes_inside = False
+    """Whether the network takes images of any size in [0, 1], and resizes them itself."""
+    route: Route = ()
+    """Where the library's network is, if `model` is a user's module that is called in its place."""
 
     @classmethod
     def listed(cls) -> list[ModelInfo]:
@@ -69,16 +66,46 @@ class Family(Adapter):
 
     @classmethod
     def load(cls, name: str, weights: Weights) -> tuple[object, Names | None]:
-        """The model, and the class names that are stored beside it, if any."""
+        """Return the model, and the class names that are stored with it, if any."""
         raise NotImplementedError(f"{cls.__name__} must define load(cls, name, weights)")
 
     @classmethod
     def adapts(cls, model: object) -> bool:
-        """By default, whether the model's class or one of its bases comes from `library`."""
+        """Check whether this family handles the model: by default, if its class or a base is from `library`."""
         return any(kind.__module__.split(".")[0] == cls.library for kind in type(model).__mro__)
 
+    @classmethod
+    def is_detector(cls, module: nn.Module) -> bool:
+        """Check whether a module inside a user's own is a whole detector that `watching` takes."""
+        return False
+
+    @property
+    def network(self) -> Any:
+        """The library's own module."""
+        return follow(self.model, self.route)
+
+    @property
+    def channels(self) -> set[int]:
+        """The channel counts that an image may have: the network's own, and RGB's if the network is grey."""
+        own = super().channels - {3}
+        return own if own - {1} and not has_user_code(self.model) else own | {3}
+
+    def called_through(self, model: nn.Module, route: Route) -> "Family":
+        """Return the adapter for a module that takes and returns what this network does."""
+        adapter = copy.copy(self)
+        adapter.model, adapter.route = model, route
+        return adapter
+
+    def watching(self, watcher: Watcher) -> AbstractContextManager[object]:
+        """Report each image that the network sees to `watcher`, whoever calls the network."""
+        raise NotImplementedError
+
+    def with_own_sizes(self) -> AbstractContextManager[object]:
+        """Return a context in which a network that resizes inside uses this adapter's sizes."""
+        return nullcontext()
+
     def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> Losses:
-        """Terms whose mean is a training batch's loss. Its images may have any sizes."""
+        """Return loss terms whose mean is the loss of a training batch. The images may differ in size."""
         return grouped_losses(self, images, targets)
 
     def replace_head(self, change: Relabelling) -> None:
@@ -87,15 +114,15 @@ class Family(Adapter):
 
     @property
     def resizing(self) -> Resizing:
-        """How it resizes, in its library's terms. It is saved with trained weights."""
+        """The resize settings, in the library's terms. They are saved with trained weights."""
         return {}
 
     def resized(self, resizing: Resizing) -> object:
-        """What `load` gives, changed in place to resize so. Keys may be missing."""
+        """Apply these resize settings in place, and return the model as `load` does. Keys may be missing."""
         return self.model
 
     def resized_size(self, height: int, width: int) -> tuple[int, int]:
-        """The size that `resize` gives, without touching a pixel."""
+        """Return the size that `resize` would give, without resizing."""
         skipped = "resize" in vars(self)  # the resized threat model puts the identity there
         return (height, width) if skipped else self._resized_size(height, width)
 
@@ -104,15 +131,11 @@ class Family(Adapter):
 
 
 def grouped_losses(adapter: Adapter, images: list[Tensor], targets: list[Instances]) -> Losses:
-    """Each image's losses, from as few batches as the adapter allows."""
+    """Return each image's losses, computed in as few batches as the adapter allows."""
     losses: Losses = []
     for rows in grouped(adapter.batch_key(*image.shape[1:]) for image in images):
         losses += adapter.losses([images[i] for i in rows], [targets[i] for i in rows])
     return losses
-
-
-def first_conv(network: nn.Module) -> nn.Conv2d | None:
-    return next((each for each in network.modules() if isinstance(each, nn.Conv2d)), None)
 
 
 def takes_grey(network: nn.Module) -> bool:
@@ -120,5 +143,10 @@ def takes_grey(network: nn.Module) -> bool:
     return conv is not None and conv.in_channels == 1
 
 
-def warn_ignored(option: str, reason: str) -> None:
-    warnings.warn(f"{option} has no effect, since {reason}; drop it", stacklevel=2)
+def is_background(name: str | None) -> bool:
+    return not name or str(name).strip("_").lower() in ("background", "bg", "n/a")
+
+
+def boxes_only(others: str) -> str:
+    """Return the note for a model that also predicts masks or keypoints."""
+    return f"Only this model's boxes are attacked and scored, not its {others}."

@@ -1,36 +1,64 @@
 """The training step, for `RobustDetector.fit` and for `train`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import derive_seed, seeded
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.family import Family, grouped_losses
+from robust_det.detectors.frozen import LiveModel
+from robust_det.detectors.wrappers.adapter import WrapperAdapter
+from robust_det.detectors.wrappers.user_code import differentiable, set_eval
+
+FurtherLoss = Callable[[list[Candidates], list[Instances]], Tensor]
 
 
 class TrainingLoss(nn.Module):
-    """A batch's mean loss, through the model itself. As a module, it suits DistributedDataParallel."""
+    """The mean loss of a batch, through the live model. It is a module to suit DistributedDataParallel."""
 
-    def __init__(self, detector: Detector, half: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        detector: Detector,
+        half: torch.dtype | None = None,
+        further: FurtherLoss | None = None,
+    ) -> None:
+        """Set up the loss. `further` is an extra term, computed from the candidates in eval mode."""
         super().__init__()
+        self.further = further
         self.model, self.detector, self.half_dtype = detector.adapter.model, detector, half
+        self._adapter = detector.adapter.running(self.model)
 
     def forward(self, images: list[Tensor], targets: list[Instances], *draw: int) -> Tensor:
-        """`draw` seeds all that is random. Its first number alone seeds a defense."""
+        """Return the loss. `draw` seeds everything random; a defense uses only its first number."""
         detector, half = self.detector, self.half_dtype
-        adapter, device = detector.adapter, detector.device
+        adapter, device = self._adapter, detector.device
         with seeded(derive_seed(detector.seed, *draw), device):
-            inputs = [detector.defend(image, draw[0]) for image in images]
-            with torch.autocast(device.type, half, enabled=half is not None):
-                if isinstance(adapter, Family) and len(images) > 1:
-                    losses = adapter.batch_losses(inputs, targets)
+            pairs = zip(images, targets, strict=True)
+            samples = [each for pair in pairs for each in detector.samples(*pair, draw[0])]
+            inputs, objects = [image for image, _ in samples], [target for _, target in samples]
+            autocast = torch.autocast(device.type, half, enabled=half is not None)
+            with autocast, differentiable(self.model, crosses_user_code=False):
+                if isinstance(adapter, WrapperAdapter) or (
+                    isinstance(adapter, Family) and images[1:]
+                ):
+                    losses = adapter.batch_losses(inputs, objects)
                 else:
-                    losses = grouped_losses(adapter, inputs, targets)
-        return torch.stack(list(map(detector.total, losses))).mean()
+                    losses = grouped_losses(adapter, inputs, objects)
+        loss = torch.stack(list(map(detector.total, losses))).mean()
+        if self.further is None:
+            return loss
+        live = replace(
+            detector, copies=LiveModel(self.model, device), seed=derive_seed(detector.seed, *draw)
+        )
+        with kept_modes(self.model):
+            set_eval(self.model)
+            return loss + self.further(live.candidates(images), targets)
 
 
 def default_optimizer(model: nn.Module) -> torch.optim.Optimizer:
@@ -41,7 +69,7 @@ def default_optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def shuffled(count: int, seed: int, epoch: int) -> Tensor:
-    """An epoch's order."""
+    """Return the order of the images in one epoch."""
     generator = torch.Generator().manual_seed(derive_seed(seed, epoch))
     return torch.randperm(count, generator=generator, device="cpu")
 
@@ -55,12 +83,12 @@ def train_epoch(
     drop_last: bool,
     epoch: int,
 ) -> float:
-    """One shuffled pass, returning the mean loss. A batch's gradient is summed up image by image."""
+    """Train for one shuffled epoch and return the mean loss. Gradients accumulate image by image."""
     model, device = detector.adapter.model, detector.device
     if any(weight.element_size() < 4 for weight in model.parameters()):
         raise ValueError("fit needs weights in float32; call model.float() first")
     loss_of, losses = TrainingLoss(detector), []
-    # One image gives no batch statistics worth having.
+    # Batch norm is frozen, since the statistics of a single image are too noisy.
     with trainable(model, device, freeze_batch_norm=True):
         for batch in shuffled(len(images), detector.seed, epoch).split(batch_size):
             if drop_last and len(batch) < batch_size:

@@ -1,4 +1,4 @@
-"""Gives a trained head other classes."""
+"""Changes the classes of a trained detection head."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ class Relabelling:
     """Where each new label's outputs come from.
 
     Args:
-        names: of the new labels.
+        names: the name of each new label.
         sources: for each new label, the old one that it takes over, or None for a new class.
         old_count: the number of old labels.
         trained: the old labels that are classes. A new class starts as their mean, which already
@@ -35,7 +35,7 @@ class Relabelling:
     trained: Sequence[int]
 
     def apply(self, layers: Iterable[nn.Module], each: int = 1, last: bool = False) -> None:
-        """In place, on layers whose rows run over anchors, then labels, then `each` values.
+        """Relabel the layers in place. Their rows run over anchors, then labels, then `each` values.
 
         With `last` there is one more row at the end, such as DETR's "no object", and it stays.
         """
@@ -58,7 +58,7 @@ class Relabelling:
 
 
 def relabel_transformer(model: nn.Module, change: Relabelling) -> None:
-    """A Hugging Face detector's class layers, and its config."""
+    """Relabel a Hugging Face detector's class layers and its config, in place."""
     layers = [
         layer
         for name, layer in model.named_modules()

@@ -11,7 +11,7 @@ from robust_det.core.padded import ImageBatch, InstanceBatch, Shape, stack, unst
 
 
 class Step(NamedTuple):
-    """What one forward and backward pass tells about an image."""
+    """The result of one forward and backward pass for one image."""
 
     value: Tensor
     gradient: Tensor
@@ -24,6 +24,7 @@ class StepBatch(NamedTuple):
     value: Tensor
     gradient: Tensor
     detections: InstanceBatch | None
+    other_draws: Sequence[InstanceBatch | None] = ()  # the detections of a random model
 
     @classmethod
     def of(cls, steps: Sequence[Step]) -> "StepBatch":
@@ -33,7 +34,7 @@ class StepBatch(NamedTuple):
 
     @classmethod
     def without_gradient(cls, images: ImageBatch, found: Sequence[Instances]) -> "StepBatch":
-        """Of a model that only detects, and so has no objective."""
+        """Return the step of a black-box model: its detections, with zero values and gradients."""
         zeros = torch.zeros_like(images.pixels)
         return cls(zeros[:, 0, 0, 0], zeros, InstanceBatch.of(found))
 
@@ -41,9 +42,28 @@ class StepBatch(NamedTuple):
     def mean(cls, draws: Sequence["StepBatch"]) -> "StepBatch":
         if len(draws) == 1:
             return draws[0]
-        values, gradients, found = zip(*draws, strict=True)
-        return cls(torch.stack(values).mean(0), torch.stack(gradients).mean(0), found[0])
+        values, gradients, found, _ = zip(*draws, strict=True)
+        return cls(torch.stack(values).mean(0), torch.stack(gradients).mean(0), found[0], found[1:])
+
+    def each_draw(self) -> list["StepBatch"]:
+        """Return one copy of this result for each sample of a random model, with that sample's detections."""
+        return [self, *(self._replace(detections=found) for found in self.other_draws)]
 
     def each(self, shapes: Sequence[Shape]) -> list[Step]:
         found = [None] * len(shapes) if self.detections is None else self.detections.each()
         return list(map(Step, self.value.unbind(), unstack(self.gradient, shapes), found))
+
+
+class StepWatcher:
+    """An observer of an attack's calls to a detector. Subclass it, and add it to `Detector.watchers`."""
+
+    wants_detections = False  # with every step
+
+    def on_detect(self, images: list[Tensor]) -> None:
+        """Called before the detector detects in these images."""
+
+    def on_step(self, images: list[Tensor], targets: list[Instances], steps: list[Step]) -> None:
+        """Called after the detector has taken the objective's gradient at these images."""
+
+    def on_backward(self, image: Tensor, gradient: Tensor) -> None:
+        """Called when the attack's own backward pass reaches an image."""

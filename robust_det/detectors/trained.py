@@ -1,44 +1,70 @@
 """A safetensors file of weights, with the class names and the resize in its metadata."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import msgspec
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
 
 from robust_det.core.files import replacing
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.family import Family, Names
 from robust_det.detectors.heads import Relabelling
 
+STOCK_EPS = 1e-5
+_LARGE_VARIANCE = 1024.0  # beside which float32 cannot hold the eps
 
-class Card(msgspec.Struct):
-    """What the tensors do not say. Each field is one entry of the metadata, as JSON."""
+
+class WeightsInfo(msgspec.Struct):
+    """The metadata stored with the weights. Each field is one entry, as JSON."""
 
     classes: list[str | None] | None = None
     resize: dict[str, int | dict[str, int] | None] | None = None
 
     @classmethod
-    def of(cls, adapter: Adapter) -> "Card":
+    def of(cls, adapter: Adapter) -> "WeightsInfo":
         return cls(adapter.classes, adapter.resizing if isinstance(adapter, Family) else None)
+
+
+def norms_without_eps(model: nn.Module) -> dict[str, FrozenBatchNorm2d]:
+    """Find the frozen batch norms that run with eps 0, as under torchvision's first COCO weights."""
+    modules = model.named_modules()
+    return {
+        name: each for name, each in modules if isinstance(each, FrozenBatchNorm2d) and not each.eps
+    }
+
+
+def for_any_eps(state: Mapping[str, Tensor], norms: Iterable[str]) -> dict[str, Tensor]:
+    """Rescale these frozen batch norms, which run with the stock eps, so that no eps matters.
+
+    A state dict cannot hold the eps, and the model that it is loaded into may have either.
+    """
+    state = dict(state)
+    for name in norms:
+        weight, variance = state[f"{name}.weight"], state[f"{name}.running_var"]
+        state[f"{name}.weight"] = weight * (_LARGE_VARIANCE / (variance + STOCK_EPS)).sqrt()
+        state[f"{name}.running_var"] = torch.full_like(variance, _LARGE_VARIANCE)
+    return state
 
 
 def is_safetensors(weights: object) -> bool:
     return str(weights).lower().endswith(".safetensors")
 
 
-def write_safetensors(path: Path, state: Mapping[str, Tensor], card: Card) -> None:
-    """Tied weights are stored under each of their names, which `load_state_dict` expects."""
+def write_safetensors(path: Path, state: Mapping[str, Tensor], info: WeightsInfo) -> None:
+    """Save the weights. Tied ones are stored under each of their names, as `load_state_dict` expects."""
     tensors = {name: tensor.contiguous().clone() for name, tensor in state.items()}
-    metadata = {name: json.dumps(value) for name, value in msgspec.structs.asdict(card).items()}
+    metadata = {name: json.dumps(value) for name, value in msgspec.structs.asdict(info).items()}
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, metadata | {"format": "pt"}))
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Card]:
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], WeightsInfo]:
     if not path.is_file():
         raise FileNotFoundError(
             f"there is no weights file {path}; check the path given as --weights"
@@ -49,11 +75,13 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Card]:
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
     except SafetensorError as error:
         raise ValueError(
-            f"{path} is damaged, or is no safetensors file ({error}); copy it again"
+            f"{path} is damaged, or is not a safetensors file ({error}); copy it again"
         ) from error
     try:
-        ours = metadata.keys() & Card.__struct_fields__
-        return state, msgspec.convert({name: json.loads(metadata[name]) for name in ours}, Card)
+        ours = metadata.keys() & WeightsInfo.__struct_fields__
+        return state, msgspec.convert(
+            {name: json.loads(metadata[name]) for name in ours}, WeightsInfo
+        )
     except ValueError as error:
         raise ValueError(
             f"cannot read the `classes` or `resize` in the metadata of {path} ({error}); "
@@ -63,22 +91,24 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Card]:
 
 def fill(path: Path, adapt: Callable[[Names | None], Adapter]) -> tuple[object, Names | None]:
     """Load the file into a model that was built without it. Returns what `Family.load` does."""
-    state, card = read_safetensors(path)
-    adapter = adapt(card.classes)
+    state, info = read_safetensors(path)
+    adapter = adapt(info.classes)
     count = adapter.labels.stop
     try:
-        if card.classes and len(card.classes) != count:
-            unknown = [None] * len(card.classes)
-            replace_head(adapter, Relabelling(card.classes, unknown, count, adapter.labels))
+        if info.classes and len(info.classes) != count:
+            unknown = [None] * len(info.classes)
+            replace_head(adapter, Relabelling(info.classes, unknown, count, adapter.labels))
         _load_state(adapter, state)
+        for norm in norms_without_eps(adapter.model).values() if info != WeightsInfo() else ():
+            norm.eps = STOCK_EPS  # which `train` gave it
     except (RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[:2][-1].strip()[:160]
         raise ValueError(
             f"{path} does not fit this model ({cause}). Give the --model that it was trained "
             "from; for a folder that save_pretrained wrote, give the folder as --model."
         ) from error
-    model = adapter.resized(card.resize or {}) if isinstance(adapter, Family) else adapter
-    return model, card.classes
+    model = adapter.resized(info.resize or {}) if isinstance(adapter, Family) else adapter
+    return model, info.classes
 
 
 def replace_head(adapter: Adapter, change: Relabelling) -> None:
@@ -92,13 +122,11 @@ def replace_head(adapter: Adapter, change: Relabelling) -> None:
             f"this model's head cannot be replaced; build it for the {len(classes)} classes "
             f"{', '.join(classes[:20])}, or pair them with its own by --label-map"
         ) from None
-    adapter.classes = list(change.names)
-    if "_count" in vars(adapter):
-        adapter._count = len(change.names)
+    adapter.rename(change.names)
 
 
 def _load_state(adapter: Adapter, state: dict[str, Tensor]) -> None:
-    """Other tools store a tied weight under one of its names."""
+    """Load a state dict in which a tied weight may have only one of its names, as other tools save it."""
     own = adapter.model.state_dict(keep_vars=True)
     stored = {id(own[name]): tensor for name, tensor in state.items() if name in own}
     tied = {name: stored[id(each)] for name, each in own.items() if id(each) in stored}

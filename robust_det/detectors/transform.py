@@ -38,11 +38,13 @@ def resize(
     image: Tensor, height: int, width: int, mode: str = "bilinear", antialias: bool = False
 ) -> Tensor:
     size = [height, width]
+    if not (torch.jit.is_scripting() or torch.jit.is_tracing()) and list(image.shape[1:]) == size:
+        return image
     return F.interpolate(image[None], size, mode=mode, align_corners=False, antialias=antialias)[0]
 
 
 def constant(values: list[float], like: Tensor) -> Tensor:
-    """`values` beside `like`, and read-only. An upload on each call would make a GPU wait."""
+    """Return `values` as a cached, read-only tensor like `like`. An upload on each call would stall a GPU."""
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a test that stands alone)
         if not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
             return _uploaded(tuple(values), like.dtype, like.device)
@@ -60,7 +62,9 @@ def normalize(image: Tensor, mean: list[float], std: list[float]) -> Tensor:
 
 
 def luma(image: Tensor) -> Tensor:
-    """The (1, H, W) grey of Pillow and OpenCV, written so that a grey image stays exactly so."""
+    """Convert to (1, H, W) grey as Pillow and OpenCV do, in a form that leaves a grey image unchanged."""
+    if image.shape[-3] == 1:
+        return image
     red, green, blue = image.narrow(-3, 0, 1), image.narrow(-3, 1, 1), image.narrow(-3, 2, 1)
     return green + 0.299 * (red - green) + 0.114 * (blue - green)
 
@@ -84,11 +88,11 @@ def scale_boxes(boxes: Tensor, old: Sequence[float], new: Sequence[float]) -> Te
 
 
 class DetectionTransform(nn.Module):
-    """What torchvision's detectors do to their input: from (C, H, W) images to a batch and sizes.
+    """The input transform of torchvision's detectors: from (C, H, W) images to a batch and sizes.
 
     Args:
         min_size: the shorter side after resizing.
-        max_size: the most that the longer side may then have.
+        max_size: the upper limit on the longer side.
         mean: subtracted from each channel.
         std: divides each channel.
         size_divisible: the batch is padded to a multiple of this.

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from robust_det import Candidates
 from robust_det.attacks import APGD
 from robust_det.attacks.base import Batch
-from robust_det.core import suppression
 from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, InstanceBatch
 from robust_det.core.registry import OBJECTIVES
 from robust_det.objectives import terms
 from robust_det.objectives.harms import Vanish
 from robust_det.objectives.image_score import image_score, image_scores
+from robust_det.ops import suppression
 from torchvision.ops import batched_nms, box_iou
 
 import toy
@@ -43,6 +43,7 @@ def test_survivors_are_those_of_torchvisions_nms(device, seed, count, depth, at_
     boxes[0, 0] = torch.nan  # which is its own list's trouble alone
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(suppression, "_DEPTH", depth)
+        patch.setattr(suppression, "_DEPTH_ON_CPU", depth)
         patch.setattr(suppression, "_NEVER_WAITS", () if at_once else ("cpu",))
         kept, real = suppression.survivors(boxes, scores, allowed, 0.3, count, kinds)
     for i in (1, 2, 3):
@@ -55,10 +56,10 @@ def mixed_images(device):
     return [zoo.photo(i, *size).to(device) for i, size in enumerate([(72, 96), (72, 96), (60, 76)])]
 
 
-def assert_steps_detect_as(model, make, device):
+def assert_steps_detect_as(model, make, device, is_stock=True):
     detector = make(model, batch_size=4, tuned=False, objective="ap").detector
     images = mixed_images(device)
-    assert len({detector.batch_key(*image.shape[1:]) for image in images}) == 1
+    assert len({detector.batch_key(*image.shape[1:]) for image in images}) == (1 if is_stock else 3)
     steps = detector.step(images, detector.targets([zoo.target()] * 3), detections=True, gradient=False)
     for image, step in zip(images, steps, strict=True):
         with torch.no_grad():
@@ -66,6 +67,7 @@ def assert_steps_detect_as(model, make, device):
         zoo.assert_same_detections(step.detections.as_dict(), {name: each.cpu() for name, each in theirs.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDS)
 def test_a_steps_detections_are_the_models_own(name, make, device):
     model = BUILDS[name]()
@@ -84,7 +86,7 @@ def test_a_users_own_post_processing_is_not_bypassed(make, device):
             return [{name: each[:6] for name, each in found.items()} for found in super().postprocess_detections(*args)]
 
     model.__class__ = Best
-    assert_steps_detect_as(model, make, device)
+    assert_steps_detect_as(model, make, device, is_stock=False)
 
 
 @pytest.mark.parametrize("name", ["rcnn", "retinanet"])

@@ -26,11 +26,12 @@ def test_batches_hold_one_size_and_halve_when_memory_runs_out(make, detector):
     (small, y), (large, more) = toy.batch(5), toy.batch(2, height=64)
     x, y = [large[0], *small, large[1]], [more[0], *y, more[1]]
     gradients = make(toy.Toy(scarce), batch_size=8).loss_gradient(x, y)
-    assert seen == [2, 5, 2, 2, 1]
+    assert seen[-5:] == [2, 5, 2, 2, 1] and set(seen[:-5]) == {1}  # it is tried out on one image
     for ours, wanted in zip(gradients, detector.loss_gradient(x, y), strict=True):
         np.testing.assert_allclose(ours, wanted, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("build", [zoo.small_faster_rcnn, zoo.small_retinanet])
 @pytest.mark.parametrize("tuned", [True, False])
@@ -105,6 +106,7 @@ def test_adapters_make_no_tensor_on_the_default_device(make, build):
         assert attacks.APGD(detector, steps=1).generate(x, y).shape == x.shape
 
 
+@pytest.mark.slow
 def test_runs_make_no_tensor_on_the_default_device(detector, squares, tmp_path):
     names = ["pgd:random_start=1", "apgd:restarts=2", "square:queries=3", "noise", "spatial", "color", "patch"]
     names += ["ap-descent", "tog", "dag", "cwa", "afog", "min-eps:max_eps=2/255"]
@@ -122,6 +124,7 @@ def test_transfer_makes_no_tensor_on_the_default_device(make, run):
     assert not results["attacks"][0]["failed"] and not results["corruptions"]["rows"][0]["failed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["free", "pgd"])
 def test_training_makes_no_tensor_on_the_default_device(make, pair, tmp_path, method):
     detector = make(zoo.small_retinanet())

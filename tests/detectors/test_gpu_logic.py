@@ -1,11 +1,16 @@
 """What only a GPU brings about, played on the CPU."""
 
+import subprocess
+import sys
+import types
+
 import pytest
 import torch
 from robust_det import evaluate
-from robust_det.detectors import devices
-from robust_det.detectors.batching import Batching
+from robust_det.detectors import devices, loading
+from robust_det.detectors.devices import Batching
 from robust_det.evaluation import runner
+from robust_det.ops import suppression
 
 import toy
 
@@ -55,3 +60,81 @@ def test_batches_are_full_when_two_sizes_alternate(make, tmp_path):
     data = [toy.scene(n, height=48 + 16 * (n % 2)) for n in range(16)]
     evaluate(detector, data, attacks="none", out=tmp_path, progress=False)
     assert sizes.count(4) >= 4
+
+
+@pytest.mark.slow
+def test_tf32_is_off_whichever_switches_the_caller_has_used():
+    """In a process of its own, since torch cannot forget that its two sets of switches were mixed."""
+    if not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("this torch has one set of switches")
+    script = """
+import contextlib, torch
+from torch import backends as b
+from robust_det.detectors.devices import without_tf32
+
+def state():
+    values = [each.fp32_precision for each in (b, b.cudnn, b.cudnn.conv, b.cuda.matmul)]
+    with contextlib.suppress(RuntimeError):
+        values.append(torch.get_float32_matmul_precision())
+    return values
+
+for setting in (
+    "torch.set_float32_matmul_precision('medium')",
+    "torch.set_float32_matmul_precision('highest'); b.cuda.matmul.fp32_precision = 'none'; b.fp32_precision = 'tf32'",
+    "b.fp32_precision = 'none'; b.cuda.matmul.fp32_precision = 'tf32'",
+):
+    exec(setting)
+    before = state()
+    with without_tf32(torch.device("cuda")):
+        assert "tf32" not in state()[2:4], setting
+    assert state() == before, setting
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_one_call_of_nms_is_bounded_and_keeps_the_same_boxes(monkeypatch):
+    torch.manual_seed(0)
+    corners, scores, labels = torch.rand(4, 300, 2) * 50, torch.rand(4, 300), torch.randint(5, (4, 300))
+    given = torch.cat([corners, corners + 20], 2), scores, scores > 0, 0.5, 100, labels
+    whole, sizes, nms = suppression.survivors(*given), [], suppression.nms
+    monkeypatch.setattr(suppression, "_NEVER_WAITS", ())
+    monkeypatch.setattr(suppression, "_MOST_PER_CALL", 200)
+    monkeypatch.setattr(suppression, "nms", lambda boxes, *rest: sizes.append(len(boxes)) or nms(boxes, *rest))
+    assert all(map(torch.equal, suppression.survivors(*given), whole))
+    assert sum(sizes) == 1200 and max(sizes) < 300
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attack", ["apgd", "auto"])
+@pytest.mark.parametrize("source_is_on_cpu", [True, False])
+def test_a_source_may_be_on_another_device(attack, source_is_on_cpu, make, run):
+    source, target = (make(device="cpu"), make()) if source_is_on_cpu else (make(), make(device="cpu"))
+    (row,) = run(attack, target, source=source)["attacks"]
+    assert not row["failed"] and row["metrics"]["AP"] < 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("slow_in", "chosen"), [(torch.bfloat16, "fp32"), (None, "bf16")])
+def test_auto_takes_the_precision_that_is_faster_here_and_a_resume_keeps_it(
+    slow_in, chosen, make, run, tmp_path, monkeypatch
+):
+    clock = types.SimpleNamespace(now=0.0, slow_in=slow_in)
+    monkeypatch.setattr(loading, "has_native_bf16", lambda device: True)
+    monkeypatch.setattr(loading, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    stock = toy.Network.forward
+
+    def forward(self, images):
+        half = torch.get_autocast_dtype(images.device.type) if torch.is_autocast_enabled(images.device.type) else None
+        clock.now += 2 if half == clock.slow_in else 1
+        return stock(self, images)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(toy.Network, "forward", forward)
+        first = make(precision="auto")
+        assert first.detector.precision == chosen
+        clock.slow_in = None if slow_in else torch.bfloat16
+        second = make(precision="auto")
+        assert second.detector.precision != chosen
+    for detector in first, second:
+        assert run("apgd", detector, out=tmp_path)["settings"]["precision"] == chosen

@@ -5,7 +5,6 @@ import pytest
 import torch
 from families import HUGGING_FACE, KINDS, MODELS, own_detections
 from PIL import Image
-from robust_det.detectors.registry import load_adapter
 from torchvision.ops import box_iou
 
 import zoo
@@ -34,7 +33,7 @@ def test_the_letterbox_is_ultralytics_own_but_for_rounding(make, tmp_path):
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("resizes", [True, False])
 def test_equal_batch_keys_mean_equal_inputs(name, resizes):
-    adapter, seen = load_adapter(MODELS[name][1]()), []
+    adapter, seen = zoo.adapter_of(MODELS[name][1]()), []
     if not resizes:
         adapter.resize = lambda image: image
     stem = next(module for module in adapter.model.modules() if isinstance(module, torch.nn.Conv2d))
@@ -64,7 +63,7 @@ def test_boxes_and_loss_on_a_canvas_are_those_of_training(name, make):
     image, box = zoo.photo(1, 64, 128), [20, 10, 100, 50]
     inputs = processed(processor, image, box)
     if "yolos" in name:
-        del inputs["pixel_mask"]
+        inputs.pop("pixel_mask", None)
     with torch.no_grad():
         outputs = model(**inputs)
     (theirs,) = processor.post_process_object_detection(outputs, threshold=0.0, target_sizes=[(128, 128)])
@@ -72,7 +71,7 @@ def test_boxes_and_loss_on_a_canvas_are_those_of_training(name, make):
     assert_same_detections(detector.predict([image])[0], theirs)
     loss = detector.compute_loss([image.numpy()], [{"boxes": [box], "labels": [2]}])
     assert loss == pytest.approx(outputs.loss.item(), rel=1e-3)
-    assert "128x128" in load_adapter((model, processor)).notes[0]
+    assert "128x128" in zoo.adapter_of((model, processor)).notes[0]
 
 
 @pytest.mark.parametrize("size", [{"max_height": 128, "max_width": 128}, {"shortest_edge": 48, "longest_edge": 128}])
@@ -83,7 +82,7 @@ def test_a_model_that_learnt_a_box_on_a_canvas_finds_it_at_any_size(size, limits
     last = model.bbox_predictor.layers[-1]
     last.weight.data.zero_()
     last.bias.data = processed(processor, image, box)["labels"][0]["boxes"][0].logit()
-    adapter = load_adapter((model, processor), **limits)
+    adapter = zoo.adapter_of((model, processor), **limits)
     for found in adapter.candidates([image]):
         assert found.boxes[0].tolist() == pytest.approx(box, abs=0.1)
         assert found.detections().boxes[0].tolist() == pytest.approx(box, abs=0.1)
@@ -120,4 +119,4 @@ def test_one_channel_with_three_means_is_refused():
     model, processor = zoo.hugging_face_model("facebook/detr-resnet-50")
     for given in ((zoo.with_one_channel(model), processor), zoo.with_one_channel(zoo.small_retinanet())):
         with pytest.raises(ValueError, match=r"one channel.*image_mean"):
-            load_adapter(given)
+            zoo.adapter_of(given)

@@ -8,7 +8,7 @@ import torch
 from maite.protocols import object_detection as protocols
 from maite.tasks import predict
 from robust_det.attacks import APGD, MaiteAugmentation, Spatial
-from robust_det.data import as_dataset
+from robust_det.data.discover import as_dataset
 
 import toy
 
@@ -57,7 +57,7 @@ def test_its_model_and_data_score_as_ours(model, options, make, run):
     assert isinstance(model, protocols.Model) and isinstance(Squares(), protocols.Dataset)
     theirs, ours = run("square:queries=10", make(model, **options), Squares()), run("square:queries=10")
     assert theirs["clean"] == ours["clean"] and theirs["attacks"][0]["metrics"] == ours["attacks"][0]["metrics"]
-    assert "toy model on 2 images of toy squares" in str(theirs)
+    assert "toy model, on 2 images of toy squares" in str(theirs)
     assert [sample.id for sample in as_dataset(Squares()).samples] == ["scene 0", "scene 1"]
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from robust_det import RobustDetector, check_adapter
-from robust_det.attacks.patch import Placement, random_patch, save_patch
 
 import toy
 
@@ -24,7 +24,7 @@ def ask(device):
 
 
 def test_attacks_without_gradients_leave_what_they_leave_of_the_model(ask, run, tmp_path):
-    save_patch(random_patch(8, 0), Placement(), tmp_path / "patch.png")
+    Image.new("RGB", (8, 8), "blue").save(tmp_path / "patch.png")
     attacks = ["square:queries=20", "noise", "spatial:steps=0", "color:steps=0", "patch"]
     asked, known = (run(attacks, detector, patch=tmp_path / "patch.png") for detector in (ask(), None))
     assert asked["clean"] == known["clean"] and asked["clean"]["AP"] > 0.9
@@ -44,9 +44,9 @@ def test_auto_runs_its_black_box_members_and_says_how_often_it_asked(ask, run):
     clean, results = len(calls), run("auto", ask(counting))
     assert [each["name"] for each in results["attacks"][0]["members"]] == ["square", "noise"]
     text = " ".join(str(results).split())
-    assert f"could only ask, {(len(calls) - 2 * clean) // 2} times an image" in text
+    assert f"black-box, {(len(calls) - 2 * clean) // 2} queries per image" in text
     assert results["attacks"][0]["queries"] == len(calls) - 2 * clean
-    assert "knows only the model's answers" in text
+    assert "can only query the model" in text
 
 
 @pytest.mark.parametrize("attack", ["apgd", "pgd", "spatial"])
@@ -82,7 +82,7 @@ def test_a_resume_checks_every_answer_of_a_small_set(ask, run, squares, tmp_path
     for attack in ("none", "noise"):
         run(attack, ask(service), squares, out=tmp_path)
     monkeypatch.setattr(np, "remote_model", lambda image: 0.9 if image.shape[1] == 56 else 1)
-    with pytest.raises(ValueError, match="the detections on image 1 are others now"):
+    with pytest.raises(ValueError, match="the detections on image 1 have changed"):
         run("noise", ask(service), squares, out=tmp_path)
 
 
@@ -120,11 +120,11 @@ def test_the_command_line_takes_a_function(shell, pair, tmp_path):
     flags = "evaluate", "--model=test_query_only:predict", f"--data={pair}", "--attack=none", f"--out={tmp_path}"
     assert "--classes" in shell(*flags)[1]
     status, printed = shell(*flags, "--classes=red,green")
-    assert status == 0 and "The model gives no gradients" in printed
+    assert status == 0 and "The model is a black box" in printed
 
 
 def test_hiding_the_gradients_is_no_gain_in_a_comparison(ask, run):
     asked = run("square:queries=3", ask())
-    with pytest.raises(ValueError, match="could only be asked"):
+    with pytest.raises(ValueError, match="was a black box"):
         run(["square:queries=3", "apgd"]).compare(asked)
     assert run("square:queries=3").compare(asked)["headline"][0]["difference"] == 0

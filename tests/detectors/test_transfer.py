@@ -4,9 +4,7 @@ import pytest
 import torch
 from families import MODELS
 from robust_det.attacks import Noise, Transfer
-from robust_det.cli.arguments import parser
-from robust_det.cli.sources import each_source
-from robust_det.detectors.registry import load_adapter
+from robust_det.cli.arguments import _each_source, parser
 
 import toy
 import zoo
@@ -30,9 +28,10 @@ def source():
 def test_torchvisions_maps_are_the_backbones_without_its_pyramid():
     model, images = zoo.small_retinanet(), [zoo.photo(0), zoo.photo(1)]
     wanted = model.backbone.body(model.transform(images)[0].tensors).values()
-    torch.testing.assert_close(load_adapter(model).features(images)[1], [level[1] for level in wanted])
+    torch.testing.assert_close(zoo.adapter_of(model).features(images)[1], [level[1] for level in wanted])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -71,6 +70,8 @@ def test_each_source_takes_part_and_the_target_is_not_asked(make, run):
         assert (attack["gradients"], attack["queries"], attack["strayed"]) == (12 * len(colours), 0, 0)
         return attack["per_class"]
 
+    run("noise", target)  # the first run also tries the model out
+    calls.clear()
     run("noise", target)
     only_scoring = len(calls)
     red, green, both = left(0), left(1), left(0, 1)
@@ -114,7 +115,7 @@ def test_what_cannot_work_is_refused(attack, sources, cause, make, run):
 )
 def test_each_source_has_its_own_flags(typed, wanted):
     flags = parser().parse_args(["evaluate", "--model=m", *(f"--source-{each}" for each in typed.split())])
-    assert each_source(flags.sources) == wanted
+    assert _each_source(flags.sources) == wanted
 
 
 def test_the_command_line_joins_its_sources(shell, pair, tmp_path):

@@ -40,6 +40,7 @@ def modes():
     }
 
 
+@pytest.mark.slow
 @given(height=st.integers(8, 1400), width=st.integers(8, 1400))
 @example(height=427, width=640)
 @example(height=375, width=500)

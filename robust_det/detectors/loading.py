@@ -1,0 +1,283 @@
+"""Loads a model from a name, a file or a module, and finds its adapter."""
+
+import copy
+import inspect
+import math
+import os
+import time
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from robust_det.core import defaults
+from robust_det.core.options import flag_of, warn_ignored
+from robust_det.core.randomness import seeded
+from robust_det.core.registry import FAMILIES, did_you_mean
+from robust_det.core.settings import ModelOptions
+from robust_det.core.specs import describe, is_reference, resolve_reference
+from robust_det.data.labels import read_classes
+from robust_det.defenses import read_defense
+from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.detector import Detector
+from robust_det.detectors.devices import Batching, choose_device
+from robust_det.detectors.family import Family, ModelInfo, Names, Weights, is_background
+from robust_det.detectors.fast import has_native_bf16
+from robust_det.detectors.inspection import missed_objects
+from robust_det.detectors.torchvision.base import TorchvisionAdapter
+from robust_det.detectors.torchvision.weights import is_bare
+from robust_det.detectors.trained import fill, is_safetensors
+from robust_det.detectors.wrappers.adapter import Member
+from robust_det.detectors.wrappers.conventional import adapt_unknown
+from robust_det.detectors.wrappers.finding import adapt_wrapper, find_members
+from robust_det.detectors.wrappers.tiles import Tiling
+from robust_det.detectors.wrappers.user_code import set_eval
+
+_FASTEST: WeakKeyDictionary[nn.Module, dict[object, str]] = WeakKeyDictionary()
+_TIMED_SIZE, _TIMED_TURNS = (480, 640), 3
+_WORTH_HALF = 0.95  # of float32's time
+
+
+def list_models() -> list[ModelInfo]:
+    """List the detectors that load by name, first those that need no extra. Nothing is downloaded.
+
+    Examples:
+        >>> list_models()[0]
+        ModelInfo(name='fasterrcnn_mobilenet_v3_large_320_fpn', library='torchvision', published_ap=22.8)
+    """
+    listed = [(family.needs, info) for family in _families() for info in family.listed()]
+    listed.sort(key=lambda pair: (pair[0], pair[1].name.lower()))
+    return [info for _, info in listed]
+
+
+def needs(model: ModelInfo) -> str:
+    """Return what must be installed to use a model, in words, or an empty string.
+
+    Args:
+        model: one of `list_models()`.
+
+    Examples:
+        >>> needs(ModelInfo("hustvl/yolos-tiny", "transformers", None))
+        'the hf extra'
+    """
+    return next(family.needs for family in _families() if model.name in family.names)
+
+
+def load_detector(options: ModelOptions) -> Detector:
+    """Load a model, and put it behind its defenses on its device."""
+    device, model = choose_device(options.device), options.model
+    with seeded(options.seed), torch.inference_mode(False):
+        adapter = load_adapter(options)
+    is_named = isinstance(model, str | Path)
+    if is_named:
+        set_eval(adapter.model).to(device)
+    if options.tile is None:
+        options.warn_if_given(["tile_overlap"], "there is no --tile")
+    given = filter(
+        options.is_given, [*ModelOptions.tagged("family"), "black_box", "tile", "tile_overlap"]
+    )
+    about = {
+        "model": _title_of(model, adapter),
+        **{name: getattr(options, name) for name in ("weights", "min_size", "max_size", *given)},
+        "is_named": is_named,  # if so, the other entries are enough to rebuild it
+    }
+    batch_size = options.batch_size or (defaults.GPU_BATCH_SIZE if device.type == "cuda" else 1)
+    detector = Detector(
+        adapter,
+        device,
+        black_box=options.black_box,
+        tiling=options.tile and Tiling(*options.tile, options.tile_overlap),
+        seed=options.seed,
+        tuned=not options.no_tuning,
+        draws=options.draws,
+        about=about,
+        batching=Batching(batch_size),
+    )
+    return with_precision(detector, options.precision).behind(map(read_defense, options.defense))
+
+
+def with_precision(detector: Detector, name: str) -> Detector:
+    """Return the detector with its gradients in this precision. `auto` is the fastest one here."""
+    if not detector.adapter.takes_half_precision and name in ("auto", "bf16", "fp16"):
+        if name != "auto":
+            warn_ignored(f"--precision {name}", "this model's gradients are always in fp32")
+        return replace(detector, precision="fp32")
+    if name != "auto":
+        return replace(detector, precision=name, chose_precision=False)
+    known = _FASTEST.setdefault(detector.adapter.model, {})
+    if (key := (detector.device, detector.tuned)) not in known:
+        known[key] = _fastest_precision(detector)
+    return replace(detector, precision=known[key], chose_precision=True)
+
+
+def _fastest_precision(detector: Detector) -> str:
+    """Time a few gradients, since a processor may have bf16 instructions and be slower with them."""
+    if not (has_native_bf16(detector.device) and "candidates" in detector.capabilities):
+        return "fp32"
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # workers must agree, and timings would not
+        return "bf16" if detector.device.type == "cuda" else "fp32"
+    shape = max(detector.adapter.channels), *_TIMED_SIZE
+    blank = torch.linspace(0, 1, math.prod(shape), device=detector.device, dtype=detector.dtype)
+    images = [next(iter(detector.examples), blank.view(shape))] * detector.batching.limit
+    targets = detector.targets([{"boxes": [[0, 0, 32, 32]], "labels": [detector.labels.start]}])
+    plain = replace(detector, defenses=(), objective=missed_objects, draws=1).pin()
+
+    def seconds(precision: str) -> float:
+        started = time.perf_counter()
+        gradients = replace(plain, precision=precision).gradients(images, targets * len(images))
+        gradients[-1].cpu()  # which waits for a GPU
+        return time.perf_counter() - started
+
+    try:
+        # The first turn prepares the layers.
+        _, *turns = [(seconds("fp32"), seconds("bf16")) for _ in range(_TIMED_TURNS)]
+    except Exception:  # the run will hit the same error, and report it
+        return "fp32"
+    full, half = map(min, zip(*turns, strict=True))
+    return "bf16" if half < _WORTH_HALF * full else "fp32"
+
+
+def load_adapter(options: ModelOptions) -> Adapter:
+    """Return the adapter of a name, a path, `module:factory`, a module or `(module, processor)`."""
+    model, weights, classes = options.model, options.weights, options.classes
+    if isinstance(classes, str):
+        classes = read_classes(classes)
+    stored_names, name = None, str(model) if isinstance(model, str | Path) else None
+    if name is not None:
+        model, stored_names = _load(name, weights)
+    elif weights != "DEFAULT":
+        raise ValueError(
+            "weights apply only to a model given by name; load them into your module before passing it"
+        )
+    adapter = _adapt(model, replace(options, classes=classes))
+    if isinstance(adapter, TorchvisionAdapter) and name in adapter.names and is_bare(name, weights):
+        adapter.notes = (adapter.assumptions(), *adapter.notes)
+    for option in filter(options.is_given, ModelOptions.tagged("family")):
+        if option not in getattr(adapter, "takes", ()):
+            raise ValueError(f"this kind of model takes no {flag_of(option)}; drop it")
+    if names := classes or stored_names:
+        known, adapter = stored_names or adapter.classes, copy.copy(adapter)
+        adapter.classes = names_by_label(names, adapter)
+        _warn_of_moved(known or (), adapter.classes)
+    return adapter
+
+
+def _title_of(model: object, adapter: Adapter) -> str:
+    """Return the name that reports use for the model."""
+    if isinstance(model, str | Path):
+        return str(model)
+    if isinstance(adapter, Family) and adapter.title:
+        return adapter.title
+    return describe(type(model[0] if isinstance(model, tuple) else model))
+
+
+def names_by_label(names: Names, adapter: Adapter) -> list[str | None]:
+    """Return a name for every label. Label 0 may be left out only if it is not a class."""
+    count = adapter.labels.stop
+    if len(names) == count:
+        return list(names)
+    zero_is_free = (
+        adapter.first_label > 0
+        or getattr(adapter, "may_skip_zero", False)
+        or (adapter.classes is not None and is_background(adapter.classes[0]))
+    )
+    if zero_is_free and len(names) == count - 1 and not is_background(names[0]):
+        return [None, *names]
+    fix = f"or of {count - 1} without the background" if zero_is_free else "from label 0 on"
+    raise ValueError(
+        f"{len(names)} class names for a model with {count} outputs; give a list of {count}, {fix}"
+    )
+
+
+def _warn_of_moved(known: Names, given: Names) -> None:
+    """Warn if one of the model's own names is given to another label. New names may be synonyms."""
+    for label, (old, new) in enumerate(zip(known, given, strict=False)):
+        if len(known) == len(given) and new and new != old and new in known:
+            warnings.warn(
+                f"the classes that were given call label {label} {new!r}, but the model calls it "
+                f"{old!r} and has {new!r} as label {known.index(new)}. Drop --classes, unless the "
+                "model's own names are wrong.",
+                stacklevel=4,
+            )
+            return
+
+
+def _families() -> list[type[Family]]:
+    return sorted(FAMILIES.values(), key=lambda family: -family.priority)
+
+
+def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
+    shaped_by_file = any(
+        name in each.names for each in _families() if each.library == "torchvision"
+    )
+    if is_safetensors(weights) and not shaped_by_file and not name.lower().endswith(".onnx"):
+        start, names = _load(name, None if name.endswith(".yaml") else "DEFAULT")
+        filled, stored = fill(
+            Path(str(weights)).expanduser(),
+            lambda names: _adapt(start, ModelOptions(classes=names)),
+        )
+        return filled, stored or names
+    if is_reference(name):
+        if weights != "DEFAULT":
+            raise ValueError(f"{name} brings its own weights; drop --weights, or give .safetensors")
+        found = resolve_reference(name)
+        return found if _needs_an_argument(found) else found(), None
+    for family in _families():
+        if family.loads(name, weights):
+            return family.load(name, weights)
+    if Path(name).is_file():
+        raise ValueError(
+            f"{name} is a file; name its architecture with --model and give it with --weights"
+        )
+    hint = did_you_mean(name, [info.name for info in list_models()], likeness=0.4)
+    raise ValueError(f"unknown model {name!r}.{hint} `robust-det models` lists the names.")
+
+
+def _needs_an_argument(function: object) -> bool:
+    """Check whether a function needs an argument, which makes it a model and not a factory."""
+    if isinstance(function, type) or not callable(function):
+        return False
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    return first is not None and first.default is first.empty and first.kind < first.VAR_POSITIONAL
+
+
+def _adapt(model: object, options: ModelOptions) -> Adapter:
+    if isinstance(model, Adapter):
+        if options.min_size or options.max_size:
+            raise ValueError("an Adapter does its own resizing; drop min_size and max_size")
+        return model
+    if isinstance(model, tuple) and len(model) == 2:
+        model, options = model[0], replace(options, processor=model[1])
+    model = _unwrapped(model)
+    if family := next((each for each in _families() if each.adapts(model)), None):
+        adapter = family(model, options)  # type: ignore[arg-type]
+        if getattr(adapter, "is_customised", False):
+            adapter = adapt_wrapper(model, [Member((), adapter)], options)
+    elif isinstance(model, nn.Module) and (members := find_members(model, _families(), options)):
+        return adapt_wrapper(model, members, options)
+    elif isinstance(model, nn.Module) and (unknown := adapt_unknown(model, options)):
+        adapter = unknown
+    else:
+        raise ValueError(
+            f"{type(model).__name__} is not a detector of a known family ({FAMILIES.choices()}), "
+            "and does not return boxes, labels and scores; wrap it in a robust_det.Adapter, or "
+            "use RobustDetector.from_function (docs/adapters.md)"
+        )
+    if options.processor is not None and not hasattr(adapter, "processor"):
+        warn_ignored("the processor", "this model prepares its own input")
+    return adapter
+
+
+def _unwrapped(model: Any) -> Any:
+    """Drop the wrappers of torch.compile and of data parallelism, unless they carry hooks."""
+    while isinstance(model, nn.Module) and not (model._forward_hooks or model._forward_pre_hooks):
+        is_parallel = type(model) in (nn.DataParallel, nn.parallel.DistributedDataParallel)
+        inner = model.module if is_parallel else model._modules.get("_orig_mod")
+        if inner is None:
+            break
+        model = inner
+    return model
