@@ -1,4 +1,4 @@
-"""ART's estimator conventions, and nothing else."""
+"""The estimator that makes a detector work with ART (the Adversarial Robustness Toolbox)."""
 
 from robust_det.estimator.art_estimator import RobustDetector
 

@@ -1,11 +1,11 @@
-"""`RobustDetector`: ART's face on a `Detector`."""
+"""`RobustDetector`: a `Detector` behind ART's estimator interface."""
 
-import warnings
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,24 +13,24 @@ from art.defences.preprocessor.preprocessor import Preprocessor
 from art.estimators.estimator import BaseEstimator, LossGradientsMixin, NeuralNetworkMixin
 from art.estimators.object_detection.object_detector import ObjectDetectorMixin
 from art.preprocessing import standardisation_mean_std as standardisation
-from torch import Tensor
+from torch import Tensor, nn
 
-from robust_det.core import defaults
 from robust_det.core.instances import Instances
-from robust_det.core.options import Count, check_value
-from robust_det.core.randomness import seeded
+from robust_det.core.options import check_keys, check_value, warn_ignored
+from robust_det.core.settings import ModelOptions
 from robust_det.core.specs import describe
 from robust_det.core.targets import read_targets
-from robust_det.defenses import describe_defense, read_defense
+from robust_det.defenses import read_defense
 from robust_det.defenses.stage import Stage
-from robust_det.detectors.batching import Batching
-from robust_det.detectors.detector import Detector, Transform
-from robust_det.detectors.devices import choose_device, choose_precision
-from robust_det.detectors.family import Options
+from robust_det.detectors.black_box import FunctionAdapter
+from robust_det.detectors.detector import Detector
+from robust_det.detectors.devices import Batching
 from robust_det.detectors.fit import default_optimizer, train_epoch
-from robust_det.detectors.query_only import FunctionAdapter
-from robust_det.detectors.registry import load_adapter, title_of
+from robust_det.detectors.loading import load_detector, with_precision
 from robust_det.detectors.transform import normalize
+from robust_det.detectors.wrappers.preprocessing import Transform
+from robust_det.detectors.wrappers.user_code import DROPOUT
+from robust_det.estimator.overrides import current_call, overrides_of
 from robust_det.estimator.pixels import Images, Pixels
 
 Targets = Sequence[Mapping[str, object]] | np.ndarray
@@ -49,24 +49,16 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     Args:
         model: a name from `list_models()`, a Hugging Face id or folder, an Ultralytics `.pt` file,
             an `.onnx` file, `package.module:factory`, a module, a MAITE model, or an `Adapter`.
-        weights: a checkpoint for a named model, or None for random weights.
-        classes: the name of each label, where the weights do not tell them.
-        min_size, max_size: the model's resize.
-        prompt: for an open-vocabulary model, the text for a class, with {} for its name.
-        onnx_input, onnx_output: what an ONNX file takes and gives, where it does not tell.
         clip_values, channels_first: the units and layout of the images.
         objective: what the loss is: "training", an objective's name, or a function.
         attack_losses: the training losses that are summed; by default all.
         preprocessing: (mean, std), applied before the model's own normalisation.
         preprocessing_defences: ART's preprocessors, their names, or functions.
-        device: "auto", "cpu", "cuda" or "cuda:N".
-        batch_size: by default 8 on a GPU and 1 on the CPU.
-        precision: of gradients, and never of scores: "fp32", "bf16" or "fp16".
         tuned: whether gradients run through fast layers.
-        draws: of a random defense, for each gradient.
-        seed: for anchor sampling, random starts and random defenses.
+        options: the command line's model options, such as `weights`, `classes`, `min_size`,
+            `device`, `precision` and `seed`.
         optimizer: for `fit`.
-        input_shape, device_type, postprocessing_defences: as in ART.
+        input_shape, device_type, postprocessing_defences: as in ART, in the same positions.
 
     Examples:
         >>> detector = RobustDetector("retinanet_resnet50_fpn", min_size=320)
@@ -77,64 +69,51 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     estimator_params = (
         *BaseEstimator.estimator_params,
         *NeuralNetworkMixin.estimator_params,
-        *("attack_losses", "objective", "optimizer", "input_shape"),
+        *("attack_losses", "objective", "optimizer", "input_shape", "device_type"),
         *("seed", "tuned", "precision", "draws"),
     )
 
+    @ModelOptions.as_keywords
     def __init__(
         self,
         model: object = _DEFAULT_MODEL,
-        *,
-        weights: str | Path | None = "DEFAULT",
-        classes: Sequence[str | None] | None = None,
-        min_size: int | None = None,
-        max_size: int | None = None,
-        prompt: str | None = None,
-        onnx_input: str | None = None,
-        onnx_output: str | None = None,
+        input_shape: tuple[int, ...] | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
         clip_values: tuple[float, float] | None = (0, 1),
         channels_first: bool = True,
-        objective: object = "training",
-        attack_losses: Sequence[str] | None = None,
-        preprocessing: object = None,
         preprocessing_defences: object = None,
-        device: str | torch.device = "auto",
-        batch_size: int | None = None,
-        precision: str = "fp32",
-        tuned: bool = True,
-        draws: int = defaults.DRAWS,
-        seed: int = 0,
-        optimizer: torch.optim.Optimizer | None = None,
-        input_shape: tuple[int, ...] | None = None,
-        device_type: str | None = None,
         postprocessing_defences: None = None,
+        preprocessing: object = None,
+        attack_losses: Sequence[str] | None = None,
+        device_type: str | None = None,
+        *,
+        objective: object = "training",
+        tuned: bool = True,
+        **options: Any,
     ) -> None:
-        device = choose_device("cpu" if device_type == "cpu" else device)
-        batch_size = check_value(batch_size, Count | None, "the detector: batch_size")
-        channels_first = check_value(channels_first, bool, "the detector: channels_first")
-        model = _DEFAULT_MODEL if model is None else model
-        own = {"prompt": prompt, "onnx_input": onnx_input, "onnx_output": onnx_output}
-        given = {name: text for name, text in own.items() if text is not None}
-        with seeded(check_value(seed, int, "the detector: seed")), torch.inference_mode(False):
-            adapter = load_adapter(model, weights, min_size, max_size, classes, **given)
-        is_named = isinstance(model, str | Path)
-        if is_named:
-            adapter.model.eval().to(device)
-        about = {
-            "model": title_of(model, adapter),
-            "weights": weights and str(weights),
-            "min_size": min_size,
-            "max_size": max_size,
-            **given,
-            "is_named": is_named,  # so the other entries build it again
-        }
-        batching = Batching(batch_size or (defaults.GPU_BATCH_SIZE if device.type == "cuda" else 1))
-        self._bare = Detector(adapter, device, about=about, batching=batching)
+        """Load the model."""
+        check_value(device_type, Literal["cpu", "gpu"] | None, "device_type")
+        check_keys(options, ModelOptions.declared(without="flags"), str)
+        given_before = set(vars(self))  # by a subclass
+        channels_first = check_value(channels_first, bool, "channels_first")
+        options["model"] = _DEFAULT_MODEL if model is None else model
+        if device_type == "cpu":
+            options["device"] = "cpu"
+        chosen = ModelOptions.read(options)
+        self._bare = load_detector(replace(chosen, precision="fp32"))
+        adapter, device = self._bare.adapter, self._bare.device
         self._fixed: Detector | None = None
-        self._input_shape = input_shape or ((3, -1, -1) if channels_first else (-1, -1, 3))
+        channels = 3 if 3 in adapter.channels else max(adapter.channels)
+        self._input_shape = input_shape or (
+            (channels, -1, -1) if channels_first else (-1, -1, channels)
+        )
+        self._device_type = device_type or ("gpu" if device.type == "cuda" else "cpu")
+        self._loss_names: tuple[str, ...] | None = None
+        self._own: frozenset[str] = frozenset()
         self._epochs_trained = 0
         self.objective, self.attack_losses, self.optimizer = objective, attack_losses, optimizer
-        self.seed, self.tuned, self.precision, self.draws = seed, tuned, precision, draws
+        self.seed, self.precision, self.draws = chosen.seed, chosen.precision, chosen.draws
+        self.tuned = tuned
         super().__init__(
             model=adapter.model,
             clip_values=(0, 1) if clip_values is None else clip_values,
@@ -143,13 +122,14 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             preprocessing_defences=_read_defenses(preprocessing_defences) or None,
             postprocessing_defences=postprocessing_defences,
         )
+        self._own = frozenset(vars(self).keys() - given_before)
         self._check_params()
 
     @classmethod
     def from_function(
         cls, predict: Callable[[Tensor], object], classes: Sequence[str | None], **options: Any
     ) -> "RobustDetector":
-        """A detector that can only be asked, such as a service.
+        """Make a black-box detector from a function, such as a call to a service.
 
         Args:
             predict: from one (3, H, W) RGB tensor in [0, 1] on the CPU, to a dict of `boxes`
@@ -160,12 +140,12 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         Examples:
             >>> service = RobustDetector.from_function(predict, classes=[None, "person"])
         """
-        return cls(FunctionAdapter(predict, Options(classes=classes)), **options)
+        return cls(FunctionAdapter(predict, ModelOptions(classes=classes)), **options)
 
     @classmethod
     def around(cls, detector: Detector, **conventions: Any) -> "RobustDetector":
-        """ART's face on this very detector, in the given units, layout and input shape."""
-        estimator = cls(detector.adapter, device=detector.device, **conventions)
+        """Wrap an existing `Detector` as an estimator, with the given units, layout and input shape."""
+        estimator = RobustDetector(detector.adapter, device=detector.device, **conventions)
         estimator._fixed = detector
         estimator.objective, estimator.attack_losses = detector.objective, detector.attack_losses
         return estimator
@@ -173,17 +153,47 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     @property
     def detector(self) -> Detector:
         """The `Detector` with the current settings, for work on tensors."""
+        if (call := current_call.get()) and call.estimator is self:
+            return call.detector
+        fixed = self._fixed
+        overrides = fixed.overrides if fixed else overrides_of(self, RobustDetector, self._own)
+        return replace(self._plain_detector, overrides=overrides)
+
+    @property
+    def _plain_detector(self) -> Detector:
+        """The detector that the base class's methods run, so that an override does not call itself."""
+        if (call := current_call.get()) and call.estimator is self:
+            return call.detector
         if (fixed := self._fixed) is None:
             return self._configured("apply_predict").with_objective(self.objective)
-        if self.objective is fixed.objective and self.attack_losses is fixed.attack_losses:
+        if self.objective is fixed.objective and self._attack_losses is fixed.attack_losses:
             return fixed
         aimed = fixed.with_objective(self.objective)  # an attack has called `set_params`
-        return replace(aimed, attack_losses=_loss_names(self.attack_losses))
+        return replace(aimed, attack_losses=self._chosen_losses())
+
+    @property
+    def attack_losses(self) -> tuple[str, ...]:
+        """The training losses that are summed: those that were given, or else all the model's."""
+        return self._chosen_losses() or self._known_losses()
+
+    @attack_losses.setter
+    def attack_losses(self, names: Sequence[str] | None) -> None:
+        self._attack_losses = names
+
+    @property
+    def device_type(self) -> str:
+        return self._device_type
 
     @property
     def pixels(self) -> Pixels:
-        """Converts between this estimator's images and the detector's."""
-        return Pixels(self.channels_first, *self._range, self.device, self._bare.dtype)
+        """The converter between this estimator's images and the detector's."""
+        return Pixels(
+            self.channels_first,
+            *self._range,
+            self.device,
+            self._bare.dtype,
+            self._bare.adapter.channels,
+        )
 
     @property
     def device(self) -> torch.device:
@@ -199,7 +209,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
 
     @property
     def classes(self) -> list[str | None] | None:
-        """The name of each label, where the model or the caller has told them."""
+        """The name of each label, if the model or the caller provides names."""
         return self._bare.classes
 
     @property
@@ -209,34 +219,46 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     def predict(
         self, x: Images, batch_size: int | None = None, **kwargs: object
     ) -> list[dict[str, np.ndarray]]:
-        """Each image's `boxes` (xyxy), `labels` and `scores`, from the model as it is deployed."""
+        """Return each image's `boxes` (xyxy), `labels` and `scores`, from the model as it is deployed."""
         warn_of_ignored(kwargs, "predict")
-        detector = self.detector
+        detector, call = self._plain_detector, current_call.get()
         if batch_size is not None and 0 < batch_size < detector.batching.size:
             detector = replace(detector, batching=Batching(batch_size))
-        draw = "attack" if self._fixed else "score"
+        if call and call.estimator is self:
+            draw = call.draw
+        elif self._fixed:
+            draw = "attack"
+        else:  # match the output of ART's own estimator
+            draw, detector = "score", replace(detector, restores_boxes=False, with_masks=True)
         with torch.no_grad():
-            return [found.as_dict() for found in detector.detect(self.pixels.read(x), draw)]
+            images = self.pixels.read(x)
+            found = detector.detect(images, draw)
+        if call and call.estimator is self:
+            # Copies, since the override may change the arrays that it gets in place.
+            call.predicted.extend(zip(images, copy.deepcopy(found), strict=True))
+        return [each.as_dict() for each in found]
 
     def loss_gradient(self, x: Images, y: Targets, **kwargs: object) -> Images:
-        """The gradient of `compute_loss` at `x`, in the type, layout and units of `x`."""
+        """Return the gradient of `compute_loss` at `x`, in the type, layout and units of `x`."""
         warn_of_ignored(kwargs, "loss_gradient")
         with torch.inference_mode(False), torch.no_grad():
-            gradients = self.detector.gradients(*self.read(x, y))
+            gradients = self._plain_detector.gradients(*self.read(x, y))
             return self.pixels.write_gradients(gradients, x)
 
     def compute_loss(self, x: Images, y: Targets, **kwargs: object) -> Tensor | np.floating:
-        """The objective summed over the images: on the graph of a tensor `x`, else a scalar."""
+        """Return the objective summed over the images: a differentiable tensor if `x` is one, else a scalar."""
         warn_of_ignored(kwargs, "compute_loss")
-        return _summed(list(map(self.detector.total, self._losses(x, y))), x)
+        return _summed(list(map(self._plain_detector.total, self._losses(x, y))), x)
 
     def compute_losses(
         self, x: Images, y: Targets, **kwargs: object
     ) -> dict[str, Tensor | np.floating]:
-        """Every named term, summed over the images."""
+        """Return each term of `compute_loss` by its name, summed over the images."""
         warn_of_ignored(kwargs, "compute_losses")
-        losses = self._losses(x, y)
-        return {name: _summed([each[name] for each in losses], x) for name in losses[0]}
+        losses, detector = self._losses(x, y), self._plain_detector
+        detector.total(losses[0])  # which checks the names
+        names = (detector.objective == "training" and detector.attack_losses) or losses[0]
+        return {name: _summed([each[name] for each in losses], x) for name in names}
 
     def fit(
         self,
@@ -264,13 +286,44 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
                 scheduler.step()
         return history
 
+    def set_params(self, **kwargs: Any) -> None:
+        """Change any of `estimator_params`. If this raises, none of them changes."""
+        before = dict(vars(self))
+        before["preprocessing_operations"] = list(self.preprocessing_operations)
+        if "preprocessing_defences" in kwargs:
+            defenses = _read_defenses(kwargs["preprocessing_defences"])
+            kwargs["preprocessing_defences"] = defenses or None
+        if kwargs.get("clip_values", ()) is None:
+            kwargs["clip_values"] = 0, 1
+        try:
+            if kwargs.get("device_type", self.device_type) != self.device_type:
+                raise ValueError(
+                    "a RobustDetector keeps its device; make a new one for another device"
+                )
+            super().set_params(**kwargs)
+        except Exception:
+            self.__dict__.update(before)
+            raise
+
+    def set_batchnorm(self, train: bool) -> None:
+        """Set the mode of the model's batch norms. Predictions and gradients always use eval mode."""
+        self._set_mode(nn.modules.batchnorm._BatchNorm, train)
+
+    def set_dropout(self, train: bool) -> None:
+        """Set the mode of the model's dropout. In a model in eval mode, it then stays on."""
+        self._set_mode(DROPOUT, train)
+
+    def set_multihead_attention(self, train: bool) -> None:
+        """Set the mode of the model's attention. Predictions and gradients always use eval mode."""
+        self._set_mode(nn.MultiheadAttention, train)
+
     def get_activations(
         self, x: Images, layer: int | str, batch_size: int, framework: bool = False
     ) -> np.ndarray:
         raise NotImplementedError("like ART's own detectors, RobustDetector has no activations")
 
     def read(self, x: Images, y: Targets) -> tuple[list[Tensor], list[Instances]]:
-        """Checked copies of ART's arguments, as the `Detector` takes them."""
+        """Validate ART's arguments, and return copies in the form that the `Detector` takes."""
         images = self.pixels.read(x)
         return images, self._targets(y, len(images))
 
@@ -282,35 +335,69 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         return float(self.clip_values[0]), float(self.clip_values[1])
 
     def _targets(self, y: Targets, count: int) -> list[Instances]:
-        return read_targets(y, count, self.labels, self.device, self._bare.dtype)
+        targets = read_targets(y, count, self.labels, self.device, self._bare.dtype)
+        if self.objective == "training" and not current_call.get():
+            return targets  # in which the background's label is a target like any other
+        return [target[target.labels >= self.labels.start] for target in targets]
+
+    def _set_mode(self, kind: type[nn.Module], train: bool) -> None:
+        for module in self.model.modules():
+            if isinstance(module, kind):
+                module.train(train)
+
+    def _known_losses(self) -> tuple[str, ...]:
+        """Name the model's training losses. Where its family does not know them, try an image."""
+        detector = self._bare
+        self._loss_names = self._loss_names or detector.adapter.loss_names
+        if self._loss_names is None and "losses" in detector.capabilities:
+            shape = self.input_shape if self.channels_first else np.roll(self.input_shape, 1)
+            sides = [
+                side if side > 0 else usual
+                for side, usual in zip(shape, (3, 128, 128), strict=True)
+            ]
+            image = torch.full(sides, 0.5, device=self.device, dtype=detector.dtype)
+            target = {
+                "boxes": [[0, 0, sides[2] / 2, sides[1] / 2]],
+                "labels": [min(1, self.labels[-1])],
+            }
+            with torch.no_grad():
+                untuned = replace(detector, tuned=False)
+                self._loss_names = tuple(untuned.losses([image], detector.targets([target]))[0])
+        return self._loss_names or ()
+
+    def _chosen_losses(self) -> tuple[str, ...] | None:
+        """Return the losses that the user chose, or None. Setting the default value again counts as None."""
+        names = self._attack_losses
+        is_default = names is self._loss_names or (names == () and not self._known_losses())
+        return None if is_default else _loss_names(names)
 
     def _losses(self, x: Images, y: Targets) -> list[dict[str, Tensor]]:
-        if not (losses := self.detector.losses(*self.read(x, y))):
+        if not (losses := self._plain_detector.losses(*self.read(x, y))):
             raise ValueError("x holds no images")
         return losses
 
     def _configured(self, applies: str) -> Detector:
         defenses = _read_defenses(self.preprocessing_defences)
-        defenses = [each for each in defenses if getattr(each, applies)]
+        defended = self._bare.behind(defenses, self.channels_first, self._range, applies)
         about = {
             "objective": self.objective,
             "preprocessing": self.preprocessing and describe(self.preprocessing),
-            "defenses": list(map(describe_defense, defenses)),
         }
-        return replace(
-            self._bare,
-            attack_losses=_loss_names(self.attack_losses),
-            defenses=[Stage(each, self.channels_first, self._range) for each in defenses],
-            preprocessing=self._preprocessing(),
+        configured = replace(
+            defended,
+            attack_losses=self._chosen_losses(),
+            preprocessing=self._standardisation_or_stage(applies),
             seed=self.seed,
-            tuned=check_value(self.tuned, bool, "the detector: tuned"),
-            precision=choose_precision(self.precision, self.device),
+            tuned=check_value(self.tuned, bool, "tuned"),
             draws=self.draws,
-            about={**self._bare.about, **about},
+            about={**defended.about, **about},
         )
+        return with_precision(configured, self.precision)
 
-    def _preprocessing(self) -> Transform | None:
+    def _standardisation_or_stage(self, applies: str) -> Stage | Transform | None:
         step = self.preprocessing
+        if not getattr(step, applies, False):
+            return None
         if isinstance(step, _STANDARDISATIONS):
             mean, std = np.ravel(step.mean).tolist(), np.ravel(step.std).tolist()
             return partial(normalize, mean=mean, std=std)
@@ -330,15 +417,14 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
 
 
 def note_weights(estimator: RobustDetector, path: Path) -> None:
-    """After training, reports must not name the weights that the model started from."""
-    estimator._bare = replace(
-        estimator._bare, about={**estimator._bare.about, "weights": str(path)}
-    )
+    """Record the path of the trained weights, so that reports do not name the initial ones."""
+    about = {**estimator._bare.about, "weights": str(path)}
+    estimator._bare = replace(estimator._bare, about=about)
 
 
 def warn_of_ignored(keywords: Mapping[str, object], call: str) -> None:
-    if ignored := sorted(keywords.keys() - _ART_KEYWORDS):
-        warnings.warn(f"{call} has no option {', '.join(ignored)}, and ignores it", stacklevel=3)
+    for name in sorted(keywords.keys() - _ART_KEYWORDS):
+        warn_ignored(name, f"{call} has no such option")
 
 
 def _loss_names(names: Sequence[str] | None) -> tuple[str, ...] | None:
@@ -358,3 +444,11 @@ def _summed(values: list[Tensor], x: Images) -> Tensor | np.floating:
     total = torch.stack(values).sum()
     is_on_graph = hasattr(x, "__getitem__") and isinstance(x[0], Tensor)
     return total if is_on_graph else total.detach().cpu().numpy().flat[0]
+
+
+def as_detector(given: object) -> Detector:
+    """Return the `Detector` of what a user passed as a model."""
+    detector = given.detector if isinstance(given, RobustDetector) else given
+    if not isinstance(detector, Detector):
+        raise ValueError("this takes a RobustDetector; wrap your model as RobustDetector(model)")
+    return detector

@@ -1,7 +1,8 @@
-"""Between the caller's images, in whatever container, layout and units, and (3, H, W) tensors in [0, 1]."""
+"""Converts between the caller's images, in any container, layout and units, and (3, H, W) tensors in [0, 1]."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from robust_det.core.specs import counted
+from robust_det.core.instances import Instances, least_confident
+from robust_det.core.messages import counted
 from robust_det.data.dataset import as_tensor
 from robust_det.data.images import read_pixels, rgb_pixels
 
@@ -29,14 +31,17 @@ class Pixels:
     high: float
     device: torch.device
     dtype: torch.dtype
-    slack: float = 0.5  # of the range; patch attacks and noise stray a little, other units more
+    channels: Collection[int] = (3,)
+    # How far pixels may lie below and above the range, as multiples of it. Noise strays a little
+    # and RobustDPatch brightens without clipping, but normalised pixels and other units go further.
+    slack: tuple[float, float] = (0.5, 9.0)
 
     @property
     def span(self) -> float:
         return self.high - self.low
 
     def read(self, x: Images) -> list[Tensor]:
-        """Copies of the images. Those of a tensor stay attached to its graph."""
+        """Return copies of the images as (C, H, W) in [0, 1]. Those of a tensor stay attached to its graph."""
         x = [x] if isinstance(x, _Stored) else x
         has_mixed_sizes = getattr(x, "dtype", None) == np.dtype("O")
         is_batch = getattr(x, "ndim", 4) == 4 or has_mixed_sizes
@@ -48,11 +53,11 @@ class Pixels:
         return [self._read_image(image, index) for index, image in enumerate(x)]
 
     def read_masks(self, mask: Images, images: list[Tensor]) -> list[Tensor]:
-        """A mask for each image, or one for all; each is (H, W) or is laid out like an image."""
+        """Read one mask per image, or one for all. Each is (H, W), or is laid out like an image."""
         masks = [mask] * len(images) if self._is_one_mask(mask, images) else list(mask)
         if len(masks) != len(images):
             raise ValueError(
-                f"{counted(len(images), 'image')} but {counted(len(masks), 'mask')}; "
+                f"{counted(len(images), 'images')} but {counted(len(masks), 'masks')}; "
                 "give one for each, or one for all"
             )
         read = []
@@ -62,7 +67,7 @@ class Pixels:
                 each = each[None]
             elif not self.channels_first:
                 each = each.movedim(-1, 0)
-            if each.shape[1:] != image.shape[1:] or len(each) not in (1, 3):
+            if each.shape[1:] != image.shape[1:] or len(each) not in (1, len(image)):
                 raise ValueError(
                     f"image {index}: its mask must be {tuple(image.shape[1:])} or shaped like it"
                 )
@@ -75,33 +80,41 @@ class Pixels:
     def write_gradients(self, gradients: list[Tensor], like: Images) -> Images:
         return self._write([gradient / self.span for gradient in gradients], like)
 
+    def read_gradient(self, gradient: object, image: Tensor) -> Tensor:
+        """Undo `write_gradients` for one image."""
+        channel_axis = 0 if self.channels_first else 2
+        return _as_tensor(gradient).movedim(channel_axis, 0).to(image) * self.span
+
     def _is_one_mask(self, mask: Images, images: list[Tensor]) -> bool:
-        """Three dimensions may be an image's layout, or an (H, W) mask for each image."""
+        """Check whether this is one mask for all images. A 3-D array may also be an (H, W) mask per image."""
         dimensions = getattr(mask, "ndim", 0)
         if dimensions != 3:
             return dimensions == 2
-        has_channels = self.channels_first and len(mask) in (1, 3) and len(mask) != len(images)
+        has_channels = (
+            self.channels_first and len(mask) in (1, len(images[0])) and len(mask) != len(images)
+        )
         return has_channels or mask.shape[1:] != tuple(images[0].shape[1:])
 
     def _layout(self, batch: str = "") -> str:
-        return f"{batch}{'3, H, W' if self.channels_first else 'H, W, 3'}"
+        channels = " or ".join(map(str, sorted(self.channels)))
+        return f"{batch}{channels}, H, W" if self.channels_first else f"{batch}H, W, {channels}"
 
     def _read_image(self, image: object, index: int) -> Tensor:
         if isinstance(image, _Stored):
             return as_tensor(_decoded(image)).to(self.device, self.dtype)
         tensor = _as_tensor(image)
         channels = 0 if self.channels_first else 2
-        if tensor.ndim != 3 or tensor.shape[channels] != 3 or not tensor.numel():
+        if tensor.ndim != 3 or tensor.shape[channels] not in self.channels or not tensor.numel():
             raise ValueError(
                 f"image {index}: shape {tuple(tensor.shape)} is not ({self._layout()}); "
-                f"give RGB images, and check channels_first={self.channels_first}"
+                f"give images with the model's channels, and check channels_first={self.channels_first}"
             )
         tensor = tensor.movedim(channels, 0).to(self.device, self.dtype)
         unit = ((tensor - self.low) / self.span).contiguous()
         lowest, highest = torch.stack(unit.detach().aminmax()).tolist()
         if not np.isfinite([lowest, highest]).all():
             raise ValueError(f"image {index}: its pixels hold NaN or infinity")
-        if lowest < -self.slack or highest > 1 + self.slack:
+        if lowest < -self.slack[0] or highest > 1 + self.slack[1]:
             seen = [self.low + each * self.span for each in (lowest, highest)]
             raise ValueError(
                 f"image {index}: its pixels run from {seen[0]:.4g} to {seen[1]:.4g}, outside "
@@ -131,8 +144,42 @@ class Pixels:
         return mixed
 
 
+def is_art_data(data: Any) -> bool:
+    """Check for ART's `(x, y)`, which a list of two (image, target) pairs must not be taken for."""
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        return False
+    y = data[1]
+    return isinstance(y, list | tuple | np.ndarray) and len(y) > 0 and isinstance(y[0], Mapping)
+
+
+@dataclass(frozen=True)
+class ArtPairs:
+    """ART's `(x, y)` as (image, target) pairs, with each image in [0, 1]."""
+
+    pixels: Pixels
+    x: Images
+    y: Sequence[Mapping[str, Any]]
+
+    def __post_init__(self) -> None:
+        if len(self.x) != len(self.y):
+            counts = f"{counted(len(self.x), 'images')} but {counted(len(self.y), 'targets')}"
+            raise ValueError(f"{counts}; give one target for each image")
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Mapping[str, Any]]:
+        reader = replace(self.pixels, device=torch.device("cpu"), slack=(1e-3, 1e-3))
+        target = self.y[index]
+        if target.get("scores") is not None:  # predictions that stand in for labels
+            found = Instances.from_dict(target)
+            found = found[found.scores >= least_confident(found.scores)]
+            target = {"boxes": found.boxes, "labels": found.labels}
+        return reader.read(self.x[index : index + 1])[0].detach().clamp(0, 1), target
+
+
 def _decoded(image: str | os.PathLike | Image.Image) -> np.ndarray:
-    """As `evaluate` reads it."""
+    """Decode a path or a PIL image as `evaluate` does."""
     if isinstance(image, Image.Image):
         return rgb_pixels(image, upright=True)
     return read_pixels(Path(image).expanduser())
@@ -143,13 +190,13 @@ def _as_tensor(image: object) -> Tensor:
         plain = image.as_subclass(Tensor)
         return plain.clone() if plain.is_inference() else plain
     array = np.asarray(image)
-    # The copy also mends negative strides, foreign byte order and read-only memory.
+    # The copy also fixes negative strides, foreign byte order and read-only memory.
     dtype = np.float64 if array.dtype == np.float64 else np.float32
     return torch.from_numpy(np.array(array, dtype))
 
 
 def _like(tensor: Tensor, original: object) -> Images:
-    """In the original's type, unless that is an integer, which could not hold the values."""
+    """Convert a tensor to the original's container and dtype. Integers become float32, to hold the values."""
     if isinstance(original, Tensor):
         kind = original.dtype if original.is_floating_point() else torch.float32
         return tensor.to(original.device, kind)

@@ -219,10 +219,10 @@ def test_bad_images(detector):
     [
         ({"attack_losses": ["loss_nothing"]}, "unknown loss 'loss_nothing'.* this model has"),
         ({"objective": "vanishh"}, "unknown objective"),
-        ({"precision": "int8"}, "unknown precision"),
+        ({"precision": "int8"}, "precision cannot be"),
         ({"device": "cuda:99"}, "there is no cuda:99"),
         ({"classes": ["a"]}, "1 class names for a model with 4"),
-        ({"weights": "some.pth"}, "weights go with a model's name"),
+        ({"weights": "some.pth"}, "only to a model given by name"),
     ],
 )
 def test_bad_options(model, make, options, cause):

@@ -68,4 +68,4 @@ def test_class_names_ignore_case(make):
 def test_help_and_dir_answer():
     assert {"explore", "evaluate", "attacks", "report"} <= set(dir(robust_det))
     page = pydoc.render_doc(robust_det, renderer=pydoc.plaintext)
-    assert "save_image(" in page and "A Jupyter widget" in page
+    assert "save_image(" in page and "a Jupyter widget" in page
