@@ -6,31 +6,30 @@ whole eps: theirs scales eps by the normalised image's maximum, so that its 8/25
 """
 
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
+from robust_det.attacks.ascent import Schedule, ascend, last_iterate
 from robust_det.attacks.base import Batch, Batched, PixelAttack
-from robust_det.attacks.loop import Schedule, ascend, last_iterate
-from robust_det.attacks.outcome import Outcome
-from robust_det.attacks.own_labels import own_detections
+from robust_det.attacks.batch import Outcome
+from robust_det.attacks.literature import own_detections
 from robust_det.attacks.threat import PixelSpace
 from robust_det.core import defaults
 from robust_det.core.options import Count
-from robust_det.core.registry import ATTACKS
 from robust_det.detectors.detector import Detector
 
 _STEP = 0.25
 _ATTENTION_STEP = 0.01
 
 
-@ATTACKS.register("afog")
 class AFOG(Batched, PixelAttack):
     """AFOG: PGD with a learnt attention map, against the model's own detections."""
 
     steps: Count = defaults.STEPS
     mode: Literal["untargeted", "vanishing"] = "untargeted"
+    revision: ClassVar[int] = 2
 
     def aim(self, detector: Detector) -> Detector:
         return detector.with_objective("training")
@@ -46,7 +45,7 @@ class AFOG(Batched, PixelAttack):
 
 
 class _Attended(PixelSpace):
-    """Keeps the attention map from one step to the next."""
+    """A pixel space that keeps the attention map from one step to the next."""
 
     def start(self, generator: torch.Generator | None) -> Tensor:
         self.attention = torch.ones_like(self.image)
@@ -55,7 +54,8 @@ class _Attended(PixelSpace):
     def advance(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
         gradient = self.masked(gradient if size > 0 else -gradient)
         pull = gradient * point
-        point = point + abs(size) * self.ball.direction(gradient * self.attention)
+        step = abs(size) * self.ball.direction(gradient * self.attention)
+        point = self.ball.project(point + step, self.image)
         standardised = (pull - pull.mean()) / pull.std().clamp(min=1e-30)
         self.attention = self.attention + _ATTENTION_STEP * standardised
         return self.ball.project(self.attention * point, self.image)

@@ -2,8 +2,10 @@
 Systems", 2020.
 
 It departs from the paper in taking each family's own training loss for YOLO's, and in stepping by a
-quarter of eps at any eps (2/255 at the paper's 8/255). Fabrication raises the loss against no
-objects, as the paper's does with objectness. Mislabelling aims at each box's second likeliest class.
+quarter of eps at any eps (2/255 at the paper's 8/255). The authors' fabrication descends toward an
+objectness of 1 everywhere. Most families have no objectness, so ours ascends the loss against no
+objects, which favours the boxes that already score high. Mislabelling aims at each box's second
+likeliest class.
 """
 
 from dataclasses import replace
@@ -13,20 +15,18 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from robust_det.attacks.ascent import Schedule, ascend, last_iterate
 from robust_det.attacks.base import Batch, Batched, PixelAttack
-from robust_det.attacks.loop import Schedule, ascend, last_iterate
-from robust_det.attacks.outcome import Outcome
-from robust_det.attacks.own_labels import own_detections
+from robust_det.attacks.batch import Outcome
+from robust_det.attacks.literature import own_detections
 from robust_det.core import defaults
 from robust_det.core.instances import Instances
 from robust_det.core.options import Count
-from robust_det.core.registry import ATTACKS
 from robust_det.detectors.detector import Detector
 
 _STEP = 0.25
 
 
-@ATTACKS.register("tog")
 class TOG(Batched, PixelAttack):
     """TOG: PGD from a random start on the training loss, against the model's own detections."""
 

@@ -8,19 +8,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from robust_det.attacks.ascent import Schedule, ascend, last_iterate
 from robust_det.attacks.base import Batch, Batched, PixelAttack
-from robust_det.attacks.loop import Schedule, ascend, last_iterate
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.batch import Outcome
 from robust_det.core import defaults
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.options import Count
-from robust_det.core.registry import ATTACKS
 from robust_det.detectors.detector import Detector
 from robust_det.objectives.losses import object_losses
 
 
-@ATTACKS.register("cwa")
 class CWA(Batched, PixelAttack):
     """CWA: PGD on the class and box losses, averaged within each class and then over classes."""
 

@@ -12,16 +12,15 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_iou
 
+from robust_det.attacks.ascent import Schedule, ascend, last_iterate
 from robust_det.attacks.base import Batch, Batched, PixelAttack
-from robust_det.attacks.loop import Schedule, ascend, last_iterate
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.batch import Outcome
 from robust_det.attacks.threat import PixelSpace
 from robust_det.core import defaults
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.options import Count
 from robust_det.core.randomness import derive_seed
-from robust_det.core.registry import ATTACKS
 from robust_det.core.specs import LEVELS
 from robust_det.detectors.detector import Detector
 
@@ -29,7 +28,6 @@ _STEP = 0.5 / LEVELS
 _LEAST_IOU = _LEAST_SCORE = 0.1
 
 
-@ATTACKS.register("dag")
 class DAG(Batched, PixelAttack):
     """DAG: raises a random wrong class over the true one, on every candidate that is still right."""
 
