@@ -3,8 +3,8 @@
 import logging
 import math
 import warnings
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -12,116 +12,162 @@ import torch
 from torch import Tensor
 
 from robust_det.attacks.base import Attack
-from robust_det.attacks.patch import Placement, save_patch
-from robust_det.core.options import Count, NonNegative, Positive, check_fields
+from robust_det.attacks.patches.attacks import choose_placement, opaque, save_patch
+from robust_det.attacks.patches.pasting import chosen_objects, paste
+from robust_det.core.instances import Instances
+from robust_det.core.messages import Meter
 from robust_det.core.randomness import derive_seed
+from robust_det.core.settings import PatchOptions
+from robust_det.core.traits import Placement
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import match_classes
-from robust_det.data.truth import truth_document
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.fit import shuffled
-from robust_det.runs import provenance
+from robust_det.evaluation.provenance import data_settings, deployment, identify, model_settings
 from robust_det.runs.folder import RunFolder
-from robust_det.runs.identity import deployment, identify
-from robust_det.training.checkpoint import Checkpoint, progress_bar
+from robust_det.runs.truth import Truth
+from robust_det.training.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class PatchTraining:
-    """Adam, one image a step. The state is saved after each, so that a later call goes on."""
+    """Trains a patch with Adam. The state is saved after each batch, so that a later call resumes.
 
-    detector: Detector
+    The patch is pasted on the first detector's objects, and attacks all of the detectors.
+    """
+
+    detectors: Sequence[Detector]
     dataset: Dataset
-    label_map: Mapping[str, str | None] | None
-    placement: Placement
-    size: Count
-    epochs: Count
-    learning_rate: Positive
-    smoothness: NonNegative
-    objective: object
+    options: PatchOptions
 
     def __post_init__(self) -> None:
-        check_fields(self, "train_patch", ("size", "epochs", "learning_rate", "smoothness"))
-        detector, dataset = self.detector, self.dataset
-        detector.require("candidates", "training a patch")
-        self.aimed = Attack.aimed_at(self.objective, detector)
-        self.classes = match_classes(dataset, detector.classes, detector.labels, self.label_map)
+        options, dataset = self.options, self.dataset
+        given = {"classes": options.patch_classes, "physical": float(options.physical)}
+        self.placement = choose_placement(vars(options) | given, {})
+        for each in self.detectors:
+            each.require("candidates", "training a patch")
+        self.aimed = [Attack.aimed_at(options.objective, each) for each in self.detectors]
+        self.classes = [
+            match_classes(dataset, each.classes, each.labels, options.label_map)
+            for each in self.detectors
+        ]
+        for model in range(len(self.detectors)):
+            self._objects(model, 0)  # which checks that the model has the patch's classes
         self.usable = [
             index
             for index in range(len(dataset))
-            if self.placement.at or len(dataset.objects(index, self.classes))
+            if self.placement.at or len(self._objects(0, index))
         ]
         if not dataset.labelled or not self.usable:
             raise ValueError(
-                f"{dataset.source} has no labels; a patch is trained on labelled images"
+                f"{dataset.source} has no labelled object to paste a patch on; give other --data"
             )
 
     def run(self, out: Path, progress: bool) -> Path:
         if progress:
-            notes = self.dataset.summary(), *self.classes.notes, f"Writing to {out}"
+            notes = self.dataset.summary(), *self.classes[0].notes, f"Writing to {out}"
             logger.info("\n".join(notes))
-        shape, detector = (3, self.size, self.size), self.detector
-        patch = torch.full(shape, 0.5, device=detector.device, dtype=detector.dtype)
-        optimizer = torch.optim.Adam([patch.requires_grad_()], self.learning_rate, maximize=True)
+        first, size = self.detectors[0], self.options.size
+        patch = torch.full((3, size, size), 0.5, device=first.device, dtype=first.dtype)
+        optimizer = torch.optim.Adam(
+            [patch.requires_grad_()], self.options.learning_rate, maximize=True
+        )
+        saved = self.placement, first.about.get("defenses", ()), out / "patch.png"
         with RunFolder(out).locked(), torch.enable_grad():
             checkpoint = self._checkpoint(out)
-            state = _resumed(checkpoint, patch, optimizer)
-            total = self.epochs * len(self.usable)
-            with progress_bar(state["step"], total, "step", progress) as bar:
-                for step in range(state["step"], total):
-                    gradient = self._gradient(patch, step)
-                    state["failed"] += not self._climb(patch, optimizer, gradient)
-                    state |= {"step": step + 1, "optimizer": optimizer.state_dict()}
+            state = _resumed(checkpoint, patch, optimizer, first.batching.limit)
+            total = self.options.epochs * len(self.usable)
+            with Meter(progress).start("training", total, "images", state["step"]) as meter:
+                while (done := state["step"]) < total:
+                    epoch_end = (done // len(self.usable) + 1) * len(self.usable)
+                    steps = range(done, min(done + state["batch_size"], epoch_end))
+                    gradient, failed = self._gradient(patch, steps)
+                    if gradient.any():
+                        self._climb(patch, optimizer, gradient)
+                    state |= {"step": steps.stop, "failed": state["failed"] + failed}
+                    state["optimizer"] = optimizer.state_dict()
                     checkpoint.save(state | {"patch": patch.detach()})
-                    save_patch(patch, self.placement, out / "patch.png")
-                    bar.update()
-            save_patch(patch, self.placement, out / "patch.png")
+                    save_patch(patch, *saved)
+                    meter.advance(len(steps))
+            save_patch(patch, *saved)
         if state["failed"]:
-            message = f"{state['failed']} of {state['step']} gradients were NaN or zero"
+            count = state["step"] * len(self.detectors)
+            message = f"{state['failed']} of {count} gradients were NaN or zero"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return out / "patch.png"
 
+    def _objects(self, model: int, index: int) -> Instances:
+        """Return the objects of an image that get a patch, under one model's labels."""
+        detector = self.detectors[model]
+        (target,) = detector.targets([self.dataset.objects(index, self.classes[model])])
+        return target[chosen_objects(target, self.placement, detector)]
+
     def _checkpoint(self, out: Path) -> Checkpoint:
-        truth = truth_document(self.dataset, self.classes)
+        truth, options = Truth.of(self.dataset, self.classes[0]), self.options
+        first, *others = (model_settings(each, options.objective) for each in self.detectors)
         settings = {
-            **msgspec.to_builtins(provenance.model_settings(self.detector, self.objective)),
-            **msgspec.to_builtins(provenance.data_settings(self.dataset, truth)),
-            **{name: getattr(self, name) for name in ("size", "learning_rate", "smoothness")},
-            "placement": asdict(self.placement),
+            **msgspec.to_builtins(first),
+            **msgspec.to_builtins(data_settings(self.dataset, truth)),
+            **{name: getattr(options, name) for name in ("size", "learning_rate", "smoothness")},
+            "placement": _without_defaults(self.placement),
+            "other_models": msgspec.to_builtins(others) or None,
         }
-        identity = identify(deployment(self.detector) | {"objective": self.aimed.objective})
-        return Checkpoint(out, settings, identity)
+        parts = deployment(self.detectors[0]) | {"objective": self.aimed[0].objective}
+        for number, each in enumerate(self.detectors[1:], 2):
+            parts[f"model {number}"] = deployment(each)
+        return Checkpoint(out, settings, identify(parts))
 
-    def _gradient(self, patch: Tensor, step: int) -> Tensor:
-        seed, (epoch, position) = self.detector.seed, divmod(step, len(self.usable))
-        index = self.usable[shuffled(len(self.usable), seed, epoch)[position]]
-        (target,) = self.detector.targets([self.dataset.objects(index, self.classes)])
-        draws = torch.Generator(patch.device).manual_seed(derive_seed(seed, "patch", step))
-        image = self.placement.paste(patch, self.dataset.image(index).to(patch), target, draws)
-        return torch.autograd.grad(image, patch, self.aimed.gradients([image], [target]))[0]
+    def _gradient(self, patch: Tensor, steps: range) -> tuple[Tensor, int]:
+        """Return a batch's mean gradient, and how many of its gradients were NaN or zero.
 
-    def _climb(self, patch: Tensor, optimizer: torch.optim.Optimizer, gradient: Tensor) -> bool:
-        """Each gradient has length 1, so that images count alike and `smoothness` has one meaning."""
-        length = float(gradient.norm())
-        if not 0 < length < math.inf:
-            return False
+        Each has length 1, so that images and models count alike and `smoothness` has one meaning.
+        """
+        seed, count = self.detectors[0].seed, len(self.usable)
+        order = shuffled(count, seed, steps.start // count)
+        indices = [self.usable[order[step % count]] for step in steps]
+        images = []
+        for step, index in zip(steps, indices, strict=True):
+            draws = torch.Generator(patch.device).manual_seed(derive_seed(seed, "patch", step))
+            image, boxes = self.dataset.image(index).to(patch), self._objects(0, index).boxes
+            images.append(paste(opaque(patch), image, boxes.tolist(), self.placement, draws).image)
+        total, attempts, failed = torch.zeros_like(patch), len(images) * len(self.aimed), 0
+        for model, detector in enumerate(self.aimed):
+            shown = [image.to(detector.device, detector.dtype) for image in images]
+            targets = [self._objects(model, index) for index in indices]
+            for image, at_image in zip(shown, detector.gradients(shown, targets), strict=True):
+                (gradient,) = torch.autograd.grad(image, patch, at_image, retain_graph=True)
+                if 0 < (length := float(gradient.norm())) < math.inf:
+                    total += gradient / length
+                else:
+                    failed += 1
+        return total / max(attempts - failed, 1), failed
+
+    def _climb(self, patch: Tensor, optimizer: torch.optim.Optimizer, gradient: Tensor) -> None:
         variation = patch.diff(dim=1).abs().sum() + patch.diff(dim=2).abs().sum()
         (roughness,) = torch.autograd.grad(variation / math.sqrt(patch.numel()), patch)
-        patch.grad = gradient / length - self.smoothness * roughness
+        patch.grad = gradient - self.options.smoothness * roughness
         optimizer.step()
         patch.data.clamp_(0, 1)
-        return True
 
 
-def _resumed(checkpoint: Checkpoint, patch: Tensor, optimizer: torch.optim.Optimizer) -> dict:
+def _without_defaults(placement: Placement) -> dict[str, object]:
+    """Return the fields that differ from their defaults, so that a new field blocks no resume."""
+    values = ((each, getattr(placement, each.name)) for each in msgspec.structs.fields(placement))
+    return {each.name: value for each, value in values if value != each.default}
+
+
+def _resumed(
+    checkpoint: Checkpoint, patch: Tensor, optimizer: torch.optim.Optimizer, batch_size: int
+) -> dict:
+    """Return the state to resume from. A stored training keeps the batch size that it began with."""
     if (state := checkpoint.load()) is not None:
         patch.data.copy_(state["patch"])
         optimizer.load_state_dict(state["optimizer"])
-        return state
+        return {"batch_size": 1} | state
     if (checkpoint.folder / "patch.png").exists():
         raise ValueError(
             f"{checkpoint.folder} holds a patch.png but no training state; give another --out"
         )
-    return {"step": 0, "failed": 0}
+    return {"step": 0, "failed": 0, "batch_size": batch_size}

@@ -1,0 +1,1 @@
+"""Patch attacks, and how a patch is pasted."""
