@@ -7,7 +7,7 @@ from robust_det.attacks.black_box import Noise, Square
 from robust_det.attacks.corruption import Corruption
 from robust_det.attacks.maite import MaiteAugmentation
 from robust_det.attacks.min_eps import MinEps
-from robust_det.attacks.patch import Patch
+from robust_det.attacks.patches.attacks import AdaptivePatch, Patch
 from robust_det.attacks.suite import Auto
 from robust_det.attacks.transfer import Transfer
 from robust_det.attacks.transforms import Color, Spatial
@@ -17,6 +17,7 @@ from robust_det.metrics.prices import Prices
 __all__ = [
     "APGD",
     "APDescent",
+    "AdaptivePatch",
     "Attack",
     "Auto",
     "Batch",

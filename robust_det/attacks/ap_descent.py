@@ -1,4 +1,4 @@
-"""Descends AP itself: each hit and false box is priced by its effect on the whole set's AP."""
+"""An attack on AP itself, which weighs each true and false positive by its effect on AP."""
 
 import copy
 from dataclasses import replace
@@ -6,17 +6,16 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from robust_det.attacks.base import Batch, Batched, PixelAttack
-from robust_det.attacks.loop import Schedule, ascend
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.ascent import Schedule, ascend
+from robust_det.attacks.base import PASSES_PER_GRADIENT, Batch, Batched, PixelAttack
+from robust_det.attacks.batch import Outcome
 from robust_det.attacks.threat import PixelSpace
 from robust_det.core import defaults
-from robust_det.core.options import Count
+from robust_det.core.options import Count, SmallCount
 from robust_det.core.padded import InstanceBatch
-from robust_det.core.registry import ATTACKS
 from robust_det.core.traits import Traits
-from robust_det.detectors.batching import grouped
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.devices import grouped
 from robust_det.detectors.steps import StepBatch
 from robust_det.estimator.art_estimator import Targets
 from robust_det.estimator.pixels import Images
@@ -24,7 +23,8 @@ from robust_det.metrics.matching import Matches
 from robust_det.metrics.prices import LOGITS, Prices
 from robust_det.objectives.worth import LowerWorth, PriceTable, exact_worth
 
-_TEMPERATURES = 0.4, 0.15  # each falls over a round, from a broad view to the model's own
+# Over a round, each falls from a smooth approximation towards the model's own behaviour.
+_TEMPERATURES = 0.4, 0.15
 _WIDTHS = 0.06, 0.025
 _BLUR = 0.25  # logits
 _SCHEDULE = Schedule(0, momentum=0.5, first_size=1.5, last_size=0.5)
@@ -32,17 +32,16 @@ _SHORT_ROUND = 2  # steps
 _ONE_MORE_ROUND_FROM = 30  # steps
 
 
-@ATTACKS.register("ap-descent")
 class APDescent(Batched, PixelAttack):
-    """Descends the whole set's AP, by what each hit and false box is worth to it.
+    """Lowers the whole data set's AP, weighing each detection by its effect on it.
 
-    The first round only looks at the clean images. An attack moves the whole ranking, so their
-    prices are poor, and a short round shows where it goes. Each round starts from the clean image,
-    at the prices that the round before it left.
+    A detection's "price" is its effect on AP. The first round only scores the clean images. An
+    attack shifts the whole ranking, so clean prices are poor, and a short round corrects them.
+    Each round starts from the clean image, with the prices from the round before.
 
     Args:
         estimator, eps, norm, quantize: as for `PixelAttack`.
-        steps: gradients for each image, over all rounds.
+        steps: gradients per image, over all rounds.
         random_start: whether each round starts from noise.
         restarts: runs in the last round, which share its steps.
         early_stop: stop on an image once none of its objects is found.
@@ -53,7 +52,7 @@ class APDescent(Batched, PixelAttack):
 
     steps: Count = defaults.STEPS
     random_start: bool = False
-    restarts: Count = 1
+    restarts: SmallCount = 1
     early_stop: bool = False
 
     _given: ClassVar[Prices | None] = None
@@ -63,7 +62,7 @@ class APDescent(Batched, PixelAttack):
         return Traits(rounds=len(self._steps_by_round))
 
     def generate(self, x: Images, y: Targets | None = None, **kwargs: object) -> Images:
-        """Prices each image alone, unless `prices` has a whole set's; then there is one round."""
+        """Return `x` attacked so as to lower each image's own AP, or with `prices` a whole data set's AP."""
         prices = kwargs.pop("prices", None)
         if not isinstance(prices, Prices | None):
             raise ValueError("prices must come from Prices.from_predictions(predictions, targets)")
@@ -73,6 +72,9 @@ class APDescent(Batched, PixelAttack):
 
     def aim(self, detector: Detector) -> Detector:
         return replace(detector.with_objective("ap"), through_proposals=True)
+
+    def passes(self, round_index: int) -> float:
+        return PASSES_PER_GRADIENT * self._steps_by_round[round_index]
 
     def review(self, rounds: list[list[Matches]]) -> Prices:
         return Prices.of(rounds[-1])
@@ -111,7 +113,7 @@ class APDescent(Batched, PixelAttack):
         super()._check_params()
         if self.restarts > self._steps_by_round[-1]:
             raise ValueError(
-                f"{self.steps} steps are too few for {self.restarts} restarts; add some"
+                f"{self.steps} steps are too few for {self.restarts} restarts; raise steps"
             )
 
 
@@ -132,5 +134,5 @@ def _descend(
         return exact_worth(step.detections, original, exact)
 
     results = ascend(detector, spaces, schedule, by_worth, objective_at)
-    # The objective sharpens as it goes, so its values make no curve.
+    # The objective sharpens at each step, so its values cannot be compared in a curve.
     return [replace(outcome, values=[]) for outcome, _ in results]

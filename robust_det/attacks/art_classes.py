@@ -1,4 +1,4 @@
-"""Runs ART's attack classes, stepping around the faults that they have with detectors."""
+"""Runs ART's attack classes, working around the bugs that they have with detectors."""
 
 import copy
 import inspect
@@ -15,15 +15,13 @@ from art.estimators.estimator import LossGradientsMixin
 from torch import Tensor
 
 from robust_det.attacks.base import Attack, Batch, GradientLog
-from robust_det.attacks.threat import Ball, PixelSpace
+from robust_det.attacks.threat import Budget, PixelSpace
 from robust_det.core import defaults
-from robust_det.core.instances import Instances
-from robust_det.core.options import Count, Share, check_options, parameters
+from robust_det.core.options import MOST, Count, Share, check_options, parameters
 from robust_det.core.randomness import image_generator, seeded
-from robust_det.core.registry import ATTACKS
 from robust_det.core.specs import parse_norm
 from robust_det.core.traits import Traits
-from robust_det.detectors.detector import Detector, Step
+from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
 from robust_det.objectives.image_score import image_score
 
@@ -41,7 +39,7 @@ def art_class(name: str) -> type | None:
 
 
 def unstated_traits(estimator: RobustDetector) -> Traits:
-    """Code that does not say whether it needs gradients may try a model that has none."""
+    """Return the traits of an attack that declares none: it uses gradients if the model has them."""
     return Traits(gradients=bool(estimator.detector.capabilities & {"candidates", "losses"}))
 
 
@@ -52,7 +50,7 @@ def _traits_of(kind: type[EvasionAttack], estimator: RobustDetector) -> Traits:
 
 
 def _keywords(kind: type) -> set[str]:
-    """Those of its constructor, and of the bases to which that passes the rest on."""
+    """Return the constructor's keywords, with those of the bases that it passes **kwargs to."""
     names: set[str] = set()
     for base in kind.__mro__[: kind.__mro__.index(EvasionAttack)]:
         declared = parameters(base).values()
@@ -62,25 +60,25 @@ def _keywords(kind: type) -> set[str]:
     return names
 
 
-def _own_ball(attack: EvasionAttack, span: float, quantize: bool) -> Ball | None:
+def _own_budget(attack: EvasionAttack, span: float, quantize: bool) -> Budget | None:
     if (eps := getattr(attack, "eps", None)) is None:
         return None
     if np.ndim(eps):
         raise ValueError("an eps for each pixel or image cannot be enforced; give one number")
-    return Ball(float(eps) / span, parse_norm(getattr(attack, "norm", "inf")), quantize)
+    return Budget(float(eps) / span, parse_norm(getattr(attack, "norm", "inf")), quantize)
 
 
 class ArtClass(Attack):
-    """Builds `kind` for each batch, on an estimator of NCHW images in [0, 1]."""
+    """An ART attack class. It builds `kind` for each batch, for NCHW images in [0, 1]."""
 
     kind: Any = None
-    budget: Ball | None = None
+    budget: Budget | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     steps: Count = defaults.STEPS
     objective: object = None
     every_step: bool = False
     random_start: bool = False
-    scale: Share = defaults.PATCH_SCALE
+    scale: Share = defaults.PATCH_SCALES["centre"]
 
     default_objective: ClassVar[object] = "training"
     inherits: ClassVar[tuple[str, ...]] = ("steps", "objective", "every_step")
@@ -101,14 +99,14 @@ class ArtClass(Attack):
             theirs["random_start"] = True
         ours = {name: run[name] for name in cls.inherits if name in run}
         ours |= {name: theirs.pop(name) for name in _OWN_OPTIONS if name in theirs.keys() - takes}
-        budget = Ball(run["eps"], run["norm"], run["quantize"]) if "eps" in takes else None
+        budget = Budget(run["eps"], run["norm"], run["quantize"]) if "eps" in takes else None
         attack = cls(estimator, kind=kind, budget=budget, options=theirs, **ours)
         if attack.random_start and not attack.uses("random_start"):
             raise ValueError(f"{kind.__name__} has no random start; drop it, or use pgd or fgsm")
         with seeded(0):
             trial = RobustDetector.around(estimator.detector, input_shape=(3, 256, 256))
             built = attack._build(trial, 1)
-        attack.budget = budget or _own_ball(built, 1.0, run["quantize"])
+        attack.budget = budget or _own_budget(built, 1.0, run["quantize"])
         return attack
 
     @property
@@ -116,7 +114,7 @@ class ArtClass(Attack):
         return _traits_of(self.kind, self.estimator)
 
     @property
-    def ball(self) -> Ball | None:
+    def ball(self) -> Budget | None:
         return self.budget
 
     def uses(self, option: str) -> bool:
@@ -131,7 +129,7 @@ class ArtClass(Attack):
         }.get(option, False)
 
     def ignores(self, option: str) -> bool:
-        """Whether this option, though it is accepted, changes nothing."""
+        """Check whether an option is accepted but changes nothing."""
         is_ours = option in _OWN_OPTIONS and option not in self.options
         return option == "batch_size" or (is_ours and not self.uses(option))
 
@@ -141,29 +139,27 @@ class ArtClass(Attack):
         return image.shape if is_arts_own and issubclass(self.kind, (_PGD, _FGM)) else id(image)
 
     def run(self, detector: Detector, batch: Batch) -> Sequence[Tensor]:
-        detector = replace(detector, traces=self.every_step)
         estimator = RobustDetector.around(detector, input_shape=tuple(batch.images[0].shape))
         y = np.array([target.as_dict() for target in batch.targets])
         if self.random_start:
             return list(self._from_random_start(estimator, batch, y))
         return list(self._generate(self._build(estimator, len(y)), torch.stack(batch.images), y))
 
-    def _watch(
-        self, batch: Batch, log: GradientLog, targets: list[Instances], steps: list[Step]
-    ) -> None:
-        super()._watch(batch, log, targets, steps)
-        for step, mask in zip(steps, batch.masks, strict=False):
-            if mask is not None and mask.shape[1:] == step.gradient.shape[1:]:
-                step.gradient.mul_(mask)  # ART's FGM would ignore a mask
+    def _gradient_log(self, batch: Batch) -> GradientLog:
+        return GradientLog(batch.masks, self.every_step)  # ART's FGM would ignore a mask
 
     def _arguments(self, estimator: RobustDetector, count: int) -> dict[str, object]:
         takes, ball = _keywords(self.kind), self.budget
         offered: dict[str, object] = {"verbose": False, "max_iter": self.steps, "steps": self.steps}
         if "patch_shape" in takes:  # ART's default learning rate assumes pixels of 0 to 255
-            offered |= {"patch_shape": (3, 40, 40), "learning_rate": 5 / 255, "targeted": False}
+            offered |= {
+                "patch_shape": (estimator.input_shape[0], 40, 40),
+                "learning_rate": 5 / 255,
+                "targeted": False,
+            }
         if ball is not None and "eps" in takes:
             if ball.norm != "inf" and "norm" not in takes:
-                raise ValueError(f"{self.kind.__name__} is for the norm inf alone")
+                raise ValueError(f"{self.kind.__name__} supports only the L-inf norm; drop --norm")
             steps = max(self.options.get("max_iter", self.steps), 1)
             offered |= {"eps": ball.eps, "quantize": ball.quantize}
             offered["eps_step"] = ball.eps if self.kind is _FGM else 2.5 * ball.eps / steps
@@ -185,8 +181,9 @@ class ArtClass(Attack):
         if arguments.get("targeted"):
             raise ValueError(f"a targeted {name} would move towards the true labels; drop targeted")
         for key, value in arguments.items():
-            if isinstance(value, float) and np.isnan(value):  # which passes ART's range checks
-                raise ValueError(f"bad option for {name}: {key} cannot be {value}")
+            # NaN passes ART's range checks, and they have no upper limits.
+            if isinstance(value, int | float) and key != "norm" and not abs(value) <= MOST:
+                raise ValueError(f"{name}: {key} cannot be {value}; the limit is {MOST:,}")
         try:
             return self.kind(estimator, **arguments | changes)
         except (TypeError, ValueError) as error:
@@ -197,7 +194,7 @@ class ArtClass(Attack):
         return images.new_tensor(np.asarray(_generate(attack, x, y, self.scale)))
 
     def _from_random_start(self, estimator: RobustDetector, batch: Batch, y: np.ndarray) -> Tensor:
-        """ART refuses a random start for a detector, so it takes one step at a time from ours."""
+        """Attack from a random start. ART refuses one for a detector, so call it step by step."""
         assert self.budget is not None
         ball, seed = replace(self.budget, quantize=False), estimator.detector.seed
         starts = []
@@ -226,8 +223,8 @@ class ArtInstance(Attack):
         return _traits_of(type(self.instance), self.estimator)
 
     @property
-    def ball(self) -> Ball | None:
-        return _own_ball(self.instance, self.estimator.pixels.span, self.quantize)
+    def ball(self) -> Budget | None:
+        return _own_budget(self.instance, self.estimator.pixels.span, self.quantize)
 
     def run(self, detector: Detector, batch: Batch) -> Sequence[Tensor]:
         own, pixels = self.estimator, self.estimator.pixels
@@ -236,11 +233,11 @@ class ArtInstance(Attack):
         estimator = RobustDetector.around(detector, input_shape=x.shape[1:], **conventions)
         attack = self._copy_on(estimator)
         y = np.array([target.as_dict() for target in batch.targets])
-        attacked = _generate(attack, x, y, defaults.PATCH_SCALE)
-        return replace(pixels, slack=np.inf).read(attacked)
+        attacked = _generate(attack, x, y, defaults.PATCH_SCALES["centre"])
+        return replace(pixels, slack=(np.inf, np.inf)).read(attacked)
 
     def _copy_on(self, estimator: RobustDetector) -> EvasionAttack:
-        """One for each image, so that neither the user's object nor a later image is affected."""
+        """Copy the attack onto `estimator`, so that the user's object and later images are unaffected."""
         attack = copy.copy(self.instance)
         replaced = {id(self.instance): attack, id(self.estimator): estimator}
         for name, value in vars(self.instance).items():
@@ -277,28 +274,24 @@ def _as_prediction(target: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {"boxes": boxes, "labels": labels, "scores": np.ones(len(labels))}
 
 
-@ATTACKS.register("fgsm")
 class FGSM(ArtClass):
     """ART's `FastGradientMethod`: one step of the whole budget."""
 
     kind: Any = _FGM
 
 
-@ATTACKS.register("pgd")
 class PGD(ArtClass):
     """ART's `ProjectedGradientDescent`, stepping by 2.5 eps / steps."""
 
     kind: Any = _PGD
 
 
-@ATTACKS.register("bim")
 class BIM(ArtClass):
     """ART's `BasicIterativeMethod`."""
 
     kind: Any = evasion.BasicIterativeMethod
 
 
-@ATTACKS.register("mim")
 class MIM(ArtClass):
     """ART's `MomentumIterativeMethod`."""
 

@@ -1,36 +1,30 @@
-"""What an attack is: declared options, traits, and one method that works on tensors."""
+"""The base classes of attacks: declared options, traits, and one method on tensors."""
 
 import inspect
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar, dataclass_transform
 
 import torch
 from art.attacks.attack import EvasionAttack
 from torch import Tensor
 
-from robust_det.attacks.batch import Batch, GradientLog
-from robust_det.attacks.outcome import Outcome, gradient_health
-from robust_det.attacks.threat import Ball, PixelSpace
+from robust_det.attacks.batch import Batch, GradientLog, Outcome
+from robust_det.attacks.threat import Budget, PixelSpace
 from robust_det.core import defaults
-from robust_det.core.instances import Instances
 from robust_det.core.options import Positive, check_fields, check_options, parameters
 from robust_det.core.randomness import image_seed, seeded_unlocked
 from robust_det.core.specs import LEVELS, format_eps, parse_norm, parse_number
 from robust_det.core.traits import Traits
-from robust_det.detectors.batching import grouped
-from robust_det.detectors.detector import Detector, Step
+from robust_det.detectors.detector import Detector
+from robust_det.detectors.devices import grouped
 from robust_det.estimator import RobustDetector
 from robust_det.estimator.art_estimator import Targets, warn_of_ignored
 from robust_det.estimator.pixels import Images
 from robust_det.metrics.matching import Matches, matched
 
-if TYPE_CHECKING:
-    from typing_extensions import dataclass_transform
-else:
-    dataclass_transform = lambda **_: lambda kind: kind  # noqa: E731
+PASSES_PER_GRADIENT = 2.5  # the time of a gradient, in forward passes
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
@@ -44,7 +38,7 @@ class _Declared(EvasionAttack):
 
 
 class Attack(_Declared):
-    """Subclass this, declare options as annotated attributes, and write `run`.
+    """The base class of attacks: declare options as annotated attributes, and write `run`.
 
     It is an ART `EvasionAttack`. For a change bounded by eps, subclass `PixelAttack`.
 
@@ -66,6 +60,7 @@ class Attack(_Declared):
     default_objective: ClassVar[object] = "ap"
     inherits: ClassVar[tuple[str, ...]] = ("eps", "norm", "quantize", "steps", "objective")
     """The options that it takes from the run, where it has them and they are not given."""
+    needs_rgb: ClassVar[bool] = False
     controls: ClassVar[tuple[str, ...]] = ()
     """Attacks that are always run beside it, with the same options."""
     _estimator_requirements = (RobustDetector,)
@@ -81,55 +76,66 @@ class Attack(_Declared):
     def build(
         cls, estimator: RobustDetector, options: Mapping[str, object], run: Mapping[str, object]
     ) -> "Attack":
-        """With the options that a user typed, and what it inherits from the `run`."""
+        """Build the attack from the user's options and those that it inherits from `run`."""
         inherited = {name: run[name] for name in cls.inherits if name in run}
         inherited = {name: value for name, value in inherited.items() if name in cls.attack_params}
         checked = check_options(cls, {**inherited, **options}, cls.__name__, given=1)
         return cls(estimator, **checked)
 
     def run(self, detector: Detector, batch: Batch) -> Sequence[Tensor | Outcome]:
-        """The attacked images. `detector` has this attack's objective."""
+        """Return the attacked images. `detector` already has this attack's objective."""
         raise NotImplementedError(f"{type(self).__name__} must define run(self, detector, batch)")
 
     def review(self, rounds: list[list[Matches]]) -> object:
-        """What the next round gets as its lesson, from each earlier round's matches."""
+        """Return what the next round gets in `batch.lessons`, given the earlier rounds' matches."""
         return None
 
+    def passes(self, round_index: int) -> float:
+        """Estimate the forward passes that a round takes for one image, to forecast a run's time."""
+        if not self.traits.gradients:
+            return getattr(self, "queries", 0)
+        steps = getattr(self, "steps", None) or 1
+        return PASSES_PER_GRADIENT * steps * getattr(self, "restarts", 1) / self.traits.rounds
+
     def batch_key(self, image: Tensor) -> Hashable:
-        """Images with equal keys share a call of `run`. By default each is alone."""
+        """Return a key; images with equal keys share a call of `run`. By default none do."""
         return id(image)
 
     @property
-    def ball(self) -> Ball | None:
+    def ball(self) -> Budget | None:
         """The budget, for pixels in [0, 1], if it has one."""
         return None
 
     @property
     def digest(self) -> str | None:
-        """What tells this attack from another with the same options."""
+        """A string that tells this attack from another with the same options."""
         return f"v{self.version}" if hasattr(self, "version") else None
 
     def uses(self, option: str) -> bool:
-        """Whether this option of the run has any effect on it."""
+        """Check whether an option of the run has any effect on this attack."""
         return option in self.inherits and option in self.attack_params
 
+    def is_unaware_of(self, detector: Detector) -> bool:
+        """Check whether the attack was prepared beforehand, without the detector's defenses."""
+        return False
+
     def members(self, estimator: RobustDetector) -> list[tuple[str, "Attack"]]:
-        """For a suite, the attacks that it chooses among, each with its spec."""
+        """Return the attacks that a suite chooses among, each with its spec."""
         return []
 
     def aim(self, detector: Detector) -> Detector:
-        """The detector that `run` gets."""
+        """Return the detector with this attack's objective, as `run` gets it."""
         return self.aimed_at(getattr(self, "objective", None), detector)
 
     @classmethod
     def aimed_at(cls, own: object, detector: Detector) -> Detector:
-        """The attack's `own` objective, else one that the detector was given, else the default."""
+        """Set the detector's objective to the first there is of `own`, the detector's and the default."""
         if own is None and detector.objective != "training":
             return detector
         return detector.with_objective(cls.default_objective if own is None else own)
 
     def generate(self, x: Images, y: Targets | None = None, **kwargs: object) -> Images:
-        """The attacked images, in the type, layout and units of `x`.
+        """Return the attacked images, in the type, layout and units of `x`.
 
         Without `y`, the targets are the model's own confident detections. `mask` confines the
         change: it is "objects", one (H, W) array, or one for each image.
@@ -138,24 +144,31 @@ class Attack(_Declared):
             raise ValueError(f"generate needs a detector: write {type(self).__name__}(detector)")
         mask = kwargs.pop("mask", None)
         warn_of_ignored(kwargs, "generate")
-        pixels = replace(estimator.pixels, slack=1e-3)  # clipping would count against the budget
+        # The slack is small, because clipping would count against the budget.
+        pixels = replace(estimator.pixels, slack=(1e-3, 1e-3))
         with torch.inference_mode(False):
             images = [image.detach().clamp(0, 1) for image in pixels.read(x)]
-            _, targets = estimator.read(x, estimator.predict(x) if y is None else y)
+            detector = estimator.detector.pin()
+            targets = (
+                detector.targets(detector.detect(images, "score"))
+                if y is None
+                else estimator.read(x, y)[1]
+            )
+            targets = [target[target.labels >= detector.labels.start] for target in targets]
             if mask is not None and not isinstance(mask, str):
                 mask = pixels.read_masks(mask, images)
-            outcomes = self.run_alone(estimator.detector.pin(), Batch.of(images, targets, mask))
+            outcomes = self.run_alone(detector, Batch.of(images, targets, mask))
         self._report(outcomes)
         return pixels.write_images([each.image for each in outcomes], x)
 
     def run_alone(self, detector: Detector, batch: Batch) -> list[Outcome]:
-        """Every round, with each image as a data set of its own, and the budget enforced."""
+        """Run every round, treating each image as its own data set, and enforce the budget."""
         outcomes: list[Outcome] = []
         history: list[list[list[Matches]]] = [[] for _ in batch.images]
         for index in range(self.traits.rounds):
             if index:
-                answers = detector.detect([each.image for each in outcomes], "choose")
-                for rounds, found, target in zip(history, answers, batch.targets, strict=True):
+                detections = detector.detect([each.image for each in outcomes], "choose")
+                for rounds, found, target in zip(history, detections, batch.targets, strict=True):
                     rounds.append([matched(found.numpy(), target.numpy())])
                 batch = replace(batch, lessons=list(map(self.review, history)), round=index)
             earlier, outcomes = outcomes, self.run_round(detector, batch)
@@ -167,30 +180,30 @@ class Attack(_Declared):
         return outcomes
 
     def run_round(self, detector: Detector, batch: Batch) -> list[Outcome]:
-        """`run`, seeded by the image, with its gradients counted and its answer checked."""
+        """Call `run` with a seed from the image, count its gradients and check its result."""
+        self.check_channels(batch.images)
         detector, outcomes = self.aim(detector), {}
         for rows in grouped(map(self.batch_key, batch.images)):
-            part, log = batch.select(rows), GradientLog()
+            part = batch.select(rows)
+            log = self._gradient_log(part)
+            watched = detector if isinstance(self, Batched) else detector.watched_by(log)
             seed = image_seed(part.images[0], detector.seed)
             with torch.enable_grad(), seeded_unlocked(seed, detector.device):
-                results = self.run(self._watched(detector, part, log), part.copy())
+                results = self.run(watched, part.copy())
             if results is None or len(results) != len(rows):
                 raise ValueError("an attack must return one image for each that it is given")
             for index, (row, result) in enumerate(zip(rows, results, strict=True)):
                 outcomes[row] = self._outcome(result, part, index, log)
         return [outcomes[row] for row in range(len(outcomes))]
 
-    def _watched(self, detector: Detector, batch: Batch, log: GradientLog) -> Detector:
-        detector = replace(detector, on_step=partial(self._watch, batch, log))
-        if len(batch.images) > 1:
-            return detector
-        return replace(detector, preprocessing=partial(log.tap, detector.preprocessing))
+    def check_channels(self, images: Sequence[Tensor]) -> None:
+        if self.needs_rgb and (others := {len(image) for image in images} - {3}):
+            raise ValueError(
+                f"{type(self).__name__} is for RGB images, and these have {min(others)} channels"
+            )
 
-    def _watch(
-        self, batch: Batch, log: GradientLog, targets: list[Instances], steps: list[Step]
-    ) -> None:
-        health = map(gradient_health, steps, targets)
-        log.steps.append(list(zip(health, (step.detections for step in steps), strict=True)))
+    def _gradient_log(self, batch: Batch) -> GradientLog:
+        return GradientLog()
 
     def _outcome(self, result: object, batch: Batch, index: int, log: GradientLog) -> Outcome:
         image, mask = batch.images[index], batch.masks[index]
@@ -205,7 +218,7 @@ class Attack(_Declared):
         return outcome
 
     def _report(self, outcomes: list[Outcome]) -> None:
-        """Say or keep what `generate` does not return."""
+        """Warn about problems that the returned images do not show."""
         if failed := sum(each.nan_gradients + each.zero_gradients for each in outcomes):
             message = f"{failed} gradients were NaN or zero, so these images do not show robustness"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -217,7 +230,7 @@ class Attack(_Declared):
 
 
 class PixelAttack(Attack):
-    """An attack whose change is bounded by eps. What `run` returns is pulled back inside.
+    """An attack whose change is bounded by eps. What `run` returns is projected onto the budget.
 
     Args:
         estimator: the detector that `generate` attacks. `evaluate` needs none.
@@ -241,18 +254,18 @@ class PixelAttack(Attack):
     def __post_init__(self) -> None:
         if self.eps is None:
             if parse_norm(self.norm) != "inf":
-                warnings.warn(
-                    "the default eps changes next to nothing in L2; give eps", stacklevel=3
+                raise ValueError(
+                    "in the L2 norm, give an eps for the whole image's change, such as 1"
                 )
             self.eps = self._span * parse_number(defaults.EPS)
         super().__post_init__()
 
     @property
-    def ball(self) -> Ball:
-        return Ball(float(self.eps or 0) / self._span, parse_norm(self.norm), self.quantize)
+    def ball(self) -> Budget:
+        return Budget(float(self.eps or 0) / self._span, parse_norm(self.norm), self.quantize)
 
     def spaces(self, batch: Batch, kind: type[PixelSpace] = PixelSpace) -> list[PixelSpace]:
-        """Each image's ball, for the ascent loop."""
+        """Return each image's allowed perturbations, for the ascent loop."""
         rows = zip(batch.images, batch.targets, batch.masks, strict=True)
         return [kind(image, target, self.ball, mask) for image, target, mask in rows]
 
@@ -275,10 +288,7 @@ class PixelAttack(Attack):
 
 
 class Batched:
-    """For an attack that keeps each image's result its own, and returns `Outcome`s."""
+    """A mixin for attacks that take whole batches, treat images independently and return `Outcome`s."""
 
     def batch_key(self, image: Tensor) -> Hashable:
         return None
-
-    def _watched(self, detector: Detector, batch: Batch, log: GradientLog) -> Detector:
-        return detector

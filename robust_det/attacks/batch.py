@@ -1,4 +1,4 @@
-"""What an attack is handed, and the log of the gradients that it takes with it."""
+"""What an attack is given, what it returns, and the log of the gradients that it takes."""
 
 import copy
 from collections.abc import Sequence
@@ -7,21 +7,58 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from robust_det.attacks.outcome import Outcome
 from robust_det.attacks.threat import object_mask
 from robust_det.core.instances import Instances
-from robust_det.detectors.detector import Transform
+from robust_det.core.padded import InstanceBatch
+from robust_det.detectors.steps import Step, StepBatch, StepWatcher
+
+_SPENT = 1e-6  # an objective this near 0 has nothing left to gain
+
+
+@dataclass
+class Outcome:
+    image: Tensor
+    target: Instances | None = None  # where the objects now are, if the attack moves them
+    trace: list[Instances] = field(default_factory=list)  # detections after 0, 1, ... steps
+    values: list[float] = field(default_factory=list)  # the objective at each gradient
+    gradients: int = 0
+    nan_gradients: int = 0
+    zero_gradients: int = 0
+    queries: int = 0  # forward passes beyond those of the gradients
+    parameters: dict[str, float] = field(default_factory=dict)
+    patch_sides: list[int] = field(default_factory=list)  # for each object, in pixels
+
+    def count(self, health: list[Tensor]) -> None:
+        """Add the results of `gradient_health` at each step to the counts."""
+        self.gradients += len(health)
+        if health:
+            values, nan, zero = torch.stack(health).T.tolist()
+            self.values += values
+            self.nan_gradients += int(sum(nan))
+            self.zero_gradients += int(sum(zero))
+
+    def add_effort(self, other: "Outcome") -> None:
+        for name in ("gradients", "nan_gradients", "zero_gradients", "queries"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+def gradient_health(step: Step | StepBatch, target: Instances | InstanceBatch) -> Tensor:
+    """Return the objective, whether the gradient is NaN, and whether it is zero with room to gain."""
+    has_objects = target.valid.any(1) if isinstance(target, InstanceBatch) else len(target) > 0
+    steepest = step.gradient.amax((-3, -2, -1)).maximum(-step.gradient.amin((-3, -2, -1)))
+    zero = (steepest == 0) & (step.value.abs() > _SPENT) & has_objects
+    return torch.stack([step.value, ~steepest.isfinite(), zero], -1)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The images that one call of `Attack.run` works on. Each list has an entry for each.
+    """The images that one call of `Attack.run` works on. Each list has one entry per image.
 
     Args:
         images: (3, H, W) tensors in [0, 1], on the device.
-        targets: their objects, under the model's labels.
+        targets: their ground truth, under the model's labels.
         masks: the pixels that may change, or None for all.
-        lessons: what `Attack.review` made of the earlier rounds; None in the first.
+        lessons: what `Attack.review` returned for the earlier rounds; None in the first.
         round: counted from 0.
 
     Examples:
@@ -36,7 +73,7 @@ class Batch:
 
     @classmethod
     def of(cls, images: list[Tensor], targets: list[Instances], mask: object = None) -> "Batch":
-        """`mask` is None, "objects", or a list."""
+        """Build a first-round batch. `mask` is None, "objects", or a list with one mask per image."""
         masks: list[Tensor | None] = mask if isinstance(mask, list) else [None] * len(images)
         if isinstance(mask, str):
             if mask != "objects":
@@ -52,7 +89,7 @@ class Batch:
         return Batch(images, targets, masks, chosen(self.lessons), self.round)
 
     def copy(self) -> "Batch":
-        """For an attack to change as it likes."""
+        """Return a copy that an attack may modify."""
         images = [image.clone() for image in self.images]
         targets = [copy.deepcopy(target) for target in self.targets]
         masks = [None if mask is None else mask.clone() for mask in self.masks]
@@ -60,28 +97,32 @@ class Batch:
 
 
 @dataclass
-class GradientLog:
-    """The gradients that one call of `Attack.run` takes."""
+class GradientLog(StepWatcher):
+    """Counts the gradients that one call of `Attack.run` takes, and applies `masks` to them."""
 
+    masks: Sequence[Tensor | None] = ()
+    wants_detections: bool = False
     steps: list[list[tuple[Tensor, Instances | None]]] = field(default_factory=list)
     """For each call of `Detector.step`, each image's gradient health and detections."""
     backward_passes: list[Tensor] = field(default_factory=list)
-    """The health of every gradient that reaches the model's input, whoever asks for it."""
+    """The health of each gradient that the attack's own backward passes gave."""
 
-    def tap(self, preprocessing: Transform | None, image: Tensor) -> Tensor:
-        if image.requires_grad:
-            image = image.view_as(image)
-            image.register_hook(self._note)
-        return image if preprocessing is None else preprocessing(image)
+    def on_step(self, images: list[Tensor], targets: list[Instances], steps: list[Step]) -> None:
+        health = map(gradient_health, steps, targets)
+        self.steps.append(list(zip(health, (step.detections for step in steps), strict=True)))
+        for step, mask in zip(steps, self.masks, strict=False):
+            if mask is not None and mask.shape[1:] == step.gradient.shape[1:]:
+                step.gradient.mul_(mask)
 
-    def fill(self, outcome: Outcome, index: int | None) -> None:
-        """With what concerns the image at `index`, or without one with everything."""
-        mine = [each for call in self.steps for each in (call if index is None else [call[index]])]
-        outcome.count([health for health, _ in mine] or self.backward_passes)
-        if seen := [found for _, found in mine if found is not None]:
-            outcome.trace = [*seen, seen[-1]]  # the evaluator scores the last one itself
-
-    def _note(self, gradient: Tensor) -> None:
-        # The attack's own loss is unknown, and so whether a zero gradient is a fault.
+    def on_backward(self, image: Tensor, gradient: Tensor) -> None:
+        # The attack's own loss is unknown, so a zero gradient cannot be called a fault.
         value, zero = gradient.new_tensor([torch.nan, 0])
         self.backward_passes.append(torch.stack([value, ~gradient.isfinite().all(), zero]))
+
+    def fill(self, outcome: Outcome, index: int | None) -> None:
+        """Add the counts of the image at `index` to its outcome, or without an index all of them."""
+        steps = [each for call in self.steps for each in (call if index is None else [call[index]])]
+        fallback = self.backward_passes if index is None else []
+        outcome.count([health for health, _ in steps] or fallback)
+        if seen := [found for _, found in steps if found is not None]:
+            outcome.trace = [*seen, seen[-1]]  # the evaluator scores the last one itself

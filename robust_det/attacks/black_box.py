@@ -9,16 +9,15 @@ from msgspec import Meta
 from torch import Tensor
 
 from robust_det.attacks.base import Batch, Batched, PixelAttack
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.batch import Outcome
 from robust_det.attacks.threat import PixelSpace
+from robust_det.core.options import MOST
 from robust_det.core.randomness import image_generator, image_seed
-from robust_det.core.registry import ATTACKS
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
 from robust_det.objectives.image_score import image_score
 
 
-@ATTACKS.register("noise")
 class Noise(Batched, PixelAttack):
     """Random noise that spends the whole budget.
 
@@ -39,7 +38,6 @@ class Noise(Batched, PixelAttack):
         return outcomes
 
 
-@ATTACKS.register("square")
 class Square(Batched, PixelAttack):
     """Black-box random search, on detections alone.
 
@@ -48,37 +46,35 @@ class Square(Batched, PixelAttack):
 
     Args:
         estimator, eps, norm, quantize: as for `PixelAttack`.
-        queries: predictions for each image.
+        queries: predictions per image.
 
     Examples:
         >>> attacked = Square(detector, eps=8 / 255, queries=50).generate(x, y)
     """
 
     traits: ClassVar[Traits] = Traits(gradients=False, baseline=True)
-    queries: Annotated[int, Meta(ge=2)] = 100
+    queries: Annotated[int, Meta(ge=2, le=MOST)] = 100
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
-        searches = [_Search(space, detector.seed) for space in self.spaces(batch)]
+        searches = [_SquareSearch(space, detector.seed) for space in self.spaces(batch)]
         for query in range(self.queries):
             trials = [
                 each.propose(query / self.queries) if query else each.best for each in searches
             ]
-            answers = detector.detect(trials, draw=query, fast=True)
-            for search, trial, found in zip(searches, trials, answers, strict=True):
+            detections = detector.detect(trials, draw=query, fast=True)
+            for search, trial, found in zip(searches, trials, detections, strict=True):
                 search.judge(trial, image_score(found, search.space.target))
         return [Outcome(search.best, queries=self.queries) for search in searches]
 
 
-class _Search:
-    """Only the signs change. Each pixel's magnitude is fixed, so every trial spends the same budget."""
+class _SquareSearch:
+    """The search on one image. Only the signs change, so every trial spends the same budget."""
 
     def __init__(self, space: PixelSpace, seed: int) -> None:
         self.space, self.random = space, random.Random(image_seed(space.image, seed, "square"))
         generator = image_generator(space.image, seed, "square")
         noise = torch.empty_like(space.image).normal_(generator=generator)
-        self.magnitude = space.ball.direction(
-            noise if space.mask is None else noise * space.mask
-        ).abs()
+        self.magnitude = space.ball.direction(space.masked(noise)).abs()
         self.signs = self.trial_signs = noise[:, :1].sign().expand_as(noise)
         self.best, self.best_score = space.image, noise.new_full((), torch.inf)
         self.boxes = space.target.boxes.tolist() or [[0, 0, noise.shape[2], noise.shape[1]]]
@@ -96,9 +92,8 @@ class _Search:
             for channel in self.trial_signs:
                 channel[rows, columns] = self.random.choice((-1, 1))
         self.started = True
-        return self.space.render(
-            self.space.ball.project(self.trial_signs * self.magnitude, self.space.image)
-        )[0]
+        delta = self.space.ball.project(self.trial_signs * self.magnitude, self.space.image)
+        return self.space.render(delta)[0]
 
     def judge(self, trial: Tensor, score: Tensor) -> None:
         better = score <= self.best_score

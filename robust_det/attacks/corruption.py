@@ -12,19 +12,17 @@ from msgspec import Meta
 from torch import Tensor
 
 from robust_det.attacks.base import Attack, Batch, Batched
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.batch import Outcome
 from robust_det.core.corruptions import Name
 from robust_det.core.randomness import image_seed, seeded
-from robust_det.core.registry import ATTACKS
 from robust_det.core.specs import LEVELS
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
 
-_LEAST_SIDE = 32  # that the library takes
-_OWN_SEED = ("impulse_noise", "glass_blur")  # these ignore NumPy's
+_LEAST_SIDE = 32  # the shortest side that the library accepts
+_OWN_SEED = ("impulse_noise", "glass_blur")  # these ignore NumPy's seed
 
 
-@ATTACKS.register("corruption")
 class Corruption(Batched, Attack):
     """Noise, blur, weather or a digital fault: one of COCO-C's 15, at a severity from 1 to 5.
 
@@ -42,11 +40,12 @@ class Corruption(Batched, Attack):
     name: Name = "fog"
     severity: Annotated[int, Meta(ge=1, le=5)] = 3
 
+    needs_rgb: ClassVar[bool] = True
     traits: ClassVar[Traits] = Traits(gradients=False, corruption=True, power="corrupt each image")
 
     @property
     def spec(self) -> str:
-        """As `--corruption` takes it."""
+        """The name and severity, as `--corruption` takes them."""
         return f"{self.name}:severity={self.severity}"
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:

@@ -49,7 +49,7 @@ class MaiteAugmentation:
         return list(map(self._like, attacked, images)), targets, metadata
 
     def _objects(self, target: Any) -> dict[str, np.ndarray]:
-        """Without their scores, which data sets fill with anything."""
+        """Convert a MAITE target, dropping its scores, which data sets fill arbitrarily."""
         boxes, labels = corner_boxes(target.boxes), to_numpy(target.labels).reshape(-1)
         if self.attack.traits.features:  # it reads no labels, so the source needs none of them
             labels = np.full(len(boxes), self.attack.estimator.labels.start)
@@ -57,7 +57,7 @@ class MaiteAugmentation:
         return {"boxes": boxes[has_area], "labels": labels[has_area]}
 
     def _like(self, attacked: Any, image: Any) -> Any:
-        """A model that is given integers may go by their type."""
+        """Restore an image's integer dtype, from which a model may infer the pixel range."""
         if to_numpy(image).dtype.kind not in "iu":
             return attacked
         if isinstance(attacked, np.ndarray):
@@ -66,5 +66,5 @@ class MaiteAugmentation:
 
 
 def _moved(target: dict[str, np.ndarray]) -> _Target:
-    """MAITE has no crowds, so an object that is much cut off stays one."""
+    """Convert a moved target. MAITE has no crowd regions, so a cut-off object stays an object."""
     return _Target(target["boxes"], target["labels"], np.ones(len(target["labels"]), np.float32))

@@ -10,28 +10,27 @@ from msgspec import Meta
 from torch import Tensor
 
 from robust_det.attacks.base import Attack, Batch, Batched
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.batch import Outcome
 from robust_det.attacks.resolve import resolve_attack
-from robust_det.attacks.threat import Ball
+from robust_det.attacks.threat import Budget
 from robust_det.core import defaults
-from robust_det.core.instances import Instances
+from robust_det.core.instances import Instances, reach
 from robust_det.core.options import Count, Share
 from robust_det.core.registry import ATTACKS
 from robust_det.core.specs import LEVELS, Spec, whole_levels
 from robust_det.core.traits import Traits
-from robust_det.detectors.batching import grouped
 from robust_det.detectors.detector import Detector
-from robust_det.estimator import RobustDetector
+from robust_det.detectors.devices import grouped
 from robust_det.metrics.matching import found_objects, object_scores
 from robust_det.metrics.survival import is_broken, must_lose
 
 
 def next_level(tried: Mapping[int, bool], top: int) -> int | None:
-    """The next eps to try, in 8-bit levels, given whether each so far broke the image.
+    """Return the next eps to try, in 8-bit levels, given whether each so far broke the image.
 
-    An attack can fail at one eps and succeed at a smaller one. So the search doubles from below,
-    where bisection from the top would take one failure for all that is under it. It looks between
-    the doublings before it gives up, and beneath the last failure before it settles.
+    An attack can fail at one eps and succeed at a smaller one, so bisection from the top would
+    wrongly rule out everything below a failure. The search doubles from below instead. It tries
+    between the doublings before it gives up, and below the last failure before it settles.
     """
     best = min((level for level, broke in tried.items() if broke), default=None)
     if best is None:
@@ -43,20 +42,19 @@ def next_level(tried: Mapping[int, bool], top: int) -> int | None:
     return next((level for level in wanted if 1 <= level <= top and level not in tried), None)
 
 
-@ATTACKS.register("min-eps")
 class MinEps(Batched, Attack):
     """For each image, the smallest eps on the 8-bit grid at which the model loses its objects.
 
-    An image is broken once `share` of the objects that are found on it when clean are lost. One
-    on which none is found comes back as it is, and one that never breaks at `max_eps`. Another
-    attack may need less, so each eps is an upper bound.
+    An image is broken once it loses `share` of the objects found on the clean image. An image with
+    no found objects is returned unchanged; one that never breaks is returned attacked at `max_eps`.
+    Another attack may need less, so each eps is an upper bound.
 
     Args:
         estimator: the detector that `generate` attacks.
-        attack: the one that is run at each eps, by its name. "square" needs no gradients.
+        attack: the name of the attack to run at each eps. "square" needs no gradients.
         steps: its gradients at each eps.
         objective: by default the estimator's, or else "vanish".
-        threshold: the score from which an object is found.
+        threshold: the score from which an object counts as found.
         share: 0 asks for any one object, and 1 for all.
         max_eps: the largest eps to try, for pixels in [0, 1].
 
@@ -82,8 +80,8 @@ class MinEps(Batched, Attack):
         return Traits(gradients=gradients, minimal=True, power=power)
 
     @property
-    def ball(self) -> Ball:
-        return Ball(self.max_eps)
+    def ball(self) -> Budget:
+        return Budget(self.max_eps)
 
     @property
     def digest(self) -> str:
@@ -93,40 +91,40 @@ class MinEps(Batched, Attack):
         return option == "threshold" or (self.traits.gradients and super().uses(option))
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
-        estimator, top = RobustDetector.around(detector), whole_levels(self.max_eps)
-        answers = detector.detect(batch.images, "choose")
-        searches = list(map(self._start, batch.images, batch.targets, answers))
+        top = whole_levels(self.max_eps)
+        detections = detector.detect(batch.images, "choose")
+        searches = list(map(self._start, batch.images, batch.targets, detections))
         batch = replace(batch, targets=list(map(self._weakest, searches)))
         while any(levels := [each.next_level(top) for each in searches]):
             for rows in grouped(levels):
                 if level := levels[rows[0]]:
-                    outcomes = self._at(level, estimator).run_alone(detector, batch.select(rows))
-                    answers = detector.detect([each.image for each in outcomes], "choose")
-                    for row, outcome, found in zip(rows, outcomes, answers, strict=True):
+                    outcomes = self._at(level, detector).run_alone(detector, batch.select(rows))
+                    detections = detector.detect([each.image for each in outcomes], "choose")
+                    for row, outcome, found in zip(rows, outcomes, detections, strict=True):
                         after = self._found(found, searches[row].target)
                         searches[row].add(level, outcome, after, self.share)
         return [search.outcome for search in searches]
 
-    def _start(self, image: Tensor, target: Instances, found: Instances) -> "_Search":
+    def _start(self, image: Tensor, target: Instances, found: Instances) -> "_Bisection":
         facts = {"threshold": self.threshold, "share": self.share, "max_eps": self.max_eps}
         scores = object_scores(found.numpy(), target.numpy())
-        rows = np.argsort(scores, kind="stable")[(scores < self.threshold).sum() :]
+        rows = np.argsort(scores, kind="stable")[(~reach(scores, self.threshold)).sum() :]
         at_stake = target[target.labels.new_tensor(rows)]
-        return _Search(at_stake, Outcome(image, queries=1, parameters=facts))
+        return _Bisection(at_stake, Outcome(image, queries=1, parameters=facts))
 
-    def _weakest(self, search: "_Search") -> Instances:
-        """The budget goes to the objects that are nearest to being lost, and a few to spare."""
+    def _weakest(self, search: "_Bisection") -> Instances:
+        """Return the objects to attack: those nearest to being lost, and a few to spare."""
         needed = must_lose(len(search.target), self.share)
         return search.target[: needed + math.ceil(needed / 2)]
 
     def _found(self, found: Instances, target: Instances) -> np.ndarray:
         return found_objects(found.numpy(), target.numpy(), self.threshold)
 
-    def _at(self, level: int, estimator: RobustDetector) -> Attack:
+    def _at(self, level: int, detector: Detector) -> Attack:
         threat = {"eps": level / LEVELS, "norm": "inf", "quantize": True}
-        aim = self.aim(estimator.detector).objective
+        aim = self.aim(detector).objective
         run = {**threat, "steps": self.steps, "objective": aim, "every_step": False}
-        return resolve_attack(self.attack, estimator, run)[1]
+        return resolve_attack(self.attack, detector, run)[1]
 
     def _check_params(self) -> None:
         if (name := Spec.parse(str(self.attack), ATTACKS).name) not in ATTACKS:
@@ -134,17 +132,17 @@ class MinEps(Batched, Attack):
         super()._check_params()
         _ = self.ball  # which checks that it is a level or more
         if self.estimator is not None:
-            ball = self._at(1, self.estimator).ball
+            ball = self._at(1, self.estimator.detector).ball
             if ball is None or ball.eps != 1 / LEVELS or name == ATTACKS.name_of(type(self)):
                 raise ValueError(
-                    f"min-eps chooses the eps of its attack, which {self.attack} does not leave "
-                    "to it; use one such as apgd or square"
+                    f"min-eps chooses the eps of its attack, which {self.attack} does not allow; "
+                    "use an attack such as apgd or square"
                 )
 
 
 @dataclass
-class _Search:
-    """One image's. `outcome` has the smallest success so far, or else the largest failure."""
+class _Bisection:
+    """The search on one image. `outcome` holds the smallest success, or else the largest failure."""
 
     target: Instances  # the objects that are found on the clean image, from the lowest score up
     outcome: Outcome

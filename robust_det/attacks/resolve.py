@@ -1,7 +1,6 @@
-"""From whatever a user gives as an attack to an `Attack`, and to the spec that names it."""
+"""Turns whatever a user gives as an attack into an `Attack` and the spec that names it."""
 
 import copy
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from functools import partial
@@ -12,20 +11,20 @@ from torch import Tensor
 
 from robust_det.attacks.art_classes import ArtClass, ArtInstance, art_class, unstated_traits
 from robust_det.attacks.base import Attack, Batch, PixelAttack
-from robust_det.core.options import check_options, parameters
+from robust_det.core.options import check_options, parameters, warn_ignored
+from robust_det.core.privacy import digest, public_spec
 from robust_det.core.registry import ATTACKS
-from robust_det.core.specs import Spec, describe, parse_eps
+from robust_det.core.specs import Spec, describe, is_built_in, parse_eps
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
 
-logger = logging.getLogger(__name__)
 _OF_THE_THREAT = ("eps", "norm", "quantize")
 _OF_NO_EFFECT = ("verbose", "batch_size", "summary_writer", "targeted")
 
 
 class FunctionAttack(PixelAttack):
-    """`function(detector, images, targets, **options)`, which returns the attacked images."""
+    """An attack given as `function(detector, images, targets, **options)`, which returns images."""
 
     function: Callable[..., Sequence[Tensor]]
     options: Mapping[str, object] = field(default_factory=dict)
@@ -56,10 +55,8 @@ class FunctionAttack(PixelAttack):
         self._arguments()
 
 
-def resolve_attack(
-    given: object, estimator: RobustDetector, run: Mapping[str, Any]
-) -> tuple[str, Attack]:
-    """`run` has the options that an attack inherits, with eps for pixels in [0, 1]."""
+def resolve_attack(given: object, detector: Detector, run: Mapping[str, Any]) -> tuple[str, Attack]:
+    """Return an attack's spec and object. `run` has the inherited options, for pixels in [0, 1]."""
     thing, spec = _named(given)
     if isinstance(thing, EvasionAttack):
         if spec.options:
@@ -67,24 +64,24 @@ def resolve_attack(
         return _built(thing, run)
     if not callable(thing):
         raise ATTACKS.unknown(given)
-    text = given if isinstance(given, str) else _shown(spec)
+    text = public_spec(given) if isinstance(given, str) else _shown(spec, is_built_in(thing))
     options = dict(spec.options)
     if fixed := options.keys() & {"norm", "quantize"}:
         raise ValueError(f"{text}: {min(fixed)} belongs to the whole run; use --norm or --threat")
     if "eps" in options:
         run = {**run, "eps": parse_eps(options.pop("eps"), run["norm"])}
-    attack = _build(thing, estimator, options, run)
+    attack = _build(thing, RobustDetector.around(detector), options, run)
     if "eps" in spec.options and not (attack.uses("eps") or isinstance(attack, PixelAttack)):
         raise ValueError(f"{text}: {spec.name} has no eps; drop it")
     if isinstance(attack, ArtClass) and (idle := list(filter(attack.ignores, spec.options))):
-        logger.warning("%s has no effect on %s, and is ignored", ", ".join(idle), spec.name)
+        warn_ignored(", ".join(idle), f"{spec.name} does not use it")
         kept = {name: value for name, value in spec.options.items() if name not in idle}
-        return _shown(Spec(spec.name, kept)), attack
+        return _shown(Spec(spec.name, kept), is_built_in(thing)), attack
     return text, attack
 
 
 def _named(given: object) -> tuple[object, Spec]:
-    """The class, function or object, and its name with the options that were given for it."""
+    """Return the class, function or object, and a spec of its name and given options."""
     if isinstance(given, str):
         spec = Spec.parse(given, ATTACKS)
         return art_class(spec.name) or spec.resolve(ATTACKS), spec
@@ -93,12 +90,16 @@ def _named(given: object) -> tuple[object, Spec]:
     return given, Spec(_name(given), {})
 
 
-def _shown(spec: Spec) -> str:
-    options = {
-        name: value if isinstance(value, int | float | tuple | None) else _name(value)
-        for name, value in spec.options.items()
-    }
-    return str(Spec(spec.name, options))
+def _shown(spec: Spec, is_ours: bool) -> str:
+    """Write a spec for the results. Strings in a user's own attack may be secret, so hash them."""
+
+    def shown(value: object) -> object:
+        if isinstance(value, str | tuple) and not is_ours and "'" in repr(value):
+            return digest(str(value))
+        return value if isinstance(value, int | float | tuple | None) else _name(value)
+
+    options = {name: shown(each) for name, each in spec.options.items()}
+    return public_spec(str(Spec(spec.name, options)))
 
 
 def _build(
@@ -119,12 +120,12 @@ def _build(
 
 
 def _is_run_directly(kind: type[Attack]) -> bool:
-    """A user's subclass that writes its own `generate` is run through that, as ART's are."""
+    """Check whether a class keeps our `generate`. One that overrides it is run as ART's are."""
     return kind.generate.__module__.startswith("robust_det.")
 
 
 def _built(attack: Any, run: Mapping[str, Any]) -> tuple[str, Attack]:
-    """Its spec has each option that the name alone would not give."""
+    """Wrap an attack that is already built. Its spec lists each option that is not the default."""
     usual = {name: each.default for name, each in parameters(type(attack)).items()}
     if isinstance(attack, Attack) and _is_run_directly(type(attack)):
         usual |= {name: value for name, value in run.items() if attack.uses(name)}
@@ -144,7 +145,7 @@ def _built(attack: Any, run: Mapping[str, Any]) -> tuple[str, Attack]:
         value = getattr(attack, name, usual[name])
         if name not in _OF_THE_THREAT + _OF_NO_EFFECT and str(value) != str(usual[name]):
             options[name] = value
-    return _shown(Spec(_name(type(attack)), options)), result
+    return _shown(Spec(_name(type(attack)), options), is_built_in(type(attack))), result
 
 
 def _name(thing: object) -> str:

@@ -1,7 +1,8 @@
-"""Threat models on pixels: a norm ball, optionally masked, optionally on the 8-bit grid."""
+"""Threat models on pixels: an L-inf or L2 budget, optionally masked or on the 8-bit grid."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ _IMAGE = (-3, -2, -1)  # the dimensions of one image, which may be in a batch
 
 
 @dataclass(frozen=True)
-class Ball:
+class Budget:
     """The perturbations allowed, for pixels in [0, 1]. With `quantize`, only whole 8-bit levels are."""
 
     eps: float
@@ -36,7 +37,7 @@ class Ball:
 
     @property
     def radius(self) -> float:
-        """The part of eps that the grid can use."""
+        """The part of eps that the 8-bit grid can use."""
         whole = self.quantize and self.norm == "inf"
         return whole_levels(self.eps) / LEVELS if whole else self.eps
 
@@ -44,9 +45,9 @@ class Ball:
         return delta.abs().amax() if self.norm == "inf" else delta.norm()
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """The steepest step of size `radius`."""
+        """Return the steepest step of size `radius`."""
         if self.norm == "inf":
-            return gradient.sign() * self.radius
+            return gradient.sign().mul_(self.radius)
         gradient = gradient / gradient.abs().amax(_IMAGE, keepdim=True).clamp(min=1e-30)
         return gradient * (self.radius / _length(gradient).clamp(min=1e-30))
 
@@ -58,17 +59,15 @@ class Ball:
         return delta.clamp(-image, 1 - image)
 
     def apply(self, delta: Tensor, image: Tensor) -> Tensor:
-        """The attacked image, for a projected `delta`."""
-        if self.quantize:
-            delta = (
-                (delta * LEVELS).round() / LEVELS
-                if self.norm == "inf"
-                else _round_l2(delta, self.radius)
-            )
-        return (image + delta).clamp(0, 1)
+        """Return the attacked image, given a projected `delta`."""
+        # In place, since allocating an image takes longer than any of these operations.
+        if self.quantize and self.norm == "inf":
+            return (delta * LEVELS).round_().div_(LEVELS).add_(image).clamp_(0, 1)
+        delta = _round_l2(delta, self.radius) if self.quantize else delta
+        return (image + delta).clamp_(0, 1)
 
     def enforce(self, attacked: Tensor, image: Tensor) -> Tensor:
-        """The nearest allowed image to one that an attack returned."""
+        """Return the allowed image nearest to the one that an attack returned."""
         return self.apply(self.project((attacked - image).nan_to_num(0), image), image)
 
 
@@ -95,35 +94,40 @@ def _round_l2(delta: Tensor, radius: float) -> Tensor:
 
 @dataclass
 class PixelSpace:
-    """One image's ball, as the shared loop sees it."""
+    """The perturbations allowed on one image, as the ascent loop sees them."""
 
     image: Tensor
     target: Instances
-    ball: Ball
+    ball: Budget
     mask: Tensor | None = None
 
     def start(self, generator: torch.Generator | None) -> Tensor:
         if generator is None:
             return torch.zeros_like(self.image)
         if self.ball.norm == "inf":
-            noise = (
-                torch.empty_like(self.image).uniform_(-1, 1, generator=generator) * self.ball.radius
-            )
-            return self.ball.project(self.masked(noise), self.image)
+            noise = torch.empty_like(self.image).uniform_(-1, 1, generator=generator)
+            return self.ball.project(self.masked(noise * self.ball.radius), self.image)
         return self.random_extreme(generator) / 2
 
     def random_extreme(self, generator: torch.Generator) -> Tensor:
-        """Noise that spends the whole budget."""
+        """Return noise that spends the whole budget."""
         noise = torch.empty_like(self.image).normal_(generator=generator)
         return self.advance(torch.zeros_like(noise), noise, 1.0)
 
     def advance(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
-        return self.ball.project(
-            point + size * self.ball.direction(self.masked(gradient)), self.image
-        )
+        moved = self.ball.direction(self.masked(gradient)).mul_(size).add_(point)
+        if self.ball.norm == "inf":
+            return moved.clamp_(*self._bounds)
+        return self.ball.project(moved, self.image)
+
+    @cached_property
+    def _bounds(self) -> tuple[Tensor, Tensor]:
+        """The least and the most that each pixel may change in the L-infinity norm."""
+        radius = self.ball.radius
+        return (-self.image).clamp_(min=-radius), (1 - self.image).clamp_(max=radius)
 
     def render(self, point: Tensor) -> tuple[Tensor, Instances]:
-        """The model sees the rounded image; the gradient passes the rounding as if it were not there."""
+        """Return the rounded image and its target. The gradient passes straight through the rounding."""
         return self.ball.apply(point.detach(), self.image) + (point - point.detach()), self.target
 
     def masked(self, tensor: Tensor) -> Tensor:
@@ -131,7 +135,7 @@ class PixelSpace:
 
 
 def object_mask(image: Tensor, target: Instances) -> Tensor:
-    """(1, H, W): the pixels whose centres lie inside an object's box."""
+    """Return a (1, H, W) mask of the pixels whose centres lie inside an object's box."""
     y, x = (torch.arange(size, device=image.device) + 0.5 for size in image.shape[1:])
     left, top, right, bottom = target.boxes.T[..., None]
     rows, columns = ((y >= top) & (y <= bottom)).float(), ((x >= left) & (x <= right)).float()

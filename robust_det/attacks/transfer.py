@@ -15,27 +15,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from robust_det import ops
+from robust_det.attacks.ascent import Schedule, ascend, last_iterate
 from robust_det.attacks.base import Batch, PixelAttack
-from robust_det.attacks.loop import Schedule, ascend, last_iterate
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.batch import Outcome
 from robust_det.attacks.threat import PixelSpace
 from robust_det.core.instances import Instances
 from robust_det.core.options import Count, NonNegative
 from robust_det.core.padded import ImageBatch, InstanceBatch
 from robust_det.core.randomness import image_generator
-from robust_det.core.registry import ATTACKS
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
-from robust_det.detectors.ensemble import members_of
 from robust_det.detectors.steps import StepBatch
+from robust_det.detectors.wrappers.ensemble import members_of
 
 _STEP = 0.2  # of eps, as the paper's 1/255 is of 5/255
 _LOSS_SCALE = 2.0**12  # a mean over a map has gradients too small for float16
 
 
-@ATTACKS.register("transfer")
 class Transfer(PixelAttack):
-    """For a model that is never asked: distorts the backbone maps of other models.
+    """A black-box attack without queries, which distorts the feature maps of other models.
 
     It suppresses the features that the clean image excites, and excites the others, over random
     views. Neither classes nor heads take part, so a source may detect anything.
@@ -43,9 +41,9 @@ class Transfer(PixelAttack):
     Args:
         estimator: the source model that `generate` attacks.
         eps, norm, quantize: as for `PixelAttack`.
-        steps: gradients of each source. The paper takes 200.
+        steps: gradients per source model. The paper takes 200.
         amplification: the maps are moved away from this multiple of the clean ones.
-        degrees: the largest turn of a view, about one of the objects.
+        degrees: the largest rotation of a view, about one of the objects.
         scale: the most by which a view grows or shrinks.
         noise: the standard deviation of the noise on a view, for pixels in [0, 1].
 
@@ -70,14 +68,14 @@ class Transfer(PixelAttack):
         climbed = _Climbed(**settings, measure=distortion)
         schedule = replace(Schedule.constant(self.steps, size), momentum=1)
         ((outcome, _),) = ascend(climbed, [space], schedule, last_iterate)
-        # Each step had another view, so its values make no curve.
+        # Each step used a different view, so the values cannot be compared in a curve.
         outcome.trace, outcome.values, outcome.queries = [], [], 0
         outcome.gradients *= len(sources)
         return [outcome]
 
 
 class _Distortion:
-    """How far a view's maps are from the amplified clean ones, and the gradient of that."""
+    """The distance of a view's feature maps from the amplified clean ones, with its gradient."""
 
     def __init__(
         self, attack: Transfer, sources: list[Detector], space: PixelSpace, seed: int
@@ -120,7 +118,7 @@ def _maps(source: Detector, image: Tensor) -> list[Tensor]:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _Climbed(Detector):
-    """What the loop climbs: a measure of one image, with no detections."""
+    """A stand-in detector for the ascent loop: a measure of one image, with no detections."""
 
     measure: Callable[[Tensor], tuple[Tensor, Tensor]]
 

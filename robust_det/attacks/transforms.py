@@ -1,4 +1,4 @@
-"""Each image's worst bounded rotation, shift and scale, or colour change."""
+"""Attacks that find each image's worst bounded rotation, shift and scale, or colour change."""
 
 from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar
@@ -10,14 +10,13 @@ from torch import Tensor
 from torchvision.ops import box_area, clip_boxes_to_image
 
 from robust_det import ops
+from robust_det.attacks.ascent import Schedule, ascend, by_detections
 from robust_det.attacks.base import Attack, Batch, Batched
-from robust_det.attacks.loop import Schedule, ascend, by_detections
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.batch import Outcome
 from robust_det.core.instances import Instances
-from robust_det.core.options import Count, Natural, NonNegative
+from robust_det.core.options import Natural, NonNegative, SmallCount
 from robust_det.core.padded import InstanceBatch
 from robust_det.core.randomness import image_generator
-from robust_det.core.registry import ATTACKS
 from robust_det.core.specs import LEVELS
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
@@ -36,7 +35,7 @@ class TransformAttack(Batched, Attack):
 
     corners: Natural = 8
     steps: Natural = 3
-    restarts: Count = 2
+    restarts: SmallCount = 2
     objective: object = None
 
     inherits: ClassVar[tuple[str, ...]] = ("objective",)
@@ -67,7 +66,7 @@ class TransformAttack(Batched, Attack):
         for outcome, point in ascend(detector, cubes, schedule):
             pairs = zip(self.bounds.items(), point.tolist(), strict=True)
             outcome.parameters = {name: bound * value for (name, bound), value in pairs}
-            outcome.trace, outcome.values = [], []  # each step had other boxes
+            outcome.trace, outcome.values = [], []  # the boxes differ between steps
             outcome.queries += min(self.corners, 2 ** len(self.bounds))
             outcomes.append(outcome)
         return outcomes
@@ -82,7 +81,10 @@ class TransformAttack(Batched, Attack):
         return outcomes
 
     def _corners_worst_first(self, detector: Detector, cube: "_Cube") -> list[Tensor]:
-        """The worst case tends to lie near a corner, and the gradient is too local to lead there."""
+        """Return a sample of the corners of the parameter space, most harmful first.
+
+        The worst case tends to lie near a corner, and the gradient is too local to lead there.
+        """
         if not self.corners:
             return []
         every = torch.cartesian_prod(*[cube.image.new_tensor([-1, 1])] * len(self.bounds))
@@ -97,7 +99,7 @@ class TransformAttack(Batched, Attack):
 
 @dataclass
 class _Cube:
-    """Parameters as fractions of their bounds, each from -1 to 1."""
+    """A transform's parameters as fractions of their bounds, each from -1 to 1."""
 
     image: Tensor
     target: Instances
@@ -116,12 +118,10 @@ class _Cube:
     def render(self, point: Tensor) -> tuple[Tensor, Instances]:
         values = point * point.new_tensor(list(self.attack.bounds.values()))
         image, target = self.attack.transform(self.image, self.target, values)
-        return (image.detach() * LEVELS).round().clamp(0, LEVELS) / LEVELS + (
-            image - image.detach()
-        ), target
+        rounded = (image.detach() * LEVELS).round().clamp(0, LEVELS) / LEVELS
+        return rounded + (image - image.detach()), target
 
 
-@ATTACKS.register("spatial")
 class Spatial(TransformAttack):
     """The worst rotation, shift and scale.
 
@@ -132,7 +132,7 @@ class Spatial(TransformAttack):
         degrees: the largest rotation.
         shift, scale: the largest, as fractions of the image.
         corners: extreme settings that are tried first.
-        steps, restarts: gradients for each run, and runs.
+        steps, restarts: gradients per run, and the number of runs.
         objective: by default the estimator's, or else "ap".
 
     Examples:
@@ -147,7 +147,7 @@ class Spatial(TransformAttack):
     traits: ClassVar[Traits] = Traits(
         moves_boxes=True, power="rotate, shift and scale each image within bounds"
     )
-    # Small steps, because a detector's answer changes with every few pixels of movement.
+    # Small steps, because detections change with every few pixels of movement.
     schedule: ClassVar[Schedule] = Schedule(0, 1, True, 0.5, first_size=0.1, last_size=0.02)
 
     @property
@@ -166,7 +166,7 @@ class Spatial(TransformAttack):
 
 
 def in_frame(target: Instances, size: list[int]) -> Instances:
-    """Clip the boxes, turn objects that are much cut off into ignored regions, and drop what has left."""
+    """Clip the boxes, turn badly cut-off objects into ignored regions, and drop those outside."""
     clipped = target.with_boxes(lambda boxes: clip_boxes_to_image(boxes, tuple(size)))
     whole = box_area(clipped.boxes) >= _VISIBLE * box_area(target.boxes)
     ignored = torch.cat([clipped.crowd_boxes, clipped.boxes[~whole]])
@@ -180,7 +180,6 @@ def in_frame(target: Instances, size: list[int]) -> Instances:
     )
 
 
-@ATTACKS.register("color")
 class Color(TransformAttack):
     """The worst change of brightness, contrast, saturation, hue and gamma.
 
@@ -189,7 +188,7 @@ class Color(TransformAttack):
     Args:
         estimator: the detector that `generate` attacks.
         brightness, contrast, saturation, gamma: each factor stays within 1 ± this.
-        hue: the largest turn.
+        hue: the largest shift of hue.
         corners, steps, restarts, objective: as for `Spatial`.
 
     Examples:
@@ -202,6 +201,7 @@ class Color(TransformAttack):
     hue: Bound = 0.1
     gamma: Bound = 0.3
 
+    needs_rgb: ClassVar[bool] = True
     traits: ClassVar[Traits] = Traits(power="change each image's colours within bounds")
     schedule: ClassVar[Schedule] = Schedule(0, 1, True, 0.5, first_size=0.8, last_size=0.2)
 

@@ -16,12 +16,14 @@ def run(detector, data, out, attacks="ap-descent", **options):
     return evaluate(detector, data, attacks=attacks, out=out, progress=False, **{"eps": "1/255"} | options)["attacks"]
 
 
+@pytest.mark.slow
 def test_it_leaves_less_than_apgd_where_most_hits_survive(detector, squares, tmp_path):
     ours, apgd = run(detector, squares, tmp_path, ["ap-descent", "apgd"])
     assert ours["metrics"]["AP"] < apgd["metrics"]["AP"] - 0.01
     assert not ours["faults"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 5, 31])
 def test_steps_count_the_gradients_of_all_rounds(make, squares, tmp_path, steps):
     taken = []
@@ -31,6 +33,7 @@ def test_steps_count_the_gradients_of_all_rounds(make, squares, tmp_path, steps)
     assert run(detector, squares, tmp_path, steps=steps, limit=2)[0]["gradients"] == 2 * steps
 
 
+@pytest.mark.slow
 def test_order_batches_and_interruptions_change_nothing(make, squares, tmp_path):
     (wanted,) = run(make(batch_size=1), squares, tmp_path / "a", steps=6)
     document = json.loads(squares.read_text())
@@ -92,6 +95,7 @@ def test_early_stop_saves_gradients_on_a_lost_image_and_keeps_each_result_its_ow
     assert sum(taken) >= 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

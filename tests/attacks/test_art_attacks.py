@@ -17,6 +17,7 @@ def case():
     return torch.stack([zoo.photo(0), zoo.photo(1)]).numpy(), [zoo.target(), zoo.target()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [zoo.small_faster_rcnn, zoo.small_retinanet])
 @pytest.mark.parametrize(
     "kind",

@@ -6,7 +6,7 @@ from art.attacks.attack import EvasionAttack
 from hypothesis import given
 from hypothesis import strategies as st
 from robust_det.attacks import APGD, Auto, Color, Noise, Spatial, Square
-from robust_det.attacks.threat import Ball
+from robust_det.attacks.threat import Budget
 from robust_det.attacks.transforms import in_frame
 from robust_det.core.instances import Instances
 from robust_det.objectives.image_score import image_score
@@ -28,6 +28,7 @@ def as_target(boxes, labels):
     return Instances(boxes, labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "eps"), [("inf", 6 / 255), (2, 1.0)])
 @pytest.mark.parametrize("kind", PIXEL_ATTACKS)
 def test_mixed_sizes_stay_in_budget_on_the_8_bit_grid_and_in_the_mask(kind, norm, eps, detector):
@@ -43,6 +44,7 @@ def test_mixed_sizes_stay_in_budget_on_the_8_bit_grid_and_in_the_mask(kind, norm
         assert not delta.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "most"), [(APGD, 0.01), (Auto, 0.01), (Square, 0.5)])
 def test_ap_falls_further_than_under_noise(kind, most, detector):
     x, y = toy.batch()
@@ -69,6 +71,7 @@ def test_apgd_keeps_the_best_iterate_even_under_a_misleading_objective(detector)
     assert all(after["scores"][0] <= before["scores"][0] for after, before in pairs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [lambda d: APGD(d, 3 / 255, steps=2, random_start=True), Noise, lambda d: Square(d, queries=9), Spatial, Color],
@@ -92,7 +95,11 @@ def test_eps_is_in_the_estimators_units_and_y_is_optional(make, detector):
 
 def test_square_spends_its_queries_and_no_gradient(make):
     calls = []
-    Square(make(toy.Toy(lambda x: calls.append(x.requires_grad) or x)), queries=7).generate(*toy.batch(1))
+    attack = Square(make(toy.Toy(lambda x: calls.append(x.requires_grad) or x)), queries=7)
+    attack.generate(*toy.batch(1))  # the first call also tries the model out
+    assert not any(calls)
+    calls.clear()
+    attack.generate(*toy.batch(1))
     assert calls == [False] * 7
 
 
@@ -103,7 +110,7 @@ def test_a_failed_attack_warns(make):
 
 @given(seed=st.integers(0, 999), eps=st.floats(0.004, 0.99), norm=st.sampled_from(["inf", "2"]))
 def test_enforcing_a_ball_is_safe_and_settles(seed, eps, norm):
-    generator, ball = torch.Generator().manual_seed(seed), Ball(eps, norm)
+    generator, ball = torch.Generator().manual_seed(seed), Budget(eps, norm)
     image = torch.randint(256, (3, 9, 11), generator=generator) / 255
     allowed = ball.enforce(image + torch.randn(image.shape, generator=generator), image)
     assert ball.size(allowed - image) <= eps + 5e-6

@@ -12,7 +12,7 @@ from robust_det.attacks import corruption
 from robust_det.attacks.corruption import Corruption
 from robust_det.core.corruptions import NAMES, corruption_attacks
 from robust_det.data.discover import SAMPLE
-from robust_det.report import curves
+from robust_det.report.plots import charts
 
 import toy
 
@@ -31,6 +31,7 @@ def test_the_names_are_the_librarys():
     assert list(NAMES) == imagecorruptions.get_corruption_names()
 
 
+@pytest.mark.slow
 def test_the_saved_images_equal_the_librarys_own_and_mpc_is_their_mean(run):
     """All 75, through the runner, from the seed in each record."""
     pixels, target = toy.scene(0)
@@ -56,8 +57,8 @@ def test_the_saved_images_equal_the_librarys_own_and_mpc_is_their_mean(run):
         (False, results["corruptions"]["rPC"]),
         (True, pytest.approx(np.mean([row["per_class"]["green"] for row in rows]))),
     ]
-    assert f"mPC on COCO-C: {100 * mean:.1f}" in str(results)
-    heat = curves.plot_corruptions(results).axes[0].images[0].get_array()
+    assert f"COCO-C (mPC): {100 * mean:.1f}" in str(results)
+    heat = charts.plot_corruptions(results).axes[0].images[0].get_array()
     assert heat.shape == (15, 5) and heat.mean() == pytest.approx(100 * mean)
 
 
@@ -92,7 +93,7 @@ def test_a_part_is_never_called_mpc_and_needs_no_gradients(run, make, tmp_path):
     assert [row["key"] for row in results["corruptions"]["rows"]] == ["fog-3", *(f"pixelate-{n}" for n in range(1, 6))]
     assert sum(len(path.read_text().splitlines()) for path in tmp_path.glob("records/*")) == 2 * 7
     assert results["corruptions"]["mPC"] is results["corruptions"]["rPC"] is None
-    assert "mPC and rPC need all 15" in str(results) and "mPC on" not in str(results)
+    assert "mPC" not in str(results) and "mPC on" not in str(results)
     assert "mPC" not in str(results.compare(results))
     assert list(results.to_pandas()["attack"])[1] == "fog:severity=3"
     with pytest.raises(ValueError, match="needs all 15"):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from robust_det.attacks.min_eps import MinEps, next_level
 from robust_det.metrics.survival import ImageEps, survival
-from robust_det.report import curves
+from robust_det.report.plots import charts
 
 import toy
 
@@ -59,7 +59,7 @@ def test_the_smallest_eps_is_the_one_that_arithmetic_gives(run, make, threshold,
     text = " ".join(str(results).split())
     assert f"breaks an image: {levels[1]}/255" in text and f"a score of {threshold} and an IoU" in text
     assert "1 never broke up to 10/255" in text and "Robust mAP" not in text and not results.shortfalls(0.3)
-    assert list(curves.plot_survival(results).axes[0].lines[0].get_ydata()) == [100 * x for x in found["survival"]]
+    assert list(charts.plot_survival(results).axes[0].lines[0].get_ydata()) == [100 * x for x in found["survival"]]
 
 
 def test_generate_returns_the_least_change_also_without_gradients(make):

@@ -49,6 +49,7 @@ ONE_STEP = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ONE_STEP)
 def test_every_form_of_one_step_is_fgsm_and_resumes(form, run, make, tmp_path):
     def launch():

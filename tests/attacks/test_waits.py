@@ -8,7 +8,7 @@ import pytest
 import torch
 from robust_det import attacks
 from robust_det.attacks.base import Batch
-from robust_det.core import suppression
+from robust_det.ops import suppression
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models import get_model
@@ -64,6 +64,7 @@ def model_of(name, classes):
 def step(make, monkeypatch):
     """The waits and the operations of one step: what a run has more than one that is a step shorter."""
     monkeypatch.setattr(suppression, "_NEVER_WAITS", ())
+    monkeypatch.setattr(suppression, "_MOST_PER_CALL", 10**6)  # past it, more calls save memory
 
     def count(name, kind=attacks.APGD, widths=(40,) * 8, classes=4, objects=2):
         estimator = make(model_of(name, classes), batch_size=8, tuned=False)
@@ -92,6 +93,7 @@ def test_every_kind_of_wait_is_counted(device):
     assert counted(lambda: x[x.long()] + 1).waits.total() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("kind", [attacks.APGD, attacks.APDescent])
 def test_a_step_is_cheap_and_no_dearer_for_more_images_classes_or_objects(step, name, kind):
@@ -102,6 +104,7 @@ def test_a_step_is_cheap_and_no_dearer_for_more_images_classes_or_objects(step, 
     assert step(name, kind, widths=(40, 40)) == (waits, operations)
 
 
+@pytest.mark.slow
 def test_each_further_stored_size_costs_a_few_operations_and_no_wait(step):
     (waits, operations), (mixed_waits, mixed) = (step(MODELS[1], widths=w) for w in [(40,) * 3, (40, 42, 44)])
     assert mixed_waits == waits

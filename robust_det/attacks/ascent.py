@@ -1,4 +1,4 @@
-"""The one gradient-ascent loop. Images, gradients and scores stay on the device until it ends."""
+"""The shared gradient-ascent loop. Its tensors stay on the device until it ends."""
 
 import math
 import operator
@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from robust_det.attacks.outcome import Outcome, gradient_health
+from robust_det.attacks.batch import Outcome, gradient_health
 from robust_det.attacks.threat import PixelSpace
 from robust_det.core.instances import Instances
 from robust_det.core.padded import ImageBatch, InstanceBatch, stack, unstack
@@ -20,11 +20,11 @@ from robust_det.objectives import Objective
 from robust_det.objectives.image_score import moved_scores
 from robust_det.objectives.terms import MATCH, overlap
 
-_FEWEST_STEPS = 5  # before an early stop, since false boxes still harm other images
+_FEWEST_STEPS = 5  # before an early stop, since more false positives still lower AP
 
 
 class Space(Protocol):
-    """The changes allowed to one image, each named by a point."""
+    """The changes allowed to one image. Each change is a point in this space."""
 
     @property
     def image(self) -> Tensor: ...
@@ -33,19 +33,19 @@ class Space(Protocol):
     def target(self) -> Instances: ...
 
     def start(self, generator: torch.Generator | None) -> Tensor:
-        """A random point, or without a generator the one that changes nothing."""
+        """Return a random point, or without a generator the point that changes nothing."""
 
     def render(self, point: Tensor) -> tuple[Tensor, Instances]:
-        """The changed image, differentiable in the point, and where its objects are."""
+        """Return the changed image, differentiable in the point, and its ground truth."""
 
     def advance(self, point: Tensor, gradient: Tensor, size: float) -> Tensor:
-        """Step uphill by `size` times the space's radius, staying inside."""
+        """Step along the gradient by `size` times the space's radius, staying inside."""
 
 
 Judge = Callable[[StepBatch, InstanceBatch, InstanceBatch], Tensor]
-"""Scores each image's iterate, given where its objects are and where they were.
+"""Scores each image's iterate, given its moved and its original ground truth.
 
-The lowest is kept, and of equals the latest.
+The iterate with the lowest score is kept; in a tie, the latest.
 """
 
 
@@ -65,7 +65,7 @@ def last_iterate(step: StepBatch, moved: InstanceBatch, original: InstanceBatch)
 @dataclass(frozen=True)
 class Schedule:
     steps: int
-    restarts: int = 1  # runs in all; every run after the first starts at random
+    restarts: int = 1  # total runs; every run after the first starts at random
     random_start: bool = False
     momentum: float = 0.75
     first_size: float = 1.0
@@ -74,23 +74,24 @@ class Schedule:
 
     @classmethod
     def constant(cls, steps: int, size: float, random_start: bool = False) -> "Schedule":
-        """Plain PGD's."""
+        """Return plain PGD's schedule: one step size and no momentum."""
         return cls(steps, 1, random_start, momentum=0, first_size=size, last_size=size)
 
     def size(self, step: int) -> float:
-        """Falls on a cosine: large steps to explore, small ones to settle."""
+        """Return the step size, which decays on a cosine: large to explore, small to settle."""
         fall = (1 + math.cos(math.pi * step / self.steps)) / 2
         return self.last_size + (self.first_size - self.last_size) * fall
 
 
-class _Search:
-    """A batch's way up. Plain balls move as one tensor, and other spaces one by one."""
+class _Optimiser:
+    """Optimiser state for a batch. Pixel perturbations are updated as one tensor, others one by one."""
 
     def __init__(self, spaces: Sequence[Space], points: Sequence[Tensor]) -> None:
         self.spaces, self.shapes = spaces, [point.shape for point in points]
         self.targets = InstanceBatch.of([space.target for space in spaces])
         self.joined = _joined(spaces)
-        self.point = self.best = self.velocity = stack(points)
+        self.point = self.velocity = stack(points).detach()
+        self.best = self.point.clone()
         self.counts = self._per_image(self.point.new_tensor([each.numel() for each in points]))
         self.best_score = self.point.new_full((len(spaces),), torch.inf)
         self.seen: list[InstanceBatch] = []
@@ -98,16 +99,17 @@ class _Search:
         self.health: list[Tensor] = []
         self.climbed: list[bool] = []  # whether a gradient was taken at each iterate
         self.stopped = torch.zeros_like(self.best_score, dtype=torch.bool)
-        self.iterates = torch.zeros_like(self.best_score, dtype=torch.int64)  # that each has used
+        self.iterates = torch.zeros_like(self.best_score, dtype=torch.int64)  # used per image
 
     def restart(self, points: Sequence[Tensor]) -> None:
         self.point = stack(points)
         self.velocity = torch.zeros_like(self.point)
 
     def render(self) -> tuple[ImageBatch, InstanceBatch]:
+        if self.joined is not None:  # the gradient at the image is that at the point
+            pixels = self.joined.ball.apply(self.point, self.joined.image)
+            return ImageBatch(pixels, self.shapes), self.targets
         self.point = self.point.detach().requires_grad_()
-        if self.joined is not None:
-            return ImageBatch(self.joined.render(self.point)[0], self.shapes), self.targets
         pairs = zip(self.spaces, unstack(self.point, self.shapes), strict=True)
         images, targets = zip(*(space.render(point) for space, point in pairs), strict=True)
         unmoved = all(map(operator.is_, targets, self.targets.given))
@@ -116,26 +118,35 @@ class _Search:
     def judge(self, step: StepBatch, score: Tensor) -> None:
         better = (score <= self.best_score) & ~self.stopped
         self.iterates += ~self.stopped
-        self.best = torch.where(self._per_image(better), self.point.detach(), self.best)
+        torch.where(self._per_image(better), self.point.detach(), self.best, out=self.best)
         self.best_score = torch.where(better, score, self.best_score)
         assert step.detections is not None
         self.seen.append(step.detections)
         self.improved.append(better)
 
     def stop_where_lost(self, step: StepBatch) -> bool:
-        """Whether all have stopped. One that has goes along with its batch, but keeps its result."""
-        assert step.detections is not None
-        found, targets = step.detections, self.targets
-        iou = overlap(found.boxes[:, :, None], targets.boxes[:, None])
-        hits = (iou >= MATCH) & (found.labels[:, :, None] == targets.labels[:, None])
-        # An image without objects can still gain false boxes.
-        self.stopped |= ~hits.any((1, 2)) & targets.valid.any(1) & self.improved[-1]
+        """Stop the images whose objects are all lost, and return whether every image has stopped.
+
+        A stopped image stays in its batch, but keeps its result.
+        """
+        targets = self.targets
+        # An image without objects can still gain false positives.
+        lost = targets.valid.any(1) & self.improved[-1]
+        for draw in step.each_draw():
+            found = draw.detections
+            assert found is not None
+            iou = overlap(found.boxes[:, :, None], targets.boxes[:, None])
+            hits = (iou >= MATCH) & (found.labels[:, :, None] == targets.labels[:, None])
+            lost &= ~hits.any((1, 2))
+        self.stopped |= lost
         return bool(self.stopped.all())
 
     def advance(self, pixels: Tensor, step: StepBatch, momentum: float, size: float) -> None:
-        (gradient,) = torch.autograd.grad(pixels, self.point, step.gradient.nan_to_num(0, 0, 0))
+        gradient = step.gradient.nan_to_num(0, 0, 0)
+        if self.joined is None:
+            (gradient,) = torch.autograd.grad(pixels, self.point, gradient)
         mean = self._per_image(gradient.abs().flatten(1).sum(1)) / self.counts
-        self.velocity = momentum * self.velocity + gradient / mean.clamp(min=1e-30)
+        self.velocity.mul_(momentum).addcdiv_(gradient, mean.clamp(min=1e-30))
         if self.joined is not None:
             self.point = self.joined.advance(self.point.detach(), self.velocity, size)
         else:
@@ -159,12 +170,18 @@ class _Search:
             results.append((outcome, point))
         return results
 
+    def last_iterates(self, images: ImageBatch) -> list[tuple[Outcome, Tensor]]:
+        outcomes = list(map(Outcome, images.each()))
+        for outcome, *health in zip(outcomes, *self.health, strict=True):
+            outcome.count(health)
+        return list(zip(outcomes, unstack(self.point.detach(), self.shapes), strict=True))
+
     def _per_image(self, values: Tensor) -> Tensor:
         return values.view(-1, *[1] * (self.point.ndim - 1))
 
 
 def _joined(spaces: Sequence[Space]) -> PixelSpace | None:
-    """One space for all. The padding has no gradient, so it stays as it is."""
+    """Merge plain pixel spaces into one, or return None. Padding has no gradient, so it stays put."""
     plain = [space for space in spaces if type(space) is PixelSpace]
     if len(plain) < len(spaces) or len({space.ball for space in plain}) > 1:
         return None
@@ -178,7 +195,7 @@ def _joined(spaces: Sequence[Space]) -> PixelSpace | None:
 
 
 def _unpadded(seen: Sequence[InstanceBatch]) -> list[Instances]:
-    """Step by step, every image's detections, for one wait in all."""
+    """Return every image's detections at every step, with a single device synchronisation."""
     if seen[0].given:
         return [found for each in seen for found in each.each()]
     columns = zip(*((each.boxes, each.labels, each.scores) for each in seen), strict=True)
@@ -199,9 +216,10 @@ def ascend(
     judge: Judge | None = by_detections,
     objective_at: Callable[[float], Objective] | None = None,
 ) -> list[tuple[Outcome, Tensor]]:
-    """Each image's best iterate, and its point. Without a judge it is the last, and has no trace.
+    """Run gradient ascent, and return each image's best iterate with its point.
 
-    `objective_at` gives an objective that changes as a run goes from 0 to 1.
+    Without a judge, the last iterate is returned, with no trace. `objective_at` gives an objective
+    that changes as a run's progress goes from 0 to 1.
     """
     detector = detector.pin()
     # Drawn first, because a batch that runs out of memory starts again.
@@ -209,7 +227,7 @@ def ascend(
 
     def climb(rows: list[int]) -> list[tuple[Outcome, Tensor]]:
         mine, aimed = [spaces[row] for row in rows], detector
-        search = _Search(mine, [space.start(None) for space in mine])
+        search = _Optimiser(mine, [space.start(None) for space in mine])
         for run in range(schedule.restarts):
             search.restart([starts[row][run] for row in rows])
             for index in range(schedule.steps + 1):
@@ -219,11 +237,12 @@ def ascend(
                 images, targets = search.render()
                 climbs = index < schedule.steps
                 if judge is None and not climbs:
-                    ends = unstack(search.point.detach(), search.shapes)
-                    return list(zip(map(Outcome, images.each()), ends, strict=True))
+                    return search.last_iterates(images)
                 step = aimed.step_batch(images, targets, judge is not None, gradient=climbs)
                 if judge is not None:
-                    search.judge(step, judge(step, targets, search.targets))
+                    scores = [judge(draw, targets, search.targets) for draw in step.each_draw()]
+                    score = torch.stack(scores).mean(0) if len(scores) > 1 else scores[0]
+                    search.judge(step, score)
                 search.climbed.append(climbs)
                 if climbs:
                     search.health.append(gradient_health(step, targets))
