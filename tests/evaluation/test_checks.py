@@ -4,9 +4,10 @@ import pytest
 import torch
 from robust_det import evaluate
 from robust_det.attacks import APGD
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.batch import Outcome
 
 import toy
+import zoo
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_all_run_and_stay_quiet_on_a_sound_model(run):
 
 
 @pytest.mark.parametrize("attack", ["apgd", "pgd"])
-@pytest.mark.parametrize(("factor", "message"), [(0, "0 were NaN and 16 were zero"), (torch.nan, "16 were NaN")])
+@pytest.mark.parametrize(("factor", "message"), [(0, "0 NaN and 16 zero"), (torch.nan, "16 NaN")])
 def test_zero_and_nan_gradients(run, attack, factor, message):
     results, warnings = run(with_gradient(lambda gradient: gradient * factor), attacks=attack, steps=2)
     assert message in warnings["gradients"]
@@ -64,16 +65,35 @@ def test_ap_rising_with_eps(run):
         return torch.where((images - nearest).abs() > 5.5 / 255, nearest, images)
 
     _, warnings = run(undo_large_changes, attacks="fgsm", objective="vanish", eps=["5/255", "9/255"])
-    assert "fgsm at 9/255 left" in warnings["rising eps"]
+    assert "fgsm on vanish at 9/255 left" in warnings["rising eps"]
 
 
-def test_a_model_that_answers_differently_twice(run):
-    _, warnings = run(lambda images: images + 0.02 * torch.randn_like(images), attacks="none")
+def test_a_model_that_seldom_answers_differently(run):
+    calls = []
+
+    def seldom(images):
+        """It is steady while it is tried out, and changes on the second image."""
+        calls.append(images.shape[2] == 56)
+        return images + 0.02 * torch.randn_like(images) * calls[-1]
+
+    _, warnings = run(seldom, attacks="none")
     assert list(warnings) == ["repeatability"]
 
 
 def test_an_attack_that_cheats_is_pulled_back_and_named(run, monkeypatch):
     monkeypatch.setattr(APGD, "run", lambda self, detector, batch: [Outcome(x * 0) for x in batch.images])
-    results, warnings = run()
+    results, warnings = run(attacks="apgd")
     assert "left its budget or the pixel range on 8 images" in warnings["budget"]
     assert results["attacks"][0]["norms"]["linf"]["max"] == pytest.approx(6 / 255, abs=1e-6)
+
+
+def test_the_jumps_of_a_training_loss_are_not_taken_for_masking(make, pair, tmp_path, monkeypatch):
+    detector = make(zoo.squares_retinanet(), classes=toy.CLASSES)
+    kind, stock = type(detector.detector.adapter), type(detector.detector.adapter).losses
+
+    def jumping(self, images, targets):
+        jump = 1000 * (1e3 * images[0].detach().double().sum()).sin().float()
+        return [{name: term + jump for name, term in each.items()} for each in stock(self, images, targets)]
+
+    monkeypatch.setattr(kind, "losses", jumping)
+    assert evaluate(detector, pair, attacks="fgsm", out=tmp_path)["attacks"][0]["masked"] is False

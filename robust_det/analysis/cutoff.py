@@ -1,17 +1,19 @@
-"""A model drops detections under its own cut-off, so a lower threshold cannot bring them back."""
+"""Detects a threshold below the model's own score cut-off, where lowering it has no effect."""
 
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from robust_det.core import defaults
+from robust_det.core.instances import reach
+from robust_det.runs.notes import Note
 
 _STATED_AS = ("score_thresh", "roi_heads.score_thresh")  # by torchvision's models
 _TELLING = 20  # detections, of which a model without a cut-off would score some low
 
 
 class CutOff:
-    """As the model states it, or else as its scores suggest."""
+    """A model's score cut-off, as the model states it or as its scores suggest."""
 
     def __init__(self, model_options: Mapping[str, str]) -> None:
         self.stated = 0.0
@@ -24,17 +26,11 @@ class CutOff:
         self.lowest = min(self.lowest, min(scores, default=math.inf))
         self.seen += len(scores)
 
-    def note(self, threshold: float) -> str | None:
+    def note(self, threshold: float) -> Note | None:
         if threshold < self.stated:
-            return (
-                f"The threshold {threshold:g} is under the model's own cut-off of {self.stated:g}, "
-                f"so precision, recall and the rates are those at {self.stated:g}."
-            )
+            return Note("under cut-off", threshold=threshold, cutoff=self.stated)
         is_telling = self.seen >= _TELLING or (self.seen and threshold != defaults.THRESHOLD)
-        if not self.stated and is_telling and threshold < self.lowest:
-            return (
-                f"No detection scores under {math.floor(1000 * self.lowest) / 1000:g}. If the "
-                f"model's own cut-off is there, the threshold {threshold:g} is under it, and "
-                "precision, recall and the rates are those at the cut-off."
-            )
+        if not self.stated and is_telling and not reach(threshold, self.lowest):
+            lowest = math.floor(1000 * self.lowest) / 1000
+            return Note("likely cut-off", threshold=threshold, cutoff=lowest)
         return None

@@ -8,7 +8,8 @@ import msgspec
 
 from robust_det.core.files import replacing, write_json
 from robust_det.runs.folder import RunFolder
-from robust_det.runs.schema import Objects, Record, Truth
+from robust_det.runs.schema import Record
+from robust_det.runs.truth import Objects, Truth
 
 
 class Exports:
@@ -19,16 +20,16 @@ class Exports:
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Callable[[Record], None]]:
-        """Takes each image's record, for the detections and for the labels of any saved PNGs."""
+        """Yield a function that exports each image's detections, and the labels of any saved PNGs."""
         objects: dict[int, Objects] = {}
         path = self.folder.own("detections") / f"{key}.json"
         with replacing(path) as scratch, scratch.open("wb") as file:
             file.write(b"[")
 
             def add(record: Record) -> None:
-                objects[record.image] = record.truth or self.truth.images[record.image]
+                objects[record.image] = record.truth or self.truth.images[record.image].objects
                 if items := msgspec.json.encode(self._detections(record))[1:-1]:
-                    file.write(b"," * (file.tell() > 1) + items)
+                    file.write(b"," + items if file.tell() > 1 else items)
                 if record.attack != key:  # a suite's choice among its members
                     self._copy_image(record, key)
 
@@ -37,11 +38,12 @@ class Exports:
         if (self.folder.path / "images" / key).is_dir():
             self._write_labels(key, objects)
 
-    def keep_previews(self, key: str, images: Sequence[int]) -> None:
-        wanted = {f"{key}-{image}" for image in images}
-        for path in self.folder.own("previews").glob("*.png"):
-            if path.stem.rpartition("-")[0] == key and path.stem not in wanted:
-                path.unlink()
+    def keep_previews(self, key: str, worst_first: Sequence[int], count: int) -> None:
+        """Keep only the worst of the previews that exist, which another threshold may have chosen."""
+        present = {path.name for path in self.folder.own("previews").glob("*.png")}
+        existing = [name for n in worst_first if (name := f"{key}-{n}.png") in present]
+        for name in existing[count:]:
+            (self.folder.own("previews") / name).unlink()
 
     def _detections(self, record: Record) -> list[dict[str, object]]:
         image = self.truth.images[record.image].id
@@ -63,7 +65,7 @@ class Exports:
                 shutil.copyfile(saved, scratch)
 
     def _write_labels(self, key: str, objects: dict[int, Objects]) -> None:
-        """By these, the images of an attack that moves the objects can be scored again."""
+        """Write the saved images' ground truth, so that they can be rescored even if objects moved."""
         images, annotations = [], list[dict[str, object]]()
         for index, mine in objects.items():
             image = self.truth.images[index]

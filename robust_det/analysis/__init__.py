@@ -1,0 +1,1 @@
+"""Turns stored records into figures, self-checks, gates and comparisons, without torch."""
