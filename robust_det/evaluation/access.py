@@ -1,24 +1,35 @@
-"""What the attacker gets of each model: answers alone, a source's gradients, or its maps."""
+"""The attacker's access to each model: detections alone, or a source's gradients or features."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from robust_det.attacks.base import Attack
 from robust_det.attacks.black_box import Noise
-from robust_det.core.specs import counted
+from robust_det.core import defaults
+from robust_det.core.settings import AttackSettings
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch, LabelMap, match_classes, wanted_names
 from robust_det.detectors.detector import Detector
-from robust_det.detectors.ensemble import members_of
-from robust_det.runs.results import Summary
+from robust_det.detectors.wrappers.ensemble import members_of
 from robust_det.runs.schema import Job
 
-QUERY_ONLY = "The model gives no gradients"
+_EXAMPLES = 3  # spares, in case the model fails on the first image
 
 
 def asked_for(detector: Detector, dataset: Dataset, label_map: LabelMap | None) -> Detector:
-    """An open-vocabulary model without classes of its own takes the data's."""
-    return replace(detector, adapter=detector.adapter.asked_for(wanted_names(dataset, label_map)))
+    """Prepare a detector for the data, whose first images it is tried on.
+
+    An open-vocabulary model without classes of its own takes the data's.
+    """
+    adapter = detector.adapter.asked_for(wanted_names(dataset, label_map))
+    with_objects = (n for n, sample in enumerate(dataset.samples) if len(sample.boxes))
+    examples = []
+    for index in list(islice(with_objects, _EXAMPLES)) or [0]:
+        with suppress(Exception):  # the run itself meets this too, and reports it for that image
+            examples.append(dataset.image(index).to(detector.device, detector.dtype))
+    return replace(detector, adapter=adapter, examples=examples)
 
 
 def check_access(job: Job, attack: Attack, source: Detector | None, attacked: Detector) -> None:
@@ -37,34 +48,14 @@ def check_access(job: Job, attack: Attack, source: Detector | None, attacked: De
     elif job.traits.gradients and not job.suite and getattr(attack, "steps", None) != 0:
         trains = attack.aim(attacked).objective == "training"
         attacked.require("losses" if trains else "candidates", job.spec)
-    if only_answers(attacked) and source is None and attack.ball and not attack.ball.quantize:
+    if is_black_box(attacked) and source is None and attack.ball and not attack.ball.quantize:
         raise ValueError(
-            f"{attacked.name} is only asked, with stored images; drop --threat resized"
+            f"{attacked.name} is a black box, which takes stored images; drop --threat resized"
         )
 
 
-def only_answers(detector: Detector) -> bool:
+def is_black_box(detector: Detector) -> bool:
     return detector.capabilities == {"detect"}
-
-
-def caveats(detector: Detector, dataset: Dataset) -> list[str]:
-    """Those of the data and of the attacker's access, which stand beside every figure."""
-    bound = f"{QUERY_ONLY}. An attacker who has them may leave far less AP than any shown here."
-    return [*dataset.caveats, *[bound] * only_answers(detector)]
-
-
-def could_only_ask(notes: Sequence[str], source: object) -> bool:
-    """Of a stored run: whether its attacker had neither the model's gradients nor a source."""
-    return source is None and any(note.startswith(QUERY_ONLY) for note in notes)
-
-
-def note_queries(summary: Summary) -> None:
-    """Say how often an attacker who could only ask did so."""
-    for entry in summary.attacks if could_only_ask(summary.notes, summary.settings.source) else ():
-        # A suite also asks once for each member's result, to choose among them.
-        entry.queries += len(entry.members or ()) * summary.images
-        if queries := round(entry.queries / summary.images):
-            entry.notes.append(f"the attacker could only ask, {counted(queries, 'time')} an image")
 
 
 def source_classes(
@@ -73,7 +64,7 @@ def source_classes(
     dataset: Dataset,
     label_map: LabelMap | None,
 ) -> ClassMatch:
-    """Where no attack reads them and they do not fit the data, every object gets one label."""
+    """Match the source's classes to the data. If that fails and no attack needs them, use one label."""
     try:
         return match_classes(dataset, source.classes, source.labels, label_map)
     except ValueError:
@@ -89,3 +80,31 @@ def reads_classes(tasks: Sequence[tuple[Job, Attack]]) -> bool:
 def _reads_classes(job: Job, attack: Attack) -> bool:
     may_search = job.traits.gradients or job.eps is not None
     return may_search and not (job.traits.features or isinstance(attack, Noise))
+
+
+def default_attack(attacked: Detector, objective: object = None) -> str:
+    """Choose the strongest attack that the model and the objective allow."""
+    if len(members_of(attacked)) > 1:
+        return "transfer"
+    if "candidates" not in attacked.capabilities:
+        return "pgd" if "losses" in attacked.capabilities else "square"
+    return defaults.ATTACK if objective is None and attacked.objective == "training" else "apgd"
+
+
+def check_job_kind(
+    job: Job, settings: AttackSettings, detector: Detector, source: Detector | None
+) -> None:
+    """Refuse a corruption or a min-eps search under a threat model in which it has no meaning."""
+    if job.kind != "attack" and settings.threat != "stored":
+        raise ValueError(f"{job.name} acts on the stored 8-bit image; drop --threat resized")
+    if job.kind != "min-eps":
+        return
+    if settings.norm != "inf":
+        raise ValueError(f"{job.name} counts 8-bit levels in the L-inf norm; drop --norm")
+    if source:
+        raise ValueError(f"{job.name} must query the scored model; drop --source-model")
+    if detector.is_random:
+        raise ValueError(
+            f"{job.name} needs repeatable detections, and the defense is random; give "
+            "several --eps to another attack"
+        )

@@ -1,10 +1,10 @@
-"""From what the user asks for to jobs, with everything checked before any work."""
+"""Turns the user's options into jobs, and checks everything before any work starts."""
 
-import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from itertools import product
+from typing import Any
 
 import msgspec
 
@@ -12,35 +12,40 @@ from robust_det.attacks.base import Attack
 from robust_det.attacks.corruption import Corruption
 from robust_det.attacks.resolve import resolve_attack
 from robust_det.core import defaults
+from robust_det.core.corruptions import corruption_attacks
+from robust_det.core.options import flag_of, warn_ignored
 from robust_det.core.registry import ATTACKS
-from robust_det.core.specs import format_eps, parse_number
+from robust_det.core.settings import EvaluateOptions
+from robust_det.core.specs import Spec, format_eps, parse_number
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
-from robust_det.evaluation.access import check_access
-from robust_det.runs.gates import Gate
-from robust_det.runs.identity import deployment, identify
-from robust_det.runs.schema import IDLE_DEFAULTS, AttackSettings, Job
+from robust_det.evaluation.access import check_access, check_job_kind, default_attack
+from robust_det.evaluation.provenance import deployment, identify
+from robust_det.objectives.harms import as_targeted
+from robust_det.runs.schema import IDLE_DEFAULTS, Adaptation, Job, Target
 
-logger = logging.getLogger(__name__)
 Task = tuple[Job, Attack]
 _ARTS_BOOKKEEPING = ("estimator", "_estimator", "_summary_writer", "_summary_writer_arg")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`stored` are the jobs in the run folder, whose versions a bare name keeps meaning."""
+    """The jobs of an evaluation: each attack at each budget, with its controls."""
 
     detector: Detector
     source: Detector | None
-    attacks: Sequence[object]
-    budgets: Sequence[float]
-    settings: AttackSettings
-    objective: object = None
-    patch: str | Path | None = None
-    save_images: bool = False
-    stored: Sequence[Job] = field(default_factory=list)
-    threshold: float = defaults.THRESHOLD
-    gates: Sequence[Gate] = ()
+    options: EvaluateOptions
+
+    @cached_property
+    def attacks(self) -> list[object]:
+        """The attacks and the corruptions, as the user gave them."""
+        corruptions = [
+            spec for each in self.options.corruptions for spec in corruption_attacks(each)
+        ]
+        attacks = self.options.attacks
+        if attacks is None:
+            attacks = [] if corruptions else [default_attack(self.attacked, self.options.objective)]
+        return [each for each in (*attacks, *corruptions) if each != "none"]
 
     @property
     def attacked(self) -> Detector:
@@ -51,34 +56,37 @@ class Plan:
     def tasks(self) -> list[Task]:
         tasks: list[Task] = []
         for given in self.attacks:
-            for eps in self.budgets if given != "none" else ():
-                tasks += self._new_tasks(given, eps, tasks)
+            for eps, patch in product(self.options.budgets, self.options.patch or [None]):
+                tasks += self._new_tasks(given, eps, patch, tasks)
         return tasks
 
     def check(self) -> None:
         """Refuse what cannot work, and warn of what has no effect."""
-        if self.objective is not None:
-            self.attacked.with_objective(self.objective)
-        if not self.budgets:
-            raise ValueError("eps is empty; give at least one budget, such as 2/255")
-        if self.settings.threat == "resized" and self.save_images:
+        if self.options.objective is not None:
+            self.attacked.with_objective(self.options.objective)
+        if self.options.threat == "resized" and self.options.save_images:
             raise ValueError(
                 "a PNG cannot hold the resized float image; drop --save-images or --threat resized"
             )
-        if self.settings.threat == "resized" and self.source:
+        if self.options.save_images and any(len(image) > 4 for image in self.detector.examples):
+            raise ValueError("a PNG holds four channels at most; drop --save-images")
+        if self.options.threat == "resized" and self.detector.tiling:
+            raise ValueError("each tile is resized on its own; drop --threat resized or --tile")
+        if self.options.threat == "resized" and self.source:
             raise ValueError("two models resize differently, so transfer needs --threat stored")
         for job, attack in self.tasks:
-            self._check_threat(job)
+            check_job_kind(job, self.options, self.detector, self.source)
             self._check_task(job, attack)
-        if self.patch is not None and not any(attack.uses("file") for _, attack in self.tasks):
+        if self.options.patch and not any(attack.uses("file") for _, attack in self.tasks):
             raise ValueError("--patch needs --attack patch")
         for option in self._of_no_effect():
-            flag = "--" + option.replace("_", "-")
-            logger.warning("%s has no effect on this run's attacks, and is ignored", flag)
+            warn_ignored(flag_of(option), "no attack of this run uses it")
 
-    def _new_tasks(self, given: object, eps: float, known: list[Task]) -> list[Task]:
-        """An object whose name another has taken gets a number; what was typed keeps its name."""
-        spec, attack = self._resolve(given, eps)
+    def _new_tasks(
+        self, given: object, eps: float, patch: str | None, known: list[Task]
+    ) -> list[Task]:
+        """Return an attack's tasks that are not yet known. An object whose name is taken is numbered."""
+        spec, attack = self._resolve(given, eps, patch)
         name, colon, options = spec.partition(":")
         numbers = () if isinstance(given, str) else range(2, len(known) + 2)
         for each in (spec, *(f"{name}-{number}{colon}{options}" for number in numbers)):
@@ -89,51 +97,133 @@ class Plan:
         raise ValueError(f"two different attacks are both called {spec}; rename one")
 
     def _tasks_of(self, spec: str, attack: Attack) -> Iterator[Task]:
-        members = attack.members(self._estimator)
+        members = attack.members(attack.estimator or RobustDetector.around(self.attacked))
         job = self._job(spec, attack, suite=bool(members))
+        if len(dict(members)) < len(members):
+            raise ValueError(f"two members of {spec} have one name; give each its own")
         for name, member in members:
-            yield self._job(name, member, member=True, digest=job.digest, eps=job.eps), member
-        yield job, attack
+            yield from self._runnable(
+                name, member, member=True, parent=spec, digest=job.digest, eps=job.eps
+            )
+        yield from [(job, attack)] if members else self._runnable(spec, attack)
+        if self._is_blocked(attack) and attack.ball and not members:
+            yield from self._tasks_of(*self._resolve("square", attack.ball.eps))
         for control in attack.controls:
-            control_spec = control + spec.removeprefix(job.name)
-            twin = ATTACKS[control](self._estimator, **_options(attack))
-            yield self._job(control_spec, twin), twin
+            taken = set(ATTACKS[control].attack_params) - {"random"}
+            typed, options = (
+                {name: value for name, value in each.items() if name in taken}
+                for each in (job.options, _options(attack))
+            )
+            twin = ATTACKS[control](attack.estimator, **options)
+            own = control + spec.removeprefix(job.name)
+            yield self._job(own if typed == job.options else str(Spec(control, typed)), twin), twin
         name, main = members[0] if members else (spec, attack)
-        if self.attacked.defenses and main.traits.gradients and not attack.traits.minimal:
+        is_adaptive = main.traits.gradients and attack.traits.kind == "attack"
+        if is_adaptive and not self._is_blocked(main) and self._is_defended:
             yield self._job(name, main, unaware=True), main
 
-    def _resolve(self, given: object, eps: float) -> tuple[str, Attack]:
-        run = {
-            **msgspec.structs.asdict(self.settings),
-            "eps": eps,
-            "quantize": self.settings.threat == "stored",
-            "objective": self.objective,
-            "file": self.patch,
-            "threshold": self.threshold,
-        }
-        spec, attack = resolve_attack(given, self._estimator, run)
-        if type(attack) is Corruption:  # one name, however it was asked for
-            return attack.spec, attack
-        is_bare = isinstance(given, str | type) and "version=" not in spec
-        if is_bare and "version" in attack.attack_params:
-            name = Job(spec).name
-            held = [job.digest for job in self.stored if job.name == name and not job.member]
-            if held and held[0] and held[0] != attack.digest:
-                attack.set_params(version=int(held[0].removeprefix("v")))
-        return spec, attack
+    def _runnable(self, spec: str, attack: Attack, **fields: object) -> Iterator[Task]:
+        """Yield the attack's task, as a transfer from the undefended model if its gradient is blocked."""
+        if not self._is_blocked(attack):
+            unaware = attack.is_unaware_of(self.detector)
+            yield self._job(spec, attack, unaware=unaware, **fields), attack
+        elif attack.traits.kind == "min-eps":
+            raise ValueError(
+                f"no gradient reaches the image through {self.attacked.name}; use {spec}:attack=square"
+            )
+        elif self._has_inner_gradient:
+            yield self._job(spec, attack, unaware=True, **fields), attack
+
+    def _is_blocked(self, attack: Attack) -> bool:
+        return attack.traits.gradients and self.attacked.gradient_path().is_blocked
 
     @cached_property
-    def _estimator(self) -> RobustDetector:
-        return RobustDetector.around(self.attacked)
+    def _has_inner_gradient(self) -> bool:
+        return not self.attacked.undefended().gradient_path().is_blocked
+
+    @cached_property
+    def _is_defended(self) -> bool:
+        """Whether an attack may do better by ignoring a defense, which may be in the model's code."""
+        attacked = self.attacked
+        if attacked.defenses or not (attacked.is_random or self._approximated):
+            return bool(attacked.defenses)
+        bare = attacked.undefended()
+        return bare.adapter is not attacked.adapter or bare.overrides is not attacked.overrides
+
+    @cached_property
+    def _approximated(self) -> list[str]:
+        return self.attacked.approximated_steps()
+
+    def adaptation(self) -> Adaptation:
+        """Describe what the attacks do about the model's own code and its defenses."""
+        scale = 1.0
+        for image in self.detector.examples[:1]:
+            scale = (self.detector.adapter.resize(image).numel() / image.numel()) ** 0.5
+        draws = defaults.SCORED_DRAWS if self.detector.is_random else 1
+        if not any(job.traits.gradients for job, _ in self.tasks) and not self._fell_back:
+            return Adaptation(scored_draws=draws, scale=scale)
+        path = self.attacked.gradient_path()
+        is_sampled = self.attacked.is_random and not path.is_blocked
+        return Adaptation(
+            approximated=self._approximated,
+            gradient_draws=self.attacked.draws if is_sampled else 1,
+            scored_draws=draws,
+            blocked=path.is_blocked,
+            faithful=None if path.is_blocked else path.is_faithful,
+            fast_layers_fault=path.fast_layers_fault,
+            scale=scale,
+        )
+
+    @property
+    def _fell_back(self) -> bool:
+        eps, patch = self.options.budgets[0], next(iter(self.options.patch), None)
+        asked = (self._resolve(each, eps, patch)[1] for each in self.attacks)
+        return any(map(self._is_blocked, asked))
+
+    def _resolve(self, given: object, eps: float, patch: str | None = None) -> tuple[str, Attack]:
+        run = {
+            **vars(self.options),
+            "eps": eps,
+            "quantize": self.options.threat == "stored",
+            "file": patch,
+        }
+        spec, attack = resolve_attack(given, self.attacked, run)
+        if type(attack) is Corruption:  # one name, however it was asked for
+            return attack.spec, attack
+        if self.options.patch[1:] and attack.uses("file") and vars(attack)["file"] == patch:
+            name, options = Spec.parse(spec, ATTACKS)
+            return str(Spec(name, {**options, "file": patch})), attack
+        return spec, attack
 
     def _job(self, spec: str, attack: Attack, **fields: object) -> Job:
-        eps = attack.ball.eps if attack.ball and not attack.traits.minimal else None
+        eps = attack.ball.eps if attack.ball and attack.traits.kind == "attack" else None
         job = Job(spec, eps, digest=attack.digest, traits=attack.traits)
         job = msgspec.structs.replace(job, **fields)
-        return msgspec.structs.replace(job, uses=self._options_used(job, attack))
+        return msgspec.structs.replace(
+            job, uses=self._options_used(job, attack), target=self._target(job, attack)
+        )
+
+    def _target(self, job: Job, attack: Attack) -> Target | None:
+        """Return a targeted attack's classes, under the labels of the model that is scored."""
+        is_aimed = job.traits.gradients and not (job.suite or job.traits.features)
+        targeted = as_targeted(attack.aim(self.attacked).objective) if is_aimed else None
+        if targeted is None:
+            return None
+        ours, theirs = self.detector.classes, self.attacked.classes
+
+        def scored(label: Any) -> Any:
+            if label is None or self.source is None or not (ours and theirs):
+                return label
+            if theirs[label] not in ours:
+                raise ValueError(
+                    f"the scored model has no class {theirs[label]!r}; target one of its own"
+                )
+            return ours.index(theirs[label])
+
+        return Target(scored(targeted.label), scored(targeted.source))
 
     def _options_used(self, job: Job, attack: Attack) -> tuple[str, ...]:
-        """Those of the run that have an effect on this job."""
+        """Return the run's options that have an effect on this job."""
         inherited = () if job.member else ("steps", "objective", "every_step")
         used = [name for name in inherited if attack.uses(name) and name not in job.options]
         if attack.ball:
@@ -145,12 +235,13 @@ class Plan:
             aimed = attack.aim(self.attacked)
             if aimed.objective == "training":
                 used.append("attack_losses")
-            elif aimed is self.attacked and self.objective is None:  # the detector's own
+            elif aimed is self.attacked and self.options.objective is None:  # the detector's own
                 used.append("objective")
         return tuple(used)
 
     def _check_task(self, job: Job, attack: Attack) -> None:
         check_access(job, attack, self.source, self.attacked)
+        attack.check_channels(self.detector.examples)
         if self.source and job.traits.moves_boxes:
             raise ValueError(
                 f"{job.name} moves the source model's boxes, so it cannot be transferred; "
@@ -158,20 +249,20 @@ class Plan:
             )
         if attack.estimator is not None and not _alike(attack.estimator.detector, self.attacked):
             raise ValueError(
-                f"{job.spec} is built on another estimator than the one that this run attacks, with "
-                "other weights, defenses or settings. Build it on that one; for transfer, pass source=."
+                f"{job.spec} is built on another estimator, whose weights, defenses or settings "
+                "differ from this run's. Build it on this run's; for transfer, pass source=."
             )
         if (ball := attack.ball) is None:
             return
-        if ball.norm != self.settings.norm:
+        if ball.norm != self.options.norm:
             raise ValueError(
-                f"{job.spec} has the norm {ball.norm}, and the run {self.settings.norm}; "
+                f"{job.spec} has the norm {ball.norm}, and the run {self.options.norm}; "
                 f"pass norm={ball.norm!r} to evaluate"
             )
-        if ball.quantize != (self.settings.threat == "stored"):
+        if ball.quantize != (self.options.threat == "stored"):
             raise ValueError(
                 f"{job.spec} has quantize={ball.quantize}, which is at odds with the threat model "
-                f"{self.settings.threat!r}; stored images are on the 8-bit grid, and resized ones not"
+                f"{self.options.threat!r}; stored images are on the 8-bit grid, resized ones are not"
             )
         if ball.norm == "2" and abs(ball.eps - parse_number(defaults.EPS)) < 1e-9:
             raise ValueError(
@@ -179,41 +270,26 @@ class Plan:
                 "level, which tests nothing. Give an --eps for the whole image's change, such as 1."
             )
 
-    def _check_threat(self, job: Job) -> None:
-        """Corruptions and min-eps each mean something under one threat model alone."""
-        if (job.traits.corruption or job.traits.minimal) and self.settings.threat != "stored":
-            raise ValueError(f"{job.name} acts on the stored 8-bit image; drop --threat resized")
-        obstacles = {
-            "counts 8-bit levels in the L-inf norm; drop --norm": self.settings.norm != "inf",
-            "must ask the scored model whether it broke; drop --source-model": self.source,
-            "needs one answer for each image, and the defense is random; give several --eps to "
-            "another attack": self.detector.is_random,
-        }
-        for problem, is_there in obstacles.items():
-            if job.traits.minimal and is_there:
-                raise ValueError(f"{job.name} {problem}")
-
     def _of_no_effect(self) -> list[str]:
         jobs = [job for job, _ in self.tasks]
         used = {name for job in jobs for name in job.uses}
-        given = vars(self.attacked) | msgspec.structs.asdict(self.settings)
-        given["objective"] = self.objective
+        given = vars(self.attacked) | vars(self.options)
         idle = [name for name, usual in IDLE_DEFAULTS.items() if given[name] != usual]
         idle = [name for name in idle if name not in used]
-        is_usual_eps = list(self.budgets) == [parse_number(defaults.EPS)]
-        if not is_usual_eps and not any(job.eps in self.budgets for job in jobs):
+        is_usual_eps = list(self.options.budgets) == [parse_number(defaults.EPS)]
+        if not is_usual_eps and not any(job.eps in self.options.budgets for job in jobs):
             idle.append("eps")
         if self.source and not jobs:
             idle.append("source_model")
         return idle
 
     def tasks_in(self, jobs: Sequence[Job]) -> list[Task]:
-        """Those of a run folder's jobs that this plan asks for, each with its attack."""
+        """Return the run folder's jobs that this plan asks for, each with its attack."""
         return [(job, each) for job in jobs for new, each in self.tasks if job.work == new.work]
 
 
 def attack_identity(attack: Attack) -> dict[str, object]:
-    """Its class and its values. The job holds the budget, and the digest of a file."""
+    """Return an attack's class and values, less the budget and file digest, which the job holds."""
     is_ours = type(attack).__module__.startswith("robust_det.")
     values = _options(attack) if is_ours else vars(attack)
     apart = {*_ARTS_BOOKKEEPING, "objective"}
@@ -225,13 +301,7 @@ def attack_identity(attack: Attack) -> dict[str, object]:
 
 
 def _options(attack: Attack) -> dict[str, object]:
-    """Without those at their defaults, so that a later release may add some."""
-
-    def is_default(name: str) -> bool:
-        value, default = getattr(attack, name), getattr(type(attack), name, None)
-        return value is default or (isinstance(value, int | float | str) and value == default)
-
-    return {name: getattr(attack, name) for name in attack.attack_params if not is_default(name)}
+    return {name: getattr(attack, name) for name in attack.attack_params}
 
 
 def _differ(one: Attack, other: Attack) -> bool:

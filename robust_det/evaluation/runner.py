@@ -1,34 +1,25 @@
-"""Runs a plan in phases: the clean pass, then each round of the attacks. Each result is stored at once."""
+"""Runs a plan in phases (the clean pass, then each attack round), storing each result at once."""
 
-import heapq
-from collections import defaultdict, deque
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image
 from torch import Tensor
-from torch.nn import functional as F
-from tqdm.auto import tqdm
 
-from robust_det.core.files import replacing
-from robust_det.core.specs import LEVELS
-from robust_det.detectors.batching import grouped
-from robust_det.detectors.devices import check_alive
-from robust_det.detectors.transform import resize
+from robust_det.core.messages import Meter
+from robust_det.detectors.devices import check_alive, grouped
+from robust_det.evaluation.forecast import Forecast
+from robust_det.evaluation.pictures import AttackedPictures, save_png
 from robust_det.evaluation.plan import Task
-from robust_det.evaluation.summary import WORST_SHOWN
-from robust_det.evaluation.worker import Round, Scene, Worker
+from robust_det.evaluation.worker import Prepared, Round, Worker
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.runs.folder import RunFolder
-from robust_det.runs.records import Place, Records, as_matches, attackers_view
+from robust_det.runs.records import Location, Records
 from robust_det.runs.schema import CLEAN, Job, Record
 
-_PREVIEW_SIDE = 480
 _CLEAN_PASS = Round(Job(CLEAN, key=CLEAN))
 Result = tuple[Record, Tensor | None]
 
@@ -40,7 +31,7 @@ class Phase:
     rounds: list[Round] = field(default_factory=list)
     missing: dict[str, set[int]] = field(default_factory=dict)  # the images that each round lacks
     blocked: dict[tuple[str, int], str] = field(default_factory=dict)  # by an earlier round's error
-    clean_scores: dict[int, float] = field(default_factory=dict)
+    clean: dict[int, Location] = field(default_factory=dict)
 
 
 @dataclass
@@ -52,103 +43,112 @@ class Runner:
     pngs: list[str]
     loaders: int
     progress: bool
-    _worst: dict[str, list[tuple[float, int]]] = field(default_factory=lambda: defaultdict(list))
 
     def run(self, group: ProcessGroup) -> None:
         count = max((job.traits.rounds for job, _ in self.tasks), default=0)
         titles = [f"round {n + 1} of {count}" if count > 1 else "attacking" for n in range(count)]
-        phases = {"clean": self._clean_phase}
+        phases = {"clean images": self._clean_phase}
         phases |= {title: partial(self._attack_phase, n) for n, title in enumerate(titles)}
-        with self.records.appending() as append:
+        self._pictures = AttackedPictures(self.folder, self.worker.plan.options.threshold)
+        self._forecast = group.broadcast(partial(self._work_ahead, group.size))
+        meter = Meter(self.progress and group.is_main, self._forecast.seconds_left)
+        with self.records.appending() as append, meter:
             for title, plan_phase in phases.items():
-                self._run_phase(title, group.broadcast(plan_phase), group, append)
+                phase = group.broadcast(plan_phase)
+                batches = self._batches(sorted(set().union(*phase.missing.values())))
+                batches = batches[group.rank :: group.size]
+                meter.start(title, sum(map(len, batches)), "images")
+                self._forecast.start_phase()
+                for inputs in self._loaded(batches):
+                    for round_ in phase.rounds:
+                        self._run_batch(round_, phase, inputs, append)
+                    meter.advance(len(inputs), self._forecast.ap_so_far)
+
+    def _work_ahead(self, workers: int) -> Forecast:
+        passes = {CLEAN: float(self.worker.draws)}
+        lacking = {CLEAN: self._lacking(self.records.refresh().places(CLEAN))}
+        draws = self.worker.attacked.draws if self.worker.draws > 1 else 1
+        for job, attack in self.tasks:
+            for index, (_, locations) in enumerate(() if job.suite else self.records.rounds(job)):
+                passes[job.round_key(index)] = attack.passes(index) * draws + self.worker.draws
+                lacking[job.round_key(index)] = self._lacking(locations)
+        return Forecast(passes, {key: len(each) / workers for key, each in lacking.items()})
 
     def _clean_phase(self) -> Phase:
         return Phase([_CLEAN_PASS], {CLEAN: self._lacking(self.records.refresh().places(CLEAN))})
 
     def _attack_phase(self, index: int) -> Phase:
-        clean = self.records.refresh().places(CLEAN)
-        phase = Phase(clean_scores={image: place.score for image, place in clean.items()})
+        phase = Phase(clean=dict(self.records.refresh().places(CLEAN)))
         for job, attack in self.tasks:
             if job.suite or index >= job.traits.rounds:
                 continue
-            *earlier, (basis, places) = list(self.records.rounds(job))[: index + 1]
-            missing = self._lacking(places)
-            if self.worker.plan.save_images and index == job.traits.rounds - 1:
+            *earlier, (basis, locations) = list(self.records.rounds(job))[: index + 1]
+            missing = self._lacking(locations)
+            if self.worker.plan.options.save_images and index == job.traits.rounds - 1:
                 paths = (self.folder.image_path(job.key, png) for png in self.pngs)
                 missing |= {image for image, path in enumerate(paths) if not path.exists()}
             if not missing:
                 continue
-            lesson = attack.review([self._matches(each) for _, each in earlier]) if index else None
-            phase.rounds.append(turn := Round(job, index, basis, lesson))
-            phase.missing[turn.key] = missing
-            for image, place in earlier[-1][1].items() if earlier else ():
-                if place.failed:
-                    phase.blocked[turn.key, image] = str(self.records.read(place).error)
+            seen = [self.worker.seen_matches(self.records, each) for _, each in earlier]
+            review = attack.review(seen) if index else None
+            phase.rounds.append(round_ := Round(job, index, basis, review))
+            phase.missing[round_.key] = missing
+            for image, location in earlier[-1][1].items() if earlier else ():
+                if location.failed:
+                    phase.blocked[round_.key, image] = str(self.records.read(location).error)
         return phase
 
-    def _lacking(self, places: dict[int, Place]) -> set[int]:
-        return {n for n in range(len(self.pngs)) if n not in places or places[n].failed}
+    def _lacking(self, locations: dict[int, Location]) -> set[int]:
+        return {n for n in range(len(self.pngs)) if n not in locations or locations[n].failed}
 
-    def _matches(self, places: dict[int, Place]) -> list:
-        """What the attacker saw of a round, in an order that owes nothing to the data's."""
-        dataset, classes = self.worker.dataset, self.worker.classes
-        seen = []
-        for image in sorted(places, key=lambda image: places[image].digest):
-            if not places[image].failed:
-                record = self.records.read(places[image])
-                truth = (
-                    record.truth.instances() if record.truth else dataset.objects(image, classes)
-                )
-                seen.append(attackers_view(record, as_matches(record, truth.labels)).matches)
-        return seen
-
-    def _run_phase(
-        self, title: str, phase: Phase, group: ProcessGroup, append: Callable[[Record], None]
+    def _run_batch(
+        self,
+        round_: Round,
+        phase: Phase,
+        inputs: dict[int, Prepared | Exception],
+        append: Callable[[Record], None],
     ) -> None:
-        batches = self._batches(sorted(set().union(*phase.missing.values())))
-        batches = batches[group.rank :: group.size]
-        total = sum(map(len, batches))
-        shown = self.progress and group.is_main and total
-        with tqdm(desc=title, total=total, unit="image", disable=not shown) as bar:
-            for scenes in self._loaded(batches):
-                for turn in phase.rounds:
-                    for record, image in self._results(turn, phase, scenes):
-                        record.basis = turn.basis
-                        if image is not None and turn.key == turn.job.key != CLEAN:
-                            drop = phase.clean_scores[record.image] - record.score
-                            self._save_pictures(turn.key, scenes[record.image], image, drop)
-                        append(record)  # last, so that a record vouches for its pictures
-                bar.update(len(scenes))
+        started, results = time.perf_counter(), 0
+        for record, image in self._results(round_, phase, inputs):
+            prepared = inputs[record.image]
+            record.basis = round_.basis
+            results += 1
+            if round_.key == round_.job.key != CLEAN:
+                self._save_pictures(record, phase.clean[record.image], prepared, image)
+            append(record)  # last, so that a record implies that its pictures exist
+            if self.progress and isinstance(prepared, Prepared):
+                self._forecast.add_result(round_, record, prepared.scored.truth.labels)
+        if results:
+            self._forecast.add_time(round_, results, time.perf_counter() - started)
 
     def _results(
-        self, turn: Round, phase: Phase, scenes: dict[int, Scene | Exception]
+        self, round_: Round, phase: Phase, inputs: dict[int, Prepared | Exception]
     ) -> Iterator[Result]:
         ready = []
-        for index in filter(phase.missing[turn.key].__contains__, scenes):
-            scene = phase.blocked.get((turn.key, index), scenes[index])
-            if isinstance(scene, Scene):
-                ready.append(scene)
+        for index in filter(phase.missing[round_.key].__contains__, inputs):
+            prepared = phase.blocked.get((round_.key, index), inputs[index])
+            if isinstance(prepared, Prepared):
+                ready.append(prepared)
             else:
-                yield Record.failure(turn.key, index, scene), None
+                yield Record.failure(round_.key, index, prepared), None
         if ready:
-            yield from self._isolated(turn, ready)
+            yield from self._isolated(round_, ready)
 
-    def _isolated(self, turn: Round, scenes: list[Scene]) -> list[Result]:
-        """A failure costs only the image that caused it."""
+    def _isolated(self, round_: Round, inputs: list[Prepared]) -> list[Result]:
+        """Run a batch, and retry each image alone on failure, so that only the faulty one is lost."""
         try:
-            if turn.key == CLEAN:
-                return list(self.worker.clean(scenes))
-            attack = next(attack for job, attack in self.tasks if job.key == turn.job.key)
-            return list(self.worker.attack(turn, attack, scenes))
+            if round_.key == CLEAN:
+                return list(self.worker.clean(inputs))
+            attack = next(attack for job, attack in self.tasks if job.key == round_.job.key)
+            return list(self.worker.attack(round_, attack, inputs))
         except Exception as error:
             check_alive(self.worker.scoring.device)
-            if len(scenes) == 1:
-                return [(Record.failure(turn.key, scenes[0].index, error), None)]
-        return [result for scene in scenes for result in self._isolated(turn, [scene])]
+            if len(inputs) == 1:
+                return [(Record.failure(round_.key, inputs[0].index, error), None)]
+        return [result for prepared in inputs for result in self._isolated(round_, [prepared])]
 
     def _batches(self, images: list[int]) -> list[list[int]]:
-        """Full ones, since the whole set is grouped by padded size first."""
+        """Split the images into batches, grouping by padded size first so that batches are full."""
         detector, samples = self.worker.plan.attacked, self.worker.dataset.samples
         size = detector.batching.limit
         groups = grouped(detector.batch_key(samples[n].height, samples[n].width) for n in images)
@@ -158,8 +158,8 @@ class Runner:
             for start in range(0, len(group), size)
         ]
 
-    def _loaded(self, batches: list[list[int]]) -> Iterator[dict[int, Scene | Exception]]:
-        """Threads decode the next batch while this one is worked on."""
+    def _loaded(self, batches: list[list[int]]) -> Iterator[dict[int, Prepared | Exception]]:
+        """Yield each batch's prepared images, while threads decode the next batch."""
         read = self.worker.dataset.image
         with ThreadPoolExecutor(max(self.loaders, 1)) as pool:
 
@@ -172,9 +172,9 @@ class Runner:
             ahead = deque(map(start, batches[:1]))
             for following in [*batches[1:], []] if batches else ():
                 ahead.append(start(following))
-                yield {index: self._scene(index, get) for index, get in ahead.popleft().items()}
+                yield {index: self._prepare(index, get) for index, get in ahead.popleft().items()}
 
-    def _scene(self, index: int, get_image: Callable[[], Tensor]) -> Scene | Exception:
+    def _prepare(self, index: int, get_image: Callable[[], Tensor]) -> Prepared | Exception:
         try:
             return self.worker.prepare(index, get_image())
         except Exception as error:
@@ -182,28 +182,11 @@ class Runner:
             return error
 
     def _save_pictures(
-        self, key: str, scene: Scene | Exception, image: Tensor, drop: float
+        self, record: Record, clean: Location, prepared: Prepared | Exception, image: Tensor | None
     ) -> None:
-        assert isinstance(scene, Scene)
-        if self.worker.plan.save_images:
-            _save_png(image, self.folder.image_path(key, self.pngs[scene.index]))
-        # Whatever is among the worst of the whole run was among this worker's worst when it met it.
-        self._worst[key] = heapq.nlargest(WORST_SHOWN, [*self._worst[key], (drop, -scene.index)])
-        if (drop, -scene.index) in self._worst[key]:
-            _save_png(_preview(scene.image, image), self.folder.preview_path(key, scene.index))
-
-
-def _preview(clean: Tensor, attacked: Tensor) -> Tensor:
-    """Both side by side, small. The change is sampled, because averaging would cancel it."""
-    clean, attacked = clean.cpu(), attacked.cpu()
-    scale = min(_PREVIEW_SIDE / max(clean.shape[1:]), 1)
-    height, width = (max(round(side * scale), 1) for side in clean.shape[1:])
-    small = (resize(clean, height, width, antialias=True) * LEVELS).round() / LEVELS
-    change = F.interpolate((attacked - clean)[None], (height, width))[0]
-    return torch.cat([small, small + change], dim=2).clamp(0, 1)
-
-
-def _save_png(image: Tensor, path: Path) -> None:
-    pixels: np.ndarray = (image * LEVELS).round().byte().permute(1, 2, 0).cpu().numpy()
-    with replacing(path) as scratch:
-        Image.fromarray(pixels).save(scratch, "PNG")
+        png = self.folder.image_path(record.attack, self.pngs[record.image])
+        png.unlink(missing_ok=True)  # one from an earlier launch is of another result
+        if image is not None and isinstance(prepared, Prepared):
+            if self.worker.plan.options.save_images:
+                save_png(image, png)
+            self._pictures.add(self.records.read(clean), record, prepared, image)

@@ -3,43 +3,50 @@
 import math
 import time
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import cached_property
+from itertools import cycle, islice
 
 import numpy as np
 import torch
 from msgspec.structs import replace as amended
 from torch import Tensor
 
+from robust_det.analysis.tally import MOST_TRACED
 from robust_det.attacks.base import Attack, Batch
-from robust_det.attacks.outcome import Outcome
-from robust_det.attacks.threat import Ball
+from robust_det.attacks.batch import Outcome
+from robust_det.attacks.threat import Budget
+from robust_det.core import defaults
 from robust_det.core.instances import CONFIDENT, Instances, from_xywh, to_xywh
 from robust_det.core.specs import LEVELS, describe
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch
+from robust_det.detectors.black_box import QueryOnly
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.family import Family
+from robust_det.detectors.inspection import misleads, missed_objects
 from robust_det.detectors.transform import scale_boxes
 from robust_det.evaluation.plan import Plan
-from robust_det.evaluation.slope import checked_objective, is_masked
-from robust_det.evaluation.tally import MOST_TRACED
-from robust_det.metrics.matching import match
+from robust_det.metrics.matching import Matches, match
 from robust_det.objectives.image_score import image_score
-from robust_det.runs.schema import CLEAN, Answer, AttackersView, Job, Objects, Record
+from robust_det.runs.records import Location, Records, as_matches, attackers_view
+from robust_det.runs.schema import CLEAN, AttackersView, Job, Record, Scored
+from robust_det.runs.truth import Objects
 
-_ASKED_TWICE = 2  # images that show whether the model repeats itself
+_ASKED_TWICE = 2  # images that show whether the model is deterministic
 _SLOPE_CHECKED = 3  # images that show whether the gradient is masked
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """An image's objects under one model's labels."""
+    """An image on one model's device, and its ground truth under that model's labels."""
 
+    image: Tensor
     truth: Instances[np.ndarray]  # in the stored image's pixels, as records are
     target: Instances[Tensor]  # in those of the image that is attacked
 
 
 @dataclass(frozen=True)
-class Scene:
+class Prepared:
     """An image as the threat model sees it."""
 
     index: int
@@ -57,7 +64,7 @@ class Round:
     job: Job
     index: int = 0
     basis: str = ""
-    lesson: object = None
+    review: object = None
 
     @property
     def key(self) -> str:
@@ -71,8 +78,9 @@ class Worker:
         self.plan = plan
         self.dataset = dataset
         self.classes, self.source_classes = classes, source_classes
-        self.scoring = replace(plan.detector, resizes=plan.settings.threat == "stored")
+        self.scoring = replace(plan.detector, resizes=plan.options.threat == "stored")
         self.attacked = plan.source or self.scoring
+        self.draws = defaults.SCORED_DRAWS if self.scoring.is_random else 1
         with_objects = (
             index
             for index in range(len(dataset))
@@ -80,82 +88,119 @@ class Worker:
         )
         self.probed = list(islice(with_objects, _SLOPE_CHECKED))
 
-    def prepare(self, index: int, stored: Tensor) -> Scene:
+    def retry_failed_calls(self) -> None:
+        """Repeat a service's failed calls, or an attack of many queries might never finish."""
+        if isinstance(self.scoring.adapter, QueryOnly):
+            self.scoring = replace(self.scoring, adapter=self.scoring.adapter.retrying())
+            self.attacked = self.plan.source or self.scoring
+
+    def prepare(self, index: int, stored: Tensor) -> Prepared:
         image, size = stored.to(self.scoring.device, self.scoring.dtype), tuple(stored.shape[1:])
         if not self.scoring.resizes:
             image = self.scoring.adapter.resize(image).clamp(0, 1)
 
         def labelled(detector: Detector, classes: ClassMatch) -> Labelled:
+            own = image.to(detector.device, detector.dtype)
             if self.dataset.labelled:
                 truth = self.dataset.objects(index, classes)
-            else:  # the model's own confident detections stand in
-                found = _as_stored(detector.detect([image], "score")[0], image, size)
+            else:
+                # Against its own detections, a defense that harms the model would seem to help.
+                undefended = replace(detector, defenses=())
+                found = _as_stored(undefended.detect([own], "score")[0], image, size)
                 has_area = (to_xywh(found.boxes)[:, 2:] > 0.01).all(1)
                 found = found[(found.scores >= CONFIDENT) & has_area]
                 truth = Instances(found.boxes, found.labels)
             (target,) = detector.targets([truth])
-            return Labelled(truth, _rescaled(target, size, image.shape[1:]))
+            return Labelled(own, truth, _rescaled(target, size, image.shape[1:]))
 
         scored = labelled(self.scoring, self.classes)
         attacked = labelled(self.attacked, self.source_classes) if self.plan.source else scored
-        return Scene(index, image, size, scored, attacked)
+        return Prepared(index, image, size, scored, attacked)
 
-    def clean(self, scenes: list[Scene]) -> list[tuple[Record, Tensor]]:
-        answers = self.scoring.detect([scene.image for scene in scenes], "score")
+    def clean(self, inputs: list[Prepared]) -> list[tuple[Record, Tensor]]:
+        draws = self.scoring.detect_draws(
+            [prepared.image for prepared in inputs], "score", self.draws
+        )
         results = []
-        for scene, found in zip(scenes, answers, strict=True):
-            record = self._record(CLEAN, scene, found)
-            if scene.index < _ASKED_TWICE:
-                (again,) = self.scoring.detect([scene.image], "again")
+        for prepared, (found, *others) in zip(inputs, zip(*draws, strict=True), strict=True):
+            record = self._record(CLEAN, prepared, found)
+            record.draws = [self._record(CLEAN, prepared, each) for each in others]
+            if prepared.index < _ASKED_TWICE:
+                (again,) = self.scoring.detect([prepared.image], "again")
                 same = len(again) == len(found)
                 record.repeatable = same and torch.allclose(again.scores, found.scores, atol=1e-3)
-            results.append((record, scene.image))
+            results.append((record, prepared.image))
         return results
 
     def attack(
-        self, turn: Round, attack: Attack, scenes: list[Scene]
+        self, round_: Round, attack: Attack, inputs: list[Prepared]
     ) -> list[tuple[Record, Tensor]]:
-        detector = replace(self.attacked, defenses=()) if turn.job.unaware else self.attacked
-        clean = [scene.image for scene in scenes]
-        targets = [scene.attacked.target for scene in scenes]
-        batch = Batch.of(clean, targets, attack.ball and self.plan.settings.mask)
-        batch = replace(batch, lessons=[turn.lesson] * len(scenes), round=turn.index)
+        detector = self._undefended if round_.job.unaware else self.attacked
+        clean = [prepared.attacked.image for prepared in inputs]
+        targets = [prepared.attacked.target for prepared in inputs]
+        batch = Batch.of(clean, targets, attack.ball and self.plan.options.mask)
+        batch = replace(batch, lessons=[round_.review] * len(inputs), round=round_.index)
         started = time.perf_counter()
         outcomes = attack.run_round(detector, batch)
-        seconds = round((time.perf_counter() - started) / len(scenes), 4)
+        seconds = round((time.perf_counter() - started) / len(inputs), 4)
 
-        pairs = zip(outcomes, clean, strict=True)
-        images = [self._allowed(outcome.image, image, attack.ball) for outcome, image in pairs]
-        answers = self.scoring.detect(images, "score")
+        images = []
+        for outcome, prepared in zip(outcomes, inputs, strict=True):
+            outcome.image = outcome.image.to(prepared.image)  # a source may be on another device
+            if outcome.target is not None:
+                outcome.target = outcome.target.to(prepared.image.device, prepared.image.dtype)
+            images.append(self._allowed(outcome.image, prepared.image, attack.ball))
+        detections = self.scoring.detect_draws(images, "score", self.draws)
         sees_the_score = detector is self.scoring and not detector.is_random
-        chooses = turn.job.member or turn.index < turn.job.traits.rounds - 1
-        views = detector.detect(images, "choose") if chooses and not sees_the_score else None
+        chooses = round_.job.member or round_.index < round_.job.traits.rounds - 1
+        views = []
+        if chooses and not sees_the_score:
+            seen = [image.to(detector.device, detector.dtype) for image in images]
+            views = detector.detect_draws(seen, "choose", self.draws if detector.is_random else 1)
 
         records = []
-        for n, (scene, outcome, image) in enumerate(zip(scenes, outcomes, images, strict=True)):
-            moved = outcome.target if turn.job.traits.moves_boxes else None
-            record = self._record(turn.key, scene, answers[n], moved)
-            record = amended(record, **_effort(outcome, image, scene.image, attack.ball))
-            record.seconds = seconds
-            if views:
-                record.view = self._view(views[n], scene)
-            is_traced = not turn.job.member or len(self.dataset) <= MOST_TRACED
-            if is_traced and detector is self.scoring and turn.key == turn.job.key:
-                record.steps = self._steps(outcome.trace, scene)
-            is_probed = scene.index in self.probed and not turn.job.traits.features
-            if outcome.gradients and is_probed and not turn.job.unaware:
-                record.masked = self._is_masked(attack.aim(detector), scene)
+        for n, (prepared, outcome, image) in enumerate(zip(inputs, outcomes, images, strict=True)):
+            moved = outcome.target if round_.job.traits.moves_boxes else None
+            draws = [self._record(round_.key, prepared, each[n], moved) for each in detections]
+            for draw, view in zip(draws, cycle(views), strict=False):
+                draw.view = self._view(view[n], prepared)
+            effort = _effort(outcome, image, prepared.image, attack.ball)
+            record = amended(draws[0], draws=draws[1:], seconds=seconds, **effort)
+            if prepared.attacked is prepared.scored:  # a source model may have other objects
+                record.patch_sides = outcome.patch_sides
+            is_traced = not round_.job.member or len(self.dataset) <= MOST_TRACED
+            if is_traced and detector is self.scoring and round_.key == round_.job.key:
+                record.steps = self._steps(outcome.trace, prepared)
+            is_probed = prepared.index in self.probed and not round_.job.traits.features
+            if outcome.gradients and is_probed and not round_.job.unaware:
+                record.masked = self._is_masked(attack.aim(detector), prepared)
             records.append(record)
         return list(zip(records, images, strict=True))
 
-    def _is_masked(self, detector: Detector, scene: Scene) -> bool | None:
+    def seen_matches(self, records: Records, locations: dict[int, Location]) -> list[Matches]:
+        """Return the matches that the attacker saw in a round, independent of the data's order."""
+        seen = []
+        for image in sorted(locations, key=lambda image: locations[image].digest):
+            if not locations[image].failed:
+                record = records.read(locations[image])
+                own = record.truth
+                truth = own.instances() if own else self.dataset.objects(image, self.classes)
+                seen += attackers_view(record, as_matches(record, truth.labels)).draws
+        return seen
+
+    @cached_property
+    def _undefended(self) -> Detector:
+        return self.attacked.undefended()
+
+    def _is_masked(self, detector: Detector, prepared: Prepared) -> bool | None:
         detector = checked_objective(detector)
         name = describe(detector.objective), getattr(detector.objective, "__code__", None)
-        if name not in scene.masked:
-            scene.masked[name] = is_masked(detector, scene.image, scene.attacked.target)
-        return scene.masked[name]
+        if name not in prepared.masked:
+            attacked = prepared.attacked
+            prepared.masked[name] = _is_masked(detector, attacked.image, attacked.target)
+        return prepared.masked[name]
 
-    def _allowed(self, attacked: Tensor, image: Tensor, ball: Ball | None) -> Tensor:
+    def _allowed(self, attacked: Tensor, image: Tensor, ball: Budget | None) -> Tensor:
         attacked = (ball.enforce(attacked, image) if ball else attacked).detach().clamp(0, 1)
         if not self.scoring.resizes:
             return attacked
@@ -163,44 +208,51 @@ class Worker:
         return ((attacked * LEVELS).round().byte().cpu() / LEVELS).to(image).contiguous()
 
     def _record(
-        self, key: str, scene: Scene, detections: Instances, moved: Instances | None = None
+        self, key: str, prepared: Prepared, detections: Instances, moved: Instances | None = None
     ) -> Record:
-        found, truth = _as_stored(detections, scene.image, scene.stored_size), scene.scored.truth
+        found = _as_stored(detections, prepared.image, prepared.stored_size)
+        truth = prepared.scored.truth
         if not (np.isfinite(found.boxes).all() and np.isfinite(found.scores).all()):
             raise ValueError("the model's detections hold NaN or infinity")
         objects = None if self.dataset.labelled else Objects.of(truth)
         if moved is not None:
-            objects = Objects.of(_rescaled(moved, scene.image.shape[1:], scene.stored_size).numpy())
+            rescaled = _rescaled(moved, prepared.image.shape[1:], prepared.stored_size)
+            objects = Objects.of(rescaled.numpy())
             truth = objects.instances()
+        target = prepared.scored.target if moved is None else moved
         return Record(
-            *self._answer(found, truth),
+            *self._matched(found, truth),
             attack=key,
-            image=scene.index,
+            image=prepared.index,
             boxes=to_xywh(found.boxes).round(3).tolist(),
-            score=float(image_score(detections, scene.scored.target if moved is None else moved)),
+            score=float(image_score(detections, target)),
             truth=objects,
             moved=moved is not None,
         )
 
-    def _view(self, detections: Instances, scene: Scene) -> AttackersView:
-        found, known = _as_stored(detections, scene.image, scene.stored_size), scene.attacked
+    def _view(self, detections: Instances, prepared: Prepared) -> AttackersView:
+        found = _as_stored(detections, prepared.image, prepared.stored_size)
+        known = prepared.attacked
         score = float(image_score(detections, known.target))
-        return AttackersView(*self._answer(found, known.truth), known.truth.labels.tolist(), score)
+        return AttackersView(*self._matched(found, known.truth), known.truth.labels.tolist(), score)
 
-    def _steps(self, trace: list[Instances], scene: Scene) -> list[Answer | None]:
-        """Before each step; None repeats the entry before. After the last are the record's own."""
-        steps: list[Answer | None] = []
+    def _steps(self, trace: list[Instances], prepared: Prepared) -> list[Scored | None]:
+        """Score the detections before each step; None repeats the entry before it.
+
+        The detections after the last step are the record's own.
+        """
+        steps: list[Scored | None] = []
         for detections, before in zip(trace[:-1], [None, *trace], strict=False):
             if detections is before:
                 steps.append(None)
                 continue
-            found = _as_stored(detections, scene.image, scene.stored_size)
+            found = _as_stored(detections, prepared.image, prepared.stored_size)
             found = found[np.isfinite(found.scores)]
-            steps.append(Answer(*self._answer(found, scene.scored.truth)))
+            steps.append(Scored(*self._matched(found, prepared.scored.truth)))
         return steps
 
-    def _answer(self, found: Instances, truth: Instances) -> tuple[list, list, list]:
-        bits = match(found, truth, self.plan.settings.max_detections)
+    def _matched(self, found: Instances, truth: Instances) -> tuple[list, list, list]:
+        bits = match(found, truth, self.plan.options.max_detections)
         return found.labels.tolist(), found.scores.tolist(), bits.tolist()
 
 
@@ -211,24 +263,49 @@ def _rescaled(objects: Instances, old: tuple[int, ...], new: tuple[int, ...]) ->
 def _as_stored(
     detections: Instances, image: Tensor, size: tuple[int, ...]
 ) -> Instances[np.ndarray]:
-    """Rounded as the records are, so that every figure comes from the numbers that are stored."""
+    """Rescale and round detections as records store them, so that figures match the stored numbers."""
     exact = detections.to(torch.device("cpu"), torch.float64)
     found = _rescaled(exact, image.shape[1:], size).numpy()
     boxes = from_xywh(to_xywh(found.boxes).round(3))
     return Instances.from_arrays(boxes, found.labels, found.scores.round(9))
 
 
-def _effort(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Ball | None) -> dict:
+def _effort(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Budget | None) -> dict:
     change = attacked.double() - image.double()
-    strayed = outcome.image.amin() < -1e-4 or outcome.image.amax() > 1 + 1e-4
+    over_budget = outcome.image.amin() < -1e-4 or outcome.image.amax() > 1 + 1e-4
     if ball is not None:
         limit = max(ball.eps, ball.radius) * (1 + 1e-3) + 1e-6
-        strayed = strayed or ball.size(outcome.image - image) > limit
+        over_budget = over_budget or ball.size(outcome.image - image) > limit
     copied = "gradients", "nan_gradients", "zero_gradients", "queries", "parameters"
     return {
         "linf": float(change.abs().amax()),
         "l2": float(change.norm()),
-        "strayed": bool(strayed),
+        "over_budget": bool(over_budget),
         "values": [value if math.isfinite(value) else None for value in outcome.values],
         **{name: getattr(outcome, name) for name in copied},
     }
+
+
+def checked_objective(detector: Detector) -> Detector:
+    """Swap a built-in objective for an exact one, since ours hold their choice of candidates constant."""
+    if detector.overrides:  # a subclass's own gradient is most likely of the training loss
+        return replace(detector, objective="training")
+    is_ours = getattr(detector.objective, "__module__", "").startswith("robust_det.")
+    return replace(detector, objective=missed_objects) if is_ours else detector
+
+
+def _is_masked(detector: Detector, image: Tensor, target: Instances) -> bool | None:
+    detector = replace(detector, same_draws=True, draws=1)
+
+    def values(images: list[Tensor]) -> list[float]:
+        steps = detector.step(images, [target] * len(images), gradient=False)
+        return torch.stack([step.value for step in steps]).tolist()
+
+    verdict = misleads(detector.gradients([image], [target])[0], image, values, detector.seed)
+    # A library's training loss jumps as it samples and matches boxes anew. On a hardened model
+    # those jumps can outweigh the slope, so a smooth objective must confirm the finding.
+    is_librarys = isinstance(detector.adapter, Family) and not detector.overrides
+    has_smooth_objective = is_librarys and "candidates" in detector.capabilities
+    if verdict and has_smooth_objective and detector.objective == "training":
+        return _is_masked(replace(detector, objective=missed_objects), image, target)
+    return verdict

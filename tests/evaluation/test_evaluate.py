@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 from robust_det import evaluate
+from robust_det.analysis.score_file import score_file
 from robust_det.data import load_dataset
 from robust_det.metrics.coco import NAMES
-from robust_det.metrics.score_file import score_file
 from torchvision.datasets import CocoDetection
 
 import toy
@@ -18,7 +18,7 @@ import zoo
 def test_results_json_and_coco_detections(detector, squares, tmp_path):
     evaluate(detector, squares, attacks=["fgsm", "apgd"], eps=["2/255", 4 / 255], steps=3, out=tmp_path)
     stored = json.loads((tmp_path / "results.json").read_text())
-    assert (stored["format"], stored["images"], stored["boxes"], tuple(stored["clean"])) == (2, 8, 16, NAMES)
+    assert (stored["format"], stored["images"], stored["boxes"], tuple(stored["clean"])) == (3, 8, 16, NAMES)
     assert stored["clean"]["AP50"] == 1 and stored["clean"]["APl"] is None
     assert len(stored["settings"]["weights_sha256"]) == 64 and stored["versions"]["torch"] in torch.__version__
     rows = [(entry["name"], entry["norm"], round(entry["eps"] * 255)) for entry in stored["attacks"]]
@@ -34,6 +34,7 @@ def test_results_json_and_coco_detections(detector, squares, tmp_path):
     assert (len(curve), curve[0]) == (4, pytest.approx(stored["clean"]["AP"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attack", ["pgd", "apgd", "auto", "spatial"])
 def test_saved_pngs_score_exactly_what_was_reported(attack, detector, squares, tmp_path):
     first = evaluate(detector, squares, attacks=attack, eps="3/255", limit=4, save_images=True, out=tmp_path / "a")
@@ -51,6 +52,7 @@ def test_batch_size_and_loaders_change_nothing(make, squares, tmp_path):
         assert one["metrics"] == pytest.approx(other["metrics"])
 
 
+@pytest.mark.slow
 def test_the_suite_leaves_no_more_than_its_best_member(detector, squares, tmp_path):
     (suite,) = evaluate(detector, squares, attacks="auto", eps="1/255", limit=4, out=tmp_path)["attacks"]
     assert suite["metrics"]["AP"] <= min(member["metrics"]["AP"] for member in suite["members"])
@@ -83,7 +85,7 @@ def test_unlabelled_images_are_scored_against_the_model_and_marked(detector, squ
     folder = shutil.copytree(squares.parent, tmp_path / "photos", ignore=shutil.ignore_patterns("*.json"))
     results = evaluate(detector, folder, eps="6/255", out=tmp_path / "run")
     assert results["clean"]["AP"] == 1 and results["attacks"][0]["metrics"]["AP"] < 0.05
-    assert "UNLABELLED" in str(results)
+    assert "No labels were used" in str(results)
 
 
 def test_any_torch_dataset(detector, squares, tmp_path):

@@ -7,13 +7,10 @@ import pytest
 import torch
 from robust_det import Candidates, Results, report
 from robust_det.attacks import suite
-from robust_det.report import page
 from robust_det.report.comparison import comparison
 
 import toy
 import users_code as mine
-
-GALLERY = page._gallery
 
 
 def verdicts(results):
@@ -36,8 +33,8 @@ def assert_said_everywhere(results, *phrases):
 @pytest.fixture
 def short_suite(monkeypatch):
     members = "apgd:objective=vanish,steps=1", "fgsm:objective=training", "noise"
-    monkeypatch.setitem(suite.SUITES, 1, members)
-    return "auto:version=1"
+    monkeypatch.setattr(suite, "MEMBERS", members)
+    return "auto"
 
 
 MASKS = {
@@ -124,7 +121,7 @@ def test_a_check_says_only_what_it_has_shown(run):
 
 def test_every_qualifier_is_in_every_output(run, make):
     results = run("noise", make(toy.Toy(classes=["red", "other"])), eps="2.9/255", max_detections=300)
-    assert_said_everywhere(results, "green (", "this eps is 2/255", "Up to 300 detections")
+    assert_said_everywhere(results, "(green)", "this eps is 2/255", "Up to 300 detections")
 
 
 def test_a_suites_members_carry_its_qualifiers(run, short_suite):
@@ -181,15 +178,3 @@ def test_duplicates_on_one_object_are_kept_once():
     before = {"boxes": boxes, "labels": [0] * 4, "scores": [0.9] * 4}
     counts = legend(report.plot_attack(*torch.zeros(2, 3, 50, 120), before, before | {"boxes": boxes[[0, 0, 0, 1]]}))
     assert (counts["kept"], counts["vanished"]) == ("2", "2")
-
-
-def test_the_gallery_counts_what_the_table_counts(run, make, monkeypatch):
-    legends = []
-    monkeypatch.setattr(page, "_gallery", GALLERY)
-    monkeypatch.setattr(page, "_source", lambda figure, dpi: legends.append(legend(figure)))
-    # It finds green squares as red ones too, so that its clean detections are not the labels.
-    confused = toy.Toy(lambda x: torch.cat([x[:, :2].amax(1, keepdim=True), x[:, 1:]], 1))
-    rates = run("apgd:objective=mislocalise", make(confused), limit=1)["attacks"][0]["rates"]
-    fates = "kept", "vanished", "mislabelled", "mislocalised"
-    wanted = {fate: rates[fate] * rates["objects"] for fate in fates} | {"fabricated": rates["fabricated_per_image"]}
-    assert {fate: int(count) for fate, count in legends[0].items()} == wanted

@@ -78,6 +78,7 @@ def test_a_transfer_reviews_the_source_models_answers_alone(run, make):
     assert levels(run(mine.Rounds, source=make(finds_nothing))) == 1
 
 
+@pytest.mark.slow
 def test_two_torchrun_workers_share_their_rounds(run, shell, pair, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     flags = ["--model=toy:adapter", "--device=cpu", "--attack=users_code:Rounds", "--eps=4/255"]

@@ -9,8 +9,9 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from robust_det import Candidates, Results
-from robust_det.evaluation.cutoff import CutOff
-from robust_det.report import curves
+from robust_det.analysis.cutoff import CutOff
+from robust_det.report.plots import charts
+from robust_det.report.wording import in_words
 
 import toy
 
@@ -37,10 +38,10 @@ def test_report_derives_any_threshold_from_the_records(run, squares, shell, monk
         ours = point["precision"], point["recall"], point["false_alarms"]
         assert ours == pytest.approx(counted_by_pycocotools(squares, detections, threshold))
         assert point["threshold"] == threshold and point["success_rate"] == pytest.approx(1 - entry["rates"]["kept"])
-        assert f"At the threshold of {threshold}" in (results.path / "report.html").read_text()
+        assert f"count from a score of {threshold}" in (results.path / "report.html").read_text()
         seen.add(ours)
     assert len(seen) > 1
-    mark = curves.plot_precision_recall(Results(results.path)).axes[0].lines[-1].get_xydata()
+    mark = charts.plot_precision_recall(Results(results.path)).axes[0].lines[-1].get_xydata()
     assert mark.tolist() == [[100 * point["recall"], 100 * point["precision"]]]
 
 
@@ -63,7 +64,7 @@ def test_a_threshold_under_the_models_cut_off_is_named(run, make):
 
     assert "own cut-off" in str(run("none", make(Strict()), threshold=0.3))
     stated = CutOff({"rpn.score_thresh": "0.0", "roi_heads.score_thresh": "0.05"})
-    assert "own cut-off of 0.05" in stated.note(0.01) and stated.note(0.05) is None
+    assert "own cut-off of 0.05" in in_words(stated.note(0.01)) and stated.note(0.05) is None
     assert "cut-off" not in str(run("apgd", eps="1/255", threshold=0.3))
 
 
@@ -90,7 +91,7 @@ def test_fail_under_is_stored_until_another_launch_replaces_it(pair, tmp_path, s
     assert "Gate FAILED" in shell("report", tmp_path)[1] and "under 20" in (tmp_path / "report.html").read_text()
     assert shell(*flags, "--fail-under=0", "--threshold=0.3")[0] == 0
     assert [each["passed"] for each in Results(tmp_path)["gates"]] == [True]
-    assert "from 0 to 1" in shell(*flags, "--threshold=50")[1]
+    assert "at most 1" in shell(*flags, "--threshold=50")[1]
 
 
 @pytest.mark.parametrize(
