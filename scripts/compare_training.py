@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 from robust_det import RobustDetector, evaluate
 
-METHODS = ("plain", "free", "pgd")
+METHODS = ("plain", "free", "pgd", "ap-descent")
 
 
 def cost_of_training(method: str, flags: argparse.Namespace) -> dict[str, float]:
@@ -26,6 +26,7 @@ def cost_of_training(method: str, flags: argparse.Namespace) -> dict[str, float]
     if not record.exists():
         options = {"model": flags.model, "data": flags.train, "method": method}
         options |= {"epochs": flags.epochs, "out": flags.out / method}
+        options |= {"weights": flags.weights} if flags.weights else {}
         options |= {} if method == "plain" else {"eps": flags.eps}
         words = [f"--{name}={value}" for name, value in options.items()]
         paths = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
@@ -57,6 +58,7 @@ def main() -> None:
     for name in ("train", "test", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="small_rcnn:build")
+    parser.add_argument("--weights", help="a checkpoint to start from")
     parser.add_argument("--method", action="append", choices=METHODS)
     parser.add_argument("--attack", action="append", required=True)
     parser.add_argument("--eps", default="4/255")

@@ -1,1 +1,1 @@
-"""Long jobs that optimise something over a data set."""
+"""Adversarial training of detectors, and training of universal patches."""

@@ -1,4 +1,4 @@
-"""The batches of a training run. Each follows from the seed and its number, so any can be made again."""
+"""The batches of a training run. Each follows from the seed and its number, so it can be rebuilt."""
 
 import math
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from torchvision.transforms import v2
 
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import derive_seed, seeded
+from robust_det.core.settings import Recipe
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.fit import shuffled
 from robust_det.runs.distributed import ProcessGroup
-from robust_det.training.recipe import Recipe
 
 _LEAST_VISIBLE = 0.25  # of an object's area, for it to keep its label in a crop
 
@@ -50,14 +50,14 @@ class Batches:
         return self.per_epoch * self.recipe.epochs
 
     def rows(self, number: int) -> list[int]:
-        """The images of a batch, over all workers."""
+        """Return the indices of a batch's images, over all workers."""
         epoch, position = divmod(number, self.per_epoch)
         size = self.recipe.batch_size * self.group.size
         order = shuffled(len(self.dataset), self.detector.seed, epoch)
         return order[(position * size + torch.arange(size, device="cpu")) % len(order)].tolist()
 
     def starting_at(self, first: int, loaders: int) -> Iterator[TrainingBatch]:
-        """Threads decode the next batch's files while this one is in use."""
+        """Yield the batches from number `first` on, while threads decode the next one's files."""
         with ThreadPoolExecutor(loaders) as pool:
 
             def read(number: int) -> Iterator[tuple[int, Tensor]]:
@@ -77,9 +77,8 @@ class Batches:
             slot = position * group.size + group.rank
             with seeded(derive_seed(detector.seed, "augment", number, slot)):
                 image, objects = augmented(image, objects, self.recipe.flip, self.recipe.crop)
-                attacked += [position] * bool(
-                    torch.rand((), device="cpu") >= self.recipe.clean_share
-                )
+                if torch.rand((), device="cpu") >= self.recipe.clean_share:
+                    attacked.append(position)
             images.append(image.to(detector.device, detector.dtype))
             targets.append(objects.to(detector.device, detector.dtype))
         seed = derive_seed(detector.seed, "attack", number, group.rank)
@@ -89,7 +88,7 @@ class Batches:
 def augmented(
     image: Tensor, objects: Instances, flip: str, crop: float
 ) -> tuple[Tensor, Instances]:
-    """Flipped at random, and cropped from a padded copy at its own size.
+    """Flip an image at random, and crop it at its own size from a padded copy.
 
     No pixel is resampled, and the model resizes it by the same factor as the whole image. So a
     perturbation of it is one that `evaluate` would allow.
@@ -98,8 +97,8 @@ def augmented(
     colour = (image.mean((1, 2)) * 255).round() / 255
     padding = [round(crop * width), round(crop * height)]
     steps = [
-        v2.RandomHorizontalFlip(0.5 * (flip != "none")),
-        v2.RandomVerticalFlip(0.5 * (flip == "both")),
+        v2.RandomHorizontalFlip(0.0 if flip == "none" else 0.5),
+        v2.RandomVerticalFlip(0.5 if flip == "both" else 0.0),
         v2.RandomCrop((height, width), padding, fill=colour.tolist()),
     ]
     boxes = tv_tensors.BoundingBoxes(objects.boxes, format="XYXY", canvas_size=(height, width))

@@ -1,24 +1,26 @@
-"""The state of a long job in its folder, from which the same call goes on."""
+"""The saved state of a long job, from which the same call resumes."""
 
 import io
-import pickle
 import time
+import zipfile
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import torch
-from tqdm.auto import tqdm
 
 from robust_det.core.files import replacing
 from robust_det.runs.folder import check_settings
-from robust_det.runs.identity import changes
+from robust_det.runs.identity import differences
 from robust_det.runs.schema import Identity
+
+_NAME = "state.pt"
 
 
 @dataclass
 class Checkpoint:
-    """`settings` and `identity` say what the job is. The caller holds the folder's lock."""
+    """A job's state file. `settings` and `identity` identify the job. The caller holds the lock."""
 
     folder: Path
     settings: Mapping[str, object]
@@ -27,31 +29,18 @@ class Checkpoint:
 
     @property
     def path(self) -> Path:
-        return self.folder / "state.pt"
+        return self.folder / _NAME
 
     def load(self, free: Callable[[dict], Collection[str]] = lambda state: ()) -> dict | None:
-        """None for a new job. `free` names the settings that may differ from a state's."""
+        """Return the saved state, or None for a new job. `free` names the settings that may differ."""
         for scratch in self.folder.glob(f".{self.path.name}.*.tmp"):  # left by a kill
             scratch.unlink()
-        if not self.path.exists():
+        if not (state := read_state(self.folder)):
             return None
-        try:
-            state = torch.load(self.path, map_location="cpu", weights_only=True)
-            stored = state["settings"]
-        except (
-            RuntimeError,
-            EOFError,
-            OSError,
-            KeyError,
-            TypeError,
-            pickle.UnpicklingError,
-        ) as error:
-            raise ValueError(
-                f"{self.path} is damaged, or is another program's; give another --out"
-            ) from error
+        stored = state["settings"]
         check_settings(self.folder, stored, self.settings, free(state))
-        begun = Identity(state.get("code", {}), state.get("values", {}))
-        code, values, _ = changes(begun, self.identity)
+        begun = msgspec.convert(state, Identity)
+        code, values = differences(begun, self.identity)
         if changed := code + values:
             raise ValueError(
                 f"{changed[0]} has changed since {self.folder} was begun; give another --out"
@@ -60,7 +49,7 @@ class Checkpoint:
         return state
 
     def save(self, state: Mapping[str, object]) -> None:
-        hashes = {"code": self.identity.code, "values": self.identity.values}
+        hashes = msgspec.to_builtins(self.identity)
         contents = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError
         torch.save({**state, "settings": self.settings, **hashes}, contents)
         with replacing(self.path) as scratch:
@@ -68,5 +57,17 @@ class Checkpoint:
         self.saved_at = time.monotonic()
 
 
-def progress_bar(done: int, total: int, unit: str, shown: bool) -> tqdm:
-    return tqdm(desc="training", total=total, initial=done, unit=unit, disable=not shown)
+def read_state(folder: Path) -> dict:
+    """Return what the folder's state.pt holds, or nothing if there is none."""
+    if not (path := folder / _NAME).exists():
+        return {}
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch does not read the checksums
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(damaged)
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        return state | {"settings": dict(state["settings"])}
+    except Exception as error:  # a damaged file may raise anything
+        raise ValueError(
+            f"{path} is damaged, or is another program's; give another --out"
+        ) from error

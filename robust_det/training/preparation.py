@@ -1,38 +1,38 @@
-"""All that is checked and settled before a model's first update."""
+"""Checks and settles everything before a model's first update."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
 import torch
 from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
 
 from robust_det.core.fingerprint import tensor_digest
-from robust_det.core.specs import counted
+from robust_det.core.messages import counted
+from robust_det.core.settings import Recipe
 from robust_det.data.dataset import Dataset
-from robust_det.data.labels import ClassMatch, match_classes
-from robust_det.data.truth import truth_document
+from robust_det.data.labels import ClassMatch, coco_names, match_classes
 from robust_det.detectors.detector import Detector
-from robust_det.detectors.devices import choose_precision
-from robust_det.detectors.family import Family
+from robust_det.detectors.family import Family, Names
 from robust_det.detectors.fit import batch_norms
-from robust_det.detectors.trained import Card
-from robust_det.runs import provenance
-from robust_det.runs.identity import deployment, identify, without
+from robust_det.detectors.heads import Relabelling
+from robust_det.detectors.loading import with_precision
+from robust_det.detectors.trained import STOCK_EPS, WeightsInfo, norms_without_eps, replace_head
+from robust_det.evaluation.provenance import data_settings, deployment, identify, model_settings
+from robust_det.runs.identity import without
 from robust_det.runs.schema import Identity
-from robust_det.training.classes import LabelMap, fit_classes
-from robust_det.training.recipe import Recipe, default_rate
+from robust_det.runs.truth import Truth
+from robust_det.training.schedule import budget_at, default_rate, stored_settings
 from robust_det.training.validation import Validation
 
-_STOCK_EPS = 1e-5
 _IDLE_HEADS = {"roi_heads.mask_head": "mask", "roi_heads.keypoint_head": "keypoint"}
+LabelMap = Mapping[str, str | None]
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The model has the data's classes, and the recipe has its precision and learning rate."""
+    """A training that is ready to run: the model has the data's classes, and the recipe is settled."""
 
     detector: Detector
     dataset: Dataset
@@ -42,12 +42,17 @@ class Setup:
     settings: dict[str, object]  # what a resumed run must repeat
     notes: list[str]
     warnings: list[str]
+    rescaled_norms: list[str]  # the batch norms that came without an eps
+
+    def labels_with_objects(self) -> list[int]:
+        each = (self.dataset.objects(row, self.classes).labels for row in range(len(self.dataset)))
+        return sorted({label for labels in each for label in labels.tolist()})
 
     def identity(self) -> Identity:
-        """The model's attributes are left to `settings`, since running it changes some."""
+        """Hash the code and objective, but not the model's attributes, which running changes."""
         aimed = self.detector.with_objective(self.recipe.objective)
         whole = identify(deployment(aimed) | {"objective": aimed.objective})
-        return Identity(whole.code, without(whole, ["adapter"]).values)
+        return msgspec.structs.replace(whole, values=without(whole, ["adapter"]).values)
 
 
 def prepare(
@@ -56,41 +61,61 @@ def prepare(
     val: Dataset | None,
     label_map: LabelMap | None,
     recipe: Recipe,
+    stored: Mapping[str, object],
 ) -> Setup:
-    """It may replace the model's head."""
+    """Check and settle everything, which may replace the model's head.
+
+    `stored` has the settings of the run that is resumed, if there is one.
+    """
     model = detector.adapter.model
     _check_model(detector, recipe)
-    for each in (dataset, val):
-        if each is not None and not (each.labelled and any(len(s.boxes) for s in each.samples)):
+    for each in filter(None, (dataset, val)):
+        if not each.labelled or all(sample.crowd.all() for sample in each.samples):
             raise ValueError(f"{each.source} has no labelled objects, which training needs")
     notes = [dataset.summary(), *fit_classes(detector, dataset, label_map)]
     detector.with_objective(recipe.objective)  # which checks it
-    _restore_stock_eps(model)
+    rescaled = _restore_stock_eps(model)
 
     highest = getattr(detector.adapter, "highest_learning_rate", Family.highest_learning_rate)
     rate = recipe.learning_rate or default_rate(sum(map(Tensor.numel, model.parameters())), highest)
-    precision = choose_precision(recipe.precision, detector.device)
+    detector = replace(detector, examples=[dataset.image(0).to(detector.device, detector.dtype)])
+    # Training runs the model's own layers, so those are timed.
+    precision = with_precision(replace(detector, tuned=False), recipe.precision).precision
     recipe = replace(recipe, learning_rate=rate, precision=precision)  # type: ignore[arg-type]
     detector = replace(detector, precision=precision, objective="training", pinned=False)
 
+    _check_outputs(detector)
+    if not any(detector.adapter.in_backbone(name) for name, _ in model.named_parameters()):
+        recipe.warn_if_given(
+            ["backbone_factor"], "no weight of this model is named as a backbone's"
+        )
+
     classes = match_classes(dataset, detector.classes, detector.labels, label_map)
     settings = {
-        **msgspec.to_builtins(provenance.model_settings(detector, None)),
+        **msgspec.to_builtins(model_settings(detector, None)),
         "weights_sha256": state_digest(model.state_dict()),
-        "resize": Card.of(detector.adapter).resize,
+        "resize": WeightsInfo.of(detector.adapter).resize,
         **_data_settings(dataset, classes),
-        **recipe.settings(validates=val is not None),
+        **stored_settings(recipe, validates=val is not None),
     }
     warnings = [*classes.notes, *_idle_heads(model)]
     validation = None
     if val is not None:
         val_classes = match_classes(val, detector.classes, detector.labels, label_map)
-        validation = Validation(val, val_classes, recipe.ball())
+        if not any(len(val.objects(row, val_classes)) for row in range(len(val))):
+            raise ValueError(f"{val.source} has no objects of the model's classes; check --val")
+        # A run that began without this setting chooses its epoch by pgd.
+        is_new = "val_attack" in stored or not stored
+        if is_new and "candidates" in detector.capabilities:
+            settings["val_attack"] = "ap-descent"
+        validation = Validation(val, val_classes, budget_at(recipe), "val_attack" in settings)
         settings |= {f"val_{name}": each for name, each in _data_settings(val, val_classes).items()}
         notes.append(f"Validation on {val.summary()}")
         warnings += [f"In validation: {note}" for note in val_classes.notes]
         warnings += _overlap(dataset, val)
-    return Setup(detector, dataset, classes, validation, recipe, settings, notes, warnings)
+    return Setup(
+        detector, dataset, classes, validation, recipe, settings, notes, warnings, rescaled
+    )
 
 
 def state_digest(state: Mapping[str, Tensor]) -> str:
@@ -100,10 +125,16 @@ def state_digest(state: Mapping[str, Tensor]) -> str:
 
 def _check_model(detector: Detector, recipe: Recipe) -> None:
     model = detector.adapter.model
+    if detector.tiling:
+        raise ValueError(
+            "train takes whole images; drop --tile, and cut large images up beforehand"
+        )
     if "losses" not in detector.capabilities:
         raise ValueError(
             f"{detector.name} has no training loss; write losses() or candidates() in its adapter"
         )
+    if recipe.method == "ap-descent":
+        detector.require("candidates", "--method ap-descent")
     if not any(weight.requires_grad for weight in model.parameters()):
         raise ValueError(
             f"no weight of {detector.name} requires a gradient; call model.requires_grad_() first"
@@ -112,22 +143,34 @@ def _check_model(detector: Detector, recipe: Recipe) -> None:
         raise ValueError("training needs weights in float32; call model.float() first")
     if recipe.batch_size == 1 and batch_norms(model) and not recipe.freeze_batch_norm:
         raise ValueError(
-            "one image gives batch norm no statistics worth having; "
+            "one image is too few for batch norm's statistics; "
             "raise --batch-size, or add --freeze-batch-norm"
         )
 
 
+def _check_outputs(detector: Detector) -> None:
+    if "candidates" in detector.capabilities and not isinstance(detector.adapter, Family):
+        with torch.no_grad():
+            (found,) = detector.candidates(list(detector.examples))
+        if (count := found.logits.shape[1]) < detector.labels.stop:
+            raise ValueError(
+                f"{detector.name} names {detector.labels.stop} classes, but its candidates have "
+                f"{count} logits; give the model an output for each class"
+            )
+
+
 @torch.no_grad()
-def _restore_stock_eps(model: nn.Module) -> None:
-    """torchvision runs its first COCO weights without an eps, but no checkpoint can say so."""
-    for norm in model.modules():
-        if isinstance(norm, FrozenBatchNorm2d) and norm.eps == 0:
-            norm.weight *= ((norm.running_var + _STOCK_EPS) / norm.running_var).sqrt()
-            norm.eps = _STOCK_EPS
+def _restore_stock_eps(model: nn.Module) -> list[str]:
+    """Give frozen batch norms without an eps the stock one, and return their names."""
+    norms = norms_without_eps(model)
+    for norm in norms.values():
+        norm.weight *= ((norm.running_var + STOCK_EPS) / norm.running_var).sqrt()
+        norm.eps = STOCK_EPS
+    return list(norms)
 
 
 def _data_settings(dataset: Dataset, classes: ClassMatch) -> dict[str, object]:
-    return msgspec.to_builtins(provenance.data_settings(dataset, truth_document(dataset, classes)))
+    return msgspec.to_builtins(data_settings(dataset, Truth.of(dataset, classes)))
 
 
 def _idle_heads(model: nn.Module) -> list[str]:
@@ -140,6 +183,64 @@ def _idle_heads(model: nn.Module) -> list[str]:
 
 def _overlap(dataset: Dataset, val: Dataset) -> list[str]:
     if shared := len(set(dataset.digests()) & set(val.digests())):
-        seen = counted(shared, "image")
+        seen = counted(shared, "images")
         return [f"The validation data shares {seen} with the training data, so its AP is too high."]
     return []
+
+
+def fit_classes(detector: Detector, dataset: Dataset, label_map: LabelMap | None) -> list[str]:
+    """Name the model's labels, or replace its head if it lacks a class. Return notes for the user."""
+    adapter = detector.adapter
+    by_number = any(isinstance(new, int) for new in (label_map or {}).values())
+    if not dataset.named or by_number:  # both refer to the model's labels as they are
+        return []
+    wanted, with_boxes = _wanted(dataset, label_map or {})
+    count, names = adapter.labels.stop, adapter.classes
+    skips_zero = adapter.first_label > 0 or getattr(adapter, "may_skip_zero", False)
+    if names is None:
+        is_trained = detector.about.get("weights", "given") is not None
+        if count == len(wanted) + 1 or (count == len(wanted) and not adapter.first_label):
+            adapter.classes = [None] * (count - len(wanted)) + [*wanted]
+            return [f"The model's labels are now the data's classes: {_numbered(adapter.classes)}"]
+        names = coco_names() if is_trained and count == len(coco_names()) else [None] * count
+
+    sources = _labels_of(wanted, names, adapter.labels)
+    kept = [name for name, source in zip(wanted, sources, strict=True) if source is not None]
+    if with_boxes.issubset(kept):
+        notes = []
+        if adapter.classes is None:
+            notes.append("The weights name no classes, so COCO's names are used.")
+        adapter.classes = list(names)
+        return notes
+    trained = [label for label in adapter.labels if names[label]] or adapter.labels
+    change = Relabelling(
+        [None] * skips_zero + [*wanted], [0] * skips_zero + sources, count, trained
+    )
+    replace_head(adapter, change)
+    learnt = f" It keeps what it knew of {', '.join(kept)}." if kept else ""
+    return [f"The model has a new head, for {_numbered(change.names)}.{learnt}"]
+
+
+def _wanted(dataset: Dataset, label_map: LabelMap) -> tuple[list[str], set[str]]:
+    """Return the data's classes after renaming, in order, and the set of those that have boxes."""
+    own = dataset.training_classes()
+    possible = list(dict.fromkeys([*own, *filter(None, label_map.values())]))
+    labels = match_classes(dataset, possible, range(len(possible)), label_map).labels
+    renamed = {
+        index: possible[label]
+        for index, label in enumerate(labels)
+        if label is not None and dataset.classes[index] in own
+    }
+    used = {index for sample in dataset.samples for index in sample.categories.tolist()}
+    return list(dict.fromkeys(renamed.values())), {renamed[each] for each in used & renamed.keys()}
+
+
+def _labels_of(classes: list[str], names: Names, labels: range) -> list[int | None]:
+    """Return the model's label for each class, matched as `evaluate` would."""
+    return match_classes(Dataset("", [], classes, {}), names, labels).labels
+
+
+def _numbered(names: Sequence[str | None], most: int = 20) -> str:
+    pairs = [f"{label} = {name}" for label, name in enumerate(names) if name]
+    rest = f" and {len(pairs) - most} more" if len(pairs) > most else ""
+    return ", ".join(pairs[:most]) + rest

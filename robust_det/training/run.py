@@ -1,28 +1,29 @@
-"""A model's training from its first batch, or its checkpoint, to weights.safetensors."""
+"""Runs a model's training, from its first batch or its checkpoint to weights.safetensors."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import msgspec
-import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
+from robust_det.core.messages import Meter, is_out_of_memory
 from robust_det.core.specs import format_eps
 from robust_det.detectors.fit import trainable
-from robust_det.detectors.trained import Card, write_safetensors
-from robust_det.runs import provenance
+from robust_det.detectors.trained import WeightsInfo, for_any_eps, write_safetensors
+from robust_det.evaluation.provenance import launch_facts
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.runs.folder import RunFolder
 from robust_det.training.batches import Batches, TrainingBatch
-from robust_det.training.checkpoint import Checkpoint, progress_bar
-from robust_det.training.history import Epoch, describe_epoch, kept_epoch, warnings_at
+from robust_det.training.checkpoint import Checkpoint
 from robust_det.training.preparation import Setup, state_digest
+from robust_det.training.schedule import budget_at, rate_at
 from robust_det.training.trainer import Diverged, Trainer, channels_last
+from robust_det.training.validation import Epoch, describe_epoch, kept_epoch, warnings_at
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +36,14 @@ class Progress:
     """What a checkpoint holds beside tensors. Every random draw follows from `batches`."""
 
     batches: int = 0
-    loss_sum: float = 0.0  # of the epoch under way, as `seconds` is
+    loss_sum: float = 0.0  # this and `seconds` cover the current epoch
     seconds: float = 0.0
     epochs: list[Epoch] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Account:
-    """What the page and the CSV show."""
+    """What training.html and curves.csv show."""
 
     epochs: list[Epoch]
     kept: Epoch
@@ -53,7 +54,7 @@ class Account:
 
 
 class Training:
-    """Leaves the kept weights in the model. After an error it leaves those that it started from."""
+    """A training run. It leaves the kept weights in the model, or after an error the initial ones."""
 
     def __init__(self, setup: Setup, out: Path, group: ProcessGroup, progress: bool) -> None:
         self.setup, self.out, self.group = setup, out, group
@@ -66,7 +67,7 @@ class Training:
         self.kept: dict[str, Tensor] = {}
 
     def run(self, loaders: int, report: Callable[[Account], None]) -> Path:
-        """`report` is called on the main process, whenever there is more to show."""
+        """Train, and return the weights' path. The main process calls `report` after each epoch."""
         self.report, detector = report, self.setup.detector
         with ExitStack() as held:
             state = self.group.broadcast(lambda: self._begin(held))
@@ -74,7 +75,7 @@ class Training:
             freeze = self.recipe.freeze_batch_norm
             held.enter_context(trainable(self.model, detector.device, freeze))
             held.enter_context(channels_last(detector))
-            self.trainer = Trainer(detector, self.recipe, self.group, len(self.batches))
+            self.trainer = Trainer(self.setup, self.group, len(self.batches))
             if state is not None:
                 self._resume(state)
             self._train(loaders)
@@ -88,9 +89,9 @@ class Training:
         held.enter_context(folder.locked())
 
         def own_result(state: dict) -> list[str]:
-            """A model that this folder's run has trained may open the folder again."""
+            """Let the weights differ if they are the ones that this folder's run produced."""
             kept = state_digest(state.get("kept", {}))
-            return ["weights_sha256"] * (kept == self.setup.settings["weights_sha256"])
+            return ["weights_sha256"] if kept == self.setup.settings["weights_sha256"] else []
 
         if (state := self.checkpoint.load(own_result)) is None:
             folder.check_unused()
@@ -102,9 +103,10 @@ class Training:
 
     def _plan(self) -> str:
         recipe = self.recipe
-        budget = f" at {format_eps(recipe.ball().eps, str(recipe.norm))}"
+        budget = f" at {format_eps(budget_at(recipe).eps, str(recipe.norm))}"
+        method = "plain" if recipe.method == "plain" else f"{recipe.method}{budget}"
         return (
-            f"Method {recipe.method}{budget * (recipe.method != 'plain')}: {len(self.batches)} "
+            f"Method {method}: {len(self.batches)} "
             f"batches of {recipe.batch_size * self.group.size} in {recipe.precision}, "
             f"with a learning rate of up to {recipe.learning_rate:g}"
         )
@@ -117,7 +119,7 @@ class Training:
 
     def _train(self, loaders: int) -> None:
         progress, total = self.progress, len(self.batches)
-        with progress_bar(progress.batches, total, "batch", self.shown) as bar:
+        with Meter(self.shown).start("training", total, "batches", progress.batches) as meter:
             clock = time.perf_counter()
             for batch in self.batches.starting_at(progress.batches, loaders):
                 with self._explained(batch):
@@ -125,13 +127,12 @@ class Training:
                 progress.batches += 1
                 progress.loss_sum += loss
                 progress.seconds += time.perf_counter() - clock
-                bar.set_postfix(epoch=len(progress.epochs) + 1, loss=f"{loss:.3f}", refresh=False)
-                bar.update()
+                epoch = len(progress.epochs) + 1
+                meter.advance(1, partial("epoch {}, loss {:.3f}".format, epoch, loss))
+                save_is_due = time.monotonic() > self.checkpoint.saved_at + _SAVE_EVERY
                 if progress.batches % self.batches.per_epoch == 0:
                     self._end_epoch()
-                elif (
-                    self.group.is_main and time.monotonic() > self.checkpoint.saved_at + _SAVE_EVERY
-                ):
+                elif self.group.is_main and save_is_due:
                     self._save()
                 clock = time.perf_counter()
 
@@ -141,24 +142,23 @@ class Training:
         epoch = Epoch(
             number,
             loss=progress.loss_sum / self.batches.per_epoch,
-            learning_rate=recipe.rate(last),
-            eps=None if recipe.method == "plain" else recipe.ball(last).radius,
+            learning_rate=rate_at(recipe, last),
+            eps=None if recipe.method == "plain" else budget_at(recipe, last).radius,
             seconds=progress.seconds,
         )
         if validation and (number % recipe.val_every == 0 or number == recipe.epochs):
-            epoch.scores = validation.scores(self.setup.detector, self.group, self.shown)
+            epoch.scores = validation.scores(self.setup.detector, self.group)
         progress.epochs.append(epoch)
         progress.loss_sum = progress.seconds = 0.0
         if self._kept_epoch() is epoch:
-            self.kept = _copy_of(self.model)
+            self.kept = for_any_eps(_copy_of(self.model), self.setup.rescaled_norms)
         self.group.broadcast(self._save)
         self.group.broadcast(self._publish)
         if self.group.is_main:
-            with tqdm.external_write_mode():
-                if self.shown and epoch.scores:
-                    logger.info(describe_epoch(epoch))
-                for warning in warnings_at(progress.epochs, recipe.method):
-                    logger.warning(warning)
+            if self.shown and epoch.scores:
+                logger.info(describe_epoch(epoch))
+            for warning in warnings_at(progress.epochs, recipe.method):
+                logger.warning(warning)
 
     def _kept_epoch(self) -> Epoch:
         return kept_epoch(self.progress.epochs, self.recipe.method)
@@ -168,15 +168,15 @@ class Training:
         self.checkpoint.save({"progress": progress, "trainer": trainer, "kept": self.kept})
 
     def _publish(self) -> None:
-        """The files for people, all of which follow from the checkpoint."""
+        """Write the weights and the report, both of which follow from the checkpoint."""
         setup, epochs = self.setup, self.progress.epochs
         if not epochs:
             return
-        write_safetensors(self.out / WEIGHTS, self.kept, Card.of(setup.detector.adapter))
+        write_safetensors(self.out / WEIGHTS, self.kept, WeightsInfo.of(setup.detector.adapter))
         warnings = list(setup.warnings)
         for count in range(1, len(epochs) + 1):
             warnings += warnings_at(epochs[:count], self.recipe.method)
-        facts = provenance.launch_facts(setup.detector, workers=self.group.size)
+        facts = launch_facts(setup.detector, workers=self.group.size)
         launch = {"device": facts.device, "hardware": facts.hardware, **facts.versions}
         settings = dict(self.checkpoint.settings)
         self.report(Account(epochs, self._kept_epoch(), settings, launch, setup.notes, warnings))
@@ -185,7 +185,9 @@ class Training:
     def _explained(self, batch: TrainingBatch) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError as error:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise ValueError(
                 f"{self.setup.detector.device} has too little memory for {len(batch.images)} "
                 "images; lower --batch-size or --min-size"
@@ -193,15 +195,15 @@ class Training:
         except Diverged as error:
             samples = self.setup.dataset.samples
             names = ", ".join(samples[row].name for row in self.batches.rows(batch.number))
-            mend = f"Lower --learning-rate from {self.recipe.learning_rate:g}, with a new --out."
+            fix = f"Lower --learning-rate from {self.recipe.learning_rate:g}, with a new --out."
             if self.recipe.precision == "fp16":
-                mend += " Or use --precision bf16 or fp32, which have a wider range."
+                fix += " Or use --precision bf16 or fp32, which have a wider range."
             if not self.trainer.updates:
-                mend = "No update came before, so check the model's weights and those labels."
+                fix = "No update came before, so check the model's weights and those labels."
             if self.checkpoint.path.exists():
-                mend += f" The last good checkpoint stays in {self.out}."
+                fix += f" The last good checkpoint stays in {self.out}."
             where = f"epoch {len(self.progress.epochs) + 1}, on {names}"
-            raise ValueError(f"training stopped in {where}: {error}. {mend}") from error
+            raise ValueError(f"training stopped in {where}: {error}. {fix}") from error
 
 
 def _copy_of(model: nn.Module) -> dict[str, Tensor]:
@@ -210,7 +212,7 @@ def _copy_of(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def _undone_by_errors(model: nn.Module) -> Iterator[None]:
-    """So that after an interruption in a notebook, the same cell resumes."""
+    """Restore the initial weights on any error, so that an interrupted notebook cell can resume."""
     start = _copy_of(model)
     try:
         yield

@@ -1,7 +1,8 @@
-"""What each method does with one batch."""
+"""Updates a model on one batch, by each training method."""
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,21 +10,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from robust_det.attacks.loop import Schedule, ascend
+from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.threat import PixelSpace
-from robust_det.detectors.batching import Batching
-from robust_det.detectors.detector import PRECISIONS, Detector
+from robust_det.detectors.defended import PRECISIONS
+from robust_det.detectors.detector import Detector
+from robust_det.detectors.devices import Batching
 from robust_det.detectors.fast.patterns import takes_any_layout
 from robust_det.detectors.fit import TrainingLoss, batch_norms, kept_modes
 from robust_det.detectors.frozen import LiveModel
+from robust_det.detectors.wrappers.adapter import WrapperAdapter
+from robust_det.detectors.wrappers.user_code import set_eval
 from robust_det.runs.distributed import ProcessGroup
+from robust_det.training.ap_loss import APLoss
 from robust_det.training.batches import TrainingBatch
-from robust_det.training.recipe import Recipe
+from robust_det.training.preparation import Setup
+from robust_det.training.schedule import budget_at, rate_at
 
-_STATEFUL = ("model", "optimizer", "scaler")
-_REFUSED_NAN = re.compile(r"\bnan\b|invalid numeric")  # by DETR's matcher, before there is a loss
+_STATEFUL = {"model", "optimizer", "scaler", "ap_loss"}
+_REFUSED_NAN = re.compile(r"\bnan\b|invalid numeric")  # raised by DETR's matcher, before any loss
 _LONGEST_GRADIENT = 1.0
-_PGD_REACH, _LONGEST_STEP = 2.5, 1.25  # in radii: Madry et al.'s in all, and Wong et al.'s for one
+_MOST_UNATTACKED = 10  # batches in a row
+_AP_SCHEDULE = Schedule(0, random_start=True, momentum=0, first_size=1.25, last_size=0.3)
+# In radii: the total over all steps (Madry et al.), and the longest single step (Wong et al.).
+_PGD_REACH, _LONGEST_STEP = 2.5, 1.25
 
 
 class Diverged(ValueError):
@@ -31,9 +40,10 @@ class Diverged(ValueError):
 
 
 class Trainer:
-    """Updates `detector`'s model in place. The recipe's precision and learning rate are settled."""
+    """Updates the setup's model in place, one batch at a time."""
 
-    def __init__(self, detector: Detector, recipe: Recipe, group: ProcessGroup, batches: int):
+    def __init__(self, setup: Setup, group: ProcessGroup, batches: int):
+        detector, recipe = setup.detector, setup.recipe
         self.recipe, self.group, self.batches = recipe, group, batches
         self.model, self.device = detector.adapter.model, detector.device
         self.attacker = replace(
@@ -41,33 +51,59 @@ class Trainer:
             copies=LiveModel(self.model, self.device),
             batching=Batching(recipe.batch_size),
         )
-        loss = TrainingLoss(replace(detector, attack_losses=None), PRECISIONS[recipe.precision])
+        self.ap_loss = None
+        if recipe.method == "ap-descent":
+            self.ap_loss = APLoss(setup.labels_with_objects(), detector.adapter.nms_iou)
+        plain = replace(detector, attack_losses=None, batching=Batching(recipe.batch_size))
+        loss = TrainingLoss(plain, PRECISIONS[recipe.precision], self.ap_loss)
         self.loss_of = group.parallel(loss, self.device)
-        groups = _weight_groups(self.model, recipe)
-        self.optimizer = torch.optim.AdamW(groups, fused=True)
+        self.optimizer = self._optimizer(detector.adapter.in_backbone)
+        self.unattacked = 0  # batches in a row on which the attack had no gradient
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=recipe.precision == "fp16")
         self.updates = 0
+        # Crossing a blocking step in the training pass would change the weights' gradients too.
+        is_wrapped = isinstance(detector.adapter.running(self.model), WrapperAdapter)
+        self._needs_own_pass = recipe.method == "free" and (
+            is_wrapped or bool(replace(detector, defenses=()).approximated_steps())
+        )
 
     def state_dict(self) -> dict[str, object]:
-        parts = {name: getattr(self, name).state_dict() for name in _STATEFUL}
-        return parts | {"updates": self.updates}
+        parts = {name: getattr(self, name) for name in sorted(_STATEFUL)}
+        states = {name: part.state_dict() for name, part in parts.items() if part is not None}
+        return states | {"updates": self.updates}
 
     def load_state_dict(self, state: dict) -> None:
-        for name in _STATEFUL:
+        if len(state["optimizer"]["param_groups"]) < len(self.optimizer.param_groups):
+            # The run began when no weight of a YOLO counted as its backbone's.
+            self.optimizer = self._optimizer(lambda name: False)
+        for name in state.keys() & _STATEFUL:
             getattr(self, name).load_state_dict(state[name])
         self.updates = state["updates"]
+
+    def _optimizer(self, in_backbone: Callable[[str], bool]) -> torch.optim.Optimizer:
+        """Build AdamW, grouping weights by learning rate and decay. Biases and norms do not decay."""
+        groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad:
+                factor = self.recipe.backbone_factor if in_backbone(name) else 1
+                groups[factor, self.recipe.weight_decay if weight.ndim > 1 else 0.0].append(weight)
+        settings = [
+            {"params": weights, "factor": factor, "weight_decay": decay}
+            for (factor, decay), weights in groups.items()
+        ]
+        return torch.optim.AdamW(settings, fused=True)
 
     def share_done(self, batch: int) -> float:
         return (batch + 0.5) / self.batches
 
     def learn(self, batch: TrainingBatch) -> float:
-        """The loss at the batch's last update, over all workers."""
+        """Train on one batch, and return the loss at its last update, averaged over the workers."""
         done = self.share_done(batch.number)
         for group in self.optimizer.param_groups:
-            group["lr"] = group["factor"] * self.recipe.rate(done)
-        ball = self.recipe.ball(done)
+            group["lr"] = group["factor"] * rate_at(self.recipe, done)
+        ball = budget_at(self.recipe, done)
         spaces = [PixelSpace(batch.images[i], batch.targets[i], ball) for i in batch.attacked]
-        method: Callable[..., float] = getattr(self, f"_{self.recipe.method}")
+        method: Callable[..., float] = getattr(self, f"_{self.recipe.method}".replace("-", "_"))
         try:
             loss = method(batch, spaces)
         except ValueError as error:
@@ -82,24 +118,66 @@ class Trainer:
         return self._update(batch, [batch.images[i] for i in batch.attacked])
 
     def _pgd(self, batch: TrainingBatch, spaces: list[PixelSpace]) -> float:
-        """Madry et al. 2018. The attack meets the model as it would be deployed."""
+        """Train as Madry et al. 2018 do. The attack runs on the model in eval mode, as deployed."""
         steps = self.recipe.steps
         schedule = Schedule.constant(steps, min(_PGD_REACH / steps, _LONGEST_STEP), True)
+        return self._update(batch, self._attacked(self.attacker, batch, spaces, schedule))
+
+    def _ap_descent(self, batch: TrainingBatch, spaces: list[PixelSpace]) -> float:
+        """Attack the smooth AP, and then raise it, together with the model's own training loss."""
+        assert self.ap_loss is not None
+        self.ap_loss.set_prices(batch.images[0])
+        attacker = replace(self.attacker, objective=self.ap_loss.objective, through_proposals=True)
+        schedule = replace(_AP_SCHEDULE, steps=self.recipe.steps)
+        loss = self._update(batch, self._attacked(attacker, batch, spaces, schedule))
+        self.ap_loss.remember(self.group)
+        return loss
+
+    def _attacked(
+        self, attacker: Detector, batch: TrainingBatch, spaces: list[PixelSpace], schedule: Schedule
+    ) -> list[Tensor]:
         with kept_modes(self.model):
-            self.model.eval()
-            ends = ascend(replace(self.attacker, seed=batch.seed), spaces, schedule, judge=None)
-        return self._update(batch, [outcome.image.detach() for outcome, _ in ends])
+            set_eval(self.model)
+            ends = ascend(replace(attacker, seed=batch.seed), spaces, schedule, judge=None)
+        outcomes = [outcome for outcome, _ in ends]
+        pairs = zip(outcomes, spaces, strict=True)
+        self._check_attack(
+            [each.zero_gradients < each.gradients for each, space in pairs if len(space.target)]
+        )
+        return [each.image.detach() for each in outcomes]
+
+    def _check_attack(self, has_gradient: list[bool]) -> None:
+        """Stop a run whose attack does nothing, since its weights would pass for hardened ones."""
+        if every := [each for share in self.group.gather(has_gradient) for each in share]:
+            self.unattacked = 0 if any(every) else self.unattacked + 1
+        if self.unattacked >= min(_MOST_UNATTACKED, self.batches // self.recipe.epochs):
+            raise ValueError(
+                "the gradients at the images are all zero, so no attack can be trained against. "
+                "Move any rounding or detach() out of the adapter, and give it as --defense"
+            )
 
     def _free(self, batch: TrainingBatch, spaces: list[PixelSpace]) -> float:
-        """Shafahi et al. 2019. One backward pass steps the weights and the perturbation."""
+        """Train as Shafahi et al. 2019 do: one backward pass steps the weights and the perturbation."""
         generator = torch.Generator(self.device).manual_seed(batch.seed)
         points = [space.start(generator) for space in spaces]
         for replay in range(self.recipe.replays):
             pairs = list(zip(spaces, points, strict=True))
             images = [space.render(point.requires_grad_())[0] for space, point in pairs]
-            loss = self._update(batch, images, replay)
+            shown = [image.detach() for image in images] if self._needs_own_pass else images
+            loss = self._update(batch, shown, replay)
+            if self._needs_own_pass:
+                gradients = self._image_gradients(batch, images)
+                for point, gradient in zip(points, gradients, strict=True):
+                    point.grad = gradient
             points = [_advanced(space, point) for space, point in pairs]
+        self._check_attack([bool(point.grad.any()) for _, point in pairs if point.grad is not None])
         return loss
+
+    def _image_gradients(self, batch: TrainingBatch, images: list[Tensor]) -> list[Tensor]:
+        attacker = replace(self.attacker, objective="training", seed=batch.seed, draws=1)
+        with kept_modes(self.model):
+            set_eval(self.model)
+            return attacker.gradients(images, [batch.targets[i] for i in batch.attacked])
 
     def _update(self, batch: TrainingBatch, attacked: list[Tensor], replay: int = 0) -> float:
         changed = dict(zip(batch.attacked, attacked, strict=True))
@@ -122,7 +200,7 @@ class Trainer:
 
 
 def _advanced(space: PixelSpace, point: Tensor) -> Tensor:
-    """A step of the whole radius, since there are few."""
+    """Step the perturbation by the whole radius, since there are few steps."""
     if point.grad is None:
         raise ValueError("no gradient reaches the image, so no attack can be trained against")
     return space.advance(point.detach(), point.grad.nan_to_num(0, 0, 0), 1.0)
@@ -130,7 +208,7 @@ def _advanced(space: PixelSpace, point: Tensor) -> Tensor:
 
 @contextmanager
 def channels_last(detector: Detector) -> Iterator[None]:
-    """Faster in half precision, for a model whose every layer is known to accept it."""
+    """Use the channels-last layout, which is faster in half precision, if every layer accepts it."""
     model = detector.adapter.model
     is_stock = type(model).__module__.startswith("torchvision.models.detection.")
     gains = detector.tuned and detector.precision != "fp32"
@@ -142,22 +220,3 @@ def channels_last(detector: Detector) -> Iterator[None]:
         yield
     finally:
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-
-
-def in_backbone(name: str) -> bool:
-    """By a weight's name. A feature pyramid is new wherever the head is."""
-    parts = name.split(".")
-    return not {"backbone", "vit"}.isdisjoint(parts) and "fpn" not in parts
-
-
-def _weight_groups(model: nn.Module, recipe: Recipe) -> list[dict[str, object]]:
-    """Biases and norms do not decay."""
-    groups: dict[tuple[float, float], list[Tensor]] = {}
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            factor = recipe.backbone_factor if in_backbone(name) else 1
-            groups.setdefault((factor, recipe.weight_decay * (weight.ndim > 1)), []).append(weight)
-    return [
-        {"params": weights, "factor": factor, "weight_decay": decay}
-        for (factor, decay), weights in groups.items()
-    ]

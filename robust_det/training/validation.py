@@ -1,59 +1,140 @@
-"""Scores a model between two epochs, with the attacks that `evaluate` calls fgsm and pgd."""
+"""Scores a model between epochs, chooses the epoch to keep, and warns of overfitting."""
 
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tqdm.auto import tqdm
+import msgspec
 
-from robust_det.attacks.art_classes import FGSM, PGD
-from robust_det.attacks.base import Batch
-from robust_det.attacks.threat import Ball
+from robust_det.attacks.base import Attack, Batch
+from robust_det.attacks.resolve import resolve_attack
+from robust_det.attacks.threat import Budget
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch
 from robust_det.detectors.detector import Detector
-from robust_det.estimator import RobustDetector
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.matching import Matches, matched
 from robust_det.runs.distributed import ProcessGroup
-from robust_det.training.history import Scores
+
+_NOTICEABLE = 0.01  # a change of AP
+
+
+class Scores(msgspec.Struct):
+    """AP on the validation data, as fractions."""
+
+    clean: float
+    fgsm: float
+    pgd: float
+    failed_gradients: int = 0  # NaN or zero, in which case the attacked figures show nothing
+    ap_descent: float | None = None  # None without candidates, and in a run that chooses by pgd
+
+    @property
+    def by_attack(self) -> dict[str, float]:
+        """The AP under each attack, with the strongest last."""
+        known = {"fgsm": self.fgsm, "pgd": self.pgd, "ap-descent": self.ap_descent}
+        return {name: ap for name, ap in known.items() if ap is not None}
+
+    @property
+    def robust(self) -> float:
+        return self.pgd if self.ap_descent is None else self.ap_descent
+
+
+class Epoch(msgspec.Struct):
+    number: int  # from 1
+    loss: float  # the mean over its batches, on the images that the method trains on
+    learning_rate: float  # at its end
+    eps: float | None  # at its end
+    seconds: float  # of training, without validation
+    scores: Scores | None = None
+
+
+def kept_epoch(epochs: Sequence[Epoch], method: str | None) -> Epoch:
+    """Return the epoch with the best robust AP (clean AP for `plain`), or else the latest."""
+    scored = [(each, each.scores) for each in reversed(epochs) if each.scores]
+    if method == "plain":
+        merits = [(scores.clean, each) for each, scores in scored]
+    else:
+        merits = [(scores.robust, each) for each, scores in scored if not scores.failed_gradients]
+    return max(merits, key=lambda pair: pair[0])[1] if merits else epochs[-1]
+
+
+def warnings_at(epochs: Sequence[Epoch], method: str | None) -> list[str]:
+    """Return warnings about the last epoch: failed gradients, or catastrophic overfitting."""
+    *earlier, last = epochs
+    if (now := last.scores) is None:
+        return []
+    if now.failed_gradients:
+        return [
+            f"Epoch {last.number}: {now.failed_gradients} gradients of the validation were NaN or "
+            "zero, so its figures under attack do not show robustness."
+        ]
+    for epoch in reversed(earlier if method != "plain" else []):
+        if (then := epoch.scores) is None or then.failed_gradients:
+            continue
+        if min(now.fgsm - then.fgsm, then.robust - now.robust) > _NOTICEABLE:
+            fix = "--method pgd" if method == "free" else "more --steps"
+            return [
+                f"Epoch {last.number}: since epoch {epoch.number}, AP under one step has risen from "
+                f"{100 * then.fgsm:.1f} to {100 * now.fgsm:.1f}, while under ten it has fallen from "
+                f"{100 * then.robust:.1f} to {100 * now.robust:.1f}. That is catastrophic overfitting: the "
+                f"model is learning to mislead a weak attack. Use {fix}, or a lower --learning-rate."
+            ]
+    return []
+
+
+def describe_epoch(epoch: Epoch) -> str:
+    text = f"Epoch {epoch.number}: loss {epoch.loss:.3f}"
+    if scores := epoch.scores:
+        text += f", AP {100 * scores.clean:.1f} clean"
+        text += "".join(f", {100 * ap:.1f} under {name}" for name, ap in scores.by_attack.items())
+    return text
 
 
 @dataclass(frozen=True)
 class Validation:
     dataset: Dataset
     classes: ClassMatch
-    ball: Ball
+    ball: Budget
+    descends_ap: bool
 
-    def scores(self, detector: Detector, group: ProcessGroup, progress: bool) -> Scores:
-        """Each worker takes its share of the images, and all get the same figures."""
+    def scores(self, detector: Detector, group: ProcessGroup) -> Scores:
+        """Score as `evaluate` would. Each worker takes its share, and all get the same figures."""
         detector = replace(detector, objective="training").pin()
+        threat = {"eps": self.ball.eps, "norm": self.ball.norm, "quantize": True}
         mine, size = range(group.rank, len(self.dataset), group.size), detector.batching.limit
-        by_image: dict[int, dict[str, Matches]] = defaultdict(dict)
-        failed = 0
-        starts = range(0, len(mine), size)
-        for start in tqdm(starts, "validating", leave=False, unit="batch", disable=not progress):
-            failed += self._match(detector, mine[start : start + size], by_image)
-        shares = group.gather((dict(by_image), failed))
-        every = {row: each for share, _ in shares for row, each in share.items()}
-        figures = {
-            name: average_precision([every[row][name] for row in sorted(every)])
-            for name in every[0]
-        }
-        return Scores(**figures, failed_gradients=sum(count for _, count in shares))
+        batches = [mine[start : start + size] for start in range(0, len(mine), size)]
 
-    def _match(self, detector: Detector, rows: range, into: dict[int, dict[str, Matches]]) -> int:
-        """Returns the number of gradients that failed."""
+        def one_pass(attack: Attack | None, earlier: list[list[Matches]]) -> list[Matches]:
+            review = attack.review(earlier) if attack and earlier else None
+            own = [self._match(detector, rows, attack, len(earlier), review) for rows in batches]
+            every = sorted(each for share in group.gather(own) for batch in share for each in batch)
+            failures.extend(count for _, count, _ in every)
+            return [matches for _, _, matches in every]
+
+        failures: list[int] = []
+        figures = {"clean": average_precision(one_pass(None, []))}
+        for name in ["fgsm", "pgd", "ap-descent"] if self.descends_ap else ["fgsm", "pgd"]:
+            attack, rounds = resolve_attack(name, detector, threat)[1], list[list[Matches]]()
+            for _ in range(attack.traits.rounds):
+                rounds.append(one_pass(attack, rounds))
+            figures[name.replace("-", "_")] = average_precision(rounds[-1])
+        return Scores(**figures, failed_gradients=sum(failures))
+
+    def _match(
+        self, detector: Detector, rows: range, attack: Attack | None, round_: int, review: object
+    ) -> list[tuple[int, int, Matches]]:
+        """Return each image's row, its number of failed gradients, and its matches."""
         truths = [self.dataset.objects(row, self.classes) for row in rows]
         images = [self.dataset.image(row).to(detector.device, detector.dtype) for row in rows]
-        batch, versions, failed = Batch.of(images, detector.targets(truths)), {"clean": images}, 0
-        threat = {"eps": self.ball.eps, "norm": self.ball.norm, "quantize": True}
-        for name, kind in (("fgsm", FGSM), ("pgd", PGD)):
-            attack = kind.build(RobustDetector.around(detector), {}, threat)
-            outcomes = attack.run_alone(detector, batch)
-            failed += sum(each.nan_gradients + each.zero_gradients for each in outcomes)
-            versions[name] = [each.image for each in outcomes]
-        for name, shown in versions.items():
-            answers = detector.detect(shown, "score")
-            for row, found, truth in zip(rows, answers, truths, strict=True):
-                into[row][name] = matched(found.numpy(), truth)
-        return failed
+        failed = [0] * len(rows)
+        if attack:
+            batch = Batch.of(images, detector.targets(truths))
+            batch = replace(batch, lessons=[review] * len(rows), round=round_)
+            outcomes = attack.run_round(detector, batch)
+            images = [
+                self.ball.enforce(each.image, clean)
+                for each, clean in zip(outcomes, images, strict=True)
+            ]
+            failed = [each.nan_gradients + each.zero_gradients for each in outcomes]
+        pairs = zip(detector.detect(images, "score"), truths, strict=True)
+        matches = [matched(found.numpy(), truth) for found, truth in pairs]
+        return list(zip(rows, failed, matches, strict=True))

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from robust_det import Adapter, evaluate, train
+from robust_det import Adapter, Candidates, evaluate, train
 from robust_det.core.instances import Instances
 from robust_det.data import load_dataset
 from robust_det.report import training as page
 from robust_det.training import run
+from robust_det.training.ap_loss import APLoss
 from robust_det.training.batches import augmented
-from robust_det.training.history import Epoch, Scores, kept_epoch, warnings_at
-from robust_det.training.validation import Validation
+from robust_det.training.validation import Epoch, Scores, Validation, kept_epoch, warnings_at
 from safetensors.torch import load_file
 
 import toy
@@ -103,7 +103,7 @@ def test_the_budget_is_on_the_stored_pixels_and_rises(fit, make):
     options = STILL | {"eps_warm_up": 0.5, "batch_size": 2, "replays": 2}
     fit(make(toy.Toy(note)), data, norm=2, eps=0.5, epochs=4, **options)
     assert {shape for shape, _ in sizes} == {(48, 64)}
-    assert [size for _, size in sizes[1::2]] == pytest.approx([0.125, 0.375, 0.5, 0.5], rel=0.01)
+    assert [size for _, size in sizes[-8:][1::2]] == pytest.approx([0.125, 0.375, 0.5, 0.5], rel=0.01)
 
 
 def test_a_share_of_the_images_stays_clean(fit, make):
@@ -136,7 +136,7 @@ def test_batch_norm_is_live_unless_frozen(frozen, fit, make):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_keeps_float32_weights(precision, fit, make):
     model, kinds = tiny.rcnn(), set()
-    model.backbone.register_forward_hook(lambda module, inputs, output: kinds.add(output.dtype))
+    model.backbone.register_forward_hook(lambda module, _, output: kinds.add(output.dtype) if module.training else None)
     before = model.backbone[0][0].weight.detach().clone()
     state = load_file(fit(make(model), precision=precision))
     assert kinds == {torch.bfloat16 if precision == "bf16" else torch.float16}
@@ -165,6 +165,7 @@ def test_images_without_objects_train(build, method, fit, make):
     assert all(tensor.isfinite().all() for tensor in load_file(weights).values())
 
 
+@pytest.mark.slow
 def test_validation_gives_the_figures_of_evaluate(fit, make, squares, pair, tmp_path):
     detector = make()
     weights = fit(detector, val=pair, eps="3/255", epochs=3, val_every=2, learning_rate=1e-4)
@@ -172,16 +173,18 @@ def test_validation_gives_the_figures_of_evaluate(fit, make, squares, pair, tmp_
     assert [bool(row["pgd_AP"]) for row in rows] == [False, True, True]
     (kept,) = (row for row in rows if row["kept"] == "1")
     loaded = make("toy:adapter", weights=weights)
-    results = evaluate(loaded, pair, attacks=["fgsm", "pgd"], eps="3/255", out=tmp_path / "run", progress=False)
+    results = evaluate(
+        loaded, pair, attacks=["fgsm", "pgd", "ap-descent"], eps="3/255", out=tmp_path / "run", progress=False
+    )
     figures = [results["clean"]["AP"], *(each["metrics"]["AP"] for each in results["attacks"])]
-    assert [float(kept[f"{name}_AP"]) for name in ("clean", "fgsm", "pgd")] == pytest.approx(figures)
+    assert [float(kept[f"{name}_AP"]) for name in ("clean", "fgsm", "pgd", "ap_descent")] == pytest.approx(figures)
     assert figures[0] > 0.9 > figures[2]
 
 
 def test_the_most_robust_epoch_is_kept_and_overfitting_is_told(make, squares, pair, tmp_path, monkeypatch, caplog):
     figures, states = iter([(0.5, 0.3, 0.2), (0.5, 0.35, 0.3), (0.6, 0.55, 0.02)]), []
 
-    def scores(self, detector, group, progress):
+    def scores(self, detector, group):
         states.append(copy.deepcopy(detector.adapter.model.state_dict()))
         return Scores(*next(figures))
 
@@ -257,7 +260,7 @@ def test_unlabelled_images_and_a_used_folder_are_refused(fit, squares, tmp_path)
 
 def test_an_option_without_effect_is_told(fit, make, caplog):
     fit(make(), method="free", steps=7)
-    assert caplog.messages == ["--steps has no effect with the method free."]
+    assert caplog.messages == ["--steps has no effect, since the method is free."]
 
 
 def test_a_data_yaml_is_trained_on_its_train_split(shell, squares, tmp_path, device):
@@ -278,3 +281,64 @@ def test_a_data_yaml_is_trained_on_its_train_split(shell, squares, tmp_path, dev
     assert "2 batches of 3" in text and "weights.safetensors" in text
     status, text = shell("train", *model, "--data", yaml, "--epochs=two")
     assert status == 2 and "Traceback" not in text
+
+
+@pytest.mark.slow
+def test_training_on_ap_hardens_more_than_its_own_start(fit, make, squares, tmp_path):
+    def robust_ap(detector, name):
+        results = evaluate(detector, squares, attacks="ap-descent", eps="2/255", out=tmp_path / name, progress=False)
+        return results["attacks"][0]["metrics"]["AP"]
+
+    detector = make()
+    before = robust_ap(detector, "before")
+    fit(detector, eps="2/255", epochs=8, learning_rate=3e-2, flip="none", crop=0)
+    assert robust_ap(detector, "after") > before + 0.05
+
+
+def test_the_smooth_ap_prices_classes_that_recent_images_lack_and_needs_no_nms():
+    loss = APLoss(range(80), nms_iou=None)
+    loss.set_prices(torch.zeros(1))
+    boxes, logits = torch.tensor([[0.0, 0, 10, 10], [30, 30, 40, 40]]), torch.zeros(2, 80, requires_grad=True)
+    loss([Candidates(boxes, logits)], [Instances(boxes[:1], torch.tensor([57]))]).backward()
+    assert logits.grad[0, 57] < 0 < logits.grad[1].sum()
+
+
+def test_the_epoch_is_chosen_by_ap_descent_where_it_was_measured():
+    def kept(*scores):
+        return kept_epoch([Epoch(n, 0, 0, 0, 0, each) for n, each in enumerate(scores, 1)], "pgd").number
+
+    assert kept(Scores(0.5, 0.4, 0.3, ap_descent=0.25), Scores(0.5, 0.4, 0.35, ap_descent=0.2)) == 1
+    assert kept(Scores(0.5, 0.4, 0.3), Scores(0.5, 0.4, 0.35)) == 2
+
+
+@pytest.mark.parametrize("method", ["free", "pgd", "ap-descent"])
+def test_hardening_without_any_gradient_is_refused(method, fit, make, tmp_path):
+    with pytest.raises(ValueError, match="gradients at the images are all zero"):
+        fit(make(toy.Toy(lambda x: (x * 255).round() / 255)), method=method)
+    assert not (tmp_path / "out" / "weights.safetensors").exists()
+
+
+def test_too_few_outputs_and_validation_without_objects_are_refused(fit, make, squares, pair):
+    with pytest.raises(ValueError, match="names 3 classes, but its candidates have 2 logits"):
+        fit(make(toy.Toy(classes=["blue", "red", "green"])))
+    crowds = load_dataset(pair)
+    for sample in crowds.samples:
+        sample.crowd[:] = True
+    with pytest.raises(ValueError, match="no labelled objects"):
+        fit(val=crowds)
+
+
+def test_running_out_of_memory_on_the_cpu_is_explained(fit, make):
+    def greedy(images):
+        return images + torch.empty(10**15, device="cpu")[0] if torch.is_grad_enabled() else images
+
+    with pytest.raises(ValueError, match="too little memory"):
+        fit(make(toy.Toy(greedy)), method="plain")
+
+
+def test_a_backbone_factor_of_0_keeps_a_yolos_backbone(fit, make):
+    detector = make(zoo.yolo_model("yolov8n.pt"), max_size=64)
+    before = copy.deepcopy(dict(detector.model.named_parameters()))
+    after = load_file(fit(detector, method="plain", backbone_factor=0))
+    assert torch.equal(after["model.9.cv1.conv.weight"], before["model.9.cv1.conv.weight"].cpu())
+    assert not torch.equal(after["model.12.cv1.conv.weight"], before["model.12.cv1.conv.weight"].cpu())

@@ -10,8 +10,7 @@ from robust_det import train
 from robust_det.data import load_dataset
 from robust_det.data.labels import coco_names
 from robust_det.report import training as page
-from robust_det.training.classes import fit_classes
-from robust_det.training.preparation import _restore_stock_eps
+from robust_det.training.preparation import _restore_stock_eps, fit_classes
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file, save_model
 from torchvision.models import get_model
@@ -79,6 +78,7 @@ def test_which_classes_the_model_gets(outputs, classes, label_map, wanted, make,
     assert detector.adapter.model.roi_heads.box_predictor.bbox_pred.out_features == 4 * len(wanted)
 
 
+@pytest.mark.slow
 def test_a_named_model_needs_no_other_flag(fit, make):
     name = "fasterrcnn_mobilenet_v3_large_320_fpn"
     detector = make(name, weights=None, min_size=32, max_size=64)
@@ -101,6 +101,7 @@ def test_published_weights_without_an_eps_keep_their_function():
     torch.testing.assert_close([norm(maps), stock(maps)], [before, before])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["detr", "deformable", "yolos", "rtdetr"])
 def test_hugging_face(name, fit, make, tmp_path):
     import transformers
@@ -144,6 +145,7 @@ def test_nan_that_transformers_refuses_is_explained(fit, make):
         fit(make((model, processor)))
 
 
+@pytest.mark.slow
 def test_yolo(fit, make):
     name = "yolo26n.yaml"  # which has two heads
     detector, image = make(name, weights=None, max_size=64), zoo.photo()

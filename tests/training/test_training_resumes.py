@@ -48,6 +48,7 @@ def launch(out, *flags, workers=(), **variables):
     return subprocess.run(command, env=os.environ | {"PYTHONPATH": paths} | variables, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "options"), [(3, {}), (1, {"method": "pgd", "steps": 1, "precision": "fp16"})])
 def test_an_interrupted_call_resumes_within_an_epoch(options, batch, fit, monkeypatch):
     whole, learn, learnt = fit("whole", **options), Trainer.learn, []
@@ -70,12 +71,14 @@ def test_an_interrupted_call_resumes_within_an_epoch(options, batch, fit, monkey
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes(fit, squares, tmp_path):
-    killed = launch(tmp_path / "broken", "--model=tiny:mortal", "--data", squares, "--epochs=2", KILL_AT="11")
+    killed = launch(tmp_path / "broken", "--model=tiny:mortal", "--data", squares, "--epochs=2", KILL_AT="3")
     assert killed.returncode == -9 and (tmp_path / "broken" / "state.pt").exists()
     assert_equal(fit("broken", "tiny:mortal"), fit("whole", "tiny:mortal"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [3, 4])  # the second epoch's state, and its weights
 def test_a_full_disk_loses_nothing(write, fit, shell, squares, tmp_path, monkeypatch):
     whole, write_bytes, paths = fit("whole", "tiny:rcnn"), Path.write_bytes, []
@@ -115,6 +118,7 @@ def test_a_changed_setting_is_refused_by_name(fit, pair, tmp_path):
         fit("out", toy.Toy())
 
 
+@pytest.mark.slow
 def test_two_workers_train_as_one_with_twice_the_batch(fit, squares, pair, tmp_path):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     options = {"method": "plain", "precision": "fp32", "epochs": 2, "val": pair, "eps": "1/255"}
@@ -131,3 +135,30 @@ def test_two_workers_train_as_one_with_twice_the_batch(fit, squares, pair, tmp_p
     assert list(map(float, two)) == pytest.approx(list(map(float, one)))
     with pytest.raises(ValueError, match="workers: was 2, now 1"):
         fit("two", "toy:adapter", batch_size=2, **options)
+
+
+def test_a_damaged_checkpoint_leaves_the_weights_alone(fit, tmp_path):
+    good = fit("out", "toy:adapter")
+    state = bytearray((tmp_path / "out/state.pt").read_bytes())
+    start = state.rindex(good["head.weight"].numpy().tobytes())
+    state[start : start + 64] = bytes(64)
+    (tmp_path / "out/state.pt").write_bytes(state)
+    with pytest.raises(ValueError, match="is damaged"):
+        fit("out", "toy:adapter")
+    assert_equal(load_file(tmp_path / "out/weights.safetensors"), good)
+
+
+def test_a_run_goes_on_with_the_method_that_it_began_with(fit):
+    assert_equal(fit("out", "toy:adapter", method="free"), fit("out", "toy:adapter"))
+    with pytest.raises(ValueError, match="method: was free, now ap-descent"):
+        fit("out", "toy:adapter", method="ap-descent")
+
+
+@pytest.mark.slow
+def test_two_workers_train_on_ap(squares, tmp_path):
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    done = launch(
+        tmp_path / "two", "--model=tiny:rcnn", "--data", squares, "--batch-size=2", "--epochs=1", workers=torchrun
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(torch.load(tmp_path / "two" / "state.pt")["trainer"]["ap_loss"]) == 8

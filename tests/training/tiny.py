@@ -58,9 +58,9 @@ def mortal():
     """Its process is killed at the pass that KILL_AT counts."""
     passes = []
 
-    def count(*_):
-        passes.append(1)
-        if len(passes) == int(os.environ.get("KILL_AT", 0)):
+    def count(module, _):
+        passes.extend([1] * module.training)
+        if len(passes) == int(os.environ.get("KILL_AT", -1)):
             os.kill(os.getpid(), signal.SIGKILL)
 
     model = rcnn()

@@ -1,0 +1,66 @@
+"""A training's schedules, and the settings that a resume must repeat."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from robust_det.attacks.threat import Budget
+from robust_det.core.settings import Recipe
+from robust_det.core.specs import describe
+
+R = TypeVar("R", bound=Recipe)
+_RATE_WARM_UP = 0.1  # the share of the run over which the learning rate rises
+_RATE_TIMES_WEIGHTS = 4e3  # 1e-3 suits 4 million weights, and 1e-4 a ResNet-50 detector's 40
+_LOWEST_RATE = 1e-4
+
+
+def settled(recipe: R, stored: Mapping[str, Any], has_candidates: bool) -> R:
+    """Choose the method if it was left open. A `stored` run keeps its own method and precision."""
+    best = "ap-descent" if has_candidates and not recipe.is_given("replays") else "free"
+    method: Any = recipe.method or stored.get("method") or best
+    precision = stored.get("precision", "auto") if recipe.precision == "auto" else recipe.precision
+    return replace(recipe, method=method, precision=precision)
+
+
+def unused_options(recipe: Recipe, validates: bool) -> dict[str, str]:
+    """Return the options that have no effect, each with the reason."""
+    unused = {
+        name: f"the method is {recipe.method}"
+        for name, option in Recipe.declared().items()
+        if option.tags and recipe.method not in option.tags
+    }
+    if not validates:
+        names = ["val_every", "eps", "norm"] if recipe.method == "plain" else ["val_every"]
+        unused |= dict.fromkeys(names, "there is no validation data (--val)")
+    return unused
+
+
+def stored_settings(recipe: Recipe, validates: bool) -> dict[str, object]:
+    """Return the options that a resumed run must repeat."""
+    unused = unused_options(recipe, validates)
+    values = {name: getattr(recipe, name) for name in Recipe.declared()}
+    values["objective"] = describe(recipe.objective)
+    return {name: value for name, value in values.items() if name not in unused}
+
+
+def budget_at(recipe: Recipe, done: float = 1.0) -> Budget:
+    """Return the budget once this share of the run is done. While it rises, it is off the 8-bit grid."""
+    whole = Budget(recipe.eps, recipe.norm)
+    if done >= recipe.eps_warm_up:
+        return whole
+    return Budget(whole.radius * done / recipe.eps_warm_up, whole.norm, quantize=False)
+
+
+def rate_at(recipe: Recipe, done: float) -> float:
+    """Return the learning rate, which rises linearly and then falls on half a cosine to 0."""
+    assert recipe.learning_rate is not None
+    if done < _RATE_WARM_UP:
+        return recipe.learning_rate * done / _RATE_WARM_UP
+    fallen = (done - _RATE_WARM_UP) / (1 - _RATE_WARM_UP)
+    return recipe.learning_rate * (1 + math.cos(math.pi * fallen)) / 2
+
+
+def default_rate(weights: int, highest: float) -> float:
+    """Choose a learning rate. Adam moves every weight alike, so a larger model needs a lower one."""
+    return float(f"{min(max(_RATE_TIMES_WEIGHTS / weights, _LOWEST_RATE), highest):.1g}")
