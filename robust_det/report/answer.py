@@ -1,149 +1,315 @@
-"""What a reader came for: the figures to quote, and how far they can be trusted."""
+"""Words for a run's main result: the figures to quote, the threat model and the caveats."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from robust_det.core.specs import counted, format_eps
-from robust_det.report.entries import (
-    Stored,
-    budgeted,
-    clean_entry,
-    corruption_rows,
-    faults,
-    strongest,
-    title,
-    worst_attacks,
-)
+from robust_det.core import defaults
+from robust_det.core.messages import counted, listed
+from robust_det.core.specs import format_eps
+from robust_det.metrics.survival import Survival
+from robust_det.report.wording import beside_limit, describe_patch, in_words, percent
+from robust_det.runs.gates import Verdict
+from robust_det.runs.notes import Note
+from robust_det.runs.results import Row, Summary, strongest
 
 UPPER_BOUND = (
     "A robust mAP is the lowest AP that these attacks reached, and so an upper bound: "
     "a stronger attack may leave less."
 )
+_WORTH_A_STRONGER_ATTACK = 0.1  # of the clean AP
+_FEW_IMAGES = 30
+_FAULTY = "FAULTY, do not quote"
+_RUN_FAULTS = {
+    "clean": "the model finds next to nothing on clean images",
+    "fidelity": "the gradients are not those of the model's own call",
+}
 
 
-class Card(NamedTuple):
+class Headline(NamedTuple):
+    """One figure to quote."""
+
     heading: str
     figure: str
     details: list[str]
     doubt: str = ""  # why it must not be quoted
+    is_robust: bool = False
 
     def __str__(self) -> str:
         details = f" ({'; '.join(self.details)})" if self.details else ""
         return f"{self.heading}: {self.figure}{details}. {self.doubt}".strip()
 
 
-def subject(results: Stored) -> str:
-    """The model, its checkpoint and its defenses."""
-    name, weights = results["settings"]["model"], results["weights"]
+def subject(summary: Summary) -> str:
+    """Name the model, its checkpoint and its defenses."""
+    name, weights = summary.settings.model, summary.weights
     if weights is None:
         name += " (random weights)"
     elif weights != "DEFAULT":
         path = PureWindowsPath(weights)  # which splits at either slash
         is_telling = path.stem not in ("weights", "model", "best", "last", "checkpoint")
         name += f" ({path.name if is_telling else '/'.join(path.parts[-2:])})"
-    defenses = [each.partition("(")[0] for each in results["settings"]["defenses"]]
+    defenses = [each.partition("(")[0] for each in summary.settings.defenses]
     return f"{name}, behind {' and '.join(defenses)}" if defenses else name
 
 
-def cards(results: Stored) -> list[Card]:
-    found = [_attack_card(results, entry) for entry in worst_attacks(results)]
-    others = [each for each in budgeted(results) if not each["eps"]]
-    found += [_ap_card(f"mAP under {title(each)}", each, _cost(results, each)) for each in others]
-    found += [_search_card(each) for each in results["attacks"] if "min_eps" in each]
-    found += _corruption_cards(results)
-    return [*found, _ap_card("Clean mAP", clean_entry(results), [])]
+def threat_model(summary: Summary) -> str:
+    """Say what was tested, and what the attacker knows and may do."""
+    labels = "" if summary.data.labelled else " without labels"
+    # Images in memory are known only by the type that holds them.
+    source = "" if summary.data.source in ("list", "tuple") else f" of {summary.data.source}"
+    tested = f"{subject(summary)}, on {counted(summary.images, 'images')}{source}{labels}"
+    return f"{tested}. {attacker(summary)}"
 
 
-def medians(results: Stored) -> list[str]:
-    return [str(_search_card(each)) for each in results["attacks"] if "min_eps" in each]
+def attacker(summary: Summary) -> str:
+    settings, sentences = summary.settings, []
+    powers = {
+        row.traits.power or f"run {row.name}"
+        for row in summary.attacks
+        if not (row.eps or row.traits.patch)
+    }
+    if amounts := " or ".join(row.budget for row in summary.worst_attacks):
+        image = "8-bit image" if settings.threat == "stored" else "resized floating-point image"
+        if settings.mask:
+            image += " inside the objects' boxes"
+        if settings.norm == "inf":
+            powers.add(f"change each pixel of the {image} by up to {amounts} (eps)")
+        else:
+            powers.add(f"change the {image} by up to {amounts} in the L2 norm")
+    knows = f"knows only {settings.source.model}" if settings.source else "knows the model"
+    if summary.is_black_box:
+        knows = "can only query the model"
+    elif all(row.unaware or not row.traits.gradients for row in summary.attacks):
+        knows += " but not its defense" if any(row.unaware for row in summary.attacks) else ""
+    if powers:
+        sentences.append(f"The attacker {knows} and may {', or '.join(sorted(powers))}.")
+    controls = list(map(summary.random_control, summary.attacks))
+    patches = (row.traits.patch for row in summary.attacks if row not in controls)
+    sentences += dict.fromkeys(map(describe_patch, filter(None, patches)))
+    if summary.corruption_rows:
+        sentences.append(f"Scored under {counted(len(summary.corruption_rows), 'corruptions')}.")
+    return " ".join(sentences) or "Not attacked."
 
 
-def searches(results: Stored) -> list[str]:
-    """What each min-eps counted."""
-    return list(_searches(results))
+def headlines(summary: Summary) -> list[Headline]:
+    """Return the figures to quote. The clean AP comes last."""
+    found = [_of_worst_attack(summary, row) for row in summary.worst_attacks]
+    controls = list(map(summary.random_control, summary.attacks))
+    for row in summary.unbudgeted_attacks:
+        if row not in controls:
+            found.append(_of_ap(f"AP under {row.label}", row, _cost(summary, row)))
+    found += [
+        _of_patch(summary, row) for row in summary.attacks if row.patch and row not in controls
+    ]
+    found += _of_targeted_attacks(summary)
+    found += [_of_search(row, search) for row, search in summary.searches]
+    found += _of_corruptions(summary)
+    return [*found, _of_ap("Clean mAP", summary.clean_row, [])]
 
 
-def _searches(results: Stored) -> Iterator[str]:
-    for entry in results["attacks"]:
-        if search := entry.get("min_eps"):
-            counts = [f"{search['broken']} broke", f"{search['never_broke']} never broke"]
-            counts[1] += f" up to {format_eps(search['max_eps'])}"
-            rest = {
-                "wrong_when_clean": "had no object found even when clean",
-                "without_objects": "had no objects",
-                "unconfirmed": "broke in the search but not when scored",
-                "failed": "failed",
-            }
-            counts += [
-                f"{search[name]} {words}"
-                for name, words in rest.items()
-                if search[name] or name == "wrong_when_clean"
-            ]
-            yield (
-                f"{title(entry)}: an image is broken when {search['success']}. Of "
-                f"{counted(len(search['images']), 'image')}, {', '.join(counts)}. The median is of "
-                "the first two groups, and an upper bound: a stronger attack may need less."
-            )
+def trust(summary: Summary) -> tuple[bool, str]:
+    """Say in one line whether the figures can be trusted as they stand."""
+    ran = [check for check in summary.checks if check.passed is not None]
+    failed = [check.name for check in ran if not check.passed]
+    if any(each.doubt.startswith(_FAULTY) for each in headlines(summary)):
+        return False, "Do not quote these figures: the run is faulty, as the warnings explain."
+    if failed:
+        return False, f"Read the warnings first: {len(failed)} of {len(ran)} self-checks failed."
+    if any(each.doubt for each in headlines(summary)):
+        return False, "This is not a robust mAP: a stronger attack may leave far less."
+    if summary.is_black_box and summary.attacks:
+        return False, "The attack is black-box. An attacker with the weights may leave far less AP."
+    if summary.images < _FEW_IMAGES:
+        passed = f"All {len(ran)} self-checks passed"
+        return True, f"{passed}, but so few images give only a rough figure."
+    return True, f"All {len(ran)} self-checks passed."
 
 
-def percent(value: float | None, form: str = "{:.1f}") -> str:
-    return "-" if value is None else form.format(100 * value)
+def fault_mark(row: Row) -> str:
+    """Return what follows the name of a row that does not show robustness."""
+    return f" (FAULTY: {', '.join(map(in_words, row.faults))})" if row.faults else ""
 
 
-def _ap_card(heading: str, entry: Stored, details: list[str]) -> Card:
-    if entry["retained"] is not None:
-        details = [f"{percent(entry['retained'], '{:.0f}')}% of the clean mAP", *details]
-    figure = percent(entry["metrics"]["AP"])
-    return Card(heading, figure, [*_interval(entry["interval"]), *details], _doubt(faults(entry)))
+def gate(verdict: Verdict) -> str:
+    sentence = f"Gate {'passed' if verdict.passed else 'FAILED'}: {in_words(verdict.title)}"
+    if verdict.value is not None:
+        sentence += f" (the lowest is {beside_limit(verdict.value, verdict.gate.at_least)})"
+    doubt = in_words(Note("within interval")) if verdict.within_interval else ""
+    return f"{sentence}. {doubt}".strip()
 
 
-def _attack_card(results: Stored, entry: Stored) -> Card:
-    rivals = [each for each in results["attacks"] if each["eps"] == entry["eps"]]
-    among = f", the worst of {len(rivals)} attacks" if rivals[1:] else ""
-    details = [f"by {title(entry)}{among}", *_cost(results, entry)]
-    card = _ap_card(f"Robust mAP at {format_eps(entry['eps'], entry['norm'])}", entry, details)
+def notes(summary: Summary) -> list[str]:
+    """Return whatever qualifies the figures, apart from the self-checks."""
+    rows = [row for row in summary.rows if row.kind != "min-eps"]
+    by_kind: dict[Note, list[str]] = defaultdict(list)
+    biases = [note.values["points"] for row in rows for note in row.notes if note.kind == "biased"]
+    for row in rows:
+        for note in row.notes:
+            if note.kind == "biased":  # there may be 75 rows, each with its own number
+                least, most = min(biases), max(biases)
+                note = note if least == most else Note("biases", least=least, most=most)
+            by_kind[note].append(row.title)
+    of_rows = []
+    for note, names in by_kind.items():
+        is_of_all = len(rows) > 1 and len(names) == len(rows)
+        of_rows.append(in_words(note) if is_of_all else f"{listed(names, 3)}: {in_words(note)}")
+    return [*map(in_words, summary.notes), *of_rows]
+
+
+def warnings(summary: Summary) -> list[str]:
+    return [f"Warning: {in_words(each.message)}" for each in summary.checks if each.passed is False]
+
+
+def caveats(summary: Summary) -> list[str]:
+    """Return all that must go with the run's figures when they are shown elsewhere."""
+    medians = [str(_of_search(row, search)) for row, search in summary.searches]
+    said = [threat_model(summary), *medians, *search_counts(summary), *map(gate, summary.gates)]
+    return [*said, *notes(summary), *warnings(summary)]
+
+
+def corruption_means(summary: Summary) -> list[str]:
+    if not (whole := summary.corruptions):
+        return []
+    if whole.mPC is None:
+        return ["mPC and rPC, the means of COCO-C, need all 15 corruptions at 5 severities."]
+    return [
+        f"mPC, the mean AP of COCO-C's 75 rows, is {percent(whole.mPC)}. "
+        f"rPC, which is that as a share of the clean AP, is {percent(whole.rPC)}%."
+    ]
+
+
+def search_counts(summary: Summary) -> list[str]:
+    """Say how the images of each min-eps search ended."""
+    sentences = []
+    for row, search in summary.searches:
+        others = {
+            "had no objects": search.without_objects,
+            "broke in the search but not when scored": search.unconfirmed,
+            "failed": search.failed,
+        }
+        counts = [
+            f"{search.broken} broke",
+            f"{search.never_broke} never broke up to {format_eps(search.max_eps)}",
+            f"{search.wrong_when_clean} had no object found even when clean",
+            *(f"{count} {words}" for words, count in others.items() if count),
+        ]
+        sentences.append(
+            f"{row.label}: an image is broken when {search.success}. Of "
+            f"{counted(len(search.images), 'images')}, {', '.join(counts)}. The median is of "
+            "the first two groups, and an upper bound: a stronger attack may need less."
+        )
+    return sentences
+
+
+def _of_ap(heading: str, row: Row, details: list[str]) -> Headline:
+    if row.retained is not None:
+        details = [f"{percent(row.retained, 0)}% of the clean mAP", *details]
+    figure = percent(row.metrics["AP"])
+    return Headline(heading, figure, [*_interval(row.interval), *details], _doubt(row.faults))
+
+
+def _of_worst_attack(summary: Summary, row: Row) -> Headline:
+    rivals = [each for each in summary.attacks if each.eps == row.eps]
     # The attack that would have been the worst may be the one that broke down.
-    doubt = _doubt([fault for each in rivals for fault in faults(each)])
-    if not doubt and all(each.get("traits", {}).get("baseline") for each in rivals):
+    faults = [fault for each in rivals for fault in each.faults]
+    failed = [check.name for check in summary.checks if check.passed is False]
+    doubt = _doubt(faults, [_RUN_FAULTS[name] for name in failed if name in _RUN_FAULTS])
+    if not doubt and summary.adaptation.blocked:
+        doubt = "No gradient could be taken, so the true figure may be far lower."
+    if not doubt and all(each.traits.baseline for each in rivals):
         doubt = "Only baselines were run, so the true figure may be far lower."
-    return card._replace(doubt=doubt)
+    is_strong = any(_is_robust_attack(summary, each) for each in rivals)
+    if not (is_strong or faults) and (row.retained or 0) > _WORTH_A_STRONGER_ATTACK:
+        doubt = f"{doubt} {_way_to_robust_map(summary)}".strip()
+    is_robust = is_strong and not doubt
+    details = [f"by {row.label}"] if is_robust else []
+    if len(rivals) > 1:
+        details.append(f"the worst of {len(rivals)} attacks")
+    name = "Robust mAP" if is_robust else f"AP under {row.label}"
+    headline = _of_ap(f"{name} at {row.budget}", row, details + _cost(summary, row))
+    return headline._replace(doubt=doubt, is_robust=is_robust)
 
 
-def _search_card(entry: Stored) -> Card:
-    search = entry["min_eps"]
+def _is_robust_attack(summary: Summary, row: Row) -> bool:
+    """Check that the attack is one of our strongest, and had the scored model's own gradients."""
+    is_white_box = row.gradients and not (row.unaware or summary.settings.source)
+    return bool(is_white_box) and row.name in defaults.ROBUST_ATTACKS
 
+
+def _way_to_robust_map(summary: Summary) -> str:
+    if summary.is_black_box or summary.adaptation.blocked:
+        return ""
+    if summary.settings.source:
+        return "For the robust mAP, attack the model itself, without a source model."
+    if not summary.commands:
+        return f'For the robust mAP, evaluate with attacks="{defaults.ATTACK}".'
+    if not summary.commands[-1].startswith("robust-det evaluate"):
+        return f'For the robust mAP, add "{defaults.ATTACK}" to the attacks of the plan.'
+    return f"For the robust mAP, run: {summary.commands[-1]} --attack {defaults.ATTACK}"
+
+
+def _of_targeted_attacks(summary: Summary) -> Iterator[Headline]:
+    for row in summary.ap_attacks:
+        rate, interval = row.figure("targeted_success_rate")
+        if rate is not None:
+            heading = f"Targeted success at {row.budget}" if row.eps else "Targeted success"
+            details = [*_interval(interval), f"by {row.label}"]
+            yield Headline(heading, f"{percent(rate)}%", details, _doubt(row.faults))
+
+
+def _of_patch(summary: Summary, row: Row) -> Headline:
+    """Give the papers' two figures, beside those of the random patch."""
+    assert row.patch
+    details = [
+        f"of {row.patch.objects} found on the clean images",
+        *_interval(row.patch.interval),
+        f"AP50 from score {summary.threshold:g} is {percent(row.patch.AP50)}",
+    ]
+    if (control := summary.random_control(row)) and control.patch and control.patch.objects:
+        hidden, ap50 = percent(control.patch.hidden, 0), percent(control.patch.AP50)
+        details.append(f"a random patch hides {hidden}% and leaves AP50 {ap50}")
+    figure = "-" if row.patch.hidden is None else f"{percent(row.patch.hidden, 0)}%"
+    return Headline(f"Objects hidden by {row.label}", figure, details, _doubt(row.faults))
+
+
+def _of_search(row: Row, search: Survival) -> Headline:
     def shown(eps: float | None) -> str:
-        return format_eps(eps) or f"over {format_eps(search['max_eps'])}"
+        return format_eps(eps) or f"over {format_eps(search.max_eps)}"
 
-    bounds = search["median_interval"]
+    bounds = search.median_interval
     details = [f"95% interval {shown(bounds[0])} to {shown(bounds[1])}"] if bounds else []
-    details.append(f"by {title(entry)}, at score {search['threshold']:g}")
-    figure = shown(search["median"]) if search["survival"] else "-"
-    return Card("Median eps that breaks an image", figure, details, _doubt(faults(entry)))
+    details.append(f"by {row.label}, at score {search.threshold:g}")
+    figure = shown(search.median) if search.survival else "-"
+    return Headline("Median eps that breaks an image", figure, details, _doubt(row.faults))
 
 
-def _corruption_cards(results: Stored) -> Iterator[Card]:
-    rows, whole = corruption_rows(results), results.get("corruptions", {})
-    if whole.get("mPC") is not None:
-        details = [*_interval(whole["interval"]), f"rPC {percent(whole['rPC'])}%"]
-        yield Card("mPC on COCO-C", percent(whole["mPC"]), details, _doubt(whole["faults"]))
-    elif worst := strongest(rows):
-        among = f", the worst of {len(rows)} corruptions" if rows[1:] else ""
-        card = _ap_card("mAP under corruption", worst, [f"by {title(worst)}{among}"])
-        yield card._replace(doubt=_doubt(whole["faults"]))
+def _of_corruptions(summary: Summary) -> Iterator[Headline]:
+    if not (whole := summary.corruptions):
+        return
+    if whole.mPC is not None:
+        details = [*_interval(whole.interval), f"rPC {percent(whole.rPC)}% of the clean mAP"]
+        heading = "Mean AP under COCO-C (mPC)"
+        yield Headline(heading, percent(whole.mPC), details, _doubt(whole.faults))
+    elif worst := strongest(whole.rows):
+        details = [f"the worst of {len(whole.rows)} corruptions"] if len(whole.rows) > 1 else []
+        yield _of_ap(f"AP under {worst.label}", worst, details)._replace(doubt=_doubt(whole.faults))
 
 
-def _cost(results: Stored, entry: Stored) -> list[str]:
-    words = {"gradients": ("gradient", "gradients"), "queries": ("query", "queries")}
-    means = {name: f"{entry[name] / results['images']:.4g}" for name in words if entry[name]}
-    # A gradient attack's one last look at its result is no effort worth a mention.
-    return [f"{mean} {words[name][mean != '1']} an image" for name, mean in means.items()][:1]
+def _cost(summary: Summary, row: Row) -> list[str]:
+    # A gradient attack's one final forward pass is not worth mentioning.
+    count, things = (row.gradients, "gradients") if row.gradients else (row.queries, "queries")
+    if not count:
+        return []
+    mean = counted(round(count / summary.images) or 1, things)
+    return [f"{mean} per image" if row.gradients else f"black-box, {mean} per image"]
 
 
 def _interval(bounds: list[float] | None) -> list[str]:
     return [f"95% interval {percent(bounds[0])} to {percent(bounds[1])}"] if bounds else []
 
 
-def _doubt(found: list[str]) -> str:
-    return f"FAULTY, do not quote: {', '.join(dict.fromkeys(found))}." if found else ""
+def _doubt(faults: Iterable[Note], others: Sequence[str] = ()) -> str:
+    causes = dict.fromkeys([*map(in_words, faults), *others])
+    return f"{_FAULTY}: {', '.join(causes)}." if causes else ""

@@ -1,0 +1,96 @@
+"""Formats a run for the terminal: a short summary, or with `verbose` every table and check."""
+
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from robust_det.report import answer, causes, tables
+from robust_det.report.formats import Table, as_text, wrapped
+from robust_det.report.wording import in_words, percent
+from robust_det.runs.results import Row, Summary
+
+VERDICTS = {True: "ok", False: "WARNING", None: "not run"}
+_WIDEST_NAME = 38  # characters, beside which the other columns fit in 100
+_HIGHLIGHTS = {
+    r"(?m)^(Robust mAP|Clean mAP|AP under|Objects hidden|Targeted|Median|Mean AP).*?: \S+": "bold",
+    r"(?m)^Warning:|\bWARNING\b": "bold yellow",
+    r"\b(FAILED|FAULTY)\b": "bold red",
+    r"(?m)^Gate passed|\bPASSED\b": "bold green",
+}
+
+
+def run_text(summary: Summary, verbose: bool = False) -> str:
+    shown = [_short_table(summary)]
+    if verbose:
+        explaining = filter(None, [causes.error_table(summary), causes.size_table(summary)])
+        shown = [*tables.every_table(summary), *explaining, *tables.hidden_tables(summary)]
+    closing = [wrapped(line, indent=2) for line in _closing(summary, verbose)]
+    parts = [wrapped(answer.threat_model(summary)), as_text(shown, []), "\n".join(closing)]
+    if verbose:
+        checks = (
+            wrapped(f"  {VERDICTS[check.passed]:<9}{in_words(check.message)}", indent=11)
+            for check in summary.checks
+            if check.passed is not None
+        )
+        legends = [tables.AP_LEGEND, tables.RATES_LEGEND, causes.LEGEND]
+        if any(row.unaware for row in summary.attacks):
+            legends.append(tables.UNAWARE_LEGEND)
+        parts += ["\n".join(["Self-checks", *checks]), wrapped(" ".join(legends))]
+    return "\n\n".join(parts)
+
+
+def _short_table(summary: Summary) -> Table:
+    def share(row: Row, name: str) -> str:
+        value = row.figure(name)[0]
+        return "" if value is None else f"{percent(value, 0)}%"
+
+    def name(row: Row) -> str:
+        """Return a row's name, without a patch's options, which the sentence above the table gives."""
+        namesakes = {each.spec for each in summary.attacks if each.name == row.name}
+        is_told = row.traits.patch and len(namesakes) == 1
+        return row.label.replace(row.spec, row.name) if is_told else row.label
+
+    def lost(row: Row) -> str:
+        is_targeted = row.figure("targeted_success_rate")[0] is not None
+        return "" if is_targeted else share(row, "success_rate")
+
+    rows = [
+        [
+            f"{name(row)} (FAULTY)" if row.faults else name(row),
+            row.budget,
+            percent(row.metrics["AP"]),
+            tables.interval_of(row),
+            percent(row.metrics["AP50"]),
+            share(row, "recall"),
+            lost(row),
+        ]
+        for row in (summary.clean_row, *summary.ap_attacks, *tables.short_corruption_rows(summary))
+    ]
+    header = ["attack", "eps", "AP", "95% interval", "AP50", "recall", "objects lost"]
+    return Table(header, rows, widest_name=_WIDEST_NAME).without_empty_columns()
+
+
+def _closing(summary: Summary, verbose: bool) -> Iterator[str]:
+    *headlines, clean = answer.headlines(summary)
+    yield from map(str, headlines or [clean])
+    yield from map(answer.gate, summary.gates)
+    yield from answer.search_counts(summary)
+    yield from causes.sentences(summary)[: None if verbose else 1]
+    yield from answer.notes(summary)
+    if verbose:
+        yield from answer.corruption_means(summary)
+        if any(each.is_robust for each in headlines):
+            yield answer.UPPER_BOUND
+        return
+    yield from (warnings := answer.warnings(summary))
+    passed = sum(check.passed is True for check in summary.checks)
+    yield f"{'The other' if warnings else 'All'} {passed} self-checks passed."
+
+
+def show(text: str) -> None:
+    """Print a text, with its headline figures and warnings highlighted if it goes to a terminal."""
+    styled = Text(text)
+    for pattern, style in _HIGHLIGHTS.items():
+        styled.highlight_regex(pattern, style)
+    Console(soft_wrap=True, force_jupyter=False).print(styled)
