@@ -1,32 +1,29 @@
 """The tables of one or several runs, with all that qualifies them."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import quote
 
-from robust_det.evaluation.evidence import EFFORT_SETTINGS, labels, mismatches, read_run
-from robust_det.report import answer, deployed, page, prose, tables
-from robust_det.report.paper import check_metric, paper_cells
+from robust_det.analysis.evidence import EFFORT_SETTINGS, labels, mismatches, read_run
+from robust_det.report import answer, formats, page, tables
 from robust_det.report.results import Results
 from robust_det.report.verdict import LEGEND, Comparison
 from robust_det.runs.folder import RunFolder
 
-_WRITERS = {"text": tables.as_text, "markdown": tables.as_markdown, "latex": tables.as_latex}
+_WRITERS = {"text": formats.as_text, "markdown": formats.as_markdown, "latex": formats.as_latex}
 
 
 def differences(runs: Sequence[Results]) -> list[str]:
-    """The reasons why these runs' figures cannot be set side by side."""
+    """Return the reasons why these runs' figures cannot be compared."""
     return [
-        f"{runs[0].path} and {run.path} differ in their {', '.join(unlike)}."
+        f"Not comparable: {runs[0].path} and {run.path} differ in their {', '.join(unlike)}."
         for run in runs[1:]
-        if (unlike := mismatches(runs[0], run, also=EFFORT_SETTINGS))
+        if (unlike := mismatches(runs[0].summary, run.summary, also=EFFORT_SETTINGS))
     ]
 
 
 def verdicts(runs: Sequence[Results]) -> list[Comparison | str]:
-    """Each later run against the first, or why there is no verdict."""
-    if not runs[1:]:
+    """Compare each later run with the first, or say why there is no verdict."""
+    if len(runs) < 2:
         return []
     first, found = read_run(runs[0].path, runs[0]["threshold"]), list[Comparison | str]()
     for run in runs[1:]:
@@ -40,24 +37,27 @@ def verdicts(runs: Sequence[Results]) -> list[Comparison | str]:
 def comparison(
     runs: Sequence[Results], kind: str, metric: str | None = None, folder: Path = Path()
 ) -> str:
-    """As text, markdown, latex, csv or html.
+    """Write the runs' tables as text, markdown, latex, csv or html.
 
     Args:
-        metric: of the table of runs by attacks. Without it, one run gets its own tables.
-        folder: where the page will lie, for its links.
+        metric: the figure in the table of runs by attacks. Without it, one run gets its own tables.
+        folder: where the page will be saved, for its links.
     """
-    unlike = [f"Not comparable: {difference}" for difference in differences(runs)]
+    unlike = differences(runs)
     if kind == "csv":
-        return tables.as_csv([row for run in runs for row in _records(run, unlike)])
+        return formats.as_csv([row for run in runs for row in _records(run, unlike)])
     if len(runs) == 1 and kind == "html":
-        return page.run_page(runs[0], RunFolder(runs[0].path))
+        return page.run_page(runs[0].summary, RunFolder(runs[0].path), folder)
     if len(runs) == 1 and metric is None:
-        closing = [*deployed.corruption_means(runs[0]), *_caveats(runs[0])]
-        return _WRITERS[kind](tables.every_table(runs[0]), closing)
+        closing = [*answer.corruption_means(runs[0].summary), *answer.caveats(runs[0].summary)]
+        return _WRITERS[kind](tables.every_table(runs[0].summary), closing)
     names = labels([run.path for run in runs])
-    table, caption = paper_cells(runs, names, check_metric(metric or "AP"), not unlike)
+    summaries = [run.summary for run in runs]
+    table, caption = tables.paper_table(summaries, names, metric or "AP", not unlike)
     labelled = dict(zip(names, runs, strict=True))
-    notes = [f"{name}: {note}" for name, run in labelled.items() for note in _caveats(run)]
+    notes = [
+        f"{name}: {note}" for name, run in labelled.items() for note in answer.caveats(run.summary)
+    ]
     if kind != "html":
         return _WRITERS[kind]([table], [caption, *unlike, *notes])
     return page.render(
@@ -67,29 +67,19 @@ def comparison(
         table=table,
         caption=caption,
         unlike=unlike,
-        runs=labelled,
+        runs={name: run.summary for name, run in labelled.items()},
         links={name: link(run.path, folder) for name, run in labelled.items()},
     )
 
 
 def link(run: Path, folder: Path) -> str | None:
-    """From a page in `folder` to a run's report, if it has one."""
-    report = run.resolve() / "report.html"
-    if not report.is_file():
-        return None
-    if report.anchor != folder.resolve().anchor:  # on another drive
-        return report.as_uri()
-    return quote(Path(os.path.relpath(report, folder.resolve())).as_posix())
+    """Return the link from a page in `folder` to a run's report, if it has one."""
+    return page.address(run / "report.html", folder) if (run / "report.html").is_file() else None
 
 
 def _records(run: Results, unlike: list[str]) -> list[dict[str, object]]:
     names = {"run": str(run.path), "model": run["settings"]["model"]}
     return [
         names | row | {"notes": "; ".join(filter(None, [str(row["notes"]), *unlike]))}
-        for row in tables.records(run)
+        for row in tables.records(run.summary)
     ]
-
-
-def _caveats(run: Results) -> list[str]:
-    said = [prose.threat_model(run), *answer.medians(run), *answer.searches(run), *prose.gates(run)]
-    return [*said, *prose.notes(run), *prose.warnings(run)]

@@ -1,28 +1,25 @@
-"""What a plan's runs come to: index.html, a JSON card for each model, and JUnit XML for CI."""
+"""Publishes a plan's verdict: index.html, a JSON card for each model, and JUnit XML for CI."""
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+from robust_det.analysis.gates import invalidations
 from robust_det.core.files import write_json, write_text
-from robust_det.core.specs import counted, format_eps
-from robust_det.evaluation.access import could_only_ask
-from robust_det.evaluation.checks import INVALIDATING
-from robust_det.report import page, prose
-from robust_det.report.answer import percent
+from robust_det.core.messages import counted, printable
+from robust_det.core.privacy import public_error
+from robust_det.report import answer, page
 from robust_det.report.comparison import differences, link, verdicts
-from robust_det.report.entries import Stored, budgeted, corruption_rows, faults, worst_attacks
-from robust_det.report.paper import paper_cells
 from robust_det.report.results import Results
-from robust_det.runs.folder import file_name
+from robust_det.report.tables import paper_table
+from robust_det.report.wording import in_words, percent
+from robust_det.runs.folder import RunFolder, file_name
+from robust_det.runs.gates import Verdict
+from robust_det.runs.results import Row, Summary, strongest
 
-OUTPUTS = ("index.html", "junit.xml")
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
-
-class Entrant(NamedTuple):
+class Contender(NamedTuple):
     """One model behind one defense, on one data set."""
 
     name: str
@@ -30,167 +27,185 @@ class Entrant(NamedTuple):
     data: str
     results: Results
 
+    @property
+    def tests(self) -> list["Test"]:
+        """A test for each gate, and one that the run is sound."""
+        summary = self.results.summary
+        gates = [
+            Test(self.name, in_words(each.title), list(map(in_words, each.reasons)), each)
+            for each in summary.gates
+        ]
+        faults = list(map(in_words, invalidations(summary)))
+        return [*gates, Test(self.name, "no image may fail, and every attack must work", faults)]
+
+    @property
+    def status(self) -> str:
+        if any(row.faults for row in self.results.summary.rows):
+            return "FAULTY"
+        if any(test.reasons for test in self.tests):
+            return "FAILED"
+        return "passed" if self.results.summary.gates else "no gate"
+
 
 class Test(NamedTuple):
-    """A gate, or the run's own soundness."""
-
-    entrant: Entrant
+    run: str
     title: str
     reasons: list[str]  # none if it passed
-    value: float | None = None
+    verdict: Verdict | None = None  # of a gate
 
 
-class Standing(NamedTuple):
-    entrant: Entrant
-    figures: dict[str, float | None]
-    is_faulty: bool
-
-
-def tests(entrant: Entrant) -> Iterator[Test]:
-    results = entrant.results
-    for verdict in results["gates"]:
-        yield Test(entrant, verdict["title"], verdict["reasons"], verdict["value"])
-    failed = (check for check in results["checks"] if check["passed"] is False)
-    reasons = [check["message"] for check in failed if check["name"] in INVALIDATING]
-    yield Test(entrant, "no image may fail, and every attack must work", reasons)
-
-
-def publish(title: str, entrants: Sequence[Entrant], out: Path) -> tuple[str, list[Test]]:
-    """Write the page, the cards and the XML. Returns the verdict in words, and the failed tests."""
-    every = [test for entrant in entrants for test in tests(entrant)]
-    failed = [test for test in every if test.reasons]
-    for model in dict.fromkeys(entrant.model for entrant in entrants):
-        own = [_card(entrant, out) for entrant in entrants if entrant.model == model]
+def publish(title: str, contenders: Sequence[Contender], out: Path) -> tuple[bool, str]:
+    """Write the page, the cards and the XML. Return whether the plan passed, and the verdict."""
+    tests = [test for each in contenders for test in each.tests]
+    failed = [test for test in tests if test.reasons]
+    for model in dict.fromkeys(each.model for each in contenders):
+        own = [_card(each, out) for each in contenders if each.model == model]
         card = {"name": model, "plan": title, "passed": all(run["passed"] for run in own)}
         write_json(out / "cards" / f"{file_name(model)}.json", card | {"runs": own}, indent=1)
-    write_text(out / "junit.xml", _junit(title, every))
+    _write_junit(title, contenders, out)
     boards = [
-        _board(data, [entrant for entrant in entrants if entrant.data == data], out)
-        for data in dict.fromkeys(entrant.data for entrant in entrants)
+        _board(data, [each for each in contenders if each.data == data])
+        for data in dict.fromkeys(each.data for each in contenders)
     ]
-    verdict = _verdict(entrants, failed)
-    values = {"title": title, "verdict": verdict, "failed": failed, "tests": every}
-    links = {each.name: link(each.results.path, out) for each in entrants}
-    write_text(out / "index.html", page.render("index.html", **values, boards=boards, links=links))
-    return verdict, failed
-
-
-def _verdict(entrants: Sequence[Entrant], failed: Sequence[Test]) -> str:
-    gates = [verdict["passed"] for each in entrants for verdict in each.results["gates"]]
-    met = f"{sum(gates)} of {counted(len(gates), 'gate')} met" if gates else "the plan has no gates"
-    if not failed:
-        return f"PASSED: {met}."
-    return f"FAILED for {', '.join(dict.fromkeys(test.entrant.name for test in failed))}: {met}."
-
-
-def _board(data: str, entrants: Sequence[Entrant], out: Path) -> Stored:
-    standings = list(map(_standing, entrants))
-    columns = list(dict.fromkeys(name for each in standings for name in each.figures))
-    # The first column is the hardest test that all have had.
-    columns.sort(key=lambda name: any(name not in each.figures for each in standings))
-
-    def rank(standing: Standing) -> tuple[float, ...]:
-        return standing.is_faulty, *(-round(standing.figures.get(name) or 0, 3) for name in columns)
-
-    standings.sort(key=rank)
-    runs, names = [each.results for each in entrants], [each.name for each in entrants]
-    rows = [
-        {
-            "name": each.entrant.name,
-            "status": _status(each),
-            "figures": [percent(each.figures.get(name)) for name in columns],
-        }
-        for each in standings
+    gates = [test for test in tests if test.verdict]
+    met = sum(not test.reasons for test in gates)
+    verdict = f"{met} of {counted(len(gates), 'gates')} met." if gates else "the plan has no gates."
+    names = ", ".join(dict.fromkeys(test.run for test in failed))
+    verdict = f"FAILED for {names}: {verdict}" if failed else f"PASSED: {verdict}"
+    values = {
+        "title": title,
+        "verdict": verdict,
+        "failed": failed,
+        "tests": tests,
+        "boards": boards,
+    }
+    links = {each.name: link(each.results.path, out) for each in contenders}
+    write_text(out / "index.html", page.render("index.html", **values, links=links))
+    lines = [f"  {test.run}: {test.reasons[0]}" for test in failed]
+    lines += [
+        f"  {test.run}: {answer.gate(test.verdict)}"
+        for test in gates
+        if test.verdict and test.verdict.within_interval
     ]
+    return not failed, printable("\n".join([verdict, *lines]))
+
+
+def withdraw(out: Path) -> None:
+    """Remove what an earlier launch published, so that its verdict cannot pass for a later one's."""
+    cards = RunFolder(out).own("cards").glob("*.json")
+    for path in (out / "index.html", out / "junit.xml", *cards):
+        path.unlink(missing_ok=True)
+
+
+def publish_error(error: BaseException, out: Path) -> None:
+    """Write a JUnit file that shows CI why the plan has no verdict."""
+    counts = {"tests": "1", "failures": "0", "errors": "1"}
+    root = ElementTree.Element("testsuites", counts)
+    suite = ElementTree.SubElement(root, "testsuite", counts, name="plan")
+    case = ElementTree.SubElement(suite, "testcase", classname="plan", name="the plan must run")
+    ElementTree.SubElement(
+        case, "error", type=type(error).__name__, message=public_error(str(error))
+    )
+    _write_xml(root, out)
+
+
+def _board(data: str, contenders: Sequence[Contender]) -> dict[str, object]:
+    figures = {each.name: dict(_ranked_figures(each.results.summary)) for each in contenders}
+    columns = list(dict.fromkeys(name for own in figures.values() for name in own))
+    # The first column is the hardest test that every contender has had.
+    columns.sort(key=lambda name: any(name not in own for own in figures.values()))
+
+    def rank(contender: Contender) -> tuple[float, ...]:
+        own = figures[contender.name]
+        return contender.status == "FAULTY", *(-round(own.get(name) or 0, 3) for name in columns)
+
+    runs = [each.results for each in contenders]
+    summaries = {each.name: each.results.summary for each in contenders}
     return {
         "data": data,
         "columns": columns,
-        "rows": rows,
+        "rows": [
+            (each, [percent(figures[each.name].get(name)) for name in columns])
+            for each in sorted(contenders, key=rank)
+        ],
         "verdicts": verdicts(runs),
-        "attacks": paper_cells(runs, names, "AP", comparable=not differences(runs)),
-        "runs": dict(zip(names, runs, strict=True)),
+        "attacks": paper_table(
+            list(summaries.values()), list(summaries), "AP", not differences(runs)
+        ),
+        "runs": summaries,
     }
 
 
-def _standing(entrant: Entrant) -> Standing:
-    results, figures = entrant.results, dict[str, float | None]()
-    # Another threat model, and so other columns.
-    asked = ", only asked" * could_only_ask(results["notes"], results["settings"]["source"])
-    for entry in worst_attacks(results)[::-1]:
-        budget = format_eps(entry["eps"], entry["norm"])
-        figures[f"mAP at {budget}{asked}"] = entry["metrics"]["AP"]
-    others = [each for each in budgeted(results) if not each["eps"]]
-    figures |= {f"mAP under {each['spec']}{asked}": each["metrics"]["AP"] for each in others}
-    if (rows := corruption_rows(results)) and results["corruptions"]["mPC"] is not None:
-        figures |= {name: results["corruptions"][name] for name in ("mPC", "rPC")}
-    elif rows:
-        figures["mAP, worst corruption"] = min(each["metrics"]["AP"] or 0 for each in rows)
-    figures["clean mAP"] = results["clean"]["AP"]
-    point = results["clean_details"]["operating_point"]
-    figures[f"clean recall at {point['threshold']:g}"] = point["recall"]
-    every = results["clean_details"], *results["attacks"], *rows
-    return Standing(entrant, figures, any(map(faults, every)))
+def _ranked_figures(summary: Summary) -> Iterator[tuple[str, float | None]]:
+    access = ", black-box" if summary.is_black_box else ""  # another threat model, so other columns
+    for row in reversed(summary.worst_attacks):
+        yield f"mAP at {row.budget}{access}", row.metrics["AP"]
+    for row in summary.unbudgeted_attacks:
+        yield f"mAP under {row.label}{access}", row.metrics["AP"]
+    if summary.corruptions and summary.corruptions.mPC is not None:
+        yield from {"mPC": summary.corruptions.mPC, "rPC": summary.corruptions.rPC}.items()
+    elif worst := strongest(summary.corruption_rows):
+        yield "mAP, worst corruption", worst.metrics["AP"]
+    yield "clean mAP", summary.clean["AP"]
+    yield f"clean recall at {summary.threshold:g}", summary.clean_row.figure("recall")[0]
 
 
-def _status(standing: Standing) -> str:
-    if standing.is_faulty:
-        return "FAULTY"
-    if any(test.reasons for test in tests(standing.entrant)):
-        return "FAILED"
-    return "passed" if standing.entrant.results["gates"] else "no gate"
+def _card(contender: Contender, out: Path) -> dict[str, Any]:
+    summary = contender.results.summary
 
-
-def _card(entrant: Entrant, out: Path) -> Stored:
-    results, settings = entrant.results, entrant.results["settings"]
-
-    def figures(entry: Stored, metrics: Stored) -> dict[str, object]:
-        point = entry["operating_point"]
-        shipped = {name: point[name] for name in ("precision", "recall", "false_alarms")}
-        return {
-            "AP": metrics["AP"],
-            "interval": entry["interval"],
-            **shipped,
-            "faults": faults(entry),
+    def figures(row: Row) -> dict[str, object]:
+        values = {
+            name: row.figure(name)[0] for name in ("AP", "precision", "recall", "false_alarms")
         }
+        return values | {"interval": row.interval, "faults": list(map(in_words, row.faults))}
 
-    robust = [
-        {name: entry[name] for name in ("eps", "norm", "spec", "unaware", "gradients")}
-        | figures(entry, entry["metrics"])
-        for entry in worst_attacks(results)
-    ]
+    def picked(source: object, *names: str) -> dict[str, object]:
+        return {name: getattr(source, name, None) for name in names}
+
     return {
-        "name": entrant.name,
-        "passed": not any(test.reasons for test in tests(entrant)),
-        "folder": results.path.relative_to(out).as_posix(),
-        **{name: settings[name] for name in ("model", "weights_sha256", "defenses", "images")},
-        "data": results["data"]["source"],
-        "threat_model": prose.threat_model(results),
-        "threshold": results["threshold"],
-        "clean": figures(results["clean_details"], results["clean"]),
-        "worst_attacks": robust,
-        **{name: results.get("corruptions", {}).get(name) for name in ("mPC", "rPC")},
-        "gates": results["gates"],
-        "notes": [*prose.notes(results), *prose.warnings(results)],
-        "versions": results["versions"],
+        "name": contender.name,
+        "passed": not any(test.reasons for test in contender.tests),
+        "folder": contender.results.path.relative_to(out).as_posix(),
+        **picked(summary.settings, "model", "weights_sha256", "defenses", "images"),
+        "data": summary.data.source,
+        "threat_model": answer.threat_model(summary),
+        "threshold": summary.threshold,
+        "clean": figures(summary.clean_row),
+        "worst_attacks": [
+            picked(row, "eps", "norm", "spec", "unaware", "gradients") | figures(row)
+            for row in summary.worst_attacks
+        ],
+        **picked(summary.corruptions, "mPC", "rPC"),
+        "gates": contender.results["gates"],
+        "notes": [*answer.notes(summary), *answer.warnings(summary)],
+        "versions": summary.versions,
     }
 
 
-def _junit(title: str, every: Sequence[Test]) -> str:
-    def counts(some: Sequence[Test]) -> dict[str, str]:
-        return {"tests": str(len(some)), "failures": str(sum(bool(each.reasons) for each in some))}
+def _write_junit(title: str, contenders: Sequence[Contender], out: Path) -> None:
+    def counts(tests: Sequence[Test]) -> dict[str, str]:
+        failures = sum(bool(each.reasons) for each in tests)
+        return {"tests": str(len(tests)), "failures": str(failures), "errors": "0"}
 
-    root = ElementTree.Element("testsuites", counts(every), name=title)
-    for name in dict.fromkeys(test.entrant.name for test in every):
-        own = [test for test in every if test.entrant.name == name]
-        suite = ElementTree.SubElement(root, "testsuite", counts(own), name=name)
-        for test in own:
-            case = ElementTree.SubElement(suite, "testcase", classname=name, name=test.title)
+    every_test = [test for each in contenders for test in each.tests]
+    root = ElementTree.Element("testsuites", counts(every_test), name=title)
+    for each in contenders:
+        suite = ElementTree.SubElement(
+            root, "testsuite", counts(each.tests), name=each.name, skipped="0"
+        )
+        for test in each.tests:
+            case = ElementTree.SubElement(suite, "testcase", classname=each.name, name=test.title)
             if test.reasons:
-                failure = ElementTree.SubElement(case, "failure", message=test.reasons[0])
+                failure = ElementTree.SubElement(
+                    case, "failure", type="gate", message=test.reasons[0]
+                )
                 failure.text = "\n".join(test.reasons)
-        results = own[0].entrant.results
-        caveats = [prose.threat_model(results), *prose.notes(results), *prose.warnings(results)]
+        caveats = answer.caveats(each.results.summary)
         ElementTree.SubElement(suite, "system-out").text = "\n".join(caveats)
+    _write_xml(root, out)
+
+
+def _write_xml(root: ElementTree.Element, out: Path) -> None:
     ElementTree.indent(root)
-    text = _NOT_IN_XML.sub(" ", ElementTree.tostring(root, "unicode"))
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
+    text = printable(ElementTree.tostring(root, "unicode"))  # XML allows no control codes
+    write_text(out / "junit.xml", f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n')

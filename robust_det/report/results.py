@@ -1,26 +1,27 @@
 """A finished run, to read and print."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import msgspec
-
+from robust_det.analysis.evidence import read_run
+from robust_det.analysis.gates import judge
+from robust_det.analysis.summary import summarise
 from robust_det.core.files import write_text
-from robust_det.evaluation.evidence import read_run
-from robust_det.evaluation.gates import judge
-from robust_det.evaluation.summary import summarise
-from robust_det.report import answer, deployed, page, prose, tables
+from robust_det.report import page, tables
+from robust_det.report.terminal import run_text
 from robust_det.report.verdict import Comparison
+from robust_det.report.wording import JsonMapping, as_json, in_words
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.gates import Gate
-from robust_det.runs.results import Figures, Summary
+from robust_det.runs.notes import Note
+from robust_det.runs.results import Summary
 
 if TYPE_CHECKING:
     import pandas
 
 
-class Results(Mapping[str, Any]):
+class Results(JsonMapping):
     """A run's results.json, as a mapping. It prints as a table, also in Jupyter.
 
     Args:
@@ -33,41 +34,32 @@ class Results(Mapping[str, Any]):
 
     def __init__(self, path: str | Path, _summary: Summary | None = None) -> None:
         self.path = Path(path)
-        self._summary = _summary or RunFolder(self.path).summary()
-        self._stored = msgspec.json.decode(msgspec.json.encode(self._summary))
-
-    def __getitem__(self, key: str) -> Any:
-        return self._stored[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
+        self.summary = _summary or RunFolder(self.path).summary()
+        self._stored, kinds = as_json(self.summary)
+        self._stored["note_kinds"] = kinds
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """A row for the clean pass, each attack and each corruption, with every figure as a fraction."""
+        """Return a row for the clean pass, each attack and each corruption, with figures as fractions."""
         import pandas
 
-        return pandas.DataFrame(tables.records(self))
+        return pandas.DataFrame(tables.records(self.summary))
 
     def shortfalls(self, least_ap: float | None) -> list[str]:
-        """Why the run fails a gate at this AP, a fraction.
+        """Return the reasons why the run fails a gate at this AP, which is a fraction.
 
-        With None, why it fails the gates that it was run with. A pass that could score no image
-        fails even without a gate.
+        With None, use the gates that it was run with. A pass that could score no image fails even
+        without a gate.
         """
         if least_ap is not None:
             if not 0 <= least_ap <= 1:
                 raise ValueError(
                     f"the gate is a fraction here; for {least_ap:g} AP pass {least_ap / 100:g}"
                 )
-            return judge(Gate("AP", least_ap), self._summary).reasons
-        passes: list[tuple[str, Figures]] = [("the clean pass", self._summary.clean_details)]
-        passes += [(entry.title, entry) for entry in self._summary.entries]
-        lost = (name for name, entry in passes if len(entry.failed) == self["images"])
-        reasons = [reason for verdict in self._summary.gates for reason in verdict.reasons]
-        return [*(f"no image could be scored in {name}" for name in lost), *dict.fromkeys(reasons)]
+            return list(map(in_words, judge(Gate("AP", least_ap), self.summary).reasons))
+        lost = (row for row in self.summary.rows if len(row.failed) == self.summary.images)
+        reasons = [Note("nothing scored", row=row.title) for row in lost]
+        reasons += [reason for verdict in self.summary.gates for reason in verdict.reasons]
+        return list(dict.fromkeys(map(in_words, reasons)))
 
     def compare(
         self,
@@ -76,11 +68,11 @@ class Results(Mapping[str, Any]):
         attacks: Sequence[str] = (),
         max_drop: float | None = None,
     ) -> Comparison:
-        """How far another run, or another attack, lies from this one, and whether that is noise.
+        """Compare this run with another, or two attacks, and test whether the difference is noise.
 
         Args:
             other: a run on the same images under the same threat model, or its folder.
-            attacks: two names. The first is of this run, and the second of `other` or of this too.
+            attacks: two names. The first is from this run, the second from `other` or this run.
             max_drop: the AP, a fraction, that `other` may lose. It fills in "passed" and "reasons".
 
         Examples:
@@ -97,34 +89,21 @@ class Results(Mapping[str, Any]):
         return Comparison(first, second, attacks, max_drop)
 
     def __repr__(self) -> str:
-        checks = [
-            prose.wrapped(f"  {prose.VERDICTS[check['passed']]:<9}{check['message']}", indent=11)
-            for check in self["checks"]
-            if check["passed"] is not None
-        ]
-        notes = [*deployed.corruption_means(self), *answer.searches(self), *prose.notes(self)]
-        legend = f"{prose.legend(self)} {prose.OPERATING_LEGEND}"
-        table = tables.as_text(tables.every_table(self), [*notes, legend])
-        threat = prose.wrapped(prose.threat_model(self))
-        bound = [answer.UPPER_BOUND] * any(entry["eps"] for entry in self["attacks"])
-        closing = [*map(str, answer.cards(self)[:-1]), *bound, *prose.gates(self)]
-        ending = ["", *(prose.wrapped(line, indent=2) for line in closing)] if closing else []
-        return "\n".join([threat, "", table, "", "Self-checks", *checks, *ending])
+        return run_text(self.summary)
 
     def _repr_html_(self) -> str:
-        return page.render("notebook.html", results=self)
+        return page.render("notebook.html", summary=self.summary)
 
 
 def rebuild(path: Path, threshold: float | None = None) -> Results:
     """Write a run's results.json, report.html and COCO files from its records."""
     folder = RunFolder(path)
-    summary = summarise(folder, threshold=threshold)
-    folder.save_summary(summary)
-    results = Results(path, summary)
-    write_text(path / "report.html", page.run_page(results, folder))
+    results = Results(path, summarise(folder, threshold=threshold))
+    folder.save_summary(dict(results))
+    write_text(path / "report.html", page.run_page(results.summary, folder, path))
     return results
 
 
 def recompute(path: Path, threshold: float | None = None) -> Results:
-    """From the records, without writing anything."""
+    """Compute a run's results from its records, without writing anything."""
     return Results(path, summarise(RunFolder(path), export=False, threshold=threshold))

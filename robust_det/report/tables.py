@@ -1,161 +1,257 @@
-"""The table of a run, in each format. A name from the user's data stays text in all of them."""
+"""The tables of one run, and the table of runs by attacks that papers show."""
 
-import csv
-import io
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from robust_det.core.specs import format_eps
-from robust_det.metrics.matching import FATES
-from robust_det.report import answer, deployed, prose
-from robust_det.report.answer import percent
-from robust_det.report.cells import Cells
-from robust_det.report.entries import (
-    Stored,
-    budgeted,
-    corruption_rows,
-    faults,
-    is_search,
-    marked,
-    named_entries,
-    title,
+from robust_det.core.corruptions import SEVERITIES
+from robust_det.core.registry import did_you_mean
+from robust_det.metrics.coco import NAMES
+from robust_det.metrics.operating import RATES
+from robust_det.report import answer
+from robust_det.report.formats import Table
+from robust_det.report.wording import in_words, percent
+from robust_det.runs.results import HiddenShare, Row, Summary, strongest
+
+METRICS = (*NAMES, "retained", *RATES)
+AP_LEGEND = (
+    "AP is COCO's mAP, in percent. Its interval is for all images like these. Retained is the share "
+    "of the clean AP that is left. Eps is the attacker's budget: in the L-infinity norm, the largest "
+    "change of any pixel value, where 1/255 is one 8-bit level."
 )
-
-_LOSSES = FATES[:0:-1]
-_HEADER = ["attack", "eps", "AP", "95% interval", "AP50", "AP75", "retained", *_LOSSES]
-_HEADER += ["fabricated", "gradients"]
-_AT_THRESHOLD = ("precision", "recall", "false_alarms", "success_rate")
-_NO_FIGURES: Stored = {"interval": None, "retained": None, "rates": None, "per_class": {}}
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    **{char: f"{{{char}}}" for char in "[]*"},
-    **{char: f"\\{char}" for char in "&%$#_{}"},
-}
-
-
-def cells(results: Stored) -> Cells:
-    """For people, in percent."""
-    rows = []
-    for name, entry in named_entries(results):
-        if is_search(entry):
-            continue
-        rates, metrics = entry["rates"] or {}, entry["metrics"]
-        shares = entry["retained"], *map(rates.get, _LOSSES)
-        rows.append(
-            [
-                marked(name, entry),
-                format_eps(entry["eps"], entry["norm"]),
-                percent(metrics["AP"]),
-                " to ".join(map(percent, entry["interval"] or [None])),
-                percent(metrics["AP50"]),
-                percent(metrics["AP75"]),
-                *(percent(share, "{:.0f}%") for share in shares),
-                f"{rates['fabricated_per_image']:.1f}" if rates else "-",
-                f"{entry.get('gradients', 0) / results['images']:.3g}",
-            ]
-        )
-    return Cells(_HEADER, rows)
+RATES_LEGEND = (
+    "In percent, with 95% intervals in brackets. A hit has the right class and an IoU of 0.5. False "
+    "positives are per image. Objects lost is the share of the objects found on the clean image "
+    "that are no longer found: each has vanished, is mislocalised or is mislabelled. Fabricated "
+    "counts fewer boxes than false positives does: only those that the clean image lacks, and that "
+    "are on no object."
+)
+UNAWARE_LEGEND = (
+    "A defense-unaware attack is made on the model without its defense, and scored behind it. "
+    "A defense that stops only this attack is not robust."
+)
+_MOST_CORRUPTIONS = 5  # with more, a short table shows only the worst
+_MOST_CLASSES = 300
+# On a phone only the first columns are in view.
+_RATE_ORDER = list(dict.fromkeys(["targeted_success_rate", "success_rate", "recall", *RATES]))
 
 
-def every_table(results: Stored) -> list[Cells]:
-    others = deployed.operating_cells(results), deployed.corruption_cells(results)
-    return [cells(results), *filter(None, others)]
+def named_rows(summary: Summary, members: bool = True) -> Iterator[tuple[str, Row]]:
+    """Yield the clean pass, each attack and each member of a suite, as tables name them."""
+    for row in (summary.clean_row, *summary.attacks):
+        yield row.label, row
+        if members:
+            yield from ((f"{row.name}/{each.label}", each) for each in row.members or ())
 
 
-def class_cells(results: Stored, most: int = 300) -> Cells:
-    columns = [results["clean_details"], *budgeted(results)]
+def short_corruption_rows(summary: Summary) -> list[Row]:
+    rows = summary.corruption_rows
+    return rows if len(rows) <= _MOST_CORRUPTIONS else list(filter(None, [strongest(rows)]))
+
+
+def ap_table(summary: Summary) -> Table:
     rows = [
-        [name, *(percent(column["per_class"].get(name)) for column in columns)]
-        for name in list(results["clean_details"]["per_class"])[:most]
+        [
+            name + answer.fault_mark(row),
+            row.budget,
+            percent(row.metrics["AP"]),
+            interval_of(row),
+            f"{percent(row.retained, 0)}%" if row.retained is not None else "-",
+            percent(row.metrics["AP50"]),
+            percent(row.metrics["AP75"]),
+            f"{row.gradients / summary.images:.3g}",
+        ]
+        for name, row in named_rows(summary)
+        if row.kind == "attack"
     ]
-    return Cells(["class", "clean", *map(prose.full_title, budgeted(results))], rows)
+    header = [
+        "attack",
+        "eps",
+        "AP",
+        "95% interval",
+        "retained",
+        "AP50",
+        "AP75",
+        "gradients per image",
+    ]
+    return Table(header, rows)
 
 
-def records(results: Stored) -> list[dict[str, object]]:
-    """For programs: every figure, as a fraction."""
-    shared = [*results.get("notes", ()), *prose.warnings(results), *prose.gates(results)]
-    shared += answer.searches(results)
-    corrupted = [(title(each), each) for each in corruption_rows(results)]
-    threat_model, rows = prose.threat_model(results), []
-    for name, entry in named_entries(results) + corrupted:
-        point, more = entry["operating_point"] or {}, {}
-        if is_search(entry):  # whose other figures are of no one budget
-            point, more = {}, {"median_eps": entry.get("min_eps", {}).get("median")}
-            entry = {**entry, **_NO_FIGURES, "metrics": dict.fromkeys(entry["metrics"])}
-        low, high = entry["interval"] or (None, None)
-        rates = entry["rates"] or {}
-        rows.append(
-            {
-                "attack": name,
-                "norm": entry["norm"],
-                "eps": entry["eps"],
-                **entry["metrics"],
-                "AP_low": low,
-                "AP_high": high,
-                "retained": entry["retained"],
-                **{rate: rates.get(rate) for rate in (*FATES, "fabricated_per_image")},
-                "threshold": point.get("threshold"),
-                **{key: value for each in _AT_THRESHOLD for key, value in _bounded(point, each)},
-                **more,
-                "failed_images": len(entry["failed"]),
-                "bad_gradients": entry.get("nan_gradients", 0) + entry.get("zero_gradients", 0),
-                "gradients": entry.get("gradients", 0),
-                "faults": "; ".join(faults(entry)),
-                "notes": "; ".join([*entry.get("notes", ()), *shared]),
+def rates_table(summary: Summary, every_row: bool = False) -> Table | None:
+    """Tabulate the figures at the threshold. A results.json of format 1 has none."""
+    if not summary.clean_details.operating_point:
+        return None
+    corrupted = summary.corruption_rows if every_row else short_corruption_rows(summary)
+    rows = [
+        [
+            row.label + answer.fault_mark(row),
+            row.budget,
+            *(_rate(row, name) for name in _RATE_ORDER),
+        ]
+        for row in (summary.clean_row, *summary.ap_attacks, *corrupted)
+    ]
+    header = [
+        f"at score {summary.threshold:g}",
+        "eps",
+        *(RATES[name].label for name in _RATE_ORDER),
+    ]
+    return Table(header, rows).without_empty_columns()
+
+
+def class_rates_tables(summary: Summary) -> Iterator[tuple[str, Table]]:
+    for row in (summary.clean_row, *summary.headline_rows):
+        by_class = row.operating_point.per_class if row.operating_point else {}
+        rows = [
+            [label, str(rates.objects), *(_rate(row, name, label) for name in RATES)]
+            for label, rates in list(by_class.items())[:_MOST_CLASSES]
+        ]
+        if rows:
+            header = ["class", "objects", *(rate.label for rate in RATES.values())]
+            yield row.title + answer.fault_mark(row), Table(header, rows).without_empty_columns()
+
+
+def class_table(summary: Summary) -> Table:
+    columns = [summary.clean_row, *summary.ap_attacks]
+    rows = [
+        [name, *(percent(column.per_class.get(name)) for column in columns)]
+        for name in list(summary.clean_details.per_class)[:_MOST_CLASSES]
+    ]
+    return Table(["class", *(column.title for column in columns)], rows)
+
+
+def corruption_table(summary: Summary) -> Table | None:
+    by_name: dict[str, dict[int, str]] = {}
+    for row in summary.corruption_rows:
+        cell = _cell(row.metrics["AP"], "AP", bool(row.faults))
+        by_name.setdefault(row.name, {})[row.severity or 1] = cell
+    rows = [[name, *(cells.get(n, "") for n in SEVERITIES)] for name, cells in by_name.items()]
+    return Table(["AP at severity", *map(str, SEVERITIES)], rows) if rows else None
+
+
+def hidden_tables(summary: Summary) -> Iterator[Table]:
+    """Tabulate the share of objects that each patch hides, by its size and by the viewing angle."""
+    patches = {row.label: row.patch for row in summary.attacks if row.patch}
+    views = (
+        ("patch side, % of the image", 100, [each.by_size for each in patches.values()]),
+        ("viewing angle, degrees", 1, [each.by_angle for each in patches.values()]),
+    )
+    for title, unit, columns in views:
+        cells = [{(each.low, each.high): _hidden(each) for each in column} for column in columns]
+        rows = [
+            [f"{unit * low:g} to {unit * high:g}", *(each.get((low, high), "") for each in cells)]
+            for low, high in sorted({key for each in cells for key in each})
+        ]
+        if rows:
+            yield Table([title, *patches], rows).without_empty_columns()
+
+
+def _hidden(share: HiddenShare) -> str:
+    return f"{percent(share.hidden, 0)}% of {share.objects}"
+
+
+def every_table(summary: Summary) -> list[Table]:
+    return list(filter(None, [ap_table(summary), rates_table(summary), corruption_table(summary)]))
+
+
+def records(summary: Summary) -> list[dict[str, object]]:
+    """Return every figure of each row as fractions, for CSV and pandas."""
+    threat_model = answer.threat_model(summary)
+    shared = [*map(in_words, summary.notes), *answer.warnings(summary)]
+    shared += [*map(answer.gate, summary.gates), *answer.search_counts(summary)]
+    found = []
+    corrupted = [(row.label, row) for row in summary.corruption_rows]
+    for name, row in (*named_rows(summary), *corrupted):
+        figures = _figures_for_programs(row)
+        if row.kind == "min-eps":  # it has no single budget, so its other figures mean nothing
+            median = (row.min_eps and row.min_eps.median) or None
+            figures = dict.fromkeys(row.metrics) | {"median_eps": median}
+        found.append(
+            {"attack": name, "norm": row.norm, "eps": row.eps, **figures}
+            | {
+                "failed_images": len(row.failed),
+                "bad_gradients": row.nan_gradients + row.zero_gradients,
+                "gradients": row.gradients,
+                "faults": "; ".join(map(in_words, row.faults)),
+                "notes": "; ".join([*map(in_words, row.notes), *shared]),
                 "threat_model": threat_model,
-                **{f"AP[{label}]": ap for label, ap in entry["per_class"].items()},
             }
         )
-    return rows
+    return found
 
 
-def as_text(tables: Sequence[Cells], notes: Sequence[str]) -> str:
-    shown = (table.formatted("plain", _one_line) for table in tables)
-    return "\n\n".join([*shown, *map(prose.wrapped, notes)])
+def check_metric(metric: str) -> str:
+    """Return the metric in its usual spelling, or refuse it."""
+    known = {each.lower(): each for each in METRICS}
+    if (name := metric.lower().replace("-", "_")) not in known:
+        hint = did_you_mean(name, METRICS)
+        raise ValueError(f"unknown metric {metric!r}.{hint} Use {', '.join(METRICS)}.")
+    return known[name]
 
 
-def as_markdown(tables: Sequence[Cells], notes: Sequence[str]) -> str:
-    shown = (table.formatted("pipe", _markdown) for table in tables)
-    return "\n\n".join([*shown, *map(_markdown, notes)]) + "\n"
+def paper_table(
+    runs: Sequence[Summary], labels: Sequence[str], metric: str, comparable: bool
+) -> tuple[Table, str]:
+    """Return the table of runs by attacks, and its caption. A faulty figure is never the best."""
+    figures = [_figures_by_attack(run, metric) for run in runs]
+    columns = list(dict.fromkeys(name for own in figures for name in own))
+    rows, bold, rate = [[label] for label in labels], set(), RATES.get(metric)
+    best_of = min if rate and not rate.higher_is_better else max
+    for column, name in enumerate(columns, 1):
+        found = [own.get(name, (None, False)) for own in figures]
+        sound = [value for value, is_faulty in found if value is not None and not is_faulty]
+        best = _cell(best_of(sound), metric) if comparable and len(sound) > 1 else None
+        for row, (value, is_faulty) in enumerate(found):
+            rows[row].append(_cell(value, metric, is_faulty))
+            if rows[row][-1] == best:
+                bold.add((row + 1, column))
+    unit = "per image" if rate and rate.per_image else "in percent"
+    caption = f"{rate.label if rate else metric} {unit}"
+    if rate:
+        scores = [f"{run.threshold:g}" for run in runs]
+        caption += f", at score {' and '.join(scores if len(set(scores)) > 1 else scores[:1])}"
+    caption += "; the best of each column is in bold." if bold else "."
+    return Table(["run", *columns], rows, bold=frozenset(bold)), caption[0].upper() + caption[1:]
 
 
-def as_latex(tables: Sequence[Cells], notes: Sequence[str]) -> str:
-    """The notes are set below, since a comment would never reach the paper's readers."""
-    shown = "\n\\par\\medskip\n".join(table.formatted("latex_raw", _latex) for table in tables)
-    below = [rf"\par{{\footnotesize {_latex(note)}}}" for note in notes]
-    return "\n".join([shown, *below]) + "\n"
+def interval_of(row: Row) -> str:
+    return " to ".join(map(percent, row.interval)) if row.interval else "-"
 
 
-def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
-    def inert(value: object) -> object:  # a spreadsheet would run these as formulas
-        is_formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))
-        return f"'{value}" if is_formula else value
-
-    buffer = io.StringIO()
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    writer = csv.DictWriter(buffer, columns, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
-    return buffer.getvalue()
+def _figures_for_programs(row: Row) -> dict[str, object]:
+    figures: dict[str, object] = {**row.metrics, "retained": row.retained, **(row.rates or {})}
+    figures["threshold"] = row.operating_point and row.operating_point.threshold
+    for name in ("AP", *RATES):
+        value, interval = row.figure(name)
+        low, high = interval or (None, None)
+        figures |= {name: figures.get(name, value), f"{name}_low": low, f"{name}_high": high}
+    return figures | {f"AP[{label}]": ap for label, ap in row.per_class.items()}
 
 
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&$])", r"\\\1", _one_line(text))
+def _figures_by_attack(run: Summary, metric: str) -> dict[str, tuple[float | None, bool]]:
+    """Return each column's figure, and whether it is faulty. All of COCO-C is one column."""
+
+    def value_of(row: Row) -> float | None:
+        targeted = row.figure("targeted_success_rate")[0] if metric == "success_rate" else None
+        return row.figure(metric)[0] if targeted is None else targeted
+
+    whole = run.corruptions if run.corruptions and run.corruptions.mPC is not None else None
+    figures = {}
+    for row in (run.clean_row, *run.ap_attacks, *(() if whole else run.corruption_rows)):
+        name = f"{row.title} ({row.key})" if row.title in figures else row.title  # two patches, say
+        figures[name] = value_of(row), bool(row.faults)
+    if whole:
+        values = [value for row in whole.rows if (value := value_of(row)) is not None]
+        mean = sum(values) / len(values) if len(values) == len(whole.rows) else None
+        name = {"AP": "mPC", "retained": "rPC"}.get(metric, "COCO-C mean")
+        figures[name] = mean, bool(whole.faults)
+    return figures
 
 
-def _latex(text: str) -> str:
-    return "".join(_LATEX.get(char, char) for char in _one_line(text))
+def _cell(value: float | None, metric: str, is_faulty: bool = False) -> str:
+    is_count = metric in RATES and RATES[metric].per_image
+    text = f"{value:.2f}" if is_count and value is not None else percent(value)
+    return f"{text} FAULTY" if is_faulty else text
 
 
-def _one_line(text: str) -> str:
-    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
-
-
-def _bounded(point: Stored, name: str) -> list[tuple[str, float | None]]:
-    low, high = point.get("intervals", {}).get(name, (None, None))
-    return [(name, point.get(name)), (f"{name}_low", low), (f"{name}_high", high)]
+def _rate(row: Row, name: str, class_name: str | None = None) -> str:
+    value, interval = row.figure(name, class_name)
+    bounds = f" ({_cell(interval[0], name)}-{_cell(interval[1], name)})" if interval else ""
+    return _cell(value, name) + bounds

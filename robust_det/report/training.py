@@ -8,13 +8,18 @@ from matplotlib.ticker import MaxNLocator
 
 from robust_det.core.files import write_text
 from robust_det.core.specs import format_eps
-from robust_det.report.canvas import BLUE, GREY, ORANGE, VERMILLION, Canvas
+from robust_det.report.formats import Table, as_csv
 from robust_det.report.page import render
-from robust_det.report.tables import Cells, as_csv
-from robust_det.training.history import Epoch
+from robust_det.report.plots.canvas import BLUE, GREEN, GREY, ORANGE, VERMILLION, Canvas
 from robust_det.training.run import Account
+from robust_det.training.validation import Epoch
 
-_SCORES = {"clean": (BLUE, "o"), "fgsm": (ORANGE, "s"), "pgd": (VERMILLION, "D")}
+_SCORES = {
+    "clean": (BLUE, "o"),
+    "fgsm": (ORANGE, "s"),
+    "pgd": (VERMILLION, "D"),
+    "ap_descent": (GREEN, "^"),
+}
 
 
 def write_curves(folder: Path, account: Account) -> None:
@@ -45,22 +50,40 @@ def _record(epoch: Epoch, kept: bool) -> dict[str, object]:
     }
 
 
-def _table(account: Account) -> Cells:
-    names = list(_SCORES) * any(epoch.scores for epoch in account.epochs)
+def _scored(account: Account) -> list[str]:
+    """Name the validation figures that this run has."""
+    return [
+        name
+        for name in _SCORES
+        if any(getattr(each.scores, name, None) is not None for each in account.epochs)
+    ]
+
+
+def _table(account: Account) -> Table:
+    names = _scored(account)
     rows = []
     for epoch in account.epochs:
-        marks = " (kept)" * (epoch is account.kept)
-        marks += " (FAULTY)" * bool(epoch.scores and epoch.scores.failed_gradients)
+        marks = " (kept)" if epoch is account.kept else ""
+        if epoch.scores and epoch.scores.failed_gradients:
+            marks += " (FAULTY)"
         figures = [f"{100 * getattr(epoch.scores, n):.1f}" if epoch.scores else "" for n in names]
         costs = f"{epoch.loss:.3f}", f"{epoch.learning_rate:.1e}", f"{epoch.seconds:.1f}"
         rows.append([f"{epoch.number}{marks}", *figures, *costs])
-    header = ["epoch", *(f"AP {name}" for name in names), "loss", "learning rate", "seconds"]
-    return Cells(header, rows)
+    header = [
+        "epoch",
+        *(f"AP {name.replace('_', '-')}" for name in names),
+        "loss",
+        "learning rate",
+        "seconds",
+    ]
+    return Table(header, rows)
 
 
 def _charts(account: Account) -> Iterator[tuple[str, str]]:
     if scored := [epoch for epoch in account.epochs if epoch.scores]:
-        curves = {name: [100 * getattr(e.scores, name) for e in scored] for name in _SCORES}
+        curves = {
+            name: [100 * getattr(e.scores, name) for e in scored] for name in _scored(account)
+        }
         yield _chart("Validation AP", "AP (%)", scored, curves, account.kept)
     losses = {"loss": [epoch.loss for epoch in account.epochs]}
     yield _chart("Training loss", "loss", account.epochs, losses, account.kept)

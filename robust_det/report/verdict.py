@@ -1,24 +1,21 @@
 """A comparison of two runs or attacks, to read and print."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import msgspec
-
-from robust_det.evaluation.compare import compare_attacks, compare_runs, signed
-from robust_det.evaluation.evidence import Run, labels
-from robust_det.report import page, prose, tables
-from robust_det.report.answer import medians, percent
-from robust_det.report.cells import Cells
-from robust_det.runs.changes import Change, Delta
+from robust_det.analysis.compare import Change, Delta, compare_attacks, compare_runs
+from robust_det.analysis.evidence import Run, labels
+from robust_det.report import answer, page
+from robust_det.report.formats import Table, as_text, wrapped
+from robust_det.report.wording import JsonMapping, as_json, in_words, percent, signed
+from robust_det.runs.notes import Note
 
 LEGEND = (
-    "Figures are in percent, and differences are B less A. Each interval is paired: it resamples "
+    "Figures are in percent, and differences are B minus A. Each interval is paired: it resamples "
     "the same images for both. A difference is more than noise when its interval leaves out 0."
 )
 
 
-class Comparison(Mapping[str, Any]):
+class Comparison(JsonMapping):
     """What `robust-det compare --json` prints, as a mapping. It prints as a verdict and tables.
 
     `Results.compare` makes one.
@@ -35,20 +32,19 @@ class Comparison(Mapping[str, Any]):
             self.changes = compare_attacks(a, b, attacks, max_drop)
         else:
             self.changes = compare_runs(a, b, max_drop)
-        self.own_notes = [*self.changes.notes, *self._unshared()]
-        self.changes.notes = self.own_notes + _caveats([a] if a is b else [a, b])
-        self._stored = msgspec.json.decode(msgspec.json.encode(self.changes))
+        changes, runs = self.changes, [a] if a is b else [a, b]
+        for name, rows in ((changes.a, changes.only_in_a), (changes.b, changes.only_in_b)):
+            if rows:
+                changes.notes.append(Note("only in", run=name, rows=rows))
+        self.caveats = [
+            f"{label}: {caveat}"
+            for label, run in zip(labels([run.path for run in runs]), runs, strict=True)
+            for caveat in answer.caveats(run.summary)
+        ]
+        self._stored = as_json(changes)[0]
+        self._stored["notes"] += self.caveats
 
-    def __getitem__(self, key: str) -> Any:
-        return self._stored[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
-
-    def row_cells(self) -> Cells:
+    def row_table(self) -> Table:
         scores = " and ".join(dict.fromkeys(f"{each:g}" for each in self.changes.thresholds))
         header = ["row", "AP: A", "B", "difference", "B is"]
         header += [f"recall at {scores}: A", "B", "difference", "B is"]
@@ -57,10 +53,10 @@ class Comparison(Mapping[str, Any]):
         rows = [
             [_row_name(each), *_delta_cells(each), *_delta_cells(each.recall)] for each in changes
         ]
-        return Cells(header, rows)
+        return Table(header, rows)
 
-    def moved_cells(self) -> Iterator[Cells]:
-        """The classes and the images that moved most, in each row of the headline."""
+    def moved_tables(self) -> Iterator[Table]:
+        """Yield tables of the classes and images that changed most, for each headline row."""
         for change in self.changes.headline:
             classes = [
                 [each.name, percent(each.a), percent(each.b), signed(each.b - each.a)]
@@ -76,16 +72,16 @@ class Comparison(Mapping[str, Any]):
                 for each in change.images
             ]
             if classes:
-                yield Cells([f"classes: {change.row}", "AP: A", "B", "difference"], classes)
+                yield Table([f"classes: {change.row}", "AP: A", "B", "difference"], classes)
             if images:
-                header = ["objects found", "false alarms", "image score"]
-                yield Cells([f"images: {change.row}", *header], images)
+                header = ["objects found", "false positives", "image score"]
+                yield Table([f"images: {change.row}", *header], images)
 
     def __repr__(self) -> str:
         changes = self.changes
-        parts = [prose.wrapped(sentence) for sentence in changes.verdict]
-        parts.append(prose.wrapped(f"A is {changes.a}, and B is {changes.b}. {LEGEND}"))
-        parts += [tables.as_text([self.row_cells(), *self.moved_cells()], changes.notes)]
+        parts = [wrapped(in_words(note)) for note in changes.verdict]
+        parts.append(wrapped(f"A is {changes.a}, and B is {changes.b}. {LEGEND}"))
+        parts += [as_text([self.row_table(), *self.moved_tables()], self["notes"])]
         if changes.max_drop is not None:
             word = "PASSED" if changes.passed else "FAILED"
             parts.append(f"{word}: no row may lose more than {100 * changes.max_drop:g} AP.")
@@ -93,23 +89,6 @@ class Comparison(Mapping[str, Any]):
 
     def _repr_html_(self) -> str:
         return page.render("verdict.html", comparison=self, legend=LEGEND)
-
-    def _unshared(self) -> Iterator[str]:
-        changes = self.changes
-        for name, rows in ((changes.a, changes.only_in_a), (changes.b, changes.only_in_b)):
-            if rows:
-                more = f", and {len(rows) - 10} more" if rows[10:] else ""
-                yield f"Only in {name}: {', '.join(rows[:10])}{more}."
-
-
-def _caveats(runs: Sequence[Run]) -> list[str]:
-    """Whatever qualifies each run's figures, and its min-eps, which has no AP to compare."""
-    found = []
-    for label, run in zip(labels([run.path for run in runs]), runs, strict=True):
-        results = msgspec.to_builtins(run.summary)
-        own = [prose.threat_model(results), *prose.notes(results), *prose.warnings(results)]
-        found += [f"{label}: {note}" for note in own + medians(results)]
-    return found
 
 
 def _row_name(change: Change) -> str:

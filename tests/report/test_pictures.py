@@ -34,6 +34,6 @@ def test_detections_are_drawn_from_the_threshold_up():
 def test_a_picture_says_what_it_leaves_out_or_does_not_judge():
     after = found([0] + [1] * 20 + [2]) | {"labels": [0] * 21 + [1]}
     figure = report.plot_attack(IMAGE, IMAGE, found([0]), after, labels=[0])
-    assert legend(figure)[-1] == "fabricated (20)" and len(figure.axes[1].patches) == 17
-    assert figure.axes[1].get_xlabel().startswith("5 boxes of 22 not drawn\ngrey:")
+    assert legend(figure)[-2:] == ["fabricated (20)", "unlabelled class (1)"] and len(figure.axes[1].patches) == 17
+    assert figure.axes[1].get_xlabel() == "5 boxes of 22 not drawn"
     assert not figure.axes[0].get_xlabel()

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import patheffects
@@ -14,33 +13,47 @@ from matplotlib.patches import Rectangle
 from matplotlib.transforms import Bbox
 
 from robust_det.core.instances import Instances, to_xywh
-from robust_det.data.text import counted
-from robust_det.metrics.matching import count_fates, fates
-from robust_det.report.canvas import GREY, ORANGE, PINK, SKY, VERMILLION, YELLOW, literal
+from robust_det.core.messages import counted
+from robust_det.metrics.outcomes import Baseline, find_changes
+from robust_det.report.plots.canvas import (
+    GREEN,
+    GREY,
+    ORANGE,
+    PINK,
+    SKY,
+    VERMILLION,
+    YELLOW,
+    literal,
+)
 
 Names = Sequence[str | None] | None
-# Each fate has its own line too, so that colour is never the only sign.
-_FATES: dict[str, tuple[str, Literal["-"] | tuple[int, tuple[int, ...]]]] = {
-    "kept": (SKY, "-"),
-    "vanished": (YELLOW, (0, (4, 2))),
-    "mislabelled": (PINK, (0, (5, 1, 1, 1))),
-    "mislocalised": (ORANGE, (0, (1, 1))),
-    "fabricated": (VERMILLION, "-"),
+# Each kind of box has its own colour and dashes, so that colour is never the only sign.
+STYLES: dict[str, tuple[str, tuple[int, ...]]] = {
+    "kept": (SKY, ()),
+    "vanished": (YELLOW, (4, 2)),
+    "mislabelled": (PINK, (5, 1, 1, 1)),
+    "mislocalised": (ORANGE, (1, 1)),
+    "fabricated": (VERMILLION, ()),
+    "false when clean": ("#ffffff", (2, 2)),
+    "other false positive": (VERMILLION, (1, 2)),
+    "unlabelled class": (VERMILLION, (6, 2)),
+    "newly found": (GREEN, ()),
+    "ignored": ("#cccccc", ()),
 }
-_STYLES = {**_FATES, "ignored": ("#cccccc", "-")}
-_OF_NO_OBJECT = ("fabricated", "ignored")
+_ALWAYS_LISTED = 5  # the first kinds are in every legend; the others only if they occur
+_ON_AN_OBJECT = ("kept", "vanished", "mislabelled", "mislocalised", "newly found")
 
 
 class Mark(NamedTuple):
     box: np.ndarray
-    fate: str
+    kind: str
     label: str
 
 
 class Room(NamedTuple):
     """What fits in a panel."""
 
-    boxes: int  # of one fate
+    boxes: int  # of one kind
     labels: int
     font_size: int
 
@@ -55,42 +68,31 @@ def detection_marks(
     ]
 
 
-def fate_marks(
-    before: Instances[np.ndarray] | None,
-    after: Instances[np.ndarray],
+def change_marks(
+    before: Baseline,
+    found: Instances[np.ndarray],
     objects: Instances[np.ndarray],
     labels: Collection[int] | None,
     classes: Names,
-) -> tuple[list[Mark], Counter[str]]:
-    """Marks for the detections `after`, and the count of each fate.
-
-    Only the objects that were found `before` count, or without that all.
-    """
-    if before is None:
-        before = replace(objects, scores=np.ones(len(objects)))
-    outcomes, kinds = fates(after, objects)
-    if labels is not None:
-        kinds[(kinds == "fabricated") & ~np.isin(after.labels, list(labels))] = "ignored"
-    gone = objects[(outcomes == "vanished") & (fates(before, objects)[0] == "kept")]
-    marks = detection_marks(after, classes, kinds)
-    for box, label in zip(gone.boxes, gone.labels, strict=True):
-        marks.append(Mark(box, "vanished", _name(label, classes)))
-    return marks, count_fates(before, after, objects, -np.inf, labels)
+) -> list[Mark]:
+    """Mark each detection by what it is, and each object that has vanished."""
+    changes = find_changes(before, found, objects, labels)
+    gone = objects[changes.objects == "vanished"]
+    vanished = (
+        Mark(box, "vanished", _name(label, classes))
+        for box, label in zip(gone.boxes, gone.labels, strict=True)
+    )
+    return [*detection_marks(found, classes, changes.detections), *vanished]
 
 
-def add_legend(figure: Figure, counts: Counter[str], columns: int) -> None:
+def add_legend(figure: Figure, marks: list[Mark], columns: int, also: Iterable[Mark] = ()) -> None:
+    """Count `marks` by their kind. The kinds of the marks in `also` are listed too."""
+    counts, others = Counter(mark.kind for mark in marks), {mark.kind for mark in also}
     outline = [patheffects.withStroke(linewidth=3.5, foreground="#333333")]
     handles = [
-        Line2D(
-            [],
-            [],
-            color=color,
-            linestyle=line,
-            linewidth=2,
-            path_effects=outline,
-            label=f"{fate} ({counts[fate]})",
-        )
-        for fate, (color, line) in _FATES.items()
+        Line2D([], [], **_line(kind), lw=2, path_effects=outline, label=f"{kind} ({counts[kind]})")
+        for number, kind in enumerate(STYLES)
+        if number < _ALWAYS_LISTED or counts[kind] or kind in others
     ]
     figure.legend(
         handles=handles, loc="outside lower center", ncols=columns, frameon=False, handlelength=2.6
@@ -98,7 +100,7 @@ def add_legend(figure: Figure, counts: Counter[str], columns: int) -> None:
 
 
 def draw(figure: Figure, panels: dict[Axes, list[Mark]], room: Room) -> None:
-    """Call it last: it fixes the layout, so that labels can be measured."""
+    """Draw the marks. Call this last: it freezes the layout, so that labels can be measured."""
     for panel, marks in panels.items():
         panel.set_xlabel(_remarks(marks, room), fontsize=room.font_size + 1, color=GREY)
     figure.draw_without_rendering()
@@ -106,31 +108,35 @@ def draw(figure: Figure, panels: dict[Axes, list[Mark]], room: Room) -> None:
         _draw_in(panel, marks, room)
 
 
+def _line(kind: str) -> dict[str, Any]:
+    color, dashes = STYLES[kind]
+    return {"color": color, "linestyle": (0, dashes) if dashes else "-"}
+
+
 def _name(label: int, classes: Names) -> str:
     return literal(classes[label] or label if classes and label < len(classes) else label, 18)
 
 
 def _remarks(marks: list[Mark], room: Room) -> str:
-    counts, remarks = Counter(mark.fate for mark in marks), []
+    counts, remarks = Counter(mark.kind for mark in marks), []
     if left_out := sum(max(count - room.boxes, 0) for count in counts.values()):
         remarks.append(f"{counted(left_out, 'boxes')} of {len(marks)} not drawn")
     if counts["ignored"]:
-        remarks.append("grey: in a crowd, or a class that the data lacks")
+        remarks.append("ignored: in a crowd, or of a class that the data does not label")
     return "\n".join(remarks)
 
 
 def _draw_in(panel: Axes, marks: list[Mark], room: Room) -> None:
-    """Real objects are labelled first, and a label that would cover another is moved or left out."""
+    """Draw one panel's marks, real objects first. A label that would overlap is moved or left out."""
     drawn, taken = Counter[str](), list[Bbox]()
     outline = [patheffects.withStroke(linewidth=2.6, foreground="black", alpha=0.6)]
-    for mark in sorted(marks, key=lambda mark: mark.fate in _OF_NO_OBJECT):
-        drawn[mark.fate] += 1
-        if drawn[mark.fate] > room.boxes:
+    for mark in sorted(marks, key=lambda mark: mark.kind not in _ON_AN_OBJECT):
+        drawn[mark.kind] += 1
+        if drawn[mark.kind] > room.boxes:
             continue
-        color, line = _STYLES[mark.fate]
         x, y, width, height = to_xywh(mark.box)[0]
-        frame = Rectangle((x, y), width, height, fill=False, ec=color, ls=line)
-        is_real = mark.fate not in _OF_NO_OBJECT
+        frame = Rectangle((x, y), width, height, fill=False, **_line(mark.kind))
+        is_real = mark.kind in _ON_AN_OBJECT
         frame.set(path_effects=outline, linewidth=1.8 if is_real else 1.0, zorder=1 + is_real)
         panel.add_patch(frame)
         if len(taken) < room.labels:
@@ -138,14 +144,14 @@ def _draw_in(panel: Axes, marks: list[Mark], room: Room) -> None:
 
 
 def _label(panel: Axes, mark: Mark, size: int, taken: list[Bbox]) -> list[Bbox]:
-    """Writes it at the first free spot, if there is one, and returns the room that it takes."""
+    """Write a mark's label at the first free spot, if any, and return the area that it takes."""
     left, top, right, bottom = mark.box
     spots = (
         (left, top, "left", "bottom"),
         (left, top, "left", "top"),
         (right, bottom, "right", "bottom"),
     )
-    backing = {"facecolor": _STYLES[mark.fate][0], "pad": 1, "linewidth": 0}
+    backing = {"facecolor": STYLES[mark.kind][0], "pad": 1, "linewidth": 0}
     frame = panel.get_window_extent().padded(3)
     for x, y, side, edge in spots:
         text = panel.text(x, y, mark.label, size=size, ha=side, va=edge, bbox=backing)

@@ -13,7 +13,7 @@ GREY = "#666666"
 
 
 class Canvas(Figure):
-    """Shows itself in Jupyter without `%matplotlib inline`. Photos go as JPEG, which keeps pages small."""
+    """A figure that shows in Jupyter without `%matplotlib inline`. Photos are JPEG, to stay small."""
 
     def __init__(self, width: float, height: float, photo: bool = False) -> None:
         super().__init__(figsize=(width, height), dpi=100, layout="constrained")
@@ -31,6 +31,6 @@ class Canvas(Figure):
 
 
 def literal(text: object, most: int = 48) -> str:
-    """A name as Matplotlib should draw it: short, and never as mathematics."""
+    """Shorten a name and escape it, so that Matplotlib never draws it as mathematics."""
     plain = " ".join(str(text).split())
     return (plain if len(plain) <= most else plain[: most - 1] + "…").replace("$", r"\$")

@@ -1,0 +1,1 @@
+"""What Matplotlib draws: charts, pictures of detections, and printouts."""
