@@ -88,6 +88,7 @@ def attack_and_compare(user: User) -> None:
     user.sees("not attacked", "start")
     user.choose("Attack", "noise")
     expect(user.control("Objective").locator("select")).to_be_disabled(timeout=PATIENCE)
+    user.control("Eps").locator("input").fill("5/255")
     user.button("Attack").dblclick()
     user.sees("Done: number 1 ")
 
@@ -100,7 +101,7 @@ def attack_and_compare(user: User) -> None:
     user.sees("Done: number 2 ", "attacked")
 
     user.choose("Beside it", 2)
-    user.sees(r"1\. [^:]*noise, eps 2/255AP.*2\. [^:]*apgd, eps 2/255, steps 10AP", "compared")
+    user.sees(r"1\. [^:]*noise, eps 5/255AP.*2\. [^:]*apgd, eps 5/255, steps 10AP", "compared")
     user.choose("Beside it", 0)
     user.slide("Score from", "ArrowLeft", 4)
     user.slide("Step", "ArrowLeft", 8)
@@ -110,6 +111,20 @@ def attack_and_compare(user: User) -> None:
         user.sees("At step 3,", view.lower())
     user.button("Save").click()
     user.sees(r"Saved .*attacked\.png")
+
+
+def stop_from_outside(user: User) -> None:
+    """Interrupt the kernel during an attack, and check that the pictures fit a laptop's screen."""
+    user.button("Attack").click()
+    user.sees(r"Step \d+ of 10")
+    user.page.get_by_title("Interrupt the kernel").first.click()
+    user.sees("Stopped; nothing was added")
+    user.choose("Attack", "fog")
+    user.page.set_viewport_size({"width": 1280, "height": 720})
+    user.explorer.evaluate("element => element.scrollIntoView()")
+    expect(user.explorer.locator("img").first).to_be_in_viewport(ratio=0.99, timeout=PATIENCE)
+    expect(user.button("Attack")).to_be_in_viewport()
+    user.page.screenshot(path=user.out / "laptop.png")
 
 
 def upload_photos(user: User, folder: Path) -> None:
@@ -161,6 +176,7 @@ def main() -> None:
                 user.choose("Photo", flags.photo)
                 user.sees(f"{re.escape(flags.photo)}, not attacked")
             attack_and_compare(user)
+            stop_from_outside(user)
             upload_photos(user, Path(folder))
             user.run_cell(1)
             expect(page.locator(".jp-OutputArea").last).to_contain_text(

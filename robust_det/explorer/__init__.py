@@ -18,7 +18,7 @@ def explore(
     label_map: Mapping[str, str | None] | None = None,
     data_classes: Sequence[str | None] | None = None,
 ) -> "Explorer":
-    """A Jupyter widget that attacks a photo, and keeps and compares the results.
+    """Return a Jupyter widget that attacks a photo, and keeps and compares the results.
 
     Args:
         detector: the model as it is deployed.
@@ -35,8 +35,8 @@ def explore(
     try:
         from robust_det.explorer.app import Explorer
     except ModuleNotFoundError as error:
-        mend = "pip install '.[notebooks]' in robust_det's folder, and restart Jupyter"
-        raise ImportError(f"explore needs {error.name}, of the notebooks extra: {mend}") from None
+        fix = "pip install '.[notebooks]' in robust_det's folder, and restart Jupyter"
+        raise ImportError(f"explore needs {error.name}, of the notebooks extra: {fix}") from None
     from robust_det.data.discover import as_dataset
     from robust_det.explorer.photos import Album
     from robust_det.explorer.settings import Models

@@ -1,8 +1,6 @@
-"""Joins the widgets up. One thread does all the work, so that the kernel stays free to hear Stop."""
+"""Connects the widgets. One thread does all the work, so that the kernel can respond to Stop."""
 
-import threading
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,8 +9,11 @@ from functools import partial
 import ipywidgets as widgets
 
 from robust_det.core import defaults
-from robust_det.core.messages import MENDABLE
-from robust_det.explorer.controls import Controls, row, text
+from robust_det.core.messages import USER_ERRORS
+from robust_det.core.options import warn_ignored
+from robust_det.evaluation.access import default_attack
+from robust_det.explorer.controls import Controls, row, text, without_flags
+from robust_det.explorer.interrupts import stop_event
 from robust_det.explorer.photos import Album
 from robust_det.explorer.settings import SHARED, Models, Settings, spec_of
 from robust_det.explorer.steps import Stopped, detect
@@ -41,12 +42,15 @@ class Explorer:
         self._source = models.source.name if models.source else None
         self._used: list[str] = []
         self._history: list[Trial] = []
+        self._drawn: Trial | None = None
         self._worker = ThreadPoolExecutor(1, "explorer")
-        self._stop, self._running, self._clicked = threading.Event(), False, -_DOUBLE_CLICK
+        self._stop, self._running, self._clicked = stop_event(), False, -_DOUBLE_CLICK
 
         self._photo = widgets.Dropdown(options=self._album.names, description="Photo")
         self._upload = Upload(partial(self._later, self._add_upload), self._complain)
-        self._controls = Controls(attacks, self._source)
+        self._controls = Controls(
+            attacks, self._source, default_attack(models.source or models.detector)
+        )
         self._viewer = Viewer(self._history, album.classes)
         self._attack_button = widgets.Button(description="Attack", button_style="primary")
         self._stop_button = widgets.Button(description="Stop")
@@ -54,10 +58,13 @@ class Explorer:
         self._bar = widgets.IntProgress(layout={"display": "none"})
         self._status = widgets.HTML(layout={"flex": "1 1 260px"})
         buttons = self._attack_button, self._stop_button, self._save_button
-        notes = widgets.HTML(text(" ".join(self._album.notes)), layout={"flex": "1 1 260px"})
-        top = row(self._photo, self._upload, notes), self._controls.widget
-        bottom = self._viewer.widget, self._viewer.code
-        self._widget = widgets.VBox([*top, row(*buttons, self._bar, self._status), *bottom])
+        notes = widgets.HTML(text(without_flags(" ".join(self._album.notes))))
+        attack, defense, eps, steps = self._controls.main
+        for button in buttons:
+            button.layout.width = "80px"
+        top = row(self._photo, attack, defense), row(eps, steps, *buttons, self._upload)
+        middle = row(self._bar, self._status), self._controls.more
+        self._widget = widgets.VBox([*top, *middle, self._viewer.widget, notes, self._viewer.code])
 
         self._show_photo()
         self._reported(self._check_attack)
@@ -71,7 +78,7 @@ class Explorer:
     def run(
         self,
         photo: str,
-        attack: str | Callable[..., object] = defaults.ATTACK,
+        attack: str | Callable[..., object] | None = None,
         *,
         eps: str | float | None = None,
         steps: int | None = None,
@@ -83,7 +90,8 @@ class Explorer:
 
         Args:
             photo: its name in the list.
-            attack: a spec such as "apgd:restarts=2", or your own class or function.
+            attack: a spec such as "apgd:restarts=2", or your own class or function. By default, the
+                one that `evaluate` would choose.
             eps, steps, objective, defense: each as the command line's flag takes it.
             on_source: whether it is crafted on the source model, where `explore` got one.
 
@@ -91,6 +99,8 @@ class Explorer:
             >>> explorer.run("cat.jpg", "pgd", eps="4/255", defense="jpeg:quality=50")
         """
         source = self._source if on_source else None
+        attacked = (source and self._models.source) or self._models.detector
+        attack = attack or default_attack(attacked, objective)
         settings = Settings(spec_of(attack), eps, steps, objective, defense, source)
         self._stop.clear()
         try:
@@ -100,8 +110,7 @@ class Explorer:
             raise
         for name in SHARED:
             if getattr(settings, name) is not None and getattr(trial.settings, name) is None:
-                message = f"{name} has no effect on {settings.attack}, and is ignored"
-                warnings.warn(message, stacklevel=2)
+                warn_ignored(name, f"{settings.attack} does not use it")
         return trial
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, object]:
@@ -112,7 +121,7 @@ class Explorer:
 
     def _connect(self) -> None:
         show_photo = partial(self._later, self._show_photo)
-        self._photo.observe(lambda _: show_photo(), "value")
+        self._photo.observe(lambda _: self._later(self._show_chosen_photo), "value")
         self._controls.observe(partial(self._later, self._check_attack), show_photo)
         for each in self._viewer.inputs:
             each.observe(lambda _: self._later(lambda: None), "value")
@@ -125,17 +134,17 @@ class Explorer:
         self._worker.submit(self._reported, self._refresh)
 
     def _reported(self, job: Callable[[], object]) -> None:
-        """In the worker's thread nobody would see a traceback."""
+        """Run a job and show any error in the widget, since a thread's traceback would go unseen."""
         try:
             job()
         except Stopped:
             pass
         except Exception as error:
-            kind = "" if isinstance(error, MENDABLE) else f"{type(error).__name__}: "
-            self._complain(f"{kind}{error}")
+            kind = "" if isinstance(error, USER_ERRORS) else f"{type(error).__name__}: "
+            self._complain(without_flags(f"{kind}{error}"))
 
     def _check_attack(self) -> None:
-        """Finds the controls that have an effect, and says at once what cannot run."""
+        """Find the controls that have an effect, and report at once a setting that cannot run."""
         self._say("")
         self._used = []
         settings = replace(self._controls.settings, defense=None)
@@ -154,6 +163,8 @@ class Explorer:
     def _attack(self, name: str, settings: Settings) -> Trial:
         self._running = True
         try:
+            if self._stop.is_set():
+                raise Stopped
             self._enable()
             self._bar.value = 0
             self._say("Attacking…")
@@ -161,7 +172,7 @@ class Explorer:
             trial = run_trial(self._models, photo, settings, classes, self._stop, self._progress)
             self._history.append(trial)
             self._viewer.show_latest()
-            self._viewer.draw()
+            self._refresh()
             self._say(f"Done: number {len(self._history)} in the history.")
             return trial
         except Stopped:
@@ -178,7 +189,13 @@ class Explorer:
         is_known = total is not None and step <= total
         self._bar.max = total if is_known else step + defaults.STEPS
         self._bar.value = step
-        self._say(f"Step {step}{f' of {total}' * is_known}{f' ({part})' * bool(part)}")
+        count = f"Step {step} of {total}" if is_known else f"Step {step}"
+        self._say(f"{count} ({part})" if part else count)
+
+    def _show_chosen_photo(self) -> None:
+        trial = self._viewer.trial
+        if trial is None or trial.photo.name != self._photo.value:
+            self._show_photo()
 
     def _show_photo(self) -> None:
         name, settings = self._photo.value, self._controls.settings
@@ -203,6 +220,13 @@ class Explorer:
             self._say(f"Saved {trial.save().resolve() / 'attacked.png'}")
 
     def _refresh(self) -> None:
+        """Draw what has changed, and keep the photo selector in step with the pictures."""
+        if trial := self._viewer.trial:
+            if trial is not self._drawn:
+                self._photo.value = trial.photo.name
+        elif self._viewer.preview and self._viewer.preview.photo.name != self._photo.value:
+            self._show_photo()
+        self._drawn = trial
         self._viewer.draw()
         self._enable()
 

@@ -31,7 +31,7 @@ class Photo:
 
 
 class Album:
-    """Reads a data set's photo when it is chosen. `names` has one of its own for each."""
+    """The photos to choose from, each with a unique name. A data set's photo is read when chosen."""
 
     def __init__(
         self, detector: Detector, dataset: Dataset, label_map: LabelMap | None, is_sample: bool
@@ -68,7 +68,7 @@ class Album:
         return Photo(name, image, dataset, index, self._label_map, truth, labels)
 
     def add(self, name: str, content: bytes) -> tuple[str, str]:
-        """The name that the photo got, and a sentence on what was done."""
+        """Add an uploaded photo, and return its name and a sentence on what was done."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "photo.png")  # the reader goes by the content
             path.write_bytes(content)
@@ -79,8 +79,9 @@ class Album:
         name, (width, height) = self._free(name), image.size
         image.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.LANCZOS)
         self._photos[name] = Photo(name, image, dataset)
-        scaled = f", scaled from {width}x{height} to {image.width}x{image.height}"
-        return name, f"Added {name}{scaled * (image.size != (width, height))}."
+        if image.size == (width, height):
+            return name, f"Added {name}."
+        return name, f"Added {name}, scaled from {width}x{height} to {image.width}x{image.height}."
 
     def _free(self, name: str) -> str:
         free, number = name, 1

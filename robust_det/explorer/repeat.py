@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,23 +14,26 @@ from PIL import Image
 from robust_det.core import defaults
 from robust_det.core.files import write_json, write_text
 from robust_det.core.instances import Instances, to_xywh
-from robust_det.data.truth import png_names
+from robust_det.core.options import flag_of
+from robust_det.core.privacy import public_spec
 from robust_det.detectors.detector import Detector
 from robust_det.explorer.photos import Photo
 from robust_det.explorer.settings import SHARED, Models, Settings, short_name
-from robust_det.report.images import save_image
-from robust_det.report.marks import Names
+from robust_det.report.plots.marks import Names
+from robust_det.report.plots.pictures import save_image
+from robust_det.runs.truth import png_names
 
 Flags = dict[str, object]
 _USUAL = {"weights": "DEFAULT", "seed": 0, "precision": "fp32", "draws": defaults.DRAWS}
 _OWN = ("model", "weights", "classes")  # on the command line, a source shares the other flags
-_MAINS = {"prompt", "onnx_input", "onnx_output"}  # but for these, which it cannot be given
+# A source model cannot be given these flags at all.
+_MAINS = {"prompt", "onnx_input", "onnx_output", "black_box"}
 _IN_PYTHON = {"defense": "preprocessing_defences"}
 _NO_FLAGS = ("is_named", "objective", "preprocessing", "defenses")
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class Reproduction:
     photo: Photo
     settings: Settings
     models: Models
@@ -39,7 +42,7 @@ class Recipe:
 
     @cached_property
     def folder(self) -> Path:
-        """Named by what it holds, so that saving never replaces another result."""
+        """The folder to save in, named by its contents so that saving never replaces another result."""
         objects = {} if self.photo.truth is None else self.photo.truth.as_dict()
         truth = [each.tolist() for each in objects.values()]  # an array's repr has options
         digest = hashlib.sha256(repr((self.settings, self.models.detector.about, truth)).encode())
@@ -50,7 +53,7 @@ class Recipe:
 
     @property
     def python(self) -> str:
-        """It builds the models anew where their names allow it, and else takes the trial's."""
+        """Python that repeats the attack. It loads models by name if it can, else takes the trial's."""
         imports, lines = ["from robust_det import RobustDetector, evaluate"], []
         for role, flags in self._flags.items():
             if flags is None:
@@ -70,7 +73,7 @@ class Recipe:
 
     @property
     def command(self) -> str | None:
-        """None where a model or the attack exists only in this Python session."""
+        """The command that repeats the attack, or None if a model or the attack exists only in memory."""
         flags, source = self._flags["detector"], self._flags.get("source", {})
         if flags is None or source is None or "__main__:" in repr((self.settings, self._flags)):
             return None
@@ -80,10 +83,24 @@ class Recipe:
         flags |= {"data": self._data, "attack": self.settings.attack, **self._shared}
         words = ["robust-det", "evaluate"]
         for name, value in flags.items():
-            words += ["--" + name.replace("_", "-"), "none" if value is None else str(value)]
+            words.append(flag_of(name))
+            if isinstance(value, tuple | list):  # a tile's width and height
+                words.append("x".join(map(str, value)))
+            elif value is not True:
+                words.append("none" if value is None else str(value))
         return shlex.join([*words, "--save-images"])
 
-    def write(self) -> Path:
+    def write(self, figures: Mapping[str, object]) -> Path:
+        names = {"photo": self.photo.name, "model": self.models.detector.name}
+        settings = {
+            name: public_spec(each) if isinstance(each, str) else each
+            for name, each in vars(self.settings).items()
+        }
+        trial = names | {"settings": settings, "figures": figures}
+        write_json(self.folder / "trial.json", trial, indent=1)
+        for name, text in ("repeat.sh", self.command), ("repeat.py", self.python):
+            if text is not None:
+                write_text(self.folder / name, public_spec(text) + "\n")
         save_image(self.attacked, self.folder / "attacked.png")
         save_image(self.photo.image, self.folder / "clean.png")
         for role, classes in self._classes.items():
@@ -95,7 +112,7 @@ class Recipe:
 
     @cached_property
     def _flags(self) -> dict[str, Flags | None]:
-        """For the detector and any source, what builds it again."""
+        """The flags that rebuild the detector and any source model."""
         flags = {"detector": _named(self.models.detector, self.settings.defense)}
         if self.models.source:
             flags["source"] = _named(self.models.source, None)
@@ -138,7 +155,7 @@ class Recipe:
 
 
 def _named(detector: Detector, defense: str | None) -> Flags | None:
-    """The flags that build it, if they can say all that it is."""
+    """Return the flags that rebuild a detector, or None if flags cannot fully describe it."""
     about = detector.about
     has_own_stage = len(detector.defenses) > bool(defense) or detector.preprocessing
     is_plain = detector.objective == "training" and detector.tuned and not detector.attack_losses

@@ -4,14 +4,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from robust_det.core import defaults
-from robust_det.core.options import Count, check_value
+from robust_det.core.settings import EvaluateOptions
 from robust_det.core.specs import describe, format_eps, is_reference, parse_eps
-from robust_det.defenses import describe_defense, read_defense
-from robust_det.defenses.stage import Stage
-from robust_det.detectors.detector import Detector, Transform
-from robust_det.estimator import RobustDetector
+from robust_det.defenses import read_defense
+from robust_det.detectors.detector import Detector
+from robust_det.estimator.art_estimator import as_detector
 from robust_det.evaluation.plan import Plan, Task
-from robust_det.runs.schema import AttackSettings
 
 SHARED = ("eps", "steps", "objective")
 
@@ -22,7 +20,7 @@ class Models(NamedTuple):
 
     @classmethod
     def of(cls, detector: object, source: object) -> "Models":
-        return cls(_as_detector(detector), None if source is None else _as_detector(source))
+        return cls(as_detector(detector), None if source is None else as_detector(source))
 
     def pin(self) -> "Models":
         return Models(self.detector.pin(), self.source and self.source.pin())
@@ -30,7 +28,7 @@ class Models(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    """Each is as `evaluate` takes it. In a trial, those that had no effect are None."""
+    """An attack's settings, as `evaluate` takes them. In a trial, those with no effect are None."""
 
     attack: str = defaults.ATTACK
     eps: str | float | None = None
@@ -40,42 +38,30 @@ class Settings:
     source: str | None = None  # the name of the model that it is crafted on
 
     def applied_to(self, models: Models) -> Models:
-        """The detector with this defense after its own, and the source if it is asked for."""
+        """Return the models with this defense added, and with the source only if it is asked for."""
         detector = models.detector
         if self.defense is not None:
-            defense = read_defense(self.defense)
-            names = [*detector.about.get("defenses", ()), describe_defense(defense)]  # type: ignore[misc]
-            stages: list[Transform] = [*detector.defenses, Stage(defense, True, (0.0, 1.0))]
-            detector = replace(
-                detector, defenses=stages, about={**detector.about, "defenses": names}
-            )
+            detector = detector.behind([read_defense(self.defense)])
         return Models(detector, models.source if self.source else None)
 
-    def plan(self, models: Models) -> Plan:
-        """`evaluate`'s, not yet checked. `models` are what `applied_to` gave."""
-        eps = parse_eps(defaults.EPS if self.eps is None else self.eps, defaults.NORM)
-        steps = check_value(self.steps, Count | None, "the explorer: steps") or defaults.STEPS
-        return Plan(
-            detector=models.detector,
-            source=models.source,
-            attacks=[self.attack],
-            budgets=[eps],
-            settings=AttackSettings(steps=steps),
-            objective=self.objective,
-        )
+    def plan(self, models: Models, label_map: object = None) -> Plan:
+        """Return the plan that `evaluate` would run, unchecked. `models` come from `applied_to`."""
+        given = {name: getattr(self, name) for name in SHARED if getattr(self, name) is not None}
+        options = EvaluateOptions.read({"attacks": self.attack, "label_map": label_map, **given})
+        return Plan(models.detector, models.source, options)
 
     def used(self, models: Models) -> list[str]:
-        """Those of `SHARED` that have an effect on this attack."""
+        """Return the `SHARED` options that have an effect on this attack."""
         job, attack = main_task(replace(self, objective=None).plan(models))
         return [name for name in SHARED if attack.uses(name) and name not in job.options]
 
     def effective(self, models: Models) -> "Settings":
-        """With the defaults spelled out, and without what has no effect."""
+        """Return the settings with defaults filled in, and those that have no effect set to None."""
         used, plan = self.used(models), self.plan(models)
         return replace(
             self,
-            eps=_spelled(plan.budgets[0]) if "eps" in used else None,
-            steps=plan.settings.steps if "steps" in used else None,
+            eps=_spelled(plan.options.budgets[0]) if "eps" in used else None,
+            steps=plan.options.steps if "steps" in used else None,
             objective=self.objective if "objective" in used else None,
         )
 
@@ -85,14 +71,14 @@ class Settings:
 
 
 def main_task(plan: Plan) -> Task:
-    """The attack that was asked for. The others are a suite's members, or controls."""
+    """Return the task that was asked for, as opposed to a suite's members or the controls."""
     if not plan.tasks:
         raise ValueError("choose an attack; the clean photo is shown without one")
     return next(task for task in plan.tasks if not task[0].member)
 
 
 def spec_of(attack: object) -> str:
-    """A class or function goes by its name, so that the code that repeats it can name it too."""
+    """Return an attack's spec. A class or function must have a name that saved code can import."""
     if not isinstance(attack, str) and not is_reference(describe(attack)):
         raise ValueError(
             "give an attack as text, such as 'apgd:restarts=2', or as a class or function "
@@ -106,13 +92,6 @@ def short_name(spec: str) -> str:
 
 
 def _spelled(eps: float) -> str:
-    """In levels, where that reads back as the same budget."""
+    """Write eps in 8-bit levels, if that reads back as the same budget."""
     levels = format_eps(eps)
     return levels if parse_eps(levels, defaults.NORM) == eps else repr(eps)
-
-
-def _as_detector(given: object) -> Detector:
-    detector = given.detector if isinstance(given, RobustDetector) else given
-    if not isinstance(detector, Detector):
-        raise ValueError("this takes a RobustDetector; wrap your model as RobustDetector(model)")
-    return detector

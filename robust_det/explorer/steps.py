@@ -1,26 +1,22 @@
-"""Watches any attack through the detector that it asks: to count its steps, keep them, and stop."""
+"""Watches an attack's calls to the detector, to count and record its steps and to stop it."""
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from functools import partial
-from typing import ClassVar
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
-from robust_det.core.padded import ImageBatch, InstanceBatch
 from robust_det.core.specs import LEVELS
 from robust_det.core.traits import Traits
 from robust_det.data.dataset import as_tensor
 from robust_det.detectors.detector import Detector
-from robust_det.detectors.steps import StepBatch
+from robust_det.detectors.steps import Step, StepWatcher
 
-_MOST_FRAMES, _MOST_PIXELS = 40, 30_000_000  # of one attack; past either, every second is kept
+_MOST_FRAMES, _MOST_PIXELS = 40, 30_000_000  # per attack; past either, half are dropped
 
 
 class Stopped(Exception):
@@ -35,30 +31,33 @@ class Frame:
     image: Image.Image
     moved: Instances[np.ndarray] | None = None  # the objects, if the attack moves them
     heat: np.ndarray | None = None  # the gradient's size at each pixel, as a share of the largest
-    found: Instances[np.ndarray] | None = None  # once it has been looked at
+    found: Instances[np.ndarray] | None = None  # filled in when the frame is first shown
 
 
 @dataclass
-class Recorder:
-    """A step is a gradient or, for an attack that takes none, a query."""
+class Recorder(StepWatcher):
+    """Records an attack's steps. A step is a gradient or, for an attack that takes none, a query."""
 
     traits: Traits
     stop: threading.Event
-    on_step: Callable[[int], None]
+    report: Callable[[int], None]  # gets the number of steps so far
     steps: int = 0
     frames: list[Frame] = field(default_factory=list)
     _every: int = 1
 
-    def watch(self, detector: Detector) -> Detector:
-        given = {each.name: getattr(detector, each.name) for each in fields(detector)}
-        # Attacks vary a detector with `dataclasses.replace`, which keeps its class.
-        return type("Watched", (_Watched,), {"recorder": self})(**given)
-
-    def check(self) -> None:
+    def on_detect(self, images: list[Tensor]) -> None:
         if self.stop.is_set():
             raise Stopped
+        if not self.traits.gradients:
+            self._note(images[0])
 
-    def note(
+    def on_step(self, images: list[Tensor], targets: list[Instances], steps: list[Step]) -> None:
+        self._note(images[0], targets[0], steps[0].gradient)
+
+    def on_backward(self, image: Tensor, gradient: Tensor) -> None:
+        self._note(image, None, gradient)
+
+    def _note(
         self, image: Tensor, target: Instances | None = None, gradient: Tensor | None = None
     ) -> None:
         if self.steps % self._every == 0:
@@ -68,46 +67,9 @@ class Recorder:
         if len(self.frames) > max(min(_MOST_FRAMES, _MOST_PIXELS // image[0].numel()), 2):
             self.frames, self._every = self.frames[::2], self._every * 2
         self.steps += 1
-        self.on_step(self.steps)
-
-
-class _Watched(Detector):
-    recorder: ClassVar[Recorder]
-
-    def step_batch(
-        self, images: ImageBatch, targets: InstanceBatch, detections: bool, gradient: bool
-    ) -> StepBatch:
-        self.recorder.check()
-        step = super().step_batch(images, targets, detections, gradient)
-        if gradient:
-            self.recorder.note(images.each()[0], targets.each()[0], step.gradient[0])
-        return step
-
-    def detect(
-        self, images: list[Tensor], draw: object = "attack", fast: bool = False
-    ) -> list[Instances]:
-        self.recorder.check()
-        if not self.recorder.traits.gradients:
-            self.recorder.note(images[0])
-        return super().detect(images, draw, fast)
-
-    def candidates(self, images: list[Tensor]) -> list[Candidates]:
-        return super().candidates(self._tapped(images))
-
-    def features(self, images: list[Tensor]) -> list[list[Tensor]]:
-        return super().features(self._tapped(images))
-
-    def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
-        return super().losses(self._tapped(images), targets)
-
-    def _tapped(self, images: list[Tensor]) -> list[Tensor]:
-        """For an attack with a backward pass of its own."""
-        self.recorder.check()
-        if not (images and images[0].requires_grad and torch.is_grad_enabled()):
-            return images
-        first = images[0].view_as(images[0])
-        first.register_hook(partial(self.recorder.note, first.detach().clone(), None))
-        return [first, *images[1:]]
+        self.report(self.steps)
+        if self.stop.is_set():
+            raise Stopped
 
 
 def as_picture(image: Tensor) -> Image.Image:
@@ -120,7 +82,7 @@ def as_input(picture: Image.Image, detector: Detector) -> Tensor:
 
 
 def detect(picture: Image.Image, detector: Detector) -> Instances[np.ndarray]:
-    """The deployed model's answer, which is also `predict`'s on the saved file."""
+    """Return the deployed model's detections, which match `predict`'s on the saved file."""
     (found,) = detector.detect([as_input(picture, detector)], "score")
     return found.to(torch.device("cpu"), torch.float64).numpy()
 

@@ -12,25 +12,24 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from robust_det.attacks.base import Attack, Batch
-from robust_det.attacks.outcome import Outcome
+from robust_det.attacks.suite import worst_outcome
 from robust_det.core.instances import CONFIDENT, Instances
-from robust_det.core.specs import counted
+from robust_det.core.messages import counted
 from robust_det.data.dataset import as_tensor
 from robust_det.detectors.detector import Detector
-from robust_det.evaluation.launch import Launch
+from robust_det.evaluation.launch import Evaluation
 from robust_det.explorer import repeat
 from robust_det.explorer.photos import Photo
 from robust_det.explorer.settings import Models, Settings, main_task
 from robust_det.explorer.steps import Frame, Recorder, as_picture, detect
 from robust_det.metrics.ap import average_precision
-from robust_det.metrics.matching import FATES, count_fates, matched
-from robust_det.metrics.selection import View, choose
-from robust_det.objectives.image_score import image_score
-from robust_det.report.marks import Names
-from robust_det.report.pictures import plot_attack
+from robust_det.metrics.matching import matched
+from robust_det.metrics.outcomes import OUTCOMES, changes_at
+from robust_det.report.plots.marks import Names
+from robust_det.report.plots.pictures import plot_attack
 
 Progress = Callable[[str, int | None, int], None]
-"""Gets a suite's present member, the number of steps where it is known, and the steps so far."""
+"""Gets a suite's current member, the number of steps where it is known, and the steps so far."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,9 +42,9 @@ class Trial:
         source: the one that the attack was crafted on, if that is another.
         attacked: the PIL image that was scored; `clean` is the one before.
         before, after: the detections on each.
-        truth: the photo's labels, or without any the model's own confident detections.
+        truth: the photo's ground truth, or without labels the undefended model's confident detections.
         moved: the same objects afterwards, if the attack moves them.
-        parameters: what the attack tells of its result, such as an angle, or a suite's worst member.
+        parameters: what the attack reports, such as an angle, or a suite's worst member.
 
     Examples:
         >>> trial = explore(detector).run("cat.jpg", "apgd", eps="4/255")
@@ -77,28 +76,28 @@ class Trial:
 
     @property
     def ap(self) -> float | None:
-        """The same of the attacked photo."""
+        """COCO's AP of the attacked photo alone, from 0 to 1. None if it has no objects."""
         return _ap(self.after, self.truth if self.moved is None else self.moved)
 
     @property
     def harm(self) -> str:
-        """In one line. One photo's AP can stay high while every score falls, so it counts too."""
+        """A one-line summary. It includes counts, since AP can stay high while every score falls."""
         clean, attacked = (
             "n/a" if ap is None else f"{100 * ap:.1f}" for ap in (self.clean_ap, self.ap)
         )
-        own = " on its own detections" * (self.photo.truth is None)
+        own = " against the undefended model's detections" if self.photo.truth is None else ""
         parts = [f"AP {clean} → {attacked}{own}" if len(self.truth) else "no objects"]
-        counts = count_fates(self.before, self.after, self.truth)
-        if (found := sum(counts[fate] for fate in FATES)) and self.moved is None:
-            parts.append(f"{found - counts['kept']} of {counted(found, 'found object')} lost")
+        changes = changes_at(CONFIDENT, self.before, self.after, self.truth)
+        if (found := int(np.isin(changes.objects, OUTCOMES).sum())) and self.moved is None:
+            parts.append(f"{changes.lost} of {counted(found, 'found objects')} lost")
         was, now = (int((each.scores >= CONFIDENT).sum()) for each in (self.before, self.after))
         parts.append(f"detections {was} → {now}")
         if self.failed_gradients:
-            parts.append(f"FAILED: {counted(self.failed_gradients, 'gradient')} NaN or zero")
+            parts.append(f"FAILED: {counted(self.failed_gradients, 'gradients')} NaN or zero")
         return ", ".join(parts)
 
     def plot(self, threshold: float = CONFIDENT) -> Figure:
-        """`plot_attack` of it, with the detections from `threshold` up."""
+        """Plot this trial with `plot_attack`, showing the detections from `threshold` up."""
         return plot_attack(
             self.clean,
             self.attacked,
@@ -112,14 +111,15 @@ class Trial:
         )
 
     def save(self) -> Path:
-        """Write attacked.png, and all that repeats the attack. Returns their folder."""
-        return self.recipe.write()
+        """Write the images, the settings, the figures and the code, and return their folder."""
+        figures = {"clean_AP": self.clean_ap, "AP": self.ap, "summary": self.harm}
+        return self.recipe.write(figures | {"parameters": self.parameters})
 
     @property
-    def recipe(self) -> repeat.Recipe:
-        """Its `python` and its `command` repeat the attack, once `save` has been called."""
+    def recipe(self) -> repeat.Reproduction:
+        """The `python` and the `command` that repeat the attack, once `save` has been called."""
         models = Models(self.detector, self.source)
-        return repeat.Recipe(self.photo, self.settings, models, self.classes, self.attacked)
+        return repeat.Reproduction(self.photo, self.settings, models, self.classes, self.attacked)
 
     def __repr__(self) -> str:
         return f"{self.photo.name}, {self.settings}: {self.harm}"
@@ -134,14 +134,13 @@ def run_trial(
     stop: threading.Event,
     progress: Progress,
 ) -> Trial:
-    """As `evaluate` attacks a data set of this one photo."""
+    """Attack one photo, as `evaluate` would attack a data set of that photo alone."""
     models = settings.applied_to(models)
     settings = settings.effective(models)
-    plan = settings.plan(models.pin())
-    plan.check()
-    worker = Launch(plan, photo.dataset, photo.label_map, 0, False, None).worker
-    scene = worker.prepare(photo.index, as_tensor(np.asarray(photo.image)))
-    batch = Batch.of([scene.image], [scene.attacked.target])
+    plan = settings.plan(models.pin(), photo.label_map)
+    worker = Evaluation(plan, photo.dataset).worker
+    prepared = worker.prepare(photo.index, as_tensor(np.asarray(photo.image)))
+    batch = Batch.of([prepared.image], [prepared.attacked.target])
 
     job, attack = main_task(plan)
     tasks = [task for task in plan.tasks if task[0].member] or [(job, attack)]
@@ -149,9 +148,9 @@ def run_trial(
     for number, (member, each) in enumerate(tasks, 1):
         part = f"{member.name}, {number} of {len(tasks)}" if job.suite else ""
         recorder = Recorder(each.traits, stop, partial(progress, part, _steps_of(each)))
-        outcomes += each.run_alone(recorder.watch(worker.attacked), batch)
+        outcomes += each.run_alone(worker.attacked.watched_by(recorder), batch)
         frames.append(recorder.frames)
-    worst = _worst(outcomes, worker.attacked, batch, attack) if job.suite else 0
+    worst = worst_outcome(worker.attacked, outcomes, batch.targets[0]) if job.suite else 0
 
     outcome, attacked = outcomes[worst], as_picture(outcomes[worst].image)
     moved = outcome.target if attack.traits.moves_boxes else None
@@ -164,7 +163,7 @@ def run_trial(
         attacked=attacked,
         before=detect(photo.image, plan.detector),
         after=detect(attacked, plan.detector),
-        truth=scene.scored.truth,
+        truth=prepared.scored.truth,
         moved=None if moved is None else moved.numpy(),
         parameters={"member": tasks[worst][0].spec} if job.suite else dict(outcome.parameters),
         frames=frames[worst],
@@ -172,23 +171,13 @@ def run_trial(
     )
 
 
-def _worst(outcomes: list[Outcome], detector: Detector, batch: Batch, suite: Attack) -> int:
-    (target,) = batch.targets
-    views = [
-        [View(matched(found.numpy(), target.numpy()), float(image_score(found, target)))]
-        for found in detector.detect([each.image for each in outcomes], "choose")
-    ]
-    return choose(views, suite.version)[0]
-
-
 def _ap(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> float | None:
     return average_precision([matched(found, truth)]) if len(truth) else None
 
 
 def _steps_of(attack: Attack) -> int | None:
-    """Where its options tell."""
-    if getattr(attack, "restarts", 1) > 1 or (
-        "steps" in attack.inherits and not attack.uses("steps")
-    ):
+    """Return the attack's number of steps, if its options determine it."""
+    ignores_steps = "steps" in attack.inherits and not attack.uses("steps")
+    if getattr(attack, "restarts", 1) > 1 or ignores_steps:
         return getattr(attack, "queries", None)
     return getattr(attack, "steps", None)

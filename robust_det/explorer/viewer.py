@@ -8,16 +8,19 @@ import ipywidgets as widgets
 import numpy as np
 
 from robust_det.core.instances import CONFIDENT, Instances
-from robust_det.core.specs import counted, format_eps
+from robust_det.core.messages import counted
+from robust_det.core.specs import format_eps
 from robust_det.explorer.controls import row, text
 from robust_det.explorer.photos import Photo
 from robust_det.explorer.steps import Frame, detect
 from robust_det.explorer.trial import Trial
-from robust_det.report.canvas import Canvas
-from robust_det.report.marks import Names
-from robust_det.report.pictures import plot_change, plot_detections, plot_fates, plot_heat
+from robust_det.metrics.outcomes import Baseline, confident
+from robust_det.report.plots.canvas import Canvas
+from robust_det.report.plots.marks import Names
+from robust_det.report.plots.pictures import plot_change, plot_detections, plot_heat, plot_outcomes
 
 _DPI = 130
+_PICTURE = {"width": "100%", "margin": "0", "object_fit": "contain", "object_position": "top"}
 _CLEAN = 0  # in both lists; the trials count from 1
 
 
@@ -28,6 +31,7 @@ class Preview:
     photo: Photo
     found: Instances[np.ndarray]
     defense: str | None
+    truth: Instances[np.ndarray] | None = None  # of the trial that it is shown beside
 
     @property
     def title(self) -> str:
@@ -38,9 +42,9 @@ class Preview:
 class Pane:
     def __init__(self) -> None:
         self.title, self.remark = widgets.HTML(), widgets.HTML()
-        self.picture = widgets.Image(format="jpeg", layout={"width": "100%", "margin": "0"})
-        # Of a least height, so that two pictures stay level.
-        heading = widgets.VBox([self.title, self.remark], layout={"min_height": "64px"})
+        self.picture = widgets.Image(format="jpeg", layout=_PICTURE)
+        # A minimum height keeps the two pictures level.
+        heading = widgets.VBox([self.title, self.remark], layout={"min_height": "44px"})
         heading.layout.justify_content = "flex-end"
         self.widget = widgets.VBox([heading, self.picture])
         self.shown: tuple[object, ...] = ()
@@ -67,7 +71,7 @@ class Viewer:
         self.large.layout = {"width": "70px", "margin": "2px 2px 2px 24px"}
         self.left, self.right, self.code = Pane(), Pane(), widgets.HTML()
         self.inputs = self.chosen, self.beside, self.view, self.threshold, self.step, self.large
-        self.widget = widgets.VBox([self.chosen, self.beside, row(*self.inputs[2:]), self._panes()])
+        self.widget = widgets.VBox([self._panes(), row(*self.inputs[2:]), self.chosen, self.beside])
         self._list()
 
     @property
@@ -75,16 +79,18 @@ class Viewer:
         return self._history[self.chosen.value - 1] if self.chosen.value else None
 
     def show_photo(self, preview: Preview) -> None:
-        self.preview, self.chosen.value = preview, _CLEAN
+        self.preview, self.chosen.value, self.beside.value = preview, _CLEAN, _CLEAN
 
     def show_latest(self) -> None:
         self._list()
         self.chosen.value = len(self._history)
 
     def draw(self) -> None:
-        """Whatever has changed. Only a step that is seen for the first time costs a prediction."""
+        """Draw whatever has changed. Only a step that is shown for the first time costs a prediction."""
         trial, beside = self.trial, self.beside.value
         if trial is not self._stepped:
+            if trial and self._stepped and trial.photo.name != self._stepped.photo.name:
+                self.beside.value = beside = _CLEAN
             self._stepped = trial
             self.step.max = len(trial.frames) if trial else 0
             self.step.value = self.step.max
@@ -99,6 +105,8 @@ class Viewer:
             self._draw_trial(self.right, self.chosen.value, self.step.value)
         self.left.widget.layout.width = "100%" if self.large.value else "49%"
         self.right.widget.layout.width = self.left.widget.layout.width
+        for pane in (self.left, self.right):
+            pane.picture.layout.max_height = None if self.large.value else "55vh"
         self.right.widget.layout.display = None if trial else "none"
         self.code.value = _code(trial) if trial else ""
 
@@ -127,10 +135,14 @@ class Viewer:
         threshold = round(self.threshold.value, 2)
         if pane.shown == (key := (preview, threshold)):
             return
-        photo = preview.photo
-        figure = plot_detections(
-            photo.image, preview.found, classes=self._classes, threshold=threshold
-        )
+        photo, found = preview.photo, preview.found
+        if (truth := preview.truth) is None:
+            figure = plot_detections(photo.image, found, classes=self._classes, threshold=threshold)
+        else:
+            before = Baseline.of(confident(found, threshold), truth)
+            figure = plot_outcomes(
+                photo.image, before, found, truth, photo.labels, self._classes, threshold
+            )
         pane.show(figure, preview.title, _about_objects(preview))
         pane.shown = key
 
@@ -154,15 +166,17 @@ class Viewer:
 
 @lru_cache(1)  # the same object, so that its picture is not drawn again
 def _before(trial: Trial) -> Preview:
-    return Preview(trial.photo, trial.before, trial.settings.defense)
+    return Preview(trial.photo, trial.before, trial.settings.defense, trial.truth)
 
 
 def _plot_boxes(trial: Trial, frame: Frame, threshold: float) -> Canvas:
     if frame.found is None:
         frame.found = detect(frame.image, trial.detector)
-    before, truth = (trial.before, trial.truth) if frame.moved is None else (None, frame.moved)
+    before, truth = Baseline.of(confident(trial.before, threshold), trial.truth), trial.truth
+    if frame.moved is not None:
+        before, truth = before.with_every_object(frame.moved), frame.moved
     labels = trial.photo.labels
-    return plot_fates(frame.image, before, frame.found, truth, labels, trial.classes, threshold)
+    return plot_outcomes(frame.image, before, frame.found, truth, labels, trial.classes, threshold)
 
 
 def _plot_gradient(frame: Frame) -> Canvas:
@@ -184,9 +198,9 @@ def _about_result(trial: Trial) -> str:
 
 def _about_objects(preview: Preview) -> str:
     if (truth := preview.photo.truth) is not None:
-        return f"It has {counted(len(truth), 'labelled object')}."
-    if (preview.found.scores >= CONFIDENT).any():
-        return f"It has no labels, so the detections from {CONFIDENT} up stand in for them."
+        return f"It has {counted(len(truth), 'labelled objects')}."
+    if preview.defense or (preview.found.scores >= CONFIDENT).any():
+        return f"It has no labels. The undefended model's detections from {CONFIDENT} up stand in."
     return "The model finds nothing here, so there is nothing to lose. Try the objective fabricate."
 
 

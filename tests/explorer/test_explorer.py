@@ -2,6 +2,7 @@
 
 import html
 import io
+import json
 import re
 import shlex
 import sys
@@ -20,7 +21,7 @@ from robust_det.core.registry import ATTACKS, DEFENSES, OBJECTIVES
 from robust_det.data import load_dataset
 from robust_det.explorer import app, steps
 from robust_det.explorer.upload import MAX_BYTES
-from robust_det.report.canvas import Canvas
+from robust_det.report.plots.canvas import Canvas
 
 import toy
 
@@ -123,10 +124,12 @@ def test_a_result_keeps_its_own_title_and_any_two_can_be_compared(explorer):
     explorer.run("1.png", "noise", eps="1/255")
     put(explorer, explorer._controls.eps, "8/255")
     put(explorer, view.beside, 1)
-    assert said(view.left.title) == "1. 0.png, apgd, eps 4/255, steps 10"
+    assert said(view.left.title) == "1. 0.png, ap-descent, eps 4/255, steps 10"
     assert said(view.right.title) == "2. 1.png, noise, eps 1/255"
     assert "→ 0.0, 2 of 2 found objects lost" in said(view.left.remark)
-    assert "0 of 2 found objects lost" in view.chosen.label
+    assert "0 of 2 found objects lost" in view.chosen.label and explorer._photo.value == "1.png"
+    put(explorer, view.chosen, 1)
+    assert explorer._photo.value == "0.png" and said(view.left.title) == "0.png, not attacked"
     put(explorer, explorer._photo, "1.png")
     assert said(view.left.title) == "1.png, not attacked" and view.right.widget.layout.display == "none"
     assert len(explorer.history) == 2
@@ -142,6 +145,7 @@ def test_progress_stop_and_a_double_click(make, pair, monkeypatch):
         return images
 
     explorer = explore(make(toy.Toy(wait_at_the_third_step)), pair)
+    put(explorer, explorer._controls.attack.name, "apgd")
     monkeypatch.setattr(app, "_DOUBLE_CLICK", 0)
     armed.append(True)
     explorer._attack_button.click()
@@ -165,7 +169,7 @@ def test_the_sliders_redraw_without_a_new_attack(make, pair, figures):
     settle(explorer)
     passes.clear()
     put(explorer, view.threshold, 0.95)
-    assert figures[-2].axes[0].get_title().startswith("No detections") and not passes
+    assert figures[-2].axes[0].get_title().startswith("0 detections") and not passes
     put(explorer, view.threshold, 0.5)
     put(explorer, view.step, 0)
     assert "kept (2)" in [text.get_text() for text in figures[-1].legends[0].texts] and len(passes) == 1
@@ -184,6 +188,7 @@ def test_a_long_attack_keeps_evenly_spaced_steps(explorer, monkeypatch):
     assert [frame.step for frame in explorer.run("0.png", "square:queries=14").frames] == [1, 5, 9, 13]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attack", ATTACKS)
 def test_every_attack_gives_the_figure_of_evaluate(explorer, detector, pair, attack):
     try:
@@ -263,7 +268,7 @@ def test_a_users_attacks_are_offered_and_their_own_gradients_are_steps(detector,
 
 
 def test_a_suite_names_its_worst_member_and_shows_that_ones_steps(explorer):
-    suite = explorer.run("0.png", "auto:version=1")
+    suite = explorer.run("0.png", "auto")
     alone = explorer.run("0.png", suite.parameters["member"])
     assert suite.attacked == alone.attacked and len(suite.frames) == len(alone.frames)
 
@@ -296,8 +301,9 @@ def test_uploads(explorer, figures):
     assert said(explorer._status) == "Added wide.png, scaled from 2666x60 to 1333x30."
 
 
-def test_a_mistake_is_explained_and_the_explorer_goes_on(explorer, monkeypatch):
+def test_a_mistake_is_explained_and_the_explorer_goes_on(explorer, monkeypatch, caplog):
     monkeypatch.setattr(app, "_DOUBLE_CLICK", 0)
+    put(explorer, explorer._controls.attack.name, "apgd")
     put(explorer, explorer._controls.objective.name, "mislabel")
     put(explorer, explorer._controls.objective.options, "label=gren")
     click(explorer, explorer._attack_button)
@@ -307,8 +313,8 @@ def test_a_mistake_is_explained_and_the_explorer_goes_on(explorer, monkeypatch):
     assert [str(trial.settings) for trial in explorer.history] == ["noise, eps 2/255"]
     with pytest.raises(ValueError, match=r"Did you mean 0\.png"):
         explorer.run("0.jpg")
-    with pytest.warns(UserWarning, match="steps has no effect"):
-        explorer.run("0.png", "noise", steps=3)
+    explorer.run("0.png", "noise", steps=3)
+    assert "steps has no effect" in caplog.text
 
 
 def test_a_dead_gradient_is_not_shown_as_robustness(make, pair):
@@ -323,6 +329,8 @@ def test_a_model_without_gradients_and_of_other_classes_gets_the_bundled_photos(
 
     explorer = explore(make(Asked(torch.nn.Identity(), toy.CLASSES)))
     assert set(explorer._photo.options) == {sample.name for sample in load_dataset().samples}
+    assert explorer._controls.attack.spec == "square"
+    put(explorer, explorer._controls.attack.name, "apgd")
     assert "needs the model's candidates" in said(explorer._status)
     assert explorer.run("cat.jpg", "noise").ap is None
 
@@ -333,3 +341,41 @@ def test_a_missing_extra_is_named(detector, monkeypatch):
     monkeypatch.setitem(sys.modules, "anywidget", None)
     with pytest.raises(ImportError, match=r"anywidget.*\[notebooks\]"):
         explore(detector)
+
+
+def test_save_keeps_the_settings_the_figures_and_the_code(make, pair):
+    trial = explore(make("toy:adapter"), pair).run("0.png", "apgd", eps="5/255", steps=2)
+    saved = json.loads((trial.save() / "trial.json").read_text())
+    assert (saved["settings"]["eps"], saved["settings"]["steps"], saved["figures"]["AP"]) == ("5/255", 2, trial.ap)
+    assert (trial.save() / "repeat.sh").read_text().strip() == trial.recipe.command
+    assert (trial.save() / "repeat.py").read_text().strip() == trial.recipe.python
+
+
+def test_a_harmful_defense_does_not_seem_to_help_on_an_upload(explorer):
+    upload(explorer, "new.png", png(toy.scene(5)[0]))
+    trial = explorer.run("new.png", "noise", defense="squeezing:bit_depth=1")
+    assert len(trial.truth) == 2 and trial.clean_ap < 0.5
+
+
+def test_a_new_explorer_stops_the_attack_of_the_one_that_it_replaces(make, pair):
+    def run_the_cell_again(images):
+        if explorers and said(explorers[0]._status) == "Step 2 of 10" and not explorers[1:]:
+            explorers.append(explore(make(), pair))
+        return images
+
+    explorers = []
+    explorers.append(explore(make(toy.Toy(run_the_cell_again)), pair))
+    put(explorers[0], explorers[0]._controls.attack.name, "apgd")
+    click(explorers[0], explorers[0]._attack_button)
+    assert said(explorers[0]._status).startswith("Stopped") and not explorers[0].history
+
+
+def test_any_eps_can_be_typed_fog_has_its_name_and_messages_name_no_flags(explorer):
+    controls = explorer._controls
+    put(explorer, controls.eps, " 5/255")
+    assert controls.settings.eps == "5/255"
+    controls.attack.name.label = "snow"
+    assert controls.settings.attack == "corruption:name=snow"
+    for attack in "patch", "transfer":
+        put(explorer, controls.attack.name, attack)
+        assert attack in said(explorer._status) and "--" not in said(explorer._status)
