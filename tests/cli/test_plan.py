@@ -6,8 +6,8 @@ from urllib.parse import unquote
 from xml.etree import ElementTree
 
 import pytest
-from robust_det import Results
-from robust_det.cli.plan_file import PlanFile
+from robust_det import Results, run_plan
+from robust_det.plans.file import PlanFile
 
 PLAN = """\
 version = 1
@@ -65,6 +65,7 @@ def records():
     return sum(len(path.read_text().splitlines()) for path in Path("out").glob("runs/*/records/*"))
 
 
+@pytest.mark.slow
 def test_a_plan_runs_its_grid_gives_a_verdict_and_resumes(plan, shell, tmp_path):
     status, text = shell("run", plan(), "--out=out", "--dry-run")
     assert status == 0 and "28 of 28 are to do" in " ".join(text.split()) and not Path("out").exists()
@@ -97,31 +98,32 @@ def test_a_plan_runs_its_grid_gives_a_verdict_and_resumes(plan, shell, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "line", "message"),
+    ("old", "new", "place", "message"),
     [
-        ("version = 1", "version = 2", 1, "version = 1"),
-        ("steps = 2", "stpes = 2", 10, "Did you mean steps"),
-        ("steps = 2", "steps = 2.5", 10, "whole number"),
-        ("steps = 2", "steps = ", 10, "not valid TOML"),
-        ("steps = 2", 'corruptions = ["fog", "fgo"]', 10, "Did you mean fog"),
-        ('"1/255"', "8", 9, "Did you mean 8/255"),
-        ('"apgd"', '"apdg"', 7, "Did you mean apgd"),
-        ('"noise"', '"noise:level=3"', 6, "it has no 'level'"),
-        ("squeezing:", "squeezng:", 11, "Did you mean squeezing"),
-        ("data/labels", "data/lables", 3, "there is no file"),
-        ("toy:adapter", "toy:adaptor", 19, "cannot load"),
-        ("threshold = 0.3", 'eps = "2/255"', 20, "move it above"),
-        ('name = "toy"', 'name = "DIM"', 17, "share a folder"),
-        ("at_least = 90", "at_least = 0.9", 28, "write 90"),
-        ('"recall"', '"recal"', 27, "unknown metric"),
-        ('"red"', '"rde"', 26, "Did you mean red"),
-        ('under = "clean"', 'under = "pgd"', 26, "nothing in this run"),
-        ('["toy"]', '["tyo"]', 31, "no model 'tyo'"),
+        ("version = 1", "version = 2", "plan.toml", "version = 1"),
+        ("steps = 2", "stpes = 2", "stpes", "Did you mean steps"),
+        ("steps = 2", "steps = 2.5", "steps", "whole number"),
+        ("steps = 2", "steps = ", "line 10", "not valid TOML"),
+        ("steps = 2", 'corruptions = ["fog", "fgo"]', "corruptions", "Did you mean fog"),
+        ('"1/255"', "8", "eps", "Did you mean 8/255"),
+        ('"apgd"', '"apdg"', "apdg", "Did you mean apgd"),
+        ('"noise"', '"noise:level=3"', "Noise", "it has no 'level'"),
+        ("squeezing:", "squeezng:", "squeezng", "Did you mean squeezing"),
+        ("data/labels", "data/lables", "data/lables", "there is no file"),
+        ("toy:adapter", "toy:adaptor", "models[1]", "cannot load"),
+        ("threshold = 0.3", "threshold = 3", "models[1].threshold", "at most 1"),
+        ("threshold = 0.3", 'eps = "2/255"', "models[1].eps", "move it above"),
+        ('name = "toy"', 'name = "DIM"', "models[1]", "share a folder"),
+        ("at_least = 90", "at_least = 0.9", "gates[1].at_least", "write 90"),
+        ('"recall"', '"recal"', "gates[1].metric", "recall"),
+        ('"red"', '"rde"', "gates[1]", "Did you mean red"),
+        ('under = "clean"', 'under = "pgd"', "gates[1]", "nothing in this run"),
+        ('["toy"]', '["tyo"]', "gates[1].models", "no model 'tyo'"),
     ],
 )
-def test_a_typo_is_named_by_its_line_before_any_work(plan, shell, old, new, line, message):
+def test_a_typo_is_named_by_its_place_before_any_work(plan, shell, old, new, place, message):
     status, text = shell("run", plan(old, new), "--out=out")
-    assert status == 2 and message in text and re.search(rf"line {line}\b", text), text
+    assert status == 2 and message in text and place in text, text
     assert not Path("out").exists()
 
 
@@ -135,8 +137,12 @@ def test_a_plan_as_windows_saves_it_with_several_data_sets(plan):
     Path("windows.toml").write_bytes(
         (PLAN.replace('data = "data/labels.json"', "") + two).replace("\n", "\r\n").encode("utf-16")
     )
-    runs = {run.name: list(map(str, run.words)) for run in PlanFile(Path("windows.toml")).runs}
-    assert len(runs) == 8 and {"--data=night.json", "--limit=3"} <= set(runs["toy@night"]) - set(runs["toy@día"])
+    runs = {run.name: run.data for run in PlanFile(Path("windows.toml")).runs}
+    assert len(runs) == 8 and (runs["toy@night"].data, runs["toy@night"].limit, runs["toy@día"].limit) == (
+        "night.json",
+        3,
+        None,
+    )
 
 
 def test_the_guides_plan_is_sound(tmp_path):
@@ -152,10 +158,16 @@ def test_a_model_that_is_only_asked_has_its_own_columns(plan, shell):
     path.write_text(path.read_text().replace('model = "planned_models:dim"', asked))
     assert shell("run", path, "--out=out")[0] == 0
     page = Path("out/index.html").read_text()
-    assert "mAP at 1/255, only asked<" in page and "mAP at 1/255<" in page
-    assert "only the model's answers" in ElementTree.parse("out/junit.xml").findtext(".//system-out")
+    assert "mAP at 1/255, black-box<" in page and "mAP at 1/255<" in page
+    assert "can only query the model" in ElementTree.parse("out/junit.xml").findtext(".//system-out")
 
 
-def test_a_sources_classes_may_be_a_list(plan):
-    source = 'steps = 2\nsource_model = "toy:adapter"\nsource_classes = ["red", "green"]'
-    assert "--source-classes=red,green" in map(str, PlanFile(Path(plan("steps = 2", source))).runs[0].words)
+def test_a_class_name_may_hold_a_comma(plan):
+    source = 'steps = 2\nsource_model = "toy:adapter"\nsource_classes = ["red, dark", "green"]'
+    assert PlanFile(Path(plan("steps = 2", source))).runs[0].sources[0].classes == ["red, dark", "green"]
+
+
+def test_a_plan_runs_from_python(plan):
+    outcome = run_plan(plan('"none", "squeezing:bit_depth=7"', '"none"'), out="out")
+    assert not outcome.passed and "FAILED for ../dim" in str(outcome)
+    assert outcome.runs["toy"]["clean"] == Results("out/runs/toy")["clean"]

@@ -1,0 +1,152 @@
+"""Runs a plan: checks every run, says what lies ahead, evaluates each, and publishes the verdict."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from robust_det import api
+from robust_det.core.files import write_text
+from robust_det.core.messages import USER_ERRORS, counted, shown
+from robust_det.core.privacy import public_spec
+from robust_det.evaluation.launch import Evaluation
+from robust_det.plans.file import PlanFile, PlannedRun
+from robust_det.report.formats import Table, as_text
+from robust_det.report.leaderboard import Contender, publish, publish_error, withdraw
+from robust_det.report.results import Results
+from robust_det.runs.distributed import ProcessGroup, joined
+from robust_det.runs.folder import PLAN_COPY, RunFolder, file_name
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PlanOutcome:
+    """What `run_plan` returns. It prints as the verdict.
+
+    Args:
+        path: the plan's folder.
+        passed: whether every gate holds and every run is sound. False after a dry run.
+        runs: the results of each run, by its name.
+        verdict: the verdict in words, with the reason for each failure.
+
+    Examples:
+        >>> run_plan("plan.toml").runs["candidate"]["clean"]["AP"]
+    """
+
+    path: Path
+    passed: bool = False
+    runs: dict[str, Results] = field(default_factory=dict)
+    verdict: str = "Nothing was run."
+
+    def __str__(self) -> str:
+        if not self.runs:
+            return self.verdict
+        return f"{self.verdict}\n\nLeaderboard: {self.path / 'index.html'}"
+
+
+@shown()
+def run_plan(
+    path: str | Path,
+    out: str | Path | None = None,
+    *,
+    dry_run: bool = False,
+    command: str | None = None,
+) -> PlanOutcome:
+    """Run a plan file, as `robust-det run` does. With the same `out`, it resumes.
+
+    Args:
+        path: the TOML file. The working directory is its folder while it runs.
+        out: the folder for index.html and the runs; by default runs/ and the plan's name.
+        dry_run: check the plan and log the work ahead, but run and write nothing.
+        command: what the reports show for repeating the runs.
+
+    Examples:
+        >>> assert run_plan("plan.toml", out="robustness").passed
+    """
+    path = Path(path).expanduser()
+    folder = Path(out or Path("runs", path.stem)).expanduser().resolve()
+    with joined() as group, ExitStack() as held:
+        group.broadcast(lambda: _check_folder(folder))
+        is_resumed = group.broadcast((folder / PLAN_COPY).exists)
+        if is_resumed and not dry_run:
+            group.broadcast(lambda: _take_over(folder, held))
+        plan = PlanFile(path)
+        with chdir(path.resolve().parent):
+            _log_work_ahead(plan, path, folder, group)
+            if dry_run:
+                return PlanOutcome(folder)
+            if not is_resumed:
+                group.broadcast(lambda: _take_over(folder, held))
+            group.broadcast(lambda: write_text(folder / PLAN_COPY, public_spec(plan.text)))
+            contenders = []
+            for number, run in enumerate(plan.runs, 1):
+                if group.is_main:
+                    logger.info("\nRun %d of %d: %s", number, len(plan.runs), run.name)
+                results = api.run_evaluation(_loaded(run, folder, command))
+                contenders.append(Contender(run.name, run.model_name, run.data_name, results))
+        passed, verdict = group.broadcast(lambda: publish(plan.title, contenders, folder))
+    return PlanOutcome(folder, passed, {each.name: each.results for each in contenders}, verdict)
+
+
+def _check_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; give a folder as --out")
+    if folder.exists() and not (folder / PLAN_COPY).exists():
+        RunFolder(folder).check_unused()
+
+
+def _take_over(folder: Path, held: ExitStack) -> None:
+    """Lock the folder until `held` closes, and remove the verdict of any earlier launch."""
+
+    def on_exit(kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and (folder / PLAN_COPY).exists():
+            with suppress(OSError):  # after a full disk, that error is the one to show
+                publish_error(error, folder)
+
+    held.enter_context(RunFolder(folder).locked())
+    withdraw(folder)
+    held.push(on_exit)
+
+
+def _loaded(run: PlannedRun, folder: Path, command: str | None = None) -> Evaluation:
+    out = str(folder / "runs" / file_name(run.name))
+    options = replace(run.options, out=out, gates=list(run.gates.values()), command=command)
+    return api.load_evaluation(run.model, run.sources, run.data, options)
+
+
+def _log_work_ahead(plan: PlanFile, path: Path, folder: Path, group: ProcessGroup) -> None:
+    """Load and check every run, and then say how much of each is left to do."""
+    rows, left, total = [], 0, 0
+    for run in plan.runs:
+        with _checking(f"{path}: {run.place} ({run.name})"):
+            evaluation = _loaded(run, folder)
+            run_folder = RunFolder(Path(str(evaluation.options.out)))
+            passes, missing = evaluation.work_ahead(run_folder)
+        for place, gate in run.gates.items():
+            with _checking(f"{path}: {place} ({run.name})"):
+                evaluation.check_gate(gate, run_folder)
+        images = len(evaluation.dataset)
+        rows.append([run.name, *map(str, (images, passes, missing, len(run.gates)))])
+        left, total = left + missing, total + images * passes
+    summary = (
+        f"{counted(len(rows), 'runs')} in {folder}. A pass is the clean one, a corruption, or a "
+        f"round of an attack at one eps. Counting each image once per pass, {left} of {total} are to do."
+    )
+    if group.is_main:
+        table = Table(["run", "images", "passes", "still to do", "gates"], rows)
+        logger.info(as_text([table], [summary]))
+
+
+@contextmanager
+def _checking(place: str) -> Iterator[None]:
+    """Name the place in the plan in any error, and show only warnings meanwhile."""
+    before = logging.root.manager.disable
+    logging.disable(max(logging.INFO, before))
+    try:
+        yield
+    except USER_ERRORS as error:
+        raise ValueError(f"{place}: {error}") from error
+    finally:
+        logging.disable(before)
