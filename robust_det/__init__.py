@@ -1,4 +1,4 @@
-"""How far an object detector's accuracy falls under adversarial attack.
+"""Measures how far an object detector's accuracy falls under adversarial attack.
 
 >>> from robust_det import RobustDetector, attacks, evaluate, explore, report
 >>> detector = RobustDetector("fasterrcnn_resnet50_fpn")
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from robust_det.detectors.conformance import check_adapter
     from robust_det.estimator import RobustDetector
     from robust_det.explorer import explore
+    from robust_det.metrics.coco import mean_average_precision
+    from robust_det.plans import run_plan
     from robust_det.report.results import Results
 
 __all__ = [
@@ -35,6 +37,8 @@ __all__ = [
     "evaluate",
     "explore",
     "list_models",
+    "mean_average_precision",
+    "run_plan",
     "train",
     "train_patch",
 ]
@@ -52,6 +56,8 @@ _HOMES = {
     "evaluate": "api",
     "explore": "explorer",
     "list_models": "detectors",
+    "mean_average_precision": "metrics.coco",
+    "run_plan": "plans",
     "train": "api",
     "train_patch": "api",
 }

@@ -1,295 +1,275 @@
-"""The long jobs, as one call each."""
+"""The public entry points: `evaluate`, `train` and `train_patch`."""
 
-import logging
+import os
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
-from msgspec.structs import fields
 
-from robust_det.attacks.patch import Placement
-from robust_det.core import defaults
-from robust_det.core.corruptions import corruption_attacks
 from robust_det.core.messages import shown
-from robust_det.core.options import Natural, Share, check_value, parameters
-from robust_det.core.specs import parse_eps, parse_norm
+from robust_det.core.options import as_list, check_keys
+from robust_det.core.settings import (
+    DataOptions,
+    EvaluateOptions,
+    JobOptions,
+    ModelOptions,
+    PatchOptions,
+    TrainOptions,
+)
 from robust_det.data.dataset import Dataset
-from robust_det.data.discover import as_dataset, load_dataset, split_of
+from robust_det.data.discover import as_dataset, load_dataset, read_dataset
+from robust_det.data.in_memory import PairDataset
+from robust_det.data.labels import read_label_map
 from robust_det.detectors.detector import Detector
-from robust_det.detectors.ensemble import ensemble_of
+from robust_det.detectors.loading import load_detector
+from robust_det.detectors.wrappers.ensemble import ensemble_of
 from robust_det.estimator import RobustDetector
-from robust_det.estimator.art_estimator import note_weights
-from robust_det.evaluation.access import asked_for
-from robust_det.evaluation.launch import Launch
+from robust_det.estimator.art_estimator import as_detector, note_weights
+from robust_det.estimator.pixels import ArtPairs, is_art_data
+from robust_det.evaluation.access import asked_for, is_black_box
+from robust_det.evaluation.launch import Evaluation
 from robust_det.evaluation.plan import Plan
 from robust_det.report.results import Results, rebuild
 from robust_det.report.training import write_curves
 from robust_det.runs.distributed import joined, world_size
 from robust_det.runs.folder import RunFolder
-from robust_det.runs.gates import read_gate
-from robust_det.runs.schema import AttackSettings
-from robust_det.training import defaults as usual
+from robust_det.training.checkpoint import read_state
 from robust_det.training.patch import PatchTraining
 from robust_det.training.preparation import prepare
-from robust_det.training.recipe import Recipe
 from robust_det.training.run import Training
+from robust_det.training.schedule import budget_at, settled, unused_options
 
-logger = logging.getLogger(__name__)
+Model = RobustDetector | Detector
+J = TypeVar("J", bound=JobOptions)
 
 
-@torch.inference_mode(False)
+@EvaluateOptions.as_keywords
 @shown()
 def evaluate(
-    detector: RobustDetector | Detector,
+    detector: Model,
     data: object = None,
     *,
-    attacks: object = None,
-    eps: float | str | Sequence[float | str] = defaults.EPS,
-    steps: int = defaults.STEPS,
-    objective: object = None,
-    norm: str | float = defaults.NORM,
-    threat: str = defaults.THREAT,
-    mask: str | None = None,
-    source: RobustDetector | Detector | Sequence[RobustDetector | Detector] | None = None,
-    patch: str | Path | None = None,
-    every_step: bool = False,
-    max_detections: int = defaults.MAX_DETECTIONS,
-    corruptions: str | Sequence[str] | None = None,
-    threshold: float = defaults.THRESHOLD,
-    gates: Sequence[Mapping[str, object]] = (),
+    source: Model | Sequence[Model] | None = None,
     limit: int | None = None,
-    label_map: Mapping[str, str | None] | None = None,
-    data_classes: Sequence[str | None] | None = None,
-    save_images: bool = False,
-    out: str | Path | None = None,
-    loaders: int | None = None,
-    progress: bool = True,
-    command: str | None = None,
-    _on_checked: Callable[[Launch], None] | None = None,
+    **options: Any,
 ) -> Results:
     """Score a detector, clean and under each attack. With the same `out`, it resumes.
 
     Args:
         detector: the model as it is deployed.
-        data: whatever `--data` takes, a `robust_det.data.Dataset`, or a torch `Dataset` of
-            (image, target). By default, four bundled photos.
-        attacks: one or a list of: a spec such as "apgd:steps=20" or "module:Name:k=3", an attack
-            object or class of ours or of ART's, or a function. "none" scores clean images only.
-            By default "apgd", unless there are corruptions.
-        eps: one budget or several, for pixels in [0, 1]. An attack object keeps its own.
-        steps, objective: for each attack that has them and is not given its own.
-        norm, threat, mask: the threat model: "inf" or 2; "stored" or "resized"; None or "objects".
+        data: whatever `--data` takes, a `robust_det.data.Dataset`, a torch `Dataset` of
+            (image, target), or ART's (x, y) in the estimator's units and layout. By default, four
+            bundled photos.
         source: for transfer, the only model or models that the attacker knows.
-        patch: the PNG for the attack "patch".
-        every_step: record AP by step for ART's attacks too.
-        max_detections: how many of a class count in an image.
-        corruptions: "all" of COCO-C, or some, such as "snow" or "fog:severity=3".
-        threshold: the score that ships, for precision, recall, the rates and "min-eps".
-        gates: each like {"metric": "recall", "at_least": 0.8}, perhaps with "under", "eps" and
-            "class". Their verdicts are stored, and `Results.shortfalls(None)` says which failed.
         limit: how many images to take from the start.
-        label_map: the model's name for a class of the data, or None to leave it out.
-        data_classes: the name of each label of a torch `Dataset`.
-        save_images: write the attacked images as PNGs.
-        out: the run folder; by default a new one under runs/.
-        loaders: threads that decode images ahead.
-        progress: show progress bars and what was read.
-        command: what the report shows for repeating the run.
+        options: the flags of `robust-det evaluate`. An attack object keeps its own eps.
 
     Examples:
         >>> detector = RobustDetector("retinanet_resnet50_fpn")
         >>> results = evaluate(detector, "labels.json", attacks=["pgd", "auto"], eps="4/255")
         >>> results["attacks"][1]["metrics"]["AP"]
     """
-    if out is None and world_size() > 1:
-        raise ValueError("several workers need one folder that all can reach; give it as --out")
-    settings = _checked_settings(
-        steps=steps,
-        norm=parse_norm(norm),
-        threat=threat,
-        mask=mask,
-        every_step=every_step,
-        max_detections=max_detections,
-    )
-    corrupting = [spec for each in _listed(corruptions or ()) for spec in corruption_attacks(each)]
-    if attacks is None:
-        attacks = () if corrupting else defaults.ATTACK
-    folder = RunFolder(Path(out).expanduser()) if out else None
-    given = [_pinned(each) for each in (detector, *([] if source is None else _listed(source)))]
-    dataset = as_dataset(data, limit, data_classes)
-    target, *sources = (asked_for(each, dataset, label_map) for each in given)
-    plan = Plan(
-        detector=target,
-        source=None if source is None else ensemble_of(sources).pin(),
-        attacks=_listed(attacks) + corrupting,
-        budgets=[parse_eps(each, settings.norm) for each in _listed(eps)],
-        settings=settings,
-        objective=objective,
-        patch=patch,
-        save_images=check_value(save_images, bool, "evaluate: save_images"),
-        stored=folder.manifest().attacks if folder and folder.started else [],
-        threshold=check_value(threshold, Share, "evaluate: threshold"),
-        gates=[read_gate(each, settings.norm) for each in _listed(gates)],
-    )
-    plan.check()
-    if check_value(loaders, Natural | None, "evaluate: loaders") is None:
-        loaders = defaults.GPU_LOADERS * (plan.detector.device.type == "cuda")
-    launch = Launch(plan, dataset, label_map, loaders or 0, progress, command)
-    launch.check_gates()
-    if _on_checked:  # a plan file checks all of its runs before it starts one
-        _on_checked(launch)
-    path = folder.path if folder else _new_folder()
-    return launch.run(RunFolder(path), lambda: rebuild(path))
+    chosen = _keywords(EvaluateOptions, options)
+    sources = None if source is None else as_list(source)
+    return run_evaluation(check_evaluation(detector, sources, data, limit, chosen))
 
 
-@torch.inference_mode(False)
+@TrainOptions.as_keywords
 @shown()
-def train(
-    detector: RobustDetector | Detector,
-    data: object,
-    *,
-    out: str | Path | None = None,
-    method: str = usual.METHOD,
-    eps: float | str = usual.EPS,
-    norm: str | float = defaults.NORM,
-    epochs: int = usual.EPOCHS,
-    batch_size: int = usual.BATCH_SIZE,
-    replays: int = usual.REPLAYS,
-    steps: int = usual.STEPS,
-    objective: object = usual.OBJECTIVE,
-    clean_share: float = usual.CLEAN_SHARE,
-    eps_warm_up: float = usual.EPS_WARM_UP,
-    learning_rate: float | None = None,
-    backbone_factor: float = usual.BACKBONE_FACTOR,
-    weight_decay: float = usual.WEIGHT_DECAY,
-    freeze_batch_norm: bool = False,
-    flip: str = usual.FLIP,
-    crop: float = usual.CROP,
-    precision: str = usual.PRECISION,
-    val: object = None,
-    val_every: int = usual.VAL_EVERY,
-    label_map: Mapping[str, str | None] | None = None,
-    data_classes: Sequence[str | None] | None = None,
-    loaders: int = usual.LOADERS,
-    progress: bool = True,
-) -> Path:
+def train(detector: Model, data: object, **options: Any) -> Path:
     """Train the model in place, and return its weights.safetensors. With the same `out`, it resumes.
 
     Args:
         detector: its head is replaced if it lacks a class of the data.
-        data, label_map, data_classes, progress: as for `evaluate`. Of a data.yaml, the split train.
-        out: the folder for the weights and the curves; by default a new one under runs/.
-        method: "free" replays each batch, and one backward pass steps both the weights and the
-            perturbation. "pgd" attacks each batch before its update. "plain" attacks nothing.
-        eps, norm: the budget, on the stored image's pixels in [0, 1].
-        epochs: passes over the data.
-        batch_size: images for each update, on each worker.
-        replays: for "free", the updates on each batch.
-        steps, objective: for "pgd", of the inner attack.
-        clean_share: the share of images that stay clean.
-        eps_warm_up: the share of the run over which eps rises from 0.
-        learning_rate: AdamW's peak; by default 1e-4 to 1e-3, by the model's size.
-        backbone_factor: the backbone's share of that rate.
-        weight_decay: of AdamW. Biases and norms have none.
-        freeze_batch_norm: keep batch norm's statistics as they are.
-        flip: random flips: "horizontal", "both" or "none".
-        crop: the largest shift of a random crop, as a share of the image's side.
-        precision: of the passes: "auto", "fp32", "bf16" or "fp16". Weights stay in float32.
-        val: held-out data, by which the best epoch is kept. Of a data.yaml, the split val.
-        val_every: epochs between two validations.
-        loaders: threads that decode images ahead.
+        data: as for `evaluate`. Where it has splits, `train` is read.
+        options: the flags of `robust-det train`.
 
     Examples:
         >>> detector = RobustDetector("fasterrcnn_resnet50_fpn")
         >>> weights = train(detector, "train.json", eps="4/255", val="val.json", out="hardened")
         >>> evaluate(detector, "test.json", attacks="auto", eps="4/255")
     """
-    given = locals()
-    recipe = Recipe(**{name: given[name] for name in parameters(Recipe)})
-    recipe.warn_of_idle(validates=val is not None)
-    loaders = check_value(loaders, Natural, "train: loaders") or 1
-    if out is None and world_size() > 1:
-        raise ValueError("several workers need one folder that all can reach; give it as --out")
-    dataset = _split(data, "train", data_classes)
-    held_out = None if val is None else _split(val, "val", data_classes)
-    setup = prepare(_pinned(detector), dataset, held_out, label_map, recipe)
-    folder = Path(out).expanduser() if out else _new_folder()
+    return run_training(detector, data, _keywords(TrainOptions, options))
+
+
+@PatchOptions.as_keywords
+@shown()
+def train_patch(
+    detector: Model | Sequence[Model],
+    data: object = None,
+    *,
+    limit: int | None = None,
+    **options: Any,
+) -> Path:
+    """Train a universal patch and return its PNG. With the same `out`, it resumes.
+
+    Args:
+        detector: the model, or several models for a patch that transfers better.
+        data, limit: as for `evaluate`.
+        options: the flags of `robust-det patch`.
+
+    Examples:
+        >>> patch = train_patch(detector, "train.json", epochs=5)
+        >>> evaluate(detector, "test.json", attacks="patch", patch=patch)
+    """
+    return run_patch_training(as_list(detector), data, limit, _keywords(PatchOptions, options))
+
+
+def load_evaluation(
+    model: ModelOptions,
+    sources: Sequence[ModelOptions],
+    data: DataOptions,
+    options: EvaluateOptions,
+) -> Evaluation:
+    """Load and check the evaluation that flags or a plan name. Data loads first, as it is quicker."""
+    dataset = read_dataset(data)
+    detector, *others = map(load_detector, (model, *sources))
+    return check_evaluation(detector, others or None, dataset, None, options)
+
+
+@torch.inference_mode(False)
+def check_evaluation(
+    detector: Model,
+    sources: Sequence[Model] | None,
+    data: object,
+    limit: int | None,
+    options: EvaluateOptions,
+) -> Evaluation:
+    """Check all that can be checked before any work, and write nothing."""
+    options = _checked(options)
+    given = [as_detector(each).pin() for each in (detector, *(sources or ()))]
+    if options.out and (folder := RunFolder(Path(options.out))).started:
+        if folder.was_attacked_as_black_box() and not is_black_box(given[0]):
+            _refuse_weaker_gate(folder, options)
+            given[0] = replace(given[0], black_box=True)
+        stored = folder.manifest().settings
+        given[0] = _with_stored_precision(given[0], stored.precision)
+        source_precision = (stored.source or stored).precision
+        given[1:] = [_with_stored_precision(each, source_precision) for each in given[1:]]
+    dataset = _dataset(detector, data, limit, options)
+    target, *others = (
+        replace(asked_for(each, dataset, options.label_map), threshold=options.threshold)
+        for each in given
+    )
+    if options.truth == "clean" and dataset.labelled:
+        options.warn_if_given(["label_map"], "--truth clean reads no labels")
+        dataset, options = dataset.without_labels(), replace(options, label_map=None)
+    options = replace(options, truth="labels" if dataset.labelled else "clean")
+    source = None if sources is None else ensemble_of(others).pin()
+    return Evaluation(Plan(target, source, options), dataset)
+
+
+@torch.inference_mode(False)
+def run_evaluation(evaluation: Evaluation) -> Results:
+    out = evaluation.options.out
+    for gate in evaluation.gates:
+        evaluation.check_gate(gate, RunFolder(Path(out)) if out else None)
+    path = _folder(evaluation.options)
+    return evaluation.run(RunFolder(path), lambda: rebuild(path))
+
+
+@torch.inference_mode(False)
+def run_training(detector: Model, data: object, options: TrainOptions) -> Path:
+    options = _checked(options)
+    budget_at(options)  # which checks eps against the 8-bit grid
+    pinned = as_detector(detector).pin()
+    stored = read_state(Path(options.out)).get("settings", {}) if options.out else {}
+    options = settled(options, stored, "candidates" in pinned.capabilities)
+    for name, reason in unused_options(options, validates=options.val is not None).items():
+        options.warn_if_given([name], reason)
+    dataset = _dataset(detector, data, None, options, "train").clipped()
+    held_out = None
+    if options.val is not None:
+        held_out = _dataset(detector, options.val, None, options).clipped()
+    setup = prepare(pinned, dataset, held_out, options.label_map, options, stored)
+    folder = _folder(options)
     with joined() as group:
-        path = Training(setup, folder, group, progress).run(loaders, partial(write_curves, folder))
+        training = Training(setup, folder, group, options.progress)
+        path = training.run(options.loaders or 1, partial(write_curves, folder))
     if isinstance(detector, RobustDetector):
         note_weights(detector, path)
     return path
 
 
 @torch.inference_mode(False)
-@shown()
-def train_patch(
-    detector: RobustDetector | Detector,
-    data: object = None,
-    *,
-    out: str | Path | None = None,
-    size: int = defaults.PATCH_SIZE,
-    scale: float = defaults.PATCH_SCALE,
-    at: tuple[float, float] | None = None,
-    epochs: int = defaults.PATCH_EPOCHS,
-    learning_rate: float = defaults.PATCH_LEARNING_RATE,
-    smoothness: float = defaults.PATCH_SMOOTHNESS,
-    objective: object = None,
-    limit: int | None = None,
-    label_map: Mapping[str, str | None] | None = None,
-    data_classes: Sequence[str | None] | None = None,
-    progress: bool = True,
+def run_patch_training(
+    detectors: Sequence[Model], data: object, limit: int | None, options: PatchOptions
 ) -> Path:
-    """Train a universal patch and return its PNG. With the same `out`, it goes on from there.
-
-    Args:
-        detector, data, objective, limit, label_map, data_classes, progress: as for `evaluate`.
-        out: the folder for patch.png; by default a new one under runs/.
-        size: the patch's side in pixels.
-        scale: its side on the image, as a share of the object's, or with `at` of the image's.
-        at: a fixed centre (x, y) as fractions of the image; by default it is on each object.
-        epochs, learning_rate: of Adam, with one image a step.
-        smoothness: the weight of the total variation.
-
-    Examples:
-        >>> patch = train_patch(detector, "train.json", epochs=5)
-        >>> evaluate(detector, "test.json", attacks="patch", patch=patch)
-    """
-    detector, dataset = _pinned(detector), as_dataset(data, limit, data_classes)
-    detector = asked_for(detector, dataset, label_map)
-    recipe = Placement(scale, at), size, epochs, learning_rate, smoothness, objective
-    training = PatchTraining(detector, dataset, label_map, *recipe)
-    return training.run(Path(out).expanduser() if out else _new_folder(), progress)
+    if not detectors:
+        raise ValueError("a patch is trained on a model, and the list of models is empty")
+    options, pinned = _checked(options), [as_detector(each).pin() for each in detectors]
+    dataset = _dataset(detectors[0], data, limit, options).clipped()
+    if options.out and (stored := read_state(Path(options.out)).get("settings")):
+        pinned = [_with_stored_precision(each, stored["precision"]) for each in pinned]
+    prepared = [asked_for(each, dataset, options.label_map) for each in pinned]
+    training = PatchTraining(prepared, dataset, options)
+    return training.run(_folder(options), options.progress)
 
 
-def _split(data: object, name: str, data_classes: Sequence[str | None] | None) -> Dataset:
-    split = split_of(data, name)
-    return as_dataset(load_dataset(str(data), split=split) if split else data, None, data_classes)
+def _refuse_weaker_gate(folder: RunFolder, options: EvaluateOptions) -> None:
+    """Refuse to judge a gate by black-box attacks, once the option that asked for them is dropped."""
+    # Release 0.1 had no such option: every ONNX file was a black box, and its runs stay so.
+    was_asked_for = not folder.manifest().launches[0].versions["robust_det"].startswith("0.1.")
+    if was_asked_for and (options.gates or options.fail_under is not None):
+        raise ValueError(
+            f"{folder.path} holds black-box attacks, which could pass a gate that white-box ones "
+            "would fail. Add --black-box to go on with them, or give another --out."
+        )
 
 
-def _pinned(detector: object) -> Detector:
-    if isinstance(detector, RobustDetector):
-        detector = detector.detector
-    if not isinstance(detector, Detector):
-        raise ValueError("this takes a RobustDetector; wrap your model as RobustDetector(model)")
-    return detector.pin()
+def _with_stored_precision(detector: Detector, stored: str) -> Detector:
+    """Let a resumed job keep the precision that `auto` chose, since another timing may differ."""
+    return replace(detector, precision=stored) if detector.chose_precision else detector
 
 
-def _checked_settings(**given: object) -> AttackSettings:
-    kinds = {field.name: field.type for field in fields(AttackSettings)}
-    checked = {name: check_value(given[name], kinds[name], f"evaluate: {name}") for name in given}
-    return AttackSettings(**checked)
+def _keywords(kind: type[J], given: dict[str, Any]) -> J:
+    check_keys(given, kind.declared(without="flags"), str)
+    return kind.read(given)
 
 
-def _listed(one_or_many: object) -> list:
-    is_many = hasattr(one_or_many, "__iter__") and not isinstance(one_or_many, str | type | dict)
-    return list(one_or_many) if is_many else [one_or_many]  # type: ignore[call-overload]
+def _checked(options: J) -> J:
+    """Check the folder, and read a label map that was given as text."""
+    if options.out is None and world_size() > 1:
+        raise ValueError("several workers need one folder that all can reach; give it as --out")
+    out = options.out and Path(options.out).expanduser()
+    for place in (out, *out.parents) if out else ():
+        if place.exists() and not place.is_dir():
+            raise ValueError(f"{place} is a file; give a folder as --out")
+    label_map = options.label_map
+    if isinstance(label_map, str | Path):
+        label_map = read_label_map(str(label_map))
+    return replace(options, out=str(out) if out else None, label_map=label_map)
 
 
-def _new_folder() -> Path:
+def _dataset(
+    detector: Model, data: object, limit: int | None, options: JobOptions, split: str = "val"
+) -> Dataset:
+    """Read any kind of data, with the channels that the model takes."""
+    channels = as_detector(detector).adapter.channels
+    if isinstance(data, str | os.PathLike):
+        data = load_dataset(os.fspath(data), limit=limit, default_split=split)
+    elif is_art_data(data):
+        if not isinstance(detector, RobustDetector):
+            detector = RobustDetector.around(detector)
+        data = ArtPairs(detector.pixels, *data)  # type: ignore[misc]
+    dataset = as_dataset(data, limit, options.data_classes, channels)
+    if 3 not in channels and not isinstance(dataset, PairDataset):
+        raise ValueError(
+            f"the model takes {max(channels)} channels, and image files are read as RGB; "
+            "in Python, give the data as (image, target) pairs"
+        )
+    return dataset
+
+
+def _folder(options: JobOptions) -> Path:
+    """Return the folder that was given, or make a new one under runs/."""
+    if options.out:
+        return Path(options.out)
     Path("runs").mkdir(exist_ok=True)
     name = time.strftime("%Y-%m-%d_%H%M%S")
     try:

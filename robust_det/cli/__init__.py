@@ -1,19 +1,22 @@
 """The `robust-det` command. Nothing heavy is imported until the arguments have been accepted."""
 
+import ctypes
 import errno
 import io
 import logging
 import os
+import platform
 import shlex
 import sys
 from collections.abc import Sequence
 
-from robust_det.cli import commands, training
-from robust_det.cli.arguments import parser
-from robust_det.core.messages import MENDABLE, shown
+from robust_det.cli import commands
+from robust_det.cli.arguments import parser, read_options
+from robust_det.core.messages import USER_ERRORS, is_out_of_memory, shown
 
 logger = logging.getLogger(__name__)
 _BAD_INPUT, _INTERRUPTED = 2, 130
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from glibc's malloc.h
 _RESUME = "What has finished is kept, and the same command with the same --out goes on from there."
 
 
@@ -23,19 +26,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = vars(parser().parse_args(argv))
     command = flags.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the terminal lacks must not cost the table.
+        # A character that the terminal cannot show must not stop the table from printing.
         sys.stdout.reconfigure(errors="backslashreplace")
     resume = _RESUME if command in ("evaluate", "patch", "run", "train") else ""
     try:
-        run = training.train if command == "train" else getattr(commands, command)
-        return run(flags, shlex.join(["robust-det", *argv]))
+        options = read_options(command, flags)
+        keep_freed_memory()
+        function = commands.print_patch if command == "print" else getattr(commands, command)
+        return function(shlex.join(["robust-det", *argv]), *options)
     except KeyboardInterrupt:
         logger.error("\nInterrupted. %s", resume)
         return _INTERRUPTED
-    except MENDABLE as error:
+    except USER_ERRORS as error:
         if os.environ.get("ROBUST_DET_TRACEBACK"):
             raise
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = f". Make room on the disk. {resume}" if is_full else ""
         logger.error("robust-det: error: %s%s", error, advice)
         return _BAD_INPUT
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = "lower --batch-size or --min-size, or use --tile for large images"
+        logger.error("robust-det: error: out of memory; %s. %s", advice, resume)
+        return _BAD_INPUT
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor's memory, whose pages would then fault in again.
+
+    The setting holds for the whole process, so only the command makes it, and never the library.
+    """
+    is_configured = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_configured:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)

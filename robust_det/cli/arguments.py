@@ -1,247 +1,243 @@
-"""Every flag of every command. A flag that is not given is left out, so the library's default holds."""
+"""Builds the parser from the declared options. A flag that is not given is left out of its result."""
 
 import argparse
-from collections.abc import Callable
-from typing import NamedTuple
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
-from robust_det.cli import training
-from robust_det.cli.sources import InOrder
+from msgspec import Meta
+
 from robust_det.core import defaults
-from robust_det.core.corruptions import NAMES as CORRUPTIONS
-from robust_det.core.registry import ATTACKS, DEFENSES, OBJECTIVES, READERS
-from robust_det.core.specs import parse_number
+from robust_det.core.options import Option, Options, Share, flag_of, option, warn_ignored
+from robust_det.core.settings import (
+    AttackSettings,
+    DataOptions,
+    DetectionCap,
+    EvaluateOptions,
+    ModelOptions,
+    PatchOptions,
+    TrainOptions,
+    source_options,
+)
+from robust_det.core.specs import parse_length, parse_points
 from robust_det.version import __version__
 
-Add = Callable[..., object]
+_REQUIRED = ("model", "detections", "width")
+_THRESHOLD = EvaluateOptions.declared()["threshold"].help
 
 
-class Flag(NamedTuple):
-    name: str
-    value: object  # as `add` takes it
-    repeats: bool
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions(Options):
+    """The detections."""
+
+    detections: str = option("", "a file in COCO's results format", "FILE")
+    max_detections: DetectionCap = option(
+        defaults.MAX_DETECTIONS, AttackSettings.declared()["max_detections"].help
+    )
+    json: bool = option(False, "print the figures as JSON, as fractions")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions(Options):
+    """The report."""
+
+    runs: Any = option((), "run folders", "RUN", flag="", repeats=True)
+    format: Literal["html", "markdown", "csv", "latex"] | None = option(
+        None, "the format of the table", default_text="by the ending of --out, else html"
+    )
+    out: str | None = option(
+        None,
+        "the file to write",
+        "FILE",
+        default_text="report.html, comparison.html, or standard output",
+    )
+    metric: str | None = option(
+        None,
+        "the figure in the table of runs by attacks: one of COCO's 12, retained, or one at the "
+        "threshold such as recall",
+        "NAME",
+        default_text="AP",
+    )
+    threshold: Share | None = option(None, _THRESHOLD, "SCORE", default_text="the run's")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(Options):
+    """The comparison."""
+
+    runs: Any = option(
+        (),
+        "the baseline A, and then B; or one run, with two --attack",
+        "RUN",
+        flag="",
+        repeats=True,
+    )
+    attacks: Any = option(
+        (),
+        "give it twice, to compare A's first with B's second, or both within one run",
+        "NAME",
+        flag="attack",
+        repeats=True,
+    )
+    max_drop: Share | None = option(
+        None,
+        "exit with 1 if B loses more points of AP in a row, lacks a row that A has, or either has failures",
+        "AP",
+        read=parse_points,
+    )
+    threshold: Share | None = option(None, _THRESHOLD, "SCORE", default_text="each run's")
+    json: bool = option(False, "print the comparison as JSON, with figures as fractions")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """The plan."""
+
+    plan: str = option("", "a TOML file; its paths are relative to it", "PLAN", flag="")
+    out: str | None = option(
+        None,
+        "the folder for index.html and the runs; one that exists is resumed",
+        "DIR",
+        default_text="runs/PLAN",
+    )
+    dry_run: bool = option(False, "check the plan and print the work ahead, but run nothing")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrintOptions(Options):
+    """The printout."""
+
+    patch: str = option("", "the patch's image file", "PATCH", flag="")
+    width: Annotated[float, Meta(ge=1, le=500)] | None = option(
+        None, "its width on paper, such as 30cm or 12in", "LENGTH", read=parse_length
+    )
+    paper: Literal["a4", "letter"] = option("a4", "the size of the sheets", read=str.lower)
+    out: str | None = option(
+        None, "the PDF file to write", "FILE", default_text="a new one beside the patch"
+    )
+
+
+# Where two of a command's classes have an option of one name, the first gets it.
+COMMANDS: dict[str, tuple[str, Sequence[type[Options]]]] = {
+    "evaluate": ("score a model, clean and attacked", [ModelOptions, DataOptions, EvaluateOptions]),
+    "score": ("compute COCO's 12 figures for a COCO results file", [DataOptions, ScoreOptions]),
+    "train": ("harden a model by adversarial training", [TrainOptions, ModelOptions, DataOptions]),
+    "patch": ("train one universal patch on a data set", [ModelOptions, DataOptions, PatchOptions]),
+    "print": ("write a patch as a PDF at its true size", [PrintOptions]),
+    "report": ("rebuild a run's report, compare runs, or export their table", [ReportOptions]),
+    "compare": ("test whether two runs or attacks differ by more than noise", [CompareOptions]),
+    "run": ("run a plan file of models, attacks and gates, and give its verdict", [RunOptions]),
+    "models": ("list the models that can be named", []),
+}
+_WITH_SOURCES = {
+    "evaluate": "craft the attacks on this model, and not on the scored one; may repeat",
+    "patch": "train through this model too, for a patch that transfers better; may repeat",
+}
 
 
 def parser() -> argparse.ArgumentParser:
-    description = "How far a detector's accuracy falls under attack."
+    description = "Measure how far an object detector's accuracy falls under attack."
     main = argparse.ArgumentParser("robust-det", description=description)
     main.add_argument("--version", action="version", version=f"robust-det {__version__}")
     commands = main.add_subparsers(dest="command", required=True)
-    for name, summary, *sections in (
-        ("evaluate", "score a model, clean and attacked", _model, _data, _attack, _scoring, _run),
-        ("score", "COCO's 12 figures for a COCO results file", _data, _scoring, _score),
-        ("train", "harden a model by adversarial training", _model, _data, *training.SECTIONS),
-        ("patch", "train one universal patch on a data set", _model, _data, _patch),
-        ("report", "rebuild a run's report, compare runs, or export their table", _report),
-        ("compare", "whether one run or attack differs from another by more than noise", _compare),
-        ("run", "run a plan file of models, attacks and gates, and give its verdict", _plan),
-        ("models", "list the models that can be named"),
-    ):
+    for name, (summary, kinds) in COMMANDS.items():
         command = commands.add_parser(
             name,
             help=summary,
             description=summary,
             allow_abbrev=False,
-            conflict_handler="resolve",
             argument_default=argparse.SUPPRESS,
         )
-        for section in sections:
-            section(_adder(command.add_argument_group(section.__name__[1:])))
+        taken: set[str] = set()
+        for kind in kinds:
+            group = command.add_argument_group(str(kind.__doc__).partition(".")[0].lower())
+            for key, declared in kind.declared(without="python").items():
+                if key not in taken:
+                    _add_flag(group.add_argument, kind, key, declared)
+                    taken.add(key)
+        if name in _WITH_SOURCES:
+            _add_source_flags(command.add_argument_group("source models").add_argument, name)
     return main
 
 
-def evaluate_flags() -> dict[str, dict[str, Flag]]:
-    """By section, and then by the key that a plan file has for each."""
-
-    def listed(section: Callable[[Add], None]) -> dict[str, Flag]:
-        flags = {}
-
-        def add(flag: str, value: object, *_: object, **options: object) -> None:
-            flags[flag[2:].replace("-", "_")] = Flag(flag, value, "action" in options)
-
-        section(add)
-        return flags
-
-    return {each.__name__[1:]: listed(each) for each in (_model, _data, _attack, _scoring, _run)}
+def read_options(command: str, flags: Mapping[str, Any]) -> list[Any]:
+    """Check the flags of a command, and return them in its classes of options."""
+    kinds, left = COMMANDS[command][1], dict(flags)
+    declared = {name: each for kind in kinds for name, each in kind.declared().items()}
+    chosen: list[Any] = [
+        kind.take(left, lambda name: flag_of(declared[name].flag or name)) for kind in kinds
+    ]
+    if command in _WITH_SOURCES:
+        sources = _each_source(left.get("sources", ()))
+        chosen.append([source_options(chosen[0], own, flag_of) for own in sources])
+    return chosen
 
 
-def _adder(group: argparse._ArgumentGroup) -> Add:
-    def add(flag: str, value: object, text: str, default: object = None, **options: object) -> None:
-        """`value` is the name of the flag's value, its choices, a type of number, or bool."""
-        if value is bool:
-            options["action"] = "store_true"
-        elif isinstance(value, tuple):
-            options["choices"] = value
-        elif callable(value):
-            options = {"type": value, "metavar": "N"} | options
-        else:
-            options["metavar"] = value
-        shown = text if default is None else f"{text} (default: {default})"
-        group.add_argument(flag, help=shown, **options)  # type: ignore[arg-type]
-
-    return add
-
-
-def _model(add: Add) -> None:
-    add("--model", "NAME", "see `robust-det models`; a path; or module:name", required=True)
-    add("--weights", "FILE", "a checkpoint, or `none` for random weights")
-    add("--classes", "NAMES", "a checkpoint's classes in order: a,b,c, a text file, or `coco`")
-    add("--label-map", "PAIRS", "data=model,data=model, or a JSON or YAML file of such pairs")
-    add("--min-size", _COUNT, "resize the shorter side to N", "the model's")
-    add("--max-size", _COUNT, "but the longer side to no more than N")
-    add("--prompt", "TEXT", "for an open-vocabulary model, with {} for each class's name")
-    add("--onnx-input", "SPEC", "its pixels, such as 0-1,letterbox or imagenet,stretch")
-    add("--onnx-output", "SPEC", "its outputs' meaning, such as yolo or xyxy,score,label")
-    add("--device", "D", "auto, cpu, cuda or cuda:N")
-    add("--batch-size", _COUNT, "images at once", f"{defaults.GPU_BATCH_SIZE} on a GPU, else 1")
-    add("--precision", ("fp32", "bf16", "fp16", "auto"), "of attack steps; never of scoring")
-    add("--no-tuning", bool, "take gradients through the stock layers")
-    add("--defense", "NAME", f"{DEFENSES.choices()}, with {_OPTIONS}", action="append")
-    add("--draws", _COUNT, "draws of a random defense for each gradient", defaults.DRAWS)
-    add("--seed", _NATURAL, "for anchor sampling, random starts and random defenses", 0)
+def _add_flag(add: Callable[..., object], kind: type[Options], name: str, declared: Option) -> None:
+    default, annotation = getattr(kind, name), kind.__dataclass_fields__[name].type
+    text = declared.help + ("; may repeat" if declared.repeats and declared.flag != "" else "")
+    if declared.default_text or (default not in (None, (), "") and annotation is not bool):
+        text += f" (default: {declared.default_text or default})"
+    if declared.flag == "":
+        add(name, metavar=declared.metavar, help=text, nargs="+" if declared.repeats else None)
+        return
+    flag, names = flag_of(declared.flag or name), tuple(declared.metavar.split())
+    if annotation is bool:
+        add(flag, dest=name, help=text, action="store_true")
+    elif len(names) > 1:
+        add(flag, dest=name, help=text, metavar=names, nargs=len(names))
+    else:
+        metavar = "|".join(_choices(annotation)) or declared.metavar
+        action = "append" if declared.repeats else _Once
+        add(flag, dest=name, help=text, metavar=metavar, action=action, required=name in _REQUIRED)
 
 
-def _data(add: Add) -> None:
-    formats = ", ".join(READERS)
-    add("--data", "PATH", f"labels ({formats}), a folder, or coco-val2017", "a sample")
-    add("--images", "DIR", "where the images are, if not beside the labels")
-    add("--data-format", tuple(READERS), "which to read, if a folder's formats disagree")
-    add("--split", "NAME", "of YOLO or Darknet data", "val and test")
-    add("--skip-unreadable", bool, "leave out images that are missing or do not decode")
-    add("--limit", _COUNT, "the first N images")
+def _choices(annotation: object) -> list[str]:
+    if typing.get_origin(annotation) is Literal:
+        return list(typing.get_args(annotation))
+    return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
 
 
-def _objective(add: Add) -> None:
-    add("--objective", "NAME", OBJECTIVES.choices(), "training for ART's attacks, else ap")
+def _add_source_flags(add: Callable[..., object], command: str) -> None:
+    for name in ModelOptions.tagged("source"):
+        text = _WITH_SOURCES[command] if name == "model" else f"its {flag_of(name)}"
+        metavar = ModelOptions.declared()[name].metavar
+        add(flag_of(f"source_{name}"), help=text, metavar=metavar, action=_InOrder)
 
 
-def _attack(add: Add) -> None:
-    attacks = f"{ATTACKS.choices()}, with {_OPTIONS}"
-    add("--attack", "NAME", attacks, defaults.ATTACK, action="append", dest="attacks")
-    add(
-        "--eps",
-        "EPS",
-        "the budget, for pixels in [0, 1]; may repeat",
-        defaults.EPS,
-        action="append",
-    )
-    add("--steps", _COUNT, "gradients an image", defaults.STEPS)
-    _objective(add)
-    add("--norm", ("inf", "2"), "of the budget", defaults.NORM)
-    add("--mask", ("objects",), "change only the pixels inside the objects' boxes")
-    add("--threat", ("stored", "resized"), "the 8-bit image, or resized floats", defaults.THREAT)
-    add("--source-model", "NAME", "craft the attacks on this model; may repeat", action=InOrder)
-    add("--source-weights", "FILE", "its checkpoint", action=InOrder)
-    add("--source-classes", "NAMES", "its classes", action=InOrder)
-    add("--source-min-size", _COUNT, "its shorter side", "--min-size", action=InOrder)
-    add("--source-max-size", _COUNT, "its longer side", "--max-size", action=InOrder)
-    add("--patch", "FILE", "the PNG for --attack patch")
-    add("--every-step", bool, "record AP by step for ART's attacks too, at one more pass a step")
-    corruptions = (
-        f"all of COCO-C, or one of {', '.join(CORRUPTIONS)}; with :severity=N for one of the five; "
-        "may repeat. With it, only the attacks that are named are run"
-    )
-    add("--corruption", "NAME", corruptions, action="append", dest="corruptions")
+class _Once(argparse.Action):
+    """Keeps a flag's last value, and says that an earlier one is dropped."""
+
+    def __call__(
+        self, parser: object, flags: argparse.Namespace, value: object, flag: object = None
+    ) -> None:
+        if getattr(flags, self.dest, value) != value:
+            warn_ignored(f"The first {flag}", "it takes one value and was given again")
+        setattr(flags, self.dest, value)
 
 
-def _scoring(add: Add) -> None:
-    counted = "detections of a class that count in an image"
-    add("--max-detections", _at_least(10), counted, defaults.MAX_DETECTIONS)
+class _InOrder(argparse.Action):
+    """Keeps every --source-... flag, in the order in which they were typed."""
+
+    def __call__(
+        self, parser: object, flags: argparse.Namespace, value: object, flag: object = None
+    ) -> None:
+        vars(flags).setdefault("sources", []).append((self.dest.removeprefix("source_"), value))
 
 
-def _run(add: Add) -> None:
-    add("--out", "DIR", "the run folder; an existing one is resumed", "a new one under runs/")
-    add("--save-images", bool, "write the attacked images as PNGs")
-    add("--loaders", _NATURAL, "threads that decode images", f"{defaults.GPU_LOADERS} on a GPU")
-    _threshold(add, defaults.THRESHOLD)
-    gate = "exit with 1 if an attack or a corruption leaves less, in percent"
-    add("--fail-under", percent, gate, metavar="AP")
+def _each_source(typed: Sequence[tuple[str, object]]) -> list[dict[str, object]]:
+    """Group the --source-... flags by model.
 
-
-def _threshold(add: Add, default: object) -> None:
-    meaning = "the score that ships, for precision, recall, false alarms and the rates"
-    add("--threshold", _threshold_score, meaning, default, metavar="SCORE")
-
-
-def _score(add: Add) -> None:
-    add("--detections", "FILE", "in COCO's results format", required=True)
-    add("--json", bool, "print the figures as JSON, as fractions")
-
-
-def _patch(add: Add) -> None:
-    add("--size", _at_least(2), "the patch's side in pixels", defaults.PATCH_SIZE)
-    add("--scale", _number, "its side over the object's, or the image's", defaults.PATCH_SCALE)
-    add("--at", _number, "a fixed centre, as fractions", "each object", nargs=2, metavar=("X", "Y"))
-    add("--epochs", _COUNT, "passes over the data", defaults.PATCH_EPOCHS)
-    add("--learning-rate", _number, "of Adam", defaults.PATCH_LEARNING_RATE)
-    add("--smoothness", _number, "the weight of the total variation", defaults.PATCH_SMOOTHNESS)
-    _objective(add)
-    add("--out", "DIR", "for patch.png; an existing one is resumed", "a new one under runs/")
-
-
-def _report(add: Add) -> None:
-    add("runs", "RUN", "run folders", nargs="+")
-    add("--format", ("html", "markdown", "csv", "latex"), "of the table", "by --out, else html")
-    add("--out", "FILE", "where it goes", "report.html, comparison.html, or standard output")
-    metrics = "any of COCO's 12, retained, precision, recall, false_alarms or success_rate"
-    add("--metric", "NAME", f"of the table of runs by attacks: {metrics}", "AP")
-    _threshold(add, "the run's")
-
-
-def _compare(add: Add) -> None:
-    add("runs", "RUN", "the baseline A, and then B; or one run, with two --attack", nargs="+")
-    attack = "give it twice, to compare A's first with B's second, or both within one run"
-    add("--attack", "NAME", attack, action="append", dest="attacks")
-    gate = "exit with 1 if B loses more points in a row, lacks a row of A's, or either has failures"
-    add("--max-drop", _points, gate, metavar="AP")
-    _threshold(add, "each run's")
-    add("--json", bool, "print the comparison as JSON, with figures as fractions")
-
-
-def _plan(add: Add) -> None:
-    add("plan", "PLAN", "a TOML file; its paths are relative to it")
-    add("--out", "DIR", "for index.html and the runs; an existing one is resumed", "runs/PLAN")
-    add("--dry-run", bool, "check the plan and print the work ahead, but run nothing")
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
-        return int(text)
-
-    return whole_number
-
-
-def _number(text: str) -> float:
-    try:
-        return parse_number(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _points(text: str, metric: str = "AP") -> float:
-    value = _number(text.removesuffix("%"))
-    if not 0 <= value <= 100:
-        raise argparse.ArgumentTypeError(f"{text} is not {metric} in percent, from 0 to 100")
-    return value / 100
-
-
-def percent(text: str, metric: str = "AP") -> float:
-    """A gate's. A fraction that was taken for a percentage would let every model pass."""
-    value = _points(text, metric)
-    if 0 < value < 0.01 and not text.endswith("%"):
-        mend = f"write {value * 10_000:g} or {text}%"
-        raise argparse.ArgumentTypeError(
-            f"{text} is ambiguous; {metric} is in percent here, so {mend}"
-        )
-    return value
-
-
-def _threshold_score(text: str) -> float:
-    if not 0 <= (value := _number(text)) <= 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a score from 0 to 1, such as 0.5")
-    return value
-
-
-_COUNT, _NATURAL = _at_least(1), _at_least(0)
-_OPTIONS = "NAME:key=value options; may repeat"
+    A flag belongs to the model before it, unless it is given once per model; then order decides.
+    """
+    names = [name for name, _ in typed]
+    sources: list[dict[str, object]] = [{} for _ in range(names.count("model") or bool(typed))]
+    for position, (name, value) in enumerate(typed):
+        before, by_order = names[:position], names.count(name) == len(sources)
+        source = sources[before.count(name) if by_order else max(before.count("model") - 1, 0)]
+        if name in source:
+            flag = flag_of(f"source_{name}")
+            raise ValueError(f"one source has {flag} twice; put each after its --source-model")
+        source[name] = value
+    return sources

@@ -1,166 +1,213 @@
-"""Hands the flags to the library. Cheap checks come first, and imports as late as possible.
-
-Each command takes the flags that were given, and passes on those that it does not use up.
-"""
+"""One function for each command. Each imports what it needs only once its flags have been checked."""
 
 import json
 import logging
 import os
+import shlex
+from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from robust_det.cli.allocator import keep_freed_memory
-from robust_det.cli.sources import each_source
-from robust_det.core import defaults
-from robust_det.core.corruptions import corruption_attacks
+from tabulate import tabulate
+
+from robust_det.cli.arguments import (
+    CompareOptions,
+    PrintOptions,
+    ReportOptions,
+    RunOptions,
+    ScoreOptions,
+)
 from robust_det.core.files import write_text
-from robust_det.core.specs import parse_eps
+from robust_det.core.messages import counted
+from robust_det.core.settings import (
+    DataOptions,
+    EvaluateOptions,
+    ModelOptions,
+    PatchOptions,
+    TrainOptions,
+)
 
-if TYPE_CHECKING:
-    from robust_det.data import Dataset
-    from robust_det.estimator import RobustDetector
-
-Flags = dict[str, Any]
 logger = logging.getLogger(__name__)
+
 _GATE_FAILED = 1
 _ENDINGS = {".html": "html", ".htm": "html", ".md": "markdown", ".csv": "csv", ".tex": "latex"}
-_OF_THE_DETECTOR = ("min_size", "max_size", "device", "batch_size", "precision", "draws", "seed")
+_OTHER_MODELS = """
+Also: other ids and folders of these Hugging Face architectures, Ultralytics .pt files,
+ONNX files (the onnx extra), module:function for one that detects in an image,
+and package.module:factory for a function that returns a model or a robust_det.Adapter."""
 
 
-def evaluate(flags: Flags, command: str) -> int:
-    for each in flags.get("corruptions", ()):
-        corruption_attacks(each)
-    for each in flags.get("eps", ()):
-        parse_eps(each, flags.get("norm", defaults.NORM))
-    sources = each_source(flags.pop("sources", ()))
-    gate, data = flags.pop("fail_under", None), _dataset(flags)
-    shared = _detector_options(flags)
-    detector = _detector(flags, shared)
-    if sources:
-        flags["source"] = [_detector(own, shared) for own in sources]
-
+def evaluate(
+    command: str,
+    model: ModelOptions,
+    data: DataOptions,
+    options: EvaluateOptions,
+    sources: list[ModelOptions],
+) -> int:
     from robust_det import api
-    from robust_det.detectors.fast import has_native_bf16
+    from robust_det.report import terminal
 
-    if gate is not None:
-        flags["gates"] = [{"metric": "AP", "at_least": gate}]
-    usual = [] if "corruptions" in flags else [defaults.ATTACK]
-    attacks = set(flags.get("attacks", usual)) - {"none"}
-    if attacks and "precision" not in shared and has_native_bf16(detector.device):
-        logger.info("This hardware has bfloat16: --precision auto would take gradients faster.")
-    results = api.evaluate(detector, data, command=command, **flags)
-    if os.environ.get("RANK", "0") != "0":
+    results = api.run_evaluation(
+        api.load_evaluation(model, sources, data, replace(options, command=command))
+    )
+    if not _is_main_worker():
         return 0
-    print(f"\n{results}\n\nReport: {results.path / 'report.html'}")
+    text = terminal.run_text(results.summary, options.verbose)
+    terminal.show(f"{text}\nReport: {results.path / 'report.html'}")
     return _status(results.shortfalls(None))
 
 
-def score(flags: Flags, command: str) -> int:
-    from robust_det.metrics.score_file import score_file
+def score(command: str, data: DataOptions, options: ScoreOptions) -> int:
+    from robust_det.analysis.score_file import score_file
+    from robust_det.data.discover import read_dataset
+    from robust_det.report.wording import in_words
 
-    limited, cap = "limit" in flags, flags.get("max_detections", defaults.MAX_DETECTIONS)
-    dataset = _dataset(flags, with_images=False)
-    figures, notes = score_file(dataset, Path(flags["detections"]), limited, cap)
-    if cap != defaults.MAX_DETECTIONS:
-        notes.append(f"Up to {cap} detections of a class count in an image, not COCO's 100.")
+    dataset = read_dataset(replace(data, with_images=False))
+    path, is_limited = Path(options.detections), data.limit is not None
+    figures, notes = score_file(dataset, path, is_limited, options.max_detections)
     logger.info(dataset.summary())
-    if "json" in flags:
+    if options.json:
         for note in notes:  # on stderr, so that the JSON stays the 12 figures
-            logger.warning(note)
+            logger.warning(in_words(note))
         print(json.dumps(figures))
         return 0
     for name, value in figures.items():
         print(f"{name:<6}{'n/a' if value is None else format(value, '.3f'):>6}")
-    print("".join(f"\n{note}\n" for note in notes), end="")
+    for note in notes:
+        print(f"\n{in_words(note)}")
     return 0
 
 
-def patch(flags: Flags, command: str) -> int:
-    data = _dataset(flags)
-    detector = _detector(flags, _detector_options(flags))
-
+def train(command: str, options: TrainOptions, model: ModelOptions, data: DataOptions) -> int:
+    if data.data is None:
+        raise ValueError("train needs labelled images; give them as --data")
+    if options.val is None and (options.val_images or options.val_limit):
+        raise ValueError("--val-images and --val-limit need --val")
     from robust_det import api
+    from robust_det.data.discover import load_dataset, read_dataset
+    from robust_det.detectors.loading import load_detector
 
-    path = api.train_patch(detector, data, **flags)
-    print(f"Saved {path}. Score it on other images with:")
-    print(f"robust-det evaluate --attack patch --patch {path} ...")
+    dataset = read_dataset(replace(data, default_split="train"))
+    if options.val is not None:
+        held_out = load_dataset(
+            options.val, options.val_images, options.val_limit, skip_unreadable=data.skip_unreadable
+        )
+        options = replace(options, val=held_out)
+    weights = api.run_training(load_detector(model), dataset, options)
+    if _is_main_worker():
+        print(f"Saved {weights}. Curves: {weights.with_name('training.html')}")
+        defenses = [f"--defense={each}" for each in model.defense]
+        _suggest("--model", model.model, "--weights", weights, *defenses)
     return 0
 
 
-def report(flags: Flags, command: str) -> int:
-    from robust_det.report.comparison import comparison, differences
-    from robust_det.report.paper import check_metric
-    from robust_det.report.results import rebuild, recompute
+def patch(
+    command: str,
+    model: ModelOptions,
+    data: DataOptions,
+    options: PatchOptions,
+    sources: list[ModelOptions],
+) -> int:
+    from robust_det import api
+    from robust_det.data.discover import read_dataset
+    from robust_det.detectors.loading import load_detector
 
-    paths = list(map(Path, flags["runs"]))
-    out = Path(flags["out"]) if "out" in flags else None
-    kind = _report_format(flags.get("format"), out, paths)
-    threshold, metric = flags.get("threshold"), flags.get("metric")
-    if metric is not None:
-        check_metric(metric)
-        if kind == "csv" or (kind == "html" and len(paths) == 1):
-            logger.warning(
-                "--metric chooses only the table of runs by attacks, and %s has none", kind
-            )
-    if kind == "html" and len(paths) == 1 and not out:
-        runs, out = [rebuild(paths[0], threshold)], paths[0] / "report.html"
+    dataset, detectors = read_dataset(data), list(map(load_detector, (model, *sources)))
+    path = api.run_patch_training(detectors, dataset, None, options)
+    print(f"Saved {path}.")
+    _suggest("--attack", "patch", "--patch", path)
+    return 0
+
+
+def print_patch(command: str, options: PrintOptions) -> int:
+    patch = Path(options.patch).expanduser()
+    out = Path(options.out).expanduser() if options.out else _unused(patch.with_suffix(".pdf"))
+    if out.suffix.lower() != ".pdf":
+        raise ValueError(f"the printout is a PDF; end --out in .pdf, not {out.name}")
+    from robust_det.report.plots.printing import write_pdf
+
+    layout = write_pdf(patch, options.width or 0, options.paper, out)
+    size = f"{layout.width:g} x {layout.height:.1f} cm on {counted(layout.sheets, 'sheets')}"
+    print(f"Wrote {out}: {size}. Print it at 100%, and cut along the marks.")
+    return 0
+
+
+def report(command: str, options: ReportOptions) -> int:
+    from robust_det.report.comparison import comparison, differences
+    from robust_det.report.results import rebuild, recompute
+    from robust_det.report.tables import check_metric
+
+    paths, metric = list(map(Path, options.runs)), options.metric and check_metric(options.metric)
+    out = Path(options.out) if options.out else None
+    kind = _report_format(options.format, out, paths)
+    is_run_page = kind == "html" and len(paths) == 1
+    if kind == "csv" or is_run_page:
+        options.warn_if_given(["metric"], f"this {kind} file has no table of runs by attacks")
+    if is_run_page and not out:
+        runs, out = [rebuild(paths[0], options.threshold)], paths[0] / "report.html"
     else:
-        runs = [recompute(path, threshold) for path in paths]
+        runs = [recompute(path, options.threshold) for path in paths]
         for difference in differences(runs):
-            logger.warning("Not comparable: %s", difference)
+            logger.warning(difference)
         if kind != "html" and not out:
             print(comparison(runs, kind, metric), end="")
             return 0
-        out = out or Path("comparison.html")
+        out = out or _unused(Path("comparison.html"))
         write_text(out, comparison(runs, kind, metric, out.parent))
     print(comparison(runs, "text", metric), f"Wrote {out}", sep="\n\n")
     return 0
 
 
-def compare(flags: Flags, command: str) -> int:
-    paths, attacks = list(map(Path, flags["runs"])), flags.get("attacks", [])
-    if (len(paths), len(attacks)) not in ((2, 0), (1, 2), (2, 2)):
+def compare(command: str, options: CompareOptions) -> int:
+    if (len(options.runs), len(options.attacks)) not in ((2, 0), (1, 2), (2, 2)):
         raise ValueError("compare takes two runs, or one or two runs with --attack given twice")
-
-    from robust_det.evaluation.evidence import read_run
+    from robust_det.analysis.evidence import read_run
     from robust_det.report.verdict import Comparison
 
-    runs = [read_run(path, flags.get("threshold")) for path in paths]
-    comparison = Comparison(runs[0], runs[-1], attacks, flags.get("max_drop"))
-    print(json.dumps(dict(comparison), indent=1) if "json" in flags else comparison)
+    runs = [read_run(Path(path), options.threshold) for path in options.runs]
+    comparison = Comparison(runs[0], runs[-1], options.attacks, options.max_drop)
+    print(json.dumps(dict(comparison), indent=1) if options.json else comparison)
     return _status(comparison["reasons"])
 
 
-def run(flags: Flags, command: str) -> int:
-    from robust_det.cli.plan_file import PlanFile
+def run(command: str, options: RunOptions) -> int:
+    from robust_det.plans import run_plan
+    from robust_det.report import terminal
 
-    plan = PlanFile(Path(flags["plan"]).expanduser())
-    out = Path(flags.get("out") or Path("runs", plan.source.path.stem)).expanduser()
-
-    from robust_det.cli.grid import Grid
-
-    return 0 if Grid(plan, out, command).run(dry="dry_run" in flags) else _GATE_FAILED
+    outcome = run_plan(options.plan, out=options.out, dry_run=options.dry_run, command=command)
+    if _is_main_worker() and not options.dry_run:
+        terminal.show(f"\n{outcome}")
+    return 0 if outcome.passed or options.dry_run else _GATE_FAILED
 
 
-def models(flags: Flags, command: str) -> int:
-    from tabulate import tabulate
-
-    from robust_det.detectors.registry import list_models, needs
+def models(command: str) -> int:
+    from robust_det.detectors.loading import list_models, needs
 
     rows = [(each.name, each.published_ap, needs(each)) for each in list_models()]
     print(tabulate(rows, ["model", "COCO AP", "needs"], "plain", floatfmt=".1f"))
-    print(
-        "\nAlso: other ids and folders of these Hugging Face architectures, Ultralytics .pt files,"
-    )
-    print("ONNX files (the onnx extra), module:function for one that detects in an image,")
-    print("and package.module:factory for a function that returns a model or a robust_det.Adapter.")
+    print(_OTHER_MODELS)
     return 0
+
+
+def _suggest(*flags: object) -> None:
+    print("Score it on other images with:")
+    print(shlex.join(["robust-det", "evaluate", *map(str, flags)]), "...")
+
+
+def _is_main_worker() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _status(reasons: list[str]) -> int:
     for reason in reasons:
         logger.error("robust-det: failed: %s", reason)
     return _GATE_FAILED if reasons else 0
+
+
+def _unused(path: Path) -> Path:
+    """Number a file's name until it is free, since the user did not ask to replace anything."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(each for each in chain([path], numbered) if not os.path.lexists(each))
 
 
 def _report_format(given: str | None, out: Path | None, runs: list[Path]) -> str:
@@ -180,39 +227,3 @@ def _report_format(given: str | None, out: Path | None, runs: list[Path]) -> str
             ".tex, to suit --format"
         )
     return given or by_ending or "html"
-
-
-def _dataset(flags: Flags, with_images: bool = True) -> "Dataset":
-    from robust_det.data import load_dataset
-    from robust_det.data.labels import read_label_map
-
-    if "label_map" in flags:
-        flags["label_map"] = read_label_map(flags["label_map"])
-    options = _taken(flags, "data", "images", "limit", "split", "data_format", "skip_unreadable")
-    return load_dataset(**options, with_images=with_images)
-
-
-def _detector_options(flags: Flags) -> Flags:
-    renamed = {
-        "tuned": not flags.pop("no_tuning", False),
-        "preprocessing_defences": flags.pop("defense", None),
-    }
-    return _taken(flags, *_OF_THE_DETECTOR) | renamed
-
-
-def _detector(flags: Flags, shared: Flags) -> "RobustDetector":
-    keep_freed_memory()
-
-    from robust_det.data.labels import read_classes
-    from robust_det.estimator import RobustDetector
-
-    own = shared | _taken(flags, "min_size", "max_size", "prompt", "onnx_input", "onnx_output")
-    if weights := flags.pop("weights", None):
-        own["weights"] = None if weights.lower() == "none" else weights
-    if classes := flags.pop("classes", None):
-        own["classes"] = read_classes(classes)
-    return RobustDetector(flags.pop("model"), **own)
-
-
-def _taken(flags: Flags, *names: str) -> Flags:
-    return {name: flags.pop(name) for name in names if name in flags}

@@ -33,7 +33,7 @@ def test_answers_without_importing_torch(arguments, answer):
 def test_evaluate_then_score_then_report(command, squares, capsys):
     assert command("evaluate", "--attack=fgsm", "--attack=pgd", "--eps=4/255", "--steps=2", "--limit=3") == 0
     table = capsys.readouterr().out
-    assert all(word in table for word in ("clean", "fgsm", "pgd", "4/255", "Self-checks", "report.html"))
+    assert all(word in table for word in ("clean", "fgsm", "pgd", "4/255", "self-checks passed", "report.html"))
     (run,) = Path("runs").iterdir()
     results = json.loads((run / "results.json").read_text())
     assert main(["score", f"--data={squares}", "--limit=3", f"--detections={run}/detections/pgd.json", "--json"]) == 0
@@ -72,8 +72,8 @@ def test_models(capsys):
     [
         ("--eps=abc", "such as 8/255"),
         ("--attack=pdg", "Did you mean pgd?"),
-        ("--attack=apgd:stepz=3", "bad option"),
-        ("--attack=apgd:steps=many", "bad option"),
+        ("--attack=apgd:stepz=3", "Did you mean steps"),
+        ("--attack=apgd:steps=many", "steps cannot be"),
         ("--attack=pgd:wrong=3", "it has no 'wrong'"),
         ("--attack=patch", "needs --patch"),
         ("--objective=nothing", "unknown objective"),
