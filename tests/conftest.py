@@ -32,8 +32,8 @@ def device(request):
 def reports_without_figures(request):
     """Drawing takes far longer than a toy run, so only the tests of the report pay for it."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("_charts", "_gallery") if request.module.__name__ != "test_report" else ():
-            patch.setattr(page, name, lambda *_: ())
+        if request.module.__name__ not in ("test_report", "test_browser"):
+            patch.setattr(page, "_charts", lambda *_: ())
         yield
 
 
@@ -88,14 +88,13 @@ def shell(capsys):
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        server, span = self.server, self.headers.get("Range")
-        server.requests.append((self.path, span))
+        server = self.server
+        server.requests.append(self.path)
         if self.path not in server.files:
             self.send_error(404)
             return
-        start = int(span[len("bytes=") : -1]) if span and server.ranges else 0
-        body = server.files[self.path][start:]
-        self.send_response(206 if start else 200)
+        body = server.files[self.path]
+        self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body[: server.cut_after.pop(self.path, None)])
@@ -109,7 +108,7 @@ def server(monkeypatch):
     """Serves `files` on loopback. `cut_after` drops a path's connection once, after so many bytes."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.cut_after, server.requests, server.ranges = {}, {}, [], True
+        server.files, server.cut_after, server.requests = {}, {}, []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server

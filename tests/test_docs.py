@@ -10,9 +10,12 @@ from pathlib import Path
 import pytest
 from robust_det import Adapter
 from robust_det.cli import main
+from robust_det.core.settings import ModelOptions
 from robust_det.data import discover
 from robust_det.data.labels import coco_names
-from robust_det.detectors import huggingface, registry, torchvision_base
+from robust_det.detectors import loading as registry
+from robust_det.detectors.huggingface import adapter as huggingface
+from robust_det.detectors.torchvision import base as torchvision_base
 
 import zoo
 
@@ -31,14 +34,14 @@ def stand_ins(tmp_path, monkeypatch):
         return zoo.hugging_face_model(name, id2label=dict(enumerate(each or "N/A" for each in coco_names())))
 
     def small(model):
-        return (None, None) if isinstance(model, Adapter) else (48, 64)
+        return ModelOptions() if isinstance(model, Adapter) else ModelOptions(min_size=48, max_size=64)
 
     document = json.loads(discover.SAMPLE.read_text())
     document |= {"images": document["images"][1:2], "annotations": document["annotations"][1:4]}  # the coffee
     for name in ("my-data", "other-data"):
         folder = shutil.copytree(discover.SAMPLE.parent, tmp_path / name)
         (folder / discover.SAMPLE.name).write_text(json.dumps(document))
-    monkeypatch.setattr(registry, "_adapt", lambda model, *_, adapt=registry._adapt: adapt(model, *small(model), None))
+    monkeypatch.setattr(registry, "_adapt", lambda model, *_, adapt=registry._adapt: adapt(model, small(model)))
     monkeypatch.setattr(torchvision_base, "build", torchvision)
     monkeypatch.setattr(huggingface, "load", hugging_face)
     monkeypatch.setattr(discover, "read_val2017", lambda *_: discover.load_dataset(limit=1))
@@ -46,6 +49,7 @@ def stand_ins(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
 )

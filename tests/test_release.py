@@ -1,86 +1,33 @@
-"""What was written against the first release keeps working."""
+"""Published figures stay as they are: the suite's, each attack's, and those of a folder of format 1."""
 
-import ast
-import inspect
 import json
-import operator
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-import robust_det
+from PIL import Image
 from robust_det import Results
-from robust_det.attacks import Auto
+from robust_det.core.registry import ATTACKS
 
 import toy
 
 TESTS = Path(__file__).parent
-SURFACE = (TESTS / "released.txt").read_text().splitlines()[1:]
-COMMANDS = [line.split()[1:] for line in SURFACE if line.startswith("robust-det")]
-MAY_CHANGE = {("evaluate", "attacks")}  # defaults
 
 
-def released_signature(text):
-    arguments = ast.parse(f"def released({text}: pass").body[0].args
-    positional = [each.arg for each in arguments.args]
-    defaults = dict(zip(reversed(positional), reversed(arguments.defaults), strict=False))
-    defaults |= {each.arg: value for each, value in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)}
-    return positional, {name: ast.literal_eval(value) for name, value in defaults.items()}, arguments.kwarg
-
-
-def test_names_and_parameters():
-    for line in SURFACE[: -len(COMMANDS)]:
-        name, _, text = line.partition("(")
-        thing = operator.attrgetter(name)(robust_det)
-        if not text:
-            continue
-        positional, defaults, more = released_signature(text)
-        now = {key: each for key, each in inspect.signature(thing).parameters.items() if key != "self"}
-        by_position = [key for key, each in now.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
-        assert by_position[: len(positional)] == positional, name
-        for key, value in defaults.items():
-            assert value is ... or now[key].default == value or (name, key) in MAY_CHANGE, (name, key)
-        needed = {key for key, each in now.items() if each.default is each.empty and each.kind != each.VAR_KEYWORD}
-        assert needed <= set(positional) - defaults.keys(), name
-        assert not more or any(each.kind == each.VAR_KEYWORD for each in now.values()), name
-
-
-@pytest.mark.parametrize("words", COMMANDS, ids=operator.itemgetter(0))
-def test_flags(words, shell):
-    status, text = shell(words[0], "--help")
-    assert status == 0 and set(words[1:]) <= set(text.split())
-
-
-# By the first release, for four images at 1/255: AP, and the gradients and queries of an image.
-VERSION_1 = {
-    "apgd:objective=ap,steps=20": (0.559158, 20, 1),
-    "apgd:objective=vanish,steps=10": (0.968119, 10, 1),
-    "apgd:objective=mislocalise,steps=10": (0.525990, 10, 1),
-    "fgsm:objective=training": (0.848581, 1, 0),
-    "square:queries=30": (0.763861, 0, 30),
-    "noise": (0.964356, 0, 0),
-}
-
-
-def test_version_1_of_the_suite_gives_the_released_figures(run, make, squares):
-    (suite,) = run("auto:version=1", make(device="cpu"), squares, limit=4, eps="1/255")["attacks"]
-    assert (suite["suite_version"], suite["metrics"]["AP"]) == ("v1", pytest.approx(0.525990, abs=1e-6))
-    assert [member["spec"] for member in suite["members"]] == list(VERSION_1)
-    for member in suite["members"]:
-        figures = member["metrics"]["AP"], member["gradients"] / 4, member["queries"] / 4
-        assert figures == pytest.approx(VERSION_1[member["spec"]], abs=1e-6), member["spec"]
-    assert [member["chosen"] for member in suite["members"]] == [0, 0, 4, 0, 0, 0]
+# For four images at 1/255: AP, and the gradients and queries of an image.
 
 
 VERSION_2 = {
     "ap-descent:steps=59,early_stop=true": (0.524950, 59, 4),
     "ap-descent:steps=20,random_start=true,early_stop=true": (0.513729, 20, 3),
     "apgd:objective=ap,steps=20,early_stop=true": (0.559158, 20, 1),
-    **dict(list(VERSION_1.items())[3:]),
+    "fgsm:objective=training": (0.848581, 1, 0),
+    "square:queries=30": (0.763861, 0, 30),
+    "noise": (0.964356, 0, 0),
 }
 
 
+@pytest.mark.slow
 def test_version_2_of_the_suite_is_the_default_and_gives_its_figures(run, make, squares):
     results = run("auto", make(device="cpu"), squares, limit=4, eps="1/255")
     (suite,) = results["attacks"]
@@ -92,18 +39,8 @@ def test_version_2_of_the_suite_is_the_default_and_gives_its_figures(run, make, 
     assert suite["gradients"] <= 4 * 100 and "suite v2" in str(results)
 
 
-def test_version_1_of_the_suite_generates_the_released_images(make):
-    detector = make(device="cpu")
-    found = detector.predict(Auto(detector, 2 / 255, version=1).generate(*toy.batch(2)))
-    scores = [[0.496094, 0.489259, 0.132515], [0.473657, 0.428233, 0.111628]]
-    np.testing.assert_allclose([each["scores"][:3] for each in found], scores, atol=1e-4)
-    corners = [[29.9672, -2.0188], [2.2359, -2.0828]]
-    np.testing.assert_allclose([each["boxes"][0, :2] for each in found], corners, atol=1e-3)
-
-
 RELEASED = json.loads((TESTS / "format-1-auto" / "results.json").read_text())
 COMMAND = "evaluate --model toy:adapter --data data/labels.json --device cpu --eps 2/255 --steps 2 --out run"
-ATTACKS = "--attack auto --attack pgd --attack apgd"
 
 
 @pytest.fixture
@@ -135,19 +72,44 @@ def test_a_format_1_suite_opens_with_the_same_figures(folder, shell):
     assert_released_figures(Results(folder))
 
 
-@pytest.mark.parametrize("kept", [27, 13, 1], ids=["whole", "half", "barely begun"])
-def test_a_format_1_suite_resumes_under_its_bare_name(folder, shell, kept):
-    (old,) = folder.glob("records/*")
-    lines = old.read_text().splitlines(True)
-    old.write_text("".join(lines[:kept]))
-    for _ in range(2):
-        status, text = shell(*COMMAND.split(), *ATTACKS.split())
-        assert status == 0 and "WARNING" not in text, text
-        assert_released_figures(Results(folder))
-        assert sum(len(path.read_text().splitlines()) for path in folder.glob("records/*")) == len(lines) == 27
+def test_a_format_1_folder_is_not_continued_and_stays_as_it_is(folder, shell):
+    before = {path: path.read_bytes() for path in folder.rglob("*.json*")}
+    status, text = shell(*COMMAND.split())
+    assert status == 2 and "give a new --out" in text
+    assert {path: path.read_bytes() for path in folder.rglob("*.json*")} == before
 
 
-def test_a_format_1_folder_refuses_a_model_that_answers_otherwise(folder, shell, monkeypatch):
-    monkeypatch.setattr(toy, "adapter", lambda: toy.Toy(lambda images: images * 0.99))
-    status, text = shell(*COMMAND.split(), *ATTACKS.split())
-    assert status == 2 and "the detections on image 0 are others now" in text
+# Each attack's revision, and the sum of the scores that it leaves on the pair at 2/255.
+REVISIONS = {
+    "adaptive-patch": (1, 1.725),
+    "afog": (2, 2.075),
+    "ap-descent": (1, 12.743),
+    "apgd": (1, 2.727),
+    "bim": (1, 0.741),
+    "color": (1, 0.000),
+    "cwa": (1, 0.741),
+    "dag": (1, 2.500),
+    "fgsm": (1, 0.843),
+    "mim": (1, 0.742),
+    "min-eps": (1, 0.741),
+    "noise": (1, 4.330),
+    "patch": (1, 3.252),
+    "pgd": (1, 0.741),
+    "random-patch": (1, 3.223),
+    "spatial": (1, 1.638),
+    "square": (1, 2.932),
+    "tog": (1, 2.094),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in ATTACKS if name not in ("auto", "transfer", "corruption")])
+def test_an_attacks_result_changes_only_with_its_revision(name, run, make, tmp_path):
+    """Stored runs trust that one revision gives one result. If this fails, raise `revision`."""
+    Image.fromarray(toy.scene(0)[0][:8, :8] * 7).save(tmp_path / "patch.png")
+    patch = {"patch": tmp_path / "patch.png"} if "patch" in name else {}
+    spec = f"{name}:steps=1,scale=0.1" if name == "adaptive-patch" else name  # which does not take the run's
+    results = run(spec, make(device="cpu"), eps="2/255", steps=3, **patch)
+    found = json.loads((results.path / results["attacks"][0]["detections"]).read_text())
+    revision, total = getattr(ATTACKS[name], "revision", 1), sum(each["score"] for each in found)
+    assert (revision, total) == pytest.approx(REVISIONS[name], abs=0.01)

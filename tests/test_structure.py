@@ -1,14 +1,21 @@
 import ast
-import os
+import graphlib
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
+import grimp
+import pytest
 import robust_det
+from robust_det.attacks import PixelAttack
+from robust_det.core.registry import ATTACKS
+from robust_det.report.wording import WORDINGS
 
 PACKAGE = Path(robust_det.__file__).parent
-THEIRS = {"_estimator_requirements", "_version"}  # ART's and torch's
+THEIRS = {"_estimator_requirements", "_version", "_modules"}  # ART's and torch's
 
 
 def is_private(name):
@@ -31,6 +38,7 @@ def reached_names(tree):
             yield node.attr
 
 
+@pytest.mark.slow
 def test_no_package_reaches_for_anothers_underscored_names():
     trees = {path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
     owners = {}
@@ -46,40 +54,51 @@ def test_no_package_reaches_for_anothers_underscored_names():
     assert reaches == []
 
 
-NEW_ATTACK = '''
-from robust_det.attacks.base import PixelAttack
-from robust_det.core.registry import ATTACKS
+def test_no_files_import_each_other_in_a_circle():
+    graph = grimp.build_graph("robust_det", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    del imports["robust_det"]  # the public names, which it loads on first use
+    graphlib.TopologicalSorter(imports).prepare()
 
 
-@ATTACKS.register("brighten")
-class Brighten(PixelAttack):
-    """Adds light."""
+def test_no_folder_has_more_than_16_modules():
+    counts = Counter(path.parent.name for path in PACKAGE.rglob("*.py") if path.stem != "__init__")
+    assert {name: count for name, count in counts.items() if count > 16} == {}
 
-    levels: int = 1
 
-    def run(self, detector, batch):
-        return [image + self.levels / 255 for image in batch.images]
-'''
-SESSION = """
+def test_an_attack_can_be_registered_anywhere(run, monkeypatch):
+    monkeypatch.setattr(ATTACKS, "_entries", dict(ATTACKS._entries))
+
+    @ATTACKS.register("brighten")
+    class Brighten(PixelAttack):
+        levels: int = 1
+
+        def run(self, detector, batch):
+            return [image + self.levels / 255 for image in batch.images]
+
+    assert round(run("brighten:levels=3")["attacks"][0]["norms"]["linf"]["max"] * 255) == 3
+    with pytest.raises(ValueError, match="Did you mean brighten"):
+        run("brigten")
+    with pytest.raises(ValueError, match="built-in"):
+        ATTACKS.register("pgd")
+
+
+@pytest.mark.slow
+def test_reading_comparing_and_reporting_a_run_imports_neither_torch_nor_art(tmp_path):
+    run = shutil.copytree(Path(__file__).with_name("format-2") / "run", tmp_path / "run")
+    script = f"""
 import sys
 from robust_det import Results
 from robust_det.cli import main
-from robust_det.report import page
 
-page._charts = page._gallery = lambda *_: ()
-flags = ["evaluate", "--model=toy:adapter", "--device=cpu", f"--data={sys.argv[1]}", "--eps=4/255", "--out=run"]
-assert main([*flags, "--attack=brigten"]) == 2
-assert main([*flags, "--attack=brighten:levels=3"]) == 0
-assert round(Results("run")["attacks"][0]["norms"]["linf"]["max"] * 255) == 3
-main(["evaluate", "--help"])
+assert str(Results({str(run)!r})) and Results({str(run)!r}).compare({str(run)!r})["rows"]
+assert main(["report", {str(run)!r}]) == 0
+assert not {{"torch", "art"}} & sys.modules.keys()
 """
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
 
-def test_a_new_attack_is_one_new_file(pair, tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "robust_det")
-    (tmp_path / "robust_det" / "attacks" / "brighten.py").write_text(NEW_ATTACK)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(__file__).parent)])}
-    command = [sys.executable, "-c", SESSION, str(pair)]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Did you mean brighten?" in done.stderr and "brighten," in done.stdout.partition("usage:")[2]
+def test_every_kind_of_note_has_its_words_and_no_words_are_unused():
+    source = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
+    kinds = set(re.findall(r'(?:Note|cls)\(\s*"([^"]+)"', source)) - {"text"}
+    assert kinds == {kind for kind in WORDINGS if not kind.endswith((": passed", ": not run"))}
