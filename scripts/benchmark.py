@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Times robust_det beside ART's own estimator: in turns, in one process, on the same model and images.
 
-ART's estimator cannot run a Hugging Face detector, so there the baseline is plain autograd.
+For a Hugging Face detector or a YOLO the baseline is plain autograd. `--tasks step` times a whole
+step of an attack instead.
 """
 
 import argparse
+import copy
 import multiprocessing
-import resource
 import statistics
 import time
 from collections.abc import Callable
@@ -18,35 +19,103 @@ from typing import Any
 import numpy as np
 import torch
 from art.attacks.evasion import ProjectedGradientDescent
-from rivals import add_model_arguments, art_estimator, describe_machine, our_estimator, read_cases
+from memory import peak_memory_mib
+from rivals import (
+    add_model_arguments,
+    art_estimator,
+    art_yolo,
+    describe_machine,
+    our_estimator,
+    read_cases,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
-from robust_det import RobustDetector
-from robust_det.cli.allocator import keep_freed_memory
+from robust_det import Adapter, Candidates, RobustDetector
+from robust_det.attacks import APGD
+from robust_det.cli import keep_freed_memory
+from robust_det.data.labels import coco_names
+from robust_det.detectors.fast import has_native_bf16
+from robust_det.detectors.onnx.adapter import OnnxAdapter
+from robust_det.detectors.yolo import YoloAdapter
 
 TASKS = ("gradient", "predict", "pgd", "memory")
+STEPS = 4
 
 
 class PlainAutograd:
-    """What one would write without an estimator: the library's own forward pass, and `backward()`."""
+    """One gradient as one would write it: the stock model with frozen weights, and `autograd.grad`."""
 
     def __init__(self, detector: RobustDetector) -> None:
-        self.adapter, self.detector = detector.detector.adapter, detector
+        self.model = copy.deepcopy(detector.model).eval().requires_grad_(False)
+        self.device = detector.device
 
     def loss_gradient(self, x: np.ndarray, y: Any) -> np.ndarray:
-        pixels = torch.tensor(x, device=self.detector.device, requires_grad=True)
-        self.adapter.model.zero_grad()
-        losses = self.adapter.losses(list(pixels), self.detector.detector.targets(y))
-        torch.stack([term for terms in losses for term in terms.values()]).sum().backward()
-        assert pixels.grad is not None
-        return pixels.grad.cpu().numpy()
+        pixels = torch.tensor(x, device=self.device, requires_grad=True)
+        outputs = self.model(pixels)
+        scores = (
+            outputs.logits.sum() + outputs.pred_boxes.sum()
+            if hasattr(outputs, "logits")
+            else outputs[0].sum()
+        )
+        return torch.autograd.grad(scores, pixels)[0].cpu().numpy()
+
+
+class Costless(Adapter):
+    """A model that takes no time, with as many candidates as a YOLO: `--model benchmark:Costless`."""
+
+    def __init__(self) -> None:
+        random, model = torch.Generator().manual_seed(0), torch.nn.Module()
+        corners, sides = 400 * torch.rand(2, 6300, 2, generator=random)
+        model.register_buffer("boxes", torch.cat([corners, corners + 20 + sides / 3], 1))
+        model.register_buffer("logits", torch.randn(6300, 80, generator=random) - 7)
+        super().__init__(model, [name for name in coco_names() if name and name[0] != "_"][:80])
+
+    def candidates(self, images: list[torch.Tensor]) -> list[Candidates]:
+        model: Any = self.model
+        shifts = (image.flatten()[:6300, None] for image in images)
+        return [Candidates(model.boxes + each, model.logits + each) for each in shifts]
+
+
+def report_step(args: argparse.Namespace) -> None:
+    """Time a whole step of apgd in each precision, beside one gradient of each baseline."""
+    detector, x, y = contestant(args, True)
+
+    def step(estimator: RobustDetector) -> float:
+        long, short = (
+            seconds(partial(APGD(estimator, steps=steps).generate, x, y))
+            for steps in (1 + STEPS, 1)
+        )
+        return (long - short) / STEPS
+
+    timers: dict[str, Callable[[], float]] = {"our step": partial(step, detector)}
+    untuned = RobustDetector.around(replace(detector.detector, tuned=False))
+    timers["our step, --no-tuning"] = partial(step, untuned)
+    if has_native_bf16(detector.device):
+        for name in ("fp32", "bf16"):
+            own = RobustDetector.around(replace(detector.detector, precision=name))
+            timers[f"our step in {name}"] = partial(step, own)
+    adapter = detector.detector.adapter
+    is_alone = isinstance(adapter, OnnxAdapter) or type(adapter).__name__ == "Costless"
+    baselines = [] if is_alone else [contestant(args, False)[0]]
+    if isinstance(adapter, YoloAdapter):
+        baselines.append(art_yolo(detector, x.shape[1:]))
+    for baseline in baselines:
+        gradient = partial(baseline.loss_gradient, x, y)
+        timers[f"{type(baseline).__name__}'s gradient"] = partial(seconds, gradient)
+    _, *turns = [[timer() for timer in timers.values()] for _ in range(1 + args.rounds)]
+    medians = list(map(statistics.median, zip(*turns, strict=True)))
+    for name, median in zip(timers, medians, strict=True):
+        print(f"{name:<36}{median:>8.3f} s   {median / medians[0]:.2f} times our step's")
+    print(
+        f"{args.model} in {detector.detector.precision}, images {x.shape}, {describe_machine(detector)}"
+    )
 
 
 def contestant(args: argparse.Namespace, ours: bool) -> tuple[Any, np.ndarray, list[Any]]:
     if args.keep_freed_memory:
         keep_freed_memory()
     detector = our_estimator(args, batch_size=args.batch_size, objective=args.objective)
-    ((image, target),) = read_cases(args.data, detector, 1)
+    image, target = read_cases(args.data, detector, args.image + 1)[-1]
     x, y = np.stack([image] * args.batch_size), [target] * args.batch_size
     return detector if ours else art_estimator(detector) or PlainAutograd(detector), x, y
 
@@ -63,7 +132,7 @@ def peak_megabytes(args: argparse.Namespace, ours: bool) -> tuple[float, float]:
     def peak() -> float:
         if torch.cuda.is_initialized():
             return torch.cuda.max_memory_allocated() / 2**20
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        return peak_memory_mib()
 
     estimator, x, y = contestant(args, ours)
     loaded = peak()
@@ -96,19 +165,21 @@ def report_floor(ours: RobustDetector, x: np.ndarray, y: list[Any], fast: np.nda
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--tasks", nargs="+", choices=(*TASKS, "step"), default=TASKS)
     parser.add_argument(
         "--rounds", type=int, default=3, help="turns for each; the whole PGD-10 has one"
     )
-    parser.add_argument(
-        "--batch-size", type=int, default=1, help="copies of the data's first image"
-    )
+    parser.add_argument("--batch-size", type=int, default=1, help="copies of the image")
+    parser.add_argument("--image", type=int, default=0, help="its place in the data, from 0")
     parser.add_argument("--objective", default="training", help="ours; ART has only training")
     parser.add_argument(
         "--keep-freed-memory", action="store_true", help="the CLI's allocator setting, for both"
     )
     args = parser.parse_args()
 
+    if "step" in args.tasks:
+        report_step(args)
+        return
     print(f"{'':<14}{'baseline':>11}{'ours':>11}")
     if "memory" in args.tasks:
         report_memory(args)  # first, because a child's peak starts from its parent's

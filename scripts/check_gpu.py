@@ -8,7 +8,6 @@ precision, and speed and memory beside ART. It exits with 1 if a check fails.
 import argparse
 import json
 import logging
-import resource
 import statistics
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 from art.attacks.evasion import ProjectedGradientDescent
+from memory import peak_memory_mib
 from rivals import art_estimator, describe_machine, untrained_model
 from torch import nn
 
@@ -136,7 +136,7 @@ class Bench:
         seconds = time.perf_counter() - start
         if on_gpu:
             return seconds, (torch.cuda.max_memory_allocated(self.device) - before) / 2**20
-        return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        return seconds, peak_memory_mib()
 
 
 def faults_of(attack: str, detector: RobustDetector, data: object) -> list[str]:

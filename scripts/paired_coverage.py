@@ -8,8 +8,8 @@ from interval_coverage import SIMULATORS
 from tabulate import tabulate
 
 from robust_det.metrics.ap import average_precision
+from robust_det.metrics.interval import difference, estimate_ap
 from robust_det.metrics.matching import Matches
-from robust_det.metrics.paired import difference, estimate_ap
 
 Pair = tuple[Matches, Matches]
 HARMS = {"equal": (0.1, 0.1), "a little worse": (0.1, 0.15), "far worse": (0.0, 0.7)}

@@ -16,8 +16,8 @@ from robust_det import Instances, RobustDetector
 from robust_det.attacks import APGD
 from robust_det.core.specs import parse_number
 from robust_det.metrics.ap import average_precision
+from robust_det.metrics.interval import difference, estimate_ap
 from robust_det.metrics.matching import Matches, matched
-from robust_det.metrics.paired import difference, estimate_ap
 
 RIVAL = "ART's PGD-10"
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from art.estimators.object_detection import PyTorchObjectDetector
+from art.estimators.object_detection import PyTorchObjectDetector, PyTorchYolo
 from torch import nn
 from torchvision.models import get_model
 
 from robust_det import RobustDetector
 from robust_det.data import load_dataset
-from robust_det.detectors.torchvision_base import TorchvisionAdapter
+from robust_det.detectors.torchvision.base import TorchvisionAdapter
+from robust_det.detectors.torchvision.weights import freeze_batch_norm
 from robust_det.detectors.transform import resize
-from robust_det.detectors.weights import freeze_batch_norm
-from robust_det.runs.provenance import launch_facts
+from robust_det.evaluation.provenance import launch_facts
 
 Case = tuple[np.ndarray, dict[str, np.ndarray]]
 _UNLIKELY = -10.0  # a logit
@@ -27,6 +27,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", default="DEFAULT")
     add("--widen", action="store_true", help="give a checkpoint's class layer COCO's 91 outputs")
     add("--data", help="default: the bundled sample")
+    for name in ("--classes", "--onnx-input", "--onnx-output"):
+        add(name)
     add("--min-size", type=int)
     add("--max-size", type=int)
     add("--device", default="auto")
@@ -37,7 +39,14 @@ def our_estimator(args: argparse.Namespace, **options: Any) -> RobustDetector:
     options |= {
         name: getattr(args, name) for name in ("min_size", "max_size", "device", "precision")
     }
-    detector = RobustDetector(args.model, weights=args.weights, **options)
+    given = {name: getattr(args, name, None) for name in ("classes", "onnx_input", "onnx_output")}
+    weights = None if args.weights == "none" else args.weights
+    detector = RobustDetector(
+        args.model,
+        weights=weights,
+        **options,
+        **{name: each for name, each in given.items() if each},
+    )
     if args.widen:
         return RobustDetector(_widened(detector.model, args.model), **options)
     return detector
@@ -104,6 +113,26 @@ def art_estimator(detector: RobustDetector) -> PyTorchObjectDetector | None:
         channels_first=True,
         attack_losses=adapter.loss_names,
         device_type="gpu" if detector.device.type == "cuda" else "cpu",
+    )
+
+
+def art_yolo(detector: RobustDetector, shape: tuple[int, ...]) -> PyTorchYolo:
+    """Return ART's estimator for a copy of an Ultralytics model. It takes images of one shape."""
+    model: Any = copy.deepcopy(detector.model)
+
+    def loss(batch: dict, own: Any = model.loss) -> tuple[torch.Tensor, torch.Tensor]:
+        terms = own(batch)[0]  # ART indexes the second result, which Ultralytics has made a dict
+        return terms, terms
+
+    model.loss = loss
+    return PyTorchYolo(
+        model,
+        input_shape=shape,
+        clip_values=(0, 1),
+        attack_losses=("loss_total",),
+        device_type="gpu" if detector.device.type == "cuda" else "cpu",
+        is_ultralytics=True,
+        model_name=detector.detector.name,
     )
 
 

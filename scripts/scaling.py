@@ -4,7 +4,6 @@
 import argparse
 import json
 import multiprocessing
-import resource
 import shutil
 import tempfile
 import time
@@ -14,11 +13,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from memory import peak_memory_mib
 from msgspec.structs import replace
 from PIL import Image
 
+from robust_det.analysis.tally import MOST_TRACED
 from robust_det.data import load_dataset
-from robust_det.evaluation.tally import MOST_TRACED
 from robust_det.report.results import recompute
 from robust_det.runs.folder import RunFolder, json_digest
 from robust_det.runs.records import Records
@@ -129,11 +129,9 @@ def _repeat(folder: RunFolder, count: int) -> None:
 
 
 def measure(job: Callable[[Path, int], None], labels: Path, count: int) -> tuple[float, float]:
-    start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start, before = time.perf_counter(), peak_memory_mib()
     job(labels, count)
-    return time.perf_counter() - start, (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    ) / 2**10
+    return time.perf_counter() - start, peak_memory_mib() - before
 
 
 def main() -> None:
