@@ -18,18 +18,24 @@ nav:
   - index.md
   - Guides:
       - publish.md
-      - extend.md
-      - training.md
+      - report.md
       - release.md
+      - training.md
+      - patches.md
+      - extend.md
+      - adapters.md
       - explorer.md
+      - art.md
   - Manual:
       - cli.md
       - api.md
-      - art.md
       - attacks.md
       - transfer.md
       - corruptions.md
       - models.md
+      - onnx.md
+      - black-box.md
+      - wrappers.md
       - data.md
       - intervals.md
       - run-folder.md
