@@ -19,8 +19,7 @@ STUDIES = {
         ),
         *("afog", "afog:mode=vanishing", "apgd", "ap-descent"),
     ],
-    "suites": ["auto:version=1", "auto:version=2"],
-    "floor": ["auto:version=2", "ap-descent:steps=1000,restarts=5"],
+    "floor": ["auto", "ap-descent:steps=1000,restarts=5"],
     "objectives": [f"apgd:objective={name}" for name in _HARMS],
     # A gradient costs about two forward passes, so 8 corners and 2 runs of 3 steps cost 22 draws.
     "transforms": [

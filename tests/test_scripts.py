@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from robust_det import Instances
+from robust_det.attacks import Attack
+from robust_det.attacks.resolve import resolve_attack
 from robust_det.metrics.matching import matched
 from torchvision.models import get_model
 
@@ -90,3 +92,10 @@ def test_the_race_gives_each_attack_against_art(monkeypatch, capsys):
     assert "AP 100.00" in theirs
     # Twenty objects that all fell leave 3 in 20 that might not: the rule of three.
     assert ours.endswith("15.0 times as fast, -100.00 on ART's AP (-100.00 to -85.00)")
+
+
+def test_every_study_names_attacks_that_exist(detector):
+    run = {"eps": 4 / 255, "norm": "inf", "quantize": True}
+    for specs in runpy.run_path(str(SCRIPTS / "compare_attacks.py"))["STUDIES"].values():
+        for spec in specs:
+            assert isinstance(resolve_attack(spec, detector.detector, run)[1], Attack)
