@@ -21,6 +21,7 @@ _ANY_LAYOUT = (
     "torch.nn.modules.",
     "torchvision.",
     "timm.models._features.",
+    "transformers.models.detr.",
     "transformers.models.resnet.",
     "ultralytics.nn.",
     f"{__package__}.",
