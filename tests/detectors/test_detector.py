@@ -65,6 +65,7 @@ def test_the_attack_loop_copies_no_image_to_the_host(detector):
             self.count += function.__name__ in ("cpu", "numpy", "tolist", "item", "__float__")
             return function(*args, **kwargs or {})
 
+    attacks.APGD(detector, 4 / 255, steps=1).generate(*toy.batch(2))  # the first call also tests for randomness
     counts = []
     for steps in (2, 6):
         with HostCopies() as copies:
