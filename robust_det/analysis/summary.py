@@ -335,7 +335,9 @@ class _Summariser:
         if figures.failed:
             figures.faults.append(Note("images failed"))
         if figures.bias and figures.bias >= NOTABLE_BIAS:
-            figures.notes.append(Note("biased", points=round(100 * figures.bias)))
+            # Rounding must not make the bias look larger than the AP itself.
+            most = max(int(100 * np.mean([*figures.per_class.values()])), 1)
+            figures.notes.append(Note("biased", points=min(round(100 * figures.bias), most)))
         return figures
 
     def _figures_of_draw(self, key: str, tally: Tally) -> tuple[Figures, np.ndarray]:
