@@ -21,7 +21,6 @@ _ANY_LAYOUT = (
     "torch.nn.modules.",
     "torchvision.",
     "timm.models._features.",
-    "transformers.models.detr.",
     "transformers.models.resnet.",
     "ultralytics.nn.",
     f"{__package__}.",
