@@ -110,6 +110,7 @@ def test_hugging_face(name, fit, make, tmp_path):
     for part in (model, processor):
         part.save_pretrained(tmp_path / "start")
     detector = make(str(tmp_path / "start"), classes=OLD, min_size=64)
+    assert not detector.model.use_kernels  # which training on a GPU would download
     weights, image = fit(detector), zoo.photo()
     config = copy.deepcopy(model.config)
     config.num_labels = 2

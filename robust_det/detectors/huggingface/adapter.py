@@ -294,7 +294,11 @@ def load(
         bars.disable_progress_bar()
     try:
         model, report = getattr(transformers, kind).from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+            name,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,  # on a GPU, transformers would download and run code from the hub
         )
         processor = getattr(transformers, inputs).from_pretrained(name)
     except (OSError, ValueError, RuntimeError) as error:
