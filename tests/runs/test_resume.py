@@ -124,7 +124,7 @@ def test_a_torn_record_and_a_full_disk(data, wanted, tmp_path, monkeypatch, caps
 
 def test_a_further_attack_or_eps_computes_only_what_is_new(make, squares, tmp_path):
     passes = []
-    detector = make(toy.Toy(lambda images: passes.extend(images) or images))
+    detector = make(toy.Toy(lambda images: passes.extend(images) or images), batch_size=1)
     evaluate(detector, squares, attacks="noise", out=tmp_path)
     passes.clear()
     results = evaluate(detector, squares, attacks="noise", eps=["2/255", "4/255"], out=tmp_path)

@@ -33,10 +33,10 @@ def test_training_resumes_to_the_same_patch(detector, squares, tmp_path):
         train_patch(detector, squares, smoothness=1, out=tmp_path / "b", **options)
 
 
-def test_smoothness_smooths(detector, squares, tmp_path):
+def test_smoothness_smooths(make, squares, tmp_path):
     def roughness(weight):
         options = {"size": 8, "epochs": 6, "learning_rate": 0.01, "smoothness": weight}
-        path = train_patch(detector, squares, out=tmp_path / str(weight), **options)
+        path = train_patch(make(batch_size=1), squares, out=tmp_path / str(weight), **options)
         return np.abs(np.diff(np.asarray(Image.open(path), float), axis=0)).mean()
 
     assert roughness(2) < roughness(0) / 2
@@ -162,7 +162,8 @@ def test_lgs_darkens_busy_windows_as_its_paper_says():
 
 def test_batches_and_several_models_share_one_gradient(make, squares, tmp_path):
     def trained(name, detectors):
-        options = {"size": 8, "epochs": 2, "physical": True, "progress": False}
+        # The smoothness term has kinks, which would magnify rounding.
+        options = {"size": 8, "epochs": 2, "physical": True, "smoothness": 0, "progress": False}
         return np.asarray(Image.open(train_patch(detectors, squares, out=tmp_path / name, **options)), int)
 
     alone, other = trained("alone", make(batch_size=4)), make(toy.Toy(lambda images: images.flip(1)))
