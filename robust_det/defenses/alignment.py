@@ -51,7 +51,7 @@ def shifted_region(image: Tensor, source: Tensor) -> Region:
     (rows, columns), (height, width) = image.shape[1:], source.shape[1:]
     size = rows + height, columns + width
     seen, original = (torch.fft.rfft2(_windowed(each), size) for each in (image, source))
-    spectrum = seen * original.conj()
+    spectrum = seen * original.conj_physical()
     peak = torch.fft.irfft2(spectrum / spectrum.abs().clamp(min=1e-12).sqrt(), size).argmax()
     top, left = divmod(int(peak), size[1])
     # Shifts up and to the left wrap around.

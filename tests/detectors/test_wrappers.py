@@ -260,13 +260,12 @@ def cosine(a, b):
 @pytest.mark.parametrize("name", ["detr", "rtdetr"])
 def test_a_hugging_face_model_behind_its_own_processor(name, make):
     pair, x, y = zoo.hugging_face_model(name), zoo.photo(1, 96, 96)[None], [zoo.target()]
-    detector = make(Deployed(*pair).eval(), objective="vanish")
+    # With random weights RT-DETR's queries tie, so the fast layers' rounding may choose others.
+    detector, bare = (make(each, objective="vanish", tuned=False) for each in (Deployed(*pair).eval(), pair))
     with torch.no_grad():
         (own,) = Deployed(*pair)(list(x))
     np.testing.assert_allclose(detector.predict(x)[0]["scores"], own["scores"].sort(descending=True).values, atol=1e-4)
-    assert (
-        cosine(detector.loss_gradient(x.numpy(), y), make(pair, objective="vanish").loss_gradient(x.numpy(), y)) > 0.95
-    )
+    assert cosine(detector.loss_gradient(x.numpy(), y), bare.loss_gradient(x.numpy(), y)) > 0.95
 
 
 @pytest.mark.slow
@@ -382,11 +381,12 @@ def test_each_image_of_a_random_model_has_its_own_draw_whatever_its_batch(make):
         np.testing.assert_array_equal(together["scores"], detector.predict(image[None])[0]["scores"])
 
 
-def test_dropout_that_was_left_on_is_random(make):
+def test_dropout_that_was_left_on_is_random(make, device):
     model = zoo.squares_retinanet()
     model.backbone.append(nn.Dropout(0.01))
-    assert make(model).detector.detect_draws([torch.from_numpy(toy.batch(1)[0][0])], "score")[1:]
-    assert not make(model.eval()).detector.detect_draws([torch.from_numpy(toy.batch(1)[0][0])], "score")[1:]
+    image = torch.from_numpy(toy.batch(1)[0][0]).to(device)
+    assert make(model).detector.detect_draws([image], "score")[1:]
+    assert not make(model.eval()).detector.detect_draws([image], "score")[1:]
 
 
 @pytest.mark.parametrize("method", ["free", "pgd"])
