@@ -79,6 +79,10 @@ class RunFolder:
 
     def summary(self) -> Summary:
         manifest, path = self.manifest(), self.path / "results.json"
+        if not path.exists():
+            raise FileNotFoundError(
+                f"the run in {self.path} has not finished; repeat its command with the same --out"
+            )
         stored = _read_ours(path)
         summary = read_summary(stored, path)
         if (seal := self.path / "results.seal").exists():

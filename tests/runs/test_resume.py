@@ -168,3 +168,10 @@ def test_a_format_1_folder_opens_whole(tmp_path):
     for ours, theirs in zip(rebuilt["attacks"], stored["attacks"], strict=True):
         assert theirs.keys() <= ours.keys()
         assert all(ours[key] == pytest.approx(theirs[key]) for key in ("metrics", "per_class", "ap_by_step", "rates"))
+
+
+def test_reading_an_unfinished_run_says_how_to_finish_it(run):
+    path = run("noise").path
+    (path / "results.json").unlink()
+    with pytest.raises(FileNotFoundError, match="has not finished; repeat its command"):
+        Results(path)
