@@ -153,6 +153,7 @@ def report_memory(args: argparse.Namespace) -> None:
 def report_floor(ours: RobustDetector, x: np.ndarray, y: list[Any], fast: np.ndarray) -> None:
     detector = ours.detector
     stock = RobustDetector.around(replace(detector, tuned=False, precision="fp32"))
+    stock.loss_gradient(x[:1], y[:1])  # the first call also checks the model, which must not count
     with FlopCounterMode(display=False) as counter:
         plain = stock.loss_gradient(x[:1], y[:1])
     matrix = torch.rand(2048, 2048, device=detector.device)
