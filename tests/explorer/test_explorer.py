@@ -379,3 +379,15 @@ def test_any_eps_can_be_typed_fog_has_its_name_and_messages_name_no_flags(explor
     for attack in "patch", "transfer":
         put(explorer, controls.attack.name, attack)
         assert attack in said(explorer._status) and "--" not in said(explorer._status)
+
+
+def test_the_controls_and_both_pictures_follow_the_chosen_photo(explorer):
+    view = explorer._viewer
+    for photo in "0.png", "0.png", "1.png":
+        explorer.run(photo, "noise")
+    settle(explorer)
+    put(explorer, view.chosen, 2)
+    put(explorer, view.beside, 1)
+    assert (explorer._photo.value, view.beside.value) == ("0.png", 1)
+    put(explorer, view.chosen, 3)
+    assert (explorer._photo.value, view.beside.label) == ("1.png", "Its clean photo")
