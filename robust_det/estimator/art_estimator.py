@@ -30,7 +30,7 @@ from robust_det.detectors.loading import load_detector, with_precision
 from robust_det.detectors.transform import normalize
 from robust_det.detectors.wrappers.preprocessing import Transform
 from robust_det.detectors.wrappers.user_code import DROPOUT
-from robust_det.estimator.overrides import current_call, overrides_of
+from robust_det.estimator.overrides import Call, current_call, overrides_of
 from robust_det.estimator.pixels import Images, Pixels
 
 Targets = Sequence[Mapping[str, object]] | np.ndarray
@@ -153,7 +153,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     @property
     def detector(self) -> Detector:
         """The `Detector` with the current settings, for work on tensors."""
-        if (call := current_call.get()) and call.estimator is self:
+        if call := self._own_call:
             return call.detector
         fixed = self._fixed
         overrides = fixed.overrides if fixed else overrides_of(self, RobustDetector, self._own)
@@ -162,7 +162,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     @property
     def _plain_detector(self) -> Detector:
         """The detector that the base class's methods run, so that an override does not call itself."""
-        if (call := current_call.get()) and call.estimator is self:
+        if call := self._own_call:
             return call.detector
         if (fixed := self._fixed) is None:
             return self._configured("apply_predict").with_objective(self.objective)
@@ -221,10 +221,10 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     ) -> list[dict[str, np.ndarray]]:
         """Return each image's `boxes` (xyxy), `labels` and `scores`, from the model as it is deployed."""
         warn_of_ignored(kwargs, "predict")
-        detector, call = self._plain_detector, current_call.get()
+        detector, call = self._plain_detector, self._own_call
         if batch_size is not None and 0 < batch_size < detector.batching.size:
             detector = replace(detector, batching=Batching(batch_size))
-        if call and call.estimator is self:
+        if call:
             draw = call.draw
         elif self._fixed:
             draw = "attack"
@@ -233,7 +233,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         with torch.no_grad():
             images = self.pixels.read(x)
             found = detector.detect(images, draw)
-        if call and call.estimator is self:
+        if call:
             # Copies, since the override may change the arrays that it gets in place.
             call.predicted.extend(zip(images, copy.deepcopy(found), strict=True))
         return [each.as_dict() for each in found]
@@ -329,6 +329,12 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
 
     def __repr__(self) -> str:
         return f"Robust{self._bare!r}"
+
+    @property
+    def _own_call(self) -> Call | None:
+        """The call of one of this estimator's overrides that is under way, if there is one."""
+        call = current_call.get()
+        return call if call and call.estimator is self else None
 
     @property
     def _range(self) -> tuple[float, float]:
