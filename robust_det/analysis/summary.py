@@ -77,7 +77,8 @@ class _Summariser:
                 f"{cause}; run its evaluate command again to finish"
             )
         truths = [truth.objects(index) for index in self.order]
-        self.clean = self._tally(CLEAN, self._ordered(locations), truths)
+        self.clean_locations = self._ordered(locations)
+        self.clean = self._tally(CLEAN, self.clean_locations, truths)
         self.clean_metrics = self.clean.metrics()
 
     def summary(self) -> Summary:
@@ -219,7 +220,7 @@ class _Summariser:
 
     def _add_search(self, entry: Row, locations: Sequence[Location], tally: Tally) -> None:
         names = (self.images[index].name for index in self.order)
-        clean = self.records.read_each(self._ordered(self.records.places(CLEAN)))
+        clean = self.records.read_each(self.clean_locations)
         images = zip(
             names, clean, self.records.read_each(locations), self.clean.truths, strict=True
         )
@@ -230,13 +231,12 @@ class _Summariser:
         entry.notes = []  # they are about an AP, which this row does not show
 
     def _patch_figures(self, locations: Sequence[Location]) -> PatchFigures:
-        clean_locations = self._ordered(self.records.places(CLEAN))
         sides = [max(self.images[index].width, self.images[index].height) for index in self.order]
 
         def of_draw(draw: int) -> PatchFigures:
             clean, attacked = (
                 (each.draw(draw) for each in self.records.read_each(own))
-                for own in (clean_locations, locations)
+                for own in (self.clean_locations, locations)
             )
             images = zip(clean, attacked, self.clean.truths, sides, strict=True)
             return summarise_patch(images, self.threshold)
