@@ -119,12 +119,17 @@ class DefendedModel:
         with self._preprocessing(image, draw) as steps:
             return first_sample(steps, image) if steps else (image, None)
 
+    @property
+    def _has_stages(self) -> bool:
+        """Whether a defense or one of ART's preprocessors runs. These may be random or move boxes."""
+        return bool(self.defenses) or isinstance(self.preprocessing, Stage)
+
     @contextmanager
     def _preprocessing(self, image: Tensor, draw: object) -> Iterator[Steps]:
         steps = list(filter(None, [*self.defenses, self.preprocessing]))
         with ExitStack() as held:
             held.enter_context(torch.autocast(self.device.type, enabled=False))
-            if self.defenses or isinstance(self.preprocessing, Stage):
+            if self._has_stages:
                 held.enter_context(seeded(self._own_seed(image, draw), self.device))
             yield steps
 
@@ -209,7 +214,7 @@ class DefendedModel:
         return results
 
     def _has_random_defense(self, images: Images) -> bool:
-        if not (self.defenses or isinstance(self.preprocessing, Stage)):
+        if not self._has_stages:
             return False
         key = (*self.defenses, self.preprocessing)
         if self.tried_defenses.get("steps") != key:

@@ -159,7 +159,7 @@ class Detector(DefendedModel):
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         """Return boxes and logits before thresholding and NMS, attached to the graph of `images`."""
         found, maps = self._attached("candidates", images), [None] * len(images)
-        if self.defenses or isinstance(self.preprocessing, Stage):
+        if self._has_stages:
             with torch.no_grad():
                 maps = [self._first_sample(image, 0)[1] for image in images]  # type: ignore[misc]
         return [
