@@ -1,7 +1,6 @@
 """Affine maps of images, and of their boxes."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ def rotate(
     if not torch.jit.is_scripting() and _are_boxes(img):
         if expand:
             raise ValueError("expand is for images only")
-        return _move_tv_boxes(img, -as_tensor(angle, img.double()), 0.0, 1.0, 0.0, center)
+        return _move_tv_boxes(img, -as_tensor(angle, _as_floats(img)), 0.0, 1.0, 0.0, center)
     batch = as_batch(img)
     size = [batch.shape[2], batch.shape[3]]
     matrix, shift = _forward_map(batch, size, -as_tensor(angle, batch), 0.0, 1.0, 0.0, center)
@@ -149,7 +148,8 @@ def _warp(
 
 def _expanded(matrix: Tensor, size: list[int]) -> list[int]:
     """Return the size that holds every rotated image, with the middle on the same point of the pixel grid."""
-    reach = (matrix.abs().double() @ as_tensor([size[1] / 2, size[0] / 2], matrix.double())).amax(0)
+    matrix = matrix.cpu().double()  # Apple's GPUs have no float64
+    reach = (matrix.abs() @ as_tensor([size[1] / 2, size[0] / 2], matrix)).amax(0)
     width = 2 * math.ceil(float(reach[0]) + size[1] / 2 - 1e-4) - size[1]
     height = 2 * math.ceil(float(reach[1]) + size[0] / 2 - 1e-4) - size[0]
     return [height, width]
@@ -161,12 +161,22 @@ def _are_boxes(value: Tensor) -> bool:
 
 
 @torch.jit.unused
+def _as_floats(boxes: Tensor) -> Tensor:
+    return boxes.as_subclass(Tensor).to(torch.promote_types(boxes.dtype, torch.float32))
+
+
+@torch.jit.unused
 def _move_tv_boxes(
-    boxes: Any, angle: Any, translate: Any, scale: Any, shear: Any, center: Any
+    boxes: Tensor,
+    angle: Parameter,
+    translate: Parameter,
+    scale: Parameter,
+    shear: Parameter,
+    center: Parameter | None,
 ) -> Tensor:
-    corners, size = tv_tensors.BoundingBoxFormat.XYXY, boxes.canvas_size
-    plain = boxes.as_subclass(Tensor).to(torch.promote_types(boxes.dtype, torch.float32))
-    plain = convert_bounding_box_format(plain, boxes.format, corners)
-    moved = affine_boxes(plain, list(size), angle, translate, scale, shear, center)
+    assert isinstance(boxes, tv_tensors.BoundingBoxes)  # TorchScript cannot read it as a type
+    corners = tv_tensors.BoundingBoxFormat.XYXY
+    plain = convert_bounding_box_format(_as_floats(boxes), boxes.format, corners)
+    moved = affine_boxes(plain, list(boxes.canvas_size), angle, translate, scale, shear, center)
     moved = convert_bounding_box_format(moved, corners, boxes.format)
     return clamp_bounding_boxes(tv_tensors.wrap(moved, like=boxes))
