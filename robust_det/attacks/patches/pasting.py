@@ -16,9 +16,9 @@ from robust_det.core.instances import Instances
 from robust_det.core.specs import LEVELS
 from robust_det.core.traits import Placement
 from robust_det.detectors.detector import Detector
-from robust_det.detectors.transform import resize
 from robust_det.objectives import label_of
 from robust_det.ops.geometry import turn_away
+from robust_det.ops.resizing import resize
 
 _CHEST_HEIGHT = 0.1  # of the box, above its centre
 # The largest changes at a strength of 1. docs/patches.md lists them.
