@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
+from robust_det.core.messages import is_out_of_memory
 from robust_det.core.randomness import GLOBAL_STATE
 
 T = TypeVar("T")
@@ -39,12 +40,15 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """Turn TF32 off in a block. It keeps three digits, so scores would depend on the batch size."""
+    """Turn TF32 off in a block, which must hold the backward pass too if there is one.
+
+    TF32 keeps three digits, so scores and float32 gradients would depend on the batch size.
+    """
     if device.type != "cuda":
         yield
         return
     with GLOBAL_STATE, ExitStack() as undo:
-        backends: Any = torch.backends
+        backends = torch.backends
         if (precision := _older_tf32_setting()) is not None:
             undo.callback(_restore_matmul_precision, precision)
             for switch in (backends.cudnn, backends.cuda.matmul):
@@ -112,10 +116,11 @@ class Batching:
                 batch = waiting[: self.size]
                 try:
                     results.update(zip(batch, work(batch), strict=True))
-                except torch.OutOfMemoryError:
-                    if len(batch) == 1:
+                except (RuntimeError, MemoryError) as error:
+                    if len(batch) == 1 or not is_out_of_memory(error):
                         raise
-                    self.size, self._fitted = len(batch) // 2, 0
+                    self.size = len(batch) // 2
+                    self._fitted = 0
                 else:
                     del waiting[: len(batch)]
                     self._grow()
