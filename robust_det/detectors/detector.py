@@ -90,6 +90,15 @@ class Detector(DefendedModel):
     def __repr__(self) -> str:
         return f"Detector({self.name!r}, device='{self.device}')"
 
+    @property
+    def setup(self) -> "Detector":
+        """The model and the options that decide how it is run."""
+        return self
+
+    def with_setup(self, **changes: Any) -> "Detector":
+        """Return the same detector with these fields of its setup changed."""
+        return replace(self, **changes)
+
     def with_objective(self, objective: object) -> "Detector":
         """Return the same detector with another objective, given by name or as a function."""
         return replace(self, objective=read_objective(objective, self.classes, self.labels))
