@@ -6,7 +6,9 @@ precision. docs/intervals.md has the reasons and the measured coverage.
 """
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from statistics import fmean, harmonic_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,9 @@ NOTABLE_BIAS = 0.01  # from a point of AP on, the bias is stated beside the figu
 _BOOTSTRAP_SHARE = 0.5  # of the bootstrap's bias; it stands in for that of COCO's envelope
 _LEAST_BIAS, MOST_BIAS = 0.5, 1.25  # what the true bias may be, as multiples of the estimate
 _SEED = 0  # the same for every run, or the resamples would not pair up
+
+Groups = np.ndarray | None
+"""The number of each image's video or block of frames, or None where the images are independent."""
 
 
 class Interval(NamedTuple):
@@ -44,31 +49,31 @@ class Interval(NamedTuple):
 class Spread(NamedTuple):
     """What the data's size says about how far the resamples can be trusted."""
 
-    images: int  # that hold objects
+    groups: int  # the images, videos or blocks of frames that hold objects
     widening: float  # of the resamples' standard deviation
     size: float  # in independent objects
 
 
-def interval(matches: Sequence[Matches], seed: int) -> Interval | None:
-    """Compute a 95% interval for AP, or None unless two or more images hold objects.
+def interval(matches: Sequence[Matches], seed: int, groups: Groups = None) -> Interval | None:
+    """Compute a 95% interval for AP, or None unless two or more groups hold objects.
 
     Args:
         matches: one for each image, in `id_order`.
         seed: the seed of the resamples.
+        groups: the images that are resampled together.
     """
-    images_with_objects = sum(len(each.objects) > 0 for each in matches)
-    if images_with_objects < 2:
+    spread = spread_of(matches, groups)
+    if spread is None:
         return None
     per_class = class_ap(matches)
     ap = mean_ap(per_class).item()
-    samples = mean_ap(class_ap(matches, resample(len(matches), seed)))
+    samples = mean_ap(class_ap(matches, resample(len(matches), seed, groups=groups)))
 
     own_hits = ap - _held_out_ap(matches, per_class)
     envelope = _BOOTSTRAP_SHARE * (float(samples.mean()) - ap)
     bias = min(max(own_hits, 0.0) + max(envelope, 0.0), ap)
 
-    spread = spread_of(matches)
-    margin = float(stdtrit(spread.images - 1, 0.975) * samples.std(ddof=1) * spread.widening)
+    margin = float(stdtrit(spread.groups - 1, 0.975) * samples.std(ddof=1) * spread.widening)
     # No resample shows what the sample lacks, so at AP 0 or 1 the spread is nil. The rule of three
     # gives the room that is needed there, toward the middle.
     unseen = 3 / spread.size * (1 - 2 * ap)
@@ -80,16 +85,33 @@ def interval(matches: Sequence[Matches], seed: int) -> Interval | None:
     return Interval(max(low, 0.0), min(max(high, ap), 1.0), bias, samples)
 
 
-def spread_of(matches: Sequence[Matches]) -> Spread:
-    objects_of_class, images_of_class = _class_sizes(matches)
-    # A class seen in one image has much the same AP in every resample, so its spread is missing.
-    widening = 1 + float(np.mean(images_of_class == 1))
-    images = sum(len(each.objects) > 0 for each in matches)
-    return Spread(images, widening, _effective_size(objects_of_class, images_of_class))
+def spread_of(matches: Sequence[Matches], groups: Groups = None) -> Spread | None:
+    """Measure how much independent evidence there is, or return None if it is too little."""
+    groups = np.arange(len(matches)) if groups is None else groups
+    # A video shows the same objects again and again, so it counts as its fullest frame.
+    most_objects: dict[int, Counter[int]] = defaultdict(Counter)
+    for group, image in zip(groups.tolist(), matches, strict=True):
+        if len(image.objects):
+            most_objects[group] |= Counter(image.objects.tolist())
+    if len(most_objects) < 2:
+        return None
+    objects_of_class = Counter[int]()
+    groups_of_class = Counter[int]()
+    for objects in most_objects.values():
+        objects_of_class.update(objects)
+        groups_of_class.update(objects.keys())
+    # A class seen in one group has much the same AP in every resample, so its spread is missing.
+    widening = 1 + fmean(count == 1 for count in groups_of_class.values())
+    # An image's objects are neither independent nor fully correlated, so take the geometric mean.
+    sizes = [math.sqrt(count * groups_of_class[label]) for label, count in objects_of_class.items()]
+    # AP is a mean over the classes, so the rare ones limit what is known of it.
+    return Spread(len(most_objects), widening, len(sizes) * harmonic_mean(sizes))
 
 
-def resample(images: int, seed: int, count: int = RESAMPLES) -> np.ndarray:
+def resample(images: int, seed: int, count: int = RESAMPLES, groups: Groups = None) -> np.ndarray:
     """Draw bootstrap resamples, as an (images, count) array of how often each image is in each."""
+    if groups is not None:
+        return resample(groups.max() + 1, seed, count)[groups]
     random = np.random.default_rng(seed % 2**32)
     weights = np.empty((images, count), np.float32)
     for column in weights.T:
@@ -108,20 +130,6 @@ def _held_out_ap(matches: Sequence[Matches], per_class: dict[int, np.ndarray]) -
         return np.where(above > 0, (true - 1) / np.maximum(above, 1), first[threshold])
 
     return mean_ap(class_ap(matches, precision=precision)).item()
-
-
-def _class_sizes(matches: Sequence[Matches]) -> tuple[np.ndarray, np.ndarray]:
-    """Count each class's objects, and the images that hold them."""
-    objects = np.concatenate([each.objects for each in matches])
-    appearances = [label for each in matches for label in set(each.objects.tolist())]
-    return np.unique(objects, return_counts=True)[1], np.unique(appearances, return_counts=True)[1]
-
-
-def _effective_size(objects_of_class: np.ndarray, images_of_class: np.ndarray) -> float:
-    """Estimate how many independent objects the mean over classes rests on. Rare classes weigh most."""
-    # An image's objects are neither independent nor fully correlated, so take the geometric mean.
-    sizes = np.sqrt(objects_of_class * images_of_class)
-    return len(sizes) ** 2 / float((1 / sizes).sum())
 
 
 # Hard images are hard for both of two results, so resampling the images once for both leaves far less
@@ -147,15 +155,18 @@ class Difference(NamedTuple):
         return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
 
 
-def estimate_ap(matches: Sequence[Matches], ap: float) -> Estimate:
+def estimate_ap(matches: Sequence[Matches], ap: float, groups: Groups = None) -> Estimate:
     """Resample AP for a paired comparison. Both results must list their `matches` in the same order."""
-    if (bounds := interval(matches, _SEED)) is None:
+    if (bounds := interval(matches, _SEED, groups)) is None:
         return Estimate(ap, np.zeros(0))
-    return Estimate(ap, bounds.samples, bounds.bias, spread_of(matches))
+    return Estimate(ap, bounds.samples, bounds.bias, spread_of(matches, groups))
 
 
-def estimate_share(parts: np.ndarray, wholes: np.ndarray) -> Estimate:
+def estimate_share(parts: np.ndarray, wholes: np.ndarray, groups: Groups = None) -> Estimate:
     """Resample a ratio of two sums, such as recall, from each image's counts."""
+    if groups is not None:
+        parts = np.bincount(groups, parts)
+        wholes = np.bincount(groups, wholes)
     total, images = int(wholes.sum()), int(np.count_nonzero(wholes))
     value = float(parts.sum() / max(total, 1))
     if images < 2:
@@ -177,7 +188,7 @@ def difference(first: Estimate, second: Estimate) -> Difference:
     if spread is None or len(first.samples) != len(second.samples):
         return Difference(change)
     deviation = (second.samples - first.samples).std(ddof=1) * spread.widening
-    margin = float(stdtrit(spread.images - 1, 0.975) * deviation)
+    margin = float(stdtrit(spread.groups - 1, 0.975) * deviation)
     # If the few objects seen all changed alike, the resamples agree, but others may not change.
     unseen = 3 / spread.size * change
     # The two biases are rough, so their difference widens the interval and never moves it.

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from scipy.special import betaincinv, gammaincinv, ndtri, stdtrit
 
 from robust_det.core.instances import reach
+from robust_det.metrics.interval import Groups
 from robust_det.metrics.matching import IGNORED_SHIFT, Matches, image_indices
 from robust_det.metrics.outcomes import OUTCOMES, Outcomes
 
@@ -94,6 +95,7 @@ class Counts:
         threshold: the score from which a detection counts.
         names: the names of the labelled classes. A detection of another class may be of a real
             object, so it is left out, as are those in crowds.
+        groups: the images that the intervals count as one, such as the frames of a video.
     """
 
     def __init__(
@@ -102,6 +104,7 @@ class Counts:
         changes: Sequence[Outcomes] | None,
         threshold: float,
         names: Mapping[int, str],
+        groups: Groups = None,
     ) -> None:
         self.threshold, self.names = threshold, names
         self.has_outcomes = changes is not None
@@ -116,9 +119,15 @@ class Counts:
         for column in changes[0] if changes else ():
             seen[column] = _label_and_image([each[column] for each in changes or ()])
         (labels, images), rows = _tabulated(seen, names, len(matches))
-        self._by_class = {label: rows[labels == label] for label in np.unique(labels).tolist()}
+        groups = np.arange(len(matches)) if groups is None else groups
+        self._groups = int(groups.max()) + 1
         self._by_image = np.zeros((len(matches), len(_COLUMNS)), np.int64)
         np.add.at(self._by_image, images, rows)
+        self._by_group = _summed(self._by_image, groups)
+        self._by_class = {
+            label: _summed(rows[labels == label], groups[images[labels == label]])
+            for label in np.unique(labels).tolist()
+        }
 
     def of_images(self, column: str) -> np.ndarray:
         """Return each image's count of "objects", "hits" or "false" (false positives)."""
@@ -128,13 +137,13 @@ class Counts:
         per_class = {
             self.names[label]: self._rates(rows, attacked) for label, rows in self._by_class.items()
         }
-        overall = asdict(self._rates(self._by_image, attacked))
+        overall = asdict(self._rates(self._by_group, attacked))
         return OperatingPoint(
             **overall, threshold=self.threshold, per_class=per_class, curve=self._curve()
         )
 
     def _rates(self, rows: np.ndarray, attacked: bool) -> Rates:
-        """Compute the rates from rows of `_COLUMNS`. Images with nothing to count may have no row."""
+        """Compute the rates from rows of `_COLUMNS`. Groups with nothing to count may have no row."""
         of = dict(zip(_COLUMNS, rows.T, strict=True))
         detections, found_clean = of["hits"] + of["false"], sum(of[name] for name in OUTCOMES)
         shares = {"precision": (of["hits"], detections), "recall": (of["hits"], of["objects"])}
@@ -147,7 +156,8 @@ class Counts:
         if self.is_targeted:
             shares["targeted_success_rate"] = of["turned"], of["aimed"]
         estimates = {name: share(*pair) for name, pair in shares.items()}
-        estimates |= {name: mean(counts, len(self._by_image)) for name, counts in means.items()}
+        for name, counts in means.items():
+            estimates[name] = mean(counts, len(self._by_image), self._groups)
         return Rates(
             objects=int(of["objects"].sum()),
             detections=int(detections.sum()),
@@ -169,8 +179,12 @@ class Counts:
         return Curve(thresholds.tolist(), *figures)
 
 
-def share(parts: np.ndarray, wholes: np.ndarray) -> tuple[float | None, Bounds | None]:
+def share(
+    parts: np.ndarray, wholes: np.ndarray, groups: Groups = None
+) -> tuple[float | None, Bounds | None]:
     """Return a ratio of sums with Korn and Graubard's interval, since an image's objects are correlated."""
+    if groups is not None:
+        parts, wholes = _summed(np.column_stack([parts, wholes]), groups).T
     total, images = int(wholes.sum()), int(np.count_nonzero(wholes))
     value = float(parts.sum() / total) if total else None
     if value is None or images < 2:
@@ -185,17 +199,32 @@ def share(parts: np.ndarray, wholes: np.ndarray) -> tuple[float | None, Bounds |
     return value, [float(low), float(high)]
 
 
-def mean(counts: np.ndarray, images: int) -> tuple[float, Bounds | None]:
-    """Return the mean count per image with a Poisson interval, widened for overdispersion."""
+def mean(counts: np.ndarray, images: int, groups: int | None = None) -> tuple[float, Bounds | None]:
+    """Return the mean count per image with a Poisson interval, widened for overdispersion.
+
+    `counts` are those of the images, or of that many `groups` of them. Zeros may be left out.
+    """
+    groups = groups or images
     total = int(counts.sum())
     value = total / images
-    if images < 2:
+    if groups < 2:
         return value, None
-    variance = (np.square(counts).sum() - total * value) / (images - 1)
-    bunch = max(variance / value if total else 1, 1) * _small_sample_factor(images)
+    per_group = total / groups
+    variance = (np.square(counts).sum() - total * per_group) / (groups - 1)
+    # With nothing counted, a count may still come in every frame of a group that was not seen.
+    dispersion = variance / per_group if total else images / groups
+    bunch = max(dispersion, 1) * _small_sample_factor(groups)
     low = gammaincinv(total / bunch, _TAIL) if total else 0
     high = gammaincinv(total / bunch + 1, 1 - _TAIL)
     return value, [float(bunch * each / images) for each in (low, high)]
+
+
+def _summed(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Add up the rows of each group that has any."""
+    present, group_of_row = np.unique(groups, return_inverse=True)
+    sums = np.zeros((len(present), rows.shape[1]), np.int64)
+    np.add.at(sums, group_of_row, rows)
+    return sums
 
 
 def _small_sample_factor(images: int) -> float:

@@ -1,7 +1,7 @@
 """A data set as a run stores it. Runs are resumed by its hash, so its form is fixed."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import numpy as np
@@ -11,6 +11,8 @@ from robust_det.core.instances import Instances, from_xywh, ignoring_unverified,
 from robust_det.data.annotations import Annotations, Sample
 from robust_det.data.images import portable
 from robust_det.data.labels import ClassMatch
+from robust_det.metrics.interval import Groups
+from robust_det.metrics.videos import frame_groups
 
 Box = tuple[float, float, float, float]  # x, y, width, height
 # It becomes a path, so it may not hold a separator or start with a dot.
@@ -87,6 +89,13 @@ class Truth(Struct):
     def objects(self, index: int) -> Instances[np.ndarray]:
         image, labels = self.images[index], [category.label for category in self.categories]
         return ignoring_unverified(image.objects.instances(), image.verified, labels)
+
+    def frame_groups(self, order: Sequence[int], truths: Sequence[Instances[np.ndarray]]) -> Groups:
+        """Group the frames of videos among the images at these indices, which have these objects."""
+        images = [self.images[index] for index in order]
+        # Where file names repeat between folders, the id holds the path.
+        names = [str(image.id) if "/" in str(image.id) else image.name for image in images]
+        return frame_groups(names, [(image.width, image.height) for image in images], truths)
 
 
 def check_lengths(stored: Struct, *names: str) -> None:
