@@ -91,8 +91,8 @@ def match_classes(
         names = _assumed_names(dataset, labels, guesses)
     by_key: dict[str, list[int]] = {}
     for label in labels:
-        if _key(names[label]) not in _NO_CLASS:
-            by_key.setdefault(_key(names[label]), []).append(label)
+        if class_key(names[label]) not in _NO_CLASS:
+            by_key.setdefault(class_key(names[label]), []).append(label)
 
     own = (each.categories[: len(each.categories) - each.copies] for each in dataset.samples)
     counts = Counter(n for categories in own for n in categories.tolist())
@@ -101,7 +101,7 @@ def match_classes(
     wishes = _wanted(dataset, names, by_key, label_map or {})
     for index, wanted in enumerate(wishes):
         if isinstance(wanted, str):
-            alike = by_key.get(_key(wanted), [])
+            alike = by_key.get(class_key(wanted), [])
             options = [label for label in alike if names[label] == wanted] or alike
             if len(options) > 1:
                 options = _among_namesakes(dataset, index, options, counts[index], guesses)
@@ -138,11 +138,11 @@ def match_classes(
 
 def _refuse_near_misses(unmatched: list[str], free: list[str | None]) -> None:
     """Refuse a class whose name is nearly one of the model's, since that is most likely a typo."""
-    spellings = {_key(name): name for name in free if _key(name) not in _NO_CLASS}
+    spellings = {class_key(name): name for name in free if class_key(name) not in _NO_CLASS}
     pairs = [
         (name, spellings[close])
         for name in unmatched
-        for close in difflib.get_close_matches(_key(name), spellings, 1, _NEARLY_ALIKE)
+        for close in difflib.get_close_matches(class_key(name), spellings, 1, _NEARLY_ALIKE)
         if re.findall(r"\d+", name) == re.findall(r"\d+", close)  # class 1 is not class 11
     ]
     if pairs:
@@ -169,10 +169,10 @@ def _refuse_merged_symbols(matches: list[tuple[str, int | None]], names: Names) 
 
 def wanted_names(dataset: Annotations, label_map: LabelMap | None) -> list[str]:
     """Return the classes that a model needs for this data, under the names that `label_map` gives."""
-    renamed = {_key(old): new for old, new in (label_map or {}).items()}
+    renamed = {class_key(old): new for old, new in (label_map or {}).items()}
     own = dataset.training_classes() if dataset.named else []
-    names = (renamed.get(_key(name), name) for name in own)
-    return without_respellings([str(name) for name in names if _key(name) not in _NO_CLASS])
+    names = (renamed.get(class_key(name), name) for name in own)
+    return without_respellings([str(name) for name in names if class_key(name) not in _NO_CLASS])
 
 
 def _wanted(
@@ -181,22 +181,22 @@ def _wanted(
     """Return, for each class of the data, the name to look for in the model, or its label, or None."""
     known = {label for labels in by_key.values() for label in labels}
     wanted: list[str | int | None] = list(dataset.classes)
-    aliases = [{_key(name)} for name in dataset.classes]
+    aliases = [{class_key(name)} for name in dataset.classes]
     if not dataset.named:
         wanted = [int(name) for name in dataset.classes]
         for alias, label in zip(aliases, wanted, strict=True):
             alias.update(key for key, labels in by_key.items() if label in labels)
     for old, new in label_map.items():
-        renamed = [index for index, alias in enumerate(aliases) if _key(old) in alias]
+        renamed = [index for index, alias in enumerate(aliases) if class_key(old) in alias]
         if is_symbol(str(old)) and old in dataset.classes:  # k does not rename K as well
             renamed = [dataset.classes.index(old)]
-        if not renamed and _key(old) not in map(_key, dataset.training_classes()):
+        if not renamed and class_key(old) not in map(class_key, dataset.training_classes()):
             has = listed(dataset.classes) or "no labels"
             hint = did_you_mean(str(old), dataset.classes)
             raise ValueError(f"--label-map renames {old!r}, but the data has {has}.{hint}")
         if new in (None, ""):
             new = None
-        elif not isinstance(new, str) or _key(new) not in by_key:
+        elif not isinstance(new, str) or class_key(new) not in by_key:
             if identity(new) not in known:
                 has, hint = listed(names), did_you_mean(str(new), filter(None, names))
                 raise ValueError(f"--label-map gives {new!r}, but the model has {has}.{hint}")
@@ -236,7 +236,7 @@ def _among_namesakes(
 
 def _assumed_names(dataset: Annotations, labels: range, guesses: dict[str, str]) -> Names:
     """Guess the class names of a checkpoint that stores none."""
-    real = [name for name in dataset.training_classes() if _key(name) not in _NO_CLASS]
+    real = [name for name in dataset.training_classes() if class_key(name) not in _NO_CLASS]
     if dataset.labelled and len(real) == labels.stop - 1:
         if not dataset.ordered and len(real) > 1:
             raise ValueError(
@@ -269,7 +269,7 @@ def coco_names() -> list[str | None]:
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
     names = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
-    return [None if _key(name) in _NO_CLASS else name for name in names]
+    return [None if class_key(name) in _NO_CLASS else name for name in names]
 
 
 def read_classes(text: str) -> list[str | None]:
@@ -321,6 +321,6 @@ def _is_file(text: str) -> bool:
     return os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises on a name too long
 
 
-def _key(name: str | int | None) -> str:
+def class_key(name: str | int | None) -> str:
     plain = re.sub(r"[\s_-]+", "", "" if name is None else fold(str(name)))
     return _SPELLINGS.get(plain, plain)
