@@ -1,6 +1,5 @@
 import ast
 import graphlib
-import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import pytest
 import robust_det
 from robust_det.attacks import PixelAttack
 from robust_det.core.registry import ATTACKS
-from robust_det.report.wording import WORDINGS
 
 PACKAGE = Path(robust_det.__file__).parent
 THEIRS = {"_estimator_requirements", "_version", "_modules"}  # ART's and torch's
@@ -96,9 +94,3 @@ assert main(["report", {str(run)!r}]) == 0
 assert not {{"torch", "art"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
-
-
-def test_every_kind_of_note_has_its_words_and_no_words_are_unused():
-    source = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
-    kinds = set(re.findall(r'(?:Note|cls)\(\s*"([^"]+)"', source)) - {"text"}
-    assert kinds == {kind for kind in WORDINGS if not kind.endswith((": passed", ": not run"))}

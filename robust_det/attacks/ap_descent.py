@@ -71,7 +71,7 @@ class APDescent(Batched, PixelAttack):
         return super(APDescent, attack).generate(x, y, **kwargs)
 
     def aim(self, detector: Detector) -> Detector:
-        return replace(detector.with_objective("ap"), through_proposals=True)
+        return detector.with_objective("ap").with_setup(through_proposals=True)
 
     def passes(self, round_index: int) -> float:
         return PASSES_PER_GRADIENT * self._steps_by_round[round_index]

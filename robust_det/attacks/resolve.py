@@ -11,6 +11,7 @@ from torch import Tensor
 
 from robust_det.attacks.art_classes import ArtClass, ArtInstance, art_class, unstated_traits
 from robust_det.attacks.base import Attack, Batch, PixelAttack
+from robust_det.core import defaults
 from robust_det.core.options import check_options, parameters, warn_ignored
 from robust_det.core.privacy import digest, public_spec
 from robust_det.core.registry import ATTACKS
@@ -58,6 +59,8 @@ class FunctionAttack(PixelAttack):
 def resolve_attack(given: object, detector: Detector, run: Mapping[str, Any]) -> tuple[str, Attack]:
     """Return an attack's spec and object. `run` has the inherited options, for pixels in [0, 1]."""
     thing, spec = _named(given)
+    if "steps" in run and run["steps"] is None:
+        run = {**run, "steps": defaults.STEPS}
     if isinstance(thing, EvasionAttack):
         if spec.options:
             raise ValueError(f"{spec.name} is built already; name its class to give it options")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 
 from robust_det.attacks.base import Attack
@@ -29,7 +28,7 @@ def asked_for(detector: Detector, dataset: Dataset, label_map: LabelMap | None) 
     for index in list(islice(with_objects, _EXAMPLES)) or [0]:
         with suppress(Exception):  # the run itself meets this too, and reports it for that image
             examples.append(dataset.image(index).to(detector.device, detector.dtype))
-    return replace(detector, adapter=adapter, examples=examples)
+    return detector.with_setup(adapter=adapter, examples=examples)
 
 
 def check_access(job: Job, attack: Attack, source: Detector | None, attacked: Detector) -> None:

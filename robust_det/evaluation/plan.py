@@ -68,9 +68,11 @@ class Plan:
             raise ValueError(
                 "a PNG cannot hold the resized float image; drop --save-images or --threat resized"
             )
-        if self.options.save_images and any(len(image) > 4 for image in self.detector.examples):
+        if self.options.save_images and any(
+            len(image) > 4 for image in self.detector.setup.examples
+        ):
             raise ValueError("a PNG holds four channels at most; drop --save-images")
-        if self.options.threat == "resized" and self.detector.tiling:
+        if self.options.threat == "resized" and self.detector.setup.tiling:
             raise ValueError("each tile is resized on its own; drop --threat resized or --tile")
         if self.options.threat == "resized" and self.source:
             raise ValueError("two models resize differently, so transfer needs --threat stored")
@@ -145,10 +147,13 @@ class Plan:
     def _is_defended(self) -> bool:
         """Whether an attack may do better by ignoring a defense, which may be in the model's code."""
         attacked = self.attacked
-        if attacked.defenses or not (attacked.is_random or self._approximated):
-            return bool(attacked.defenses)
+        if attacked.setup.defenses or not (attacked.is_random or self._approximated):
+            return bool(attacked.setup.defenses)
         bare = attacked.undefended()
-        return bare.adapter is not attacked.adapter or bare.overrides is not attacked.overrides
+        return (
+            bare.adapter is not attacked.adapter
+            or bare.setup.overrides is not attacked.setup.overrides
+        )
 
     @cached_property
     def _approximated(self) -> list[str]:
@@ -157,7 +162,7 @@ class Plan:
     def adaptation(self) -> Adaptation:
         """Describe what the attacks do about the model's own code and its defenses."""
         scale = 1.0
-        for image in self.detector.examples[:1]:
+        for image in self.detector.setup.examples[:1]:
             scale = (self.detector.adapter.resize(image).numel() / image.numel()) ** 0.5
         draws = defaults.SCORED_DRAWS if self.detector.is_random else 1
         if not any(job.traits.gradients for job, _ in self.tasks) and not self._fell_back:
@@ -166,7 +171,7 @@ class Plan:
         is_sampled = self.attacked.is_random and not path.is_blocked
         return Adaptation(
             approximated=self._approximated,
-            gradient_draws=self.attacked.draws if is_sampled else 1,
+            gradient_draws=self.attacked.setup.draws if is_sampled else 1,
             scored_draws=draws,
             blocked=path.is_blocked,
             faithful=None if path.is_blocked else path.is_faithful,
@@ -241,7 +246,7 @@ class Plan:
 
     def _check_task(self, job: Job, attack: Attack) -> None:
         check_access(job, attack, self.source, self.attacked)
-        attack.check_channels(self.detector.examples)
+        attack.check_channels(self.detector.setup.examples)
         if self.source and job.traits.moves_boxes:
             raise ValueError(
                 f"{job.name} moves the source model's boxes, so it cannot be transferred; "
@@ -273,7 +278,7 @@ class Plan:
     def _of_no_effect(self) -> list[str]:
         jobs = [job for job, _ in self.tasks]
         used = {name for job in jobs for name in job.uses}
-        given = vars(self.attacked) | vars(self.options)
+        given = vars(self.attacked.setup) | vars(self.attacked) | vars(self.options)
         idle = [name for name, usual in IDLE_DEFAULTS.items() if given[name] != usual]
         idle = [name for name in idle if name not in used]
         is_usual_eps = list(self.options.budgets) == [parse_number(defaults.EPS)]
@@ -316,4 +321,4 @@ def _alike(one: Detector, other: Detector) -> bool:
         settings = detector.objective, detector.attack_losses, detector.seed
         return identify({"": (deployment(detector), settings)})
 
-    return one.copies is other.copies or hashes(one) == hashes(other)
+    return one.setup.copies is other.setup.copies or hashes(one) == hashes(other)

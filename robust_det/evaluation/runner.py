@@ -67,7 +67,7 @@ class Runner:
     def _work_ahead(self, workers: int) -> Forecast:
         passes = {CLEAN: float(self.worker.draws)}
         lacking = {CLEAN: self._lacking(self.records.refresh().places(CLEAN))}
-        draws = self.worker.attacked.draws if self.worker.draws > 1 else 1
+        draws = self.worker.attacked.setup.draws if self.worker.draws > 1 else 1
         for job, attack in self.tasks:
             for index, (_, locations) in enumerate(() if job.suite else self.records.rounds(job)):
                 passes[job.round_key(index)] = attack.passes(index) * draws + self.worker.draws

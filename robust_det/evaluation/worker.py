@@ -20,7 +20,7 @@ from robust_det.core.instances import CONFIDENT, Instances, from_xywh, to_xywh
 from robust_det.core.specs import LEVELS, describe
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch
-from robust_det.detectors.black_box import QueryOnly
+from robust_det.detectors.black_box import FunctionAdapter
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.family import Family
 from robust_det.detectors.inspection import misleads, missed_objects
@@ -78,7 +78,7 @@ class Worker:
         self.plan = plan
         self.dataset = dataset
         self.classes, self.source_classes = classes, source_classes
-        self.scoring = replace(plan.detector, resizes=plan.options.threat == "stored")
+        self.scoring = plan.detector.with_setup(resizes=plan.options.threat == "stored")
         self.attacked = plan.source or self.scoring
         self.draws = defaults.SCORED_DRAWS if self.scoring.is_random else 1
         with_objects = (
@@ -90,13 +90,13 @@ class Worker:
 
     def retry_failed_calls(self) -> None:
         """Repeat a service's failed calls, or an attack of many queries might never finish."""
-        if isinstance(self.scoring.adapter, QueryOnly):
-            self.scoring = replace(self.scoring, adapter=self.scoring.adapter.retrying())
+        if isinstance(self.scoring.adapter, FunctionAdapter):
+            self.scoring = self.scoring.with_setup(adapter=self.scoring.adapter.retrying())
             self.attacked = self.plan.source or self.scoring
 
     def prepare(self, index: int, stored: Tensor) -> Prepared:
         image, size = stored.to(self.scoring.device, self.scoring.dtype), tuple(stored.shape[1:])
-        if not self.scoring.resizes:
+        if not self.scoring.setup.resizes:
             image = self.scoring.adapter.resize(image).clamp(0, 1)
 
         def labelled(detector: Detector, classes: ClassMatch) -> Labelled:
@@ -105,7 +105,7 @@ class Worker:
                 truth = self.dataset.objects(index, classes)
             else:
                 # Against its own detections, a defense that harms the model would seem to help.
-                undefended = replace(detector, defenses=())
+                undefended = detector.with_setup(defenses=())
                 found = _as_stored(undefended.detect([own], "score")[0], image, size)
                 has_area = (to_xywh(found.boxes)[:, 2:] > 0.01).all(1)
                 found = found[(found.scores >= CONFIDENT) & has_area]
@@ -177,6 +177,15 @@ class Worker:
             records.append(record)
         return list(zip(records, images, strict=True))
 
+    def replay(self, records: Records, job: Job, attack: Attack, record: Record) -> Record:
+        """Attack and score the image of a stored record again, as in that record's round."""
+        index = list(map(job.round_key, range(job.traits.rounds))).index(record.attack)
+        earlier = list(records.rounds(job))[:index]
+        seen = [self.seen_matches(records, locations) for _, locations in earlier]
+        round_ = Round(job, index, record.basis, attack.review(seen) if index else None)
+        prepared = self.prepare(record.image, self.dataset.image(record.image))
+        return self.attack(round_, attack, [prepared])[0][0]
+
     def seen_matches(self, records: Records, locations: dict[int, Location]) -> list[Matches]:
         """Return the matches that the attacker saw in a round, independent of the data's order."""
         seen = []
@@ -202,7 +211,7 @@ class Worker:
 
     def _allowed(self, attacked: Tensor, image: Tensor, ball: Budget | None) -> Tensor:
         attacked = (ball.enforce(attacked, image) if ball else attacked).detach().clamp(0, 1)
-        if not self.scoring.resizes:
+        if not self.scoring.setup.resizes:
             return attacked
         # Divided on the CPU in float32, so that these are the very values that the PNG gives.
         return ((attacked * LEVELS).round().byte().cpu() / LEVELS).to(image).contiguous()
@@ -288,14 +297,14 @@ def _effort(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Budget | No
 
 def checked_objective(detector: Detector) -> Detector:
     """Swap a built-in objective for an exact one, since ours hold their choice of candidates constant."""
-    if detector.overrides:  # a subclass's own gradient is most likely of the training loss
+    if detector.setup.overrides:  # a subclass's own gradient is most likely of the training loss
         return replace(detector, objective="training")
     is_ours = getattr(detector.objective, "__module__", "").startswith("robust_det.")
     return replace(detector, objective=missed_objects) if is_ours else detector
 
 
 def _is_masked(detector: Detector, image: Tensor, target: Instances) -> bool | None:
-    detector = replace(detector, same_draws=True, draws=1)
+    detector = detector.with_setup(same_draws=True, draws=1)
 
     def values(images: list[Tensor]) -> list[float]:
         steps = detector.step(images, [target] * len(images), gradient=False)
@@ -304,7 +313,7 @@ def _is_masked(detector: Detector, image: Tensor, target: Instances) -> bool | N
     verdict = misleads(detector.gradients([image], [target])[0], image, values, detector.seed)
     # A library's training loss jumps as it samples and matches boxes anew. On a hardened model
     # those jumps can outweigh the slope, so a smooth objective must confirm the finding.
-    is_librarys = isinstance(detector.adapter, Family) and not detector.overrides
+    is_librarys = isinstance(detector.adapter, Family) and not detector.setup.overrides
     has_smooth_objective = is_librarys and "candidates" in detector.capabilities
     if verdict and has_smooth_objective and detector.objective == "training":
         return _is_masked(replace(detector, objective=missed_objects), image, target)

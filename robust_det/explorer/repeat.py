@@ -45,7 +45,9 @@ class Reproduction:
         """The folder to save in, named by its contents so that saving never replaces another result."""
         objects = {} if self.photo.truth is None else self.photo.truth.as_dict()
         truth = [each.tolist() for each in objects.values()]  # an array's repr has options
-        digest = hashlib.sha256(repr((self.settings, self.models.detector.about, truth)).encode())
+        digest = hashlib.sha256(
+            repr((self.settings, self.models.detector.setup.about, truth)).encode()
+        )
         digest.update(self.photo.image.tobytes() + self.attacked.tobytes())
         stem = png_names([self.photo.name])[0].removesuffix(".png")[:40]
         attack = re.split(r"[^\w-]", short_name(self.settings.attack))[0]
@@ -156,12 +158,14 @@ class Reproduction:
 
 def _named(detector: Detector, defense: str | None) -> Flags | None:
     """Return the flags that rebuild a detector, or None if flags cannot fully describe it."""
-    about = detector.about
-    has_own_stage = len(detector.defenses) > bool(defense) or detector.preprocessing
-    is_plain = detector.objective == "training" and detector.tuned and not detector.attack_losses
+    setup = detector.setup
+    about = setup.about
+    has_own_stage = len(setup.defenses) > bool(defense) or setup.preprocessing
+    is_plain = detector.objective == "training" and setup.tuned and not detector.attack_losses
     if not about.get("is_named") or has_own_stage or not is_plain:
         return None
-    held = {name: getattr(detector, name, None) for name in _USUAL} | {**about, "defense": defense}
+    numerics = {"seed": detector.seed, "precision": setup.precision, "draws": setup.draws}
+    held = {"weights": None, **numerics, **about, "defense": defense}
     return {
         name: held[name]
         for name in ("model", *held)

@@ -157,8 +157,10 @@ _FINDINGS = {
 }
 
 
-def in_words(note: Note) -> str:
+def in_words(note: Note | str) -> str:
     """Return the sentence or phrase for a note."""
+    if isinstance(note, str):
+        return note
     if "text" in note.values:
         return str(note.values["text"])
     wording = WORDINGS[note.kind]

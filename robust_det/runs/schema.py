@@ -128,7 +128,7 @@ class DataSettings(Struct, kw_only=True):
 
 
 IDLE_DEFAULTS = {
-    "steps": defaults.STEPS,
+    "steps": AttackSettings.steps,
     "objective": None,
     "norm": defaults.NORM,
     "mask": None,
