@@ -15,6 +15,11 @@ _SINGULAR = {"boxes": "box", "classes": "class", "categories": "category", "quer
 _SINGULAR |= {"batches": "batch"}
 _BAR_DELAY, _FIRST_LINE, _LONGEST_SILENCE = 1.0, 20.0, 900.0  # seconds
 _BAR_TEXTS = ("title", "status")
+# What torch's CPU allocator, CUDA, cuBLAS and cuDNN say. cuDNN finds no algorithm if no workspace fits.
+_NO_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|STATUS_\w*ALLOC(ATION)?_FAILED"
+    r"|Unable to find a valid cuDNN algorithm|unable to find an engine to execute"
+)
 
 
 @contextmanager
@@ -148,7 +153,7 @@ class _PrintableFormatter(logging.Formatter):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Check for an out-of-memory error, by its text too: on the CPU, torch raises a plain RuntimeError."""
-    said = re.search(r"out of memory|can't allocate memory|not enough memory", str(error))
-    is_named_so = type(error).__name__.endswith("MemoryError")
-    return is_named_so or (isinstance(error, RuntimeError) and said is not None)
+    """Check for an out-of-memory error, by its text too, since most are a plain RuntimeError."""
+    if type(error).__name__.endswith("MemoryError"):
+        return True
+    return isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
