@@ -32,6 +32,12 @@ class ScoreOptions(Options):
     """The detections."""
 
     detections: str = option("", "a file in COCO's results format", "FILE")
+    classes: str | None = option(
+        None,
+        "the class of each category id in order, as a,b,c or a file with one on each line; needed "
+        "where the labels number none",
+        "NAMES",
+    )
     max_detections: DetectionCap = option(
         defaults.MAX_DETECTIONS, AttackSettings.declared()["max_detections"].help
     )

@@ -67,30 +67,40 @@ def option(default: object, help: str, metavar: str = "N", **more: Any) -> Any:
 class Options:
     """A set of options. Flags, plan keys, keyword arguments and their docs all come from its fields."""
 
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    """The options that the user gave, even if at their default value."""
+
     @classmethod
-    def declared(cls, without: str | None = None) -> dict[str, Option]:
+    def declared(cls, without: Literal["python", "flags"] | None = None) -> dict[str, Option]:
         """Return each option by its name, leaving out those that are only in "python" or "flags"."""
-        options = {each.name: each.metadata["option"] for each in dataclasses.fields(cls)}
-        return {name: each for name, each in options.items() if each.only_in != (without or "")}
+        fields = [field for field in dataclasses.fields(cls) if "option" in field.metadata]
+        options = {field.name: field.metadata["option"] for field in fields}
+        if without is None:
+            return options
+        return {name: option for name, option in options.items() if option.only_in != without}
 
     @classmethod
     def tagged(cls, tag: str) -> list[str]:
-        return [name for name, each in cls.declared().items() if tag in each.tags]
+        return [name for name, option in cls.declared().items() if tag in option.tags]
 
     @classmethod
     def read(cls, given: Mapping[str, object], place: Callable[[str], str] = str) -> Self:
         """Check and convert the values that a user gave. `place` names an option in errors."""
-        declared, values = cls.declared(), {}
+        declared = cls.declared()
         check_keys(given, declared, place)
+        values = {}
         for name, value in given.items():
-            kind, option = cls.__dataclass_fields__[name].type, declared[name]
+            option = declared[name]
             if value is None and (option.repeats or getattr(cls, name) is None):
                 continue
-            if not option.repeats:
-                values[name] = _read(value, kind, option, place(name))
-                continue
-            values[name] = [_read(item, Any, option, place(name)) for item in as_list(value)]
-        return cls(**values)
+            if option.repeats:
+                values[name] = [_read(item, Any, option, place(name)) for item in as_list(value)]
+            else:
+                annotation = cls.__dataclass_fields__[name].type
+                values[name] = _read(value, annotation, option, place(name))
+        # A switch that is turned off asks for nothing.
+        names = frozenset(name for name, value in values.items() if value is not False)
+        return cls(**values, given=names)
 
     @classmethod
     def take(cls, given: dict[str, Any], place: Callable[[str], str] = str) -> Self:
@@ -114,9 +124,7 @@ class Options:
         return function
 
     def is_given(self, name: str) -> bool:
-        """Check whether an option differs from its default."""
-        default, value = getattr(type(self), name), getattr(self, name)
-        return value is not None if default is None else value != default
+        return name in self.given
 
     def warn_if_given(self, names: Iterable[str], reason: str) -> None:
         """Warn that these options have no effect, if they were given."""
@@ -213,7 +221,7 @@ def _type_of(owner: Callable[..., object], parameter: inspect.Parameter) -> obje
     return int | float if isinstance(parameter.default, int | float) else Any
 
 
-def _read(value: object, kind: object, option: Option, place: str) -> object:
+def _read(value: object, kind: object, option: Option, place: str) -> Any:
     if option.read is not None:
         try:
             value = option.read(value)

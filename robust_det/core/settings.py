@@ -29,6 +29,7 @@ Side = Annotated[int, Meta(ge=1, le=10_000)]  # in pixels
 TileSide = Annotated[int, Meta(ge=16, le=10_000)]
 Threads = Annotated[int, Meta(ge=0, le=256)]
 DetectionCap = Annotated[int, Meta(ge=10, le=MOST)]
+ImageCount = Annotated[int, Meta(ge=1, le=100 * MOST)]
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
 _WITH_OPTIONS = "options follow as NAME:key=value"
 _NEW_FOLDER = "a new one under runs/"
@@ -157,12 +158,18 @@ class DataOptions(Options):
         None,
         "the split to read, such as test or val,test",
         "NAME",
-        default_text="val; for train, train",
+        default_text="val; for train and patch, train",
     )
     skip_unreadable: bool = option(False, "leave out images that are missing or do not decode")
-    limit: Annotated[int, Meta(ge=1, le=100 * MOST)] | None = option(
-        None, "take only the first N images"
+    unlabelled_images: Literal["empty", "skip"] | None = option(
+        None,
+        "what images without labels are, where no list settles it: scenes without objects, or not "
+        "part of the data",
+        default_text="stop and ask",
     )
+    limit: ImageCount | None = option(None, "take only the first N images")
+    sample: ImageCount | None = option(None, "take a random sample of N images, chosen by the seed")
+    seed: int = option(0, "the seed of the sample", only_in="python")
     with_images: bool = option(
         True, "False reads only the labels, which is enough to score detections", only_in="python"
     )
@@ -194,8 +201,10 @@ class JobOptions(Options):
 class AttackSettings(Options):
     """What every attack of a run shares. A run folder stores these, and resumes only with the same."""
 
-    steps: Count = option(
-        defaults.STEPS, "gradients per image, for each attack that is not given its own"
+    steps: Count | None = option(
+        None,
+        "gradients per image, for each attack that is not given its own",
+        default_text=f"ap-descent goes on until AP stops falling, and the others take {defaults.STEPS}",
     )
     norm: Literal["inf", "2"] = option(defaults.NORM, "the norm of the budget", read=parse_norm)
     threat: Literal["stored", "resized"] = option(
@@ -272,6 +281,9 @@ class EvaluateOptions(JobOptions, AttackSettings):
         only_in="python",
     )
     save_images: bool = option(False, "write the attacked images as PNG files")
+    no_pictures: bool = option(
+        False, "keep the images out of the report and the run folder's previews"
+    )
     verbose: bool = option(False, "print every table and self-check", only_in="flags")
     loaders: Threads | None = option(
         None, "threads that decode images ahead", default_text=f"{defaults.GPU_LOADERS} on a GPU"
@@ -387,12 +399,13 @@ class PatchOptions(JobOptions):
 
 
 def source_options(
-    model: ModelOptions, own: Mapping[str, object], place: Callable[[str], str]
+    scored: ModelOptions, typed: Mapping[str, object], place: Callable[[str], str]
 ) -> ModelOptions:
     """Read a source model's options. It shares the scored model's sizes, device and defenses."""
-    chosen = ModelOptions.read(own, lambda name: place(f"source_{name}"))
-    if chosen.model is None:
-        raise ValueError(f"{place(f'source_{min(own)}')} needs {place('source_model')}")
-    apart = {*ModelOptions.tagged("source"), *ModelOptions.tagged("family"), "black_box"}
-    apart -= {"min_size", "max_size"}
-    return replace(model, **{name: getattr(chosen, name) for name in apart | own.keys()})
+    source = ModelOptions.read(typed, lambda name: place(f"source_{name}"))
+    if source.model is None:
+        raise ValueError(f"{place(f'source_{min(typed)}')} needs {place('source_model')}")
+    not_shared = {*ModelOptions.tagged("source"), *ModelOptions.tagged("family"), "black_box"}
+    not_shared -= {"min_size", "max_size"}
+    values = {name: getattr(source, name) for name in not_shared | typed.keys()}
+    return replace(scored, **values, given=(scored.given - not_shared) | source.given)

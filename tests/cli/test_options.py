@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from robust_det import Results
 from robust_det.attacks import APGD
+from robust_det.runs.folder import file_name
 
 import toy
 
@@ -83,8 +84,8 @@ def test_an_objective_gets_its_options(command, tmp_path, name):
 @pytest.mark.parametrize(
     ("flags", "setting", "usual"),
     [
-        ("--attack=fgsm --steps=3", "steps", 10),
-        ("--attack=apgd:steps=1 --steps=3", "steps", 10),
+        ("--attack=fgsm --steps=3", "steps", None),
+        ("--attack=apgd:steps=1 --steps=3", "steps", None),
         ("--attack=noise --objective=vanish", "objective", None),
         ("--attack=color:steps=0,corners=1 --mask=objects", "mask", None),
         ("--attack=noise --every-step", "every_step", False),
@@ -123,3 +124,23 @@ def test_keywords_and_units_in_python(detector, caplog):
         APGD(detector, 2.9 / 255, steps=1).generate(x, y)
     with pytest.raises(ValueError, match="do not normalise"):
         APGD(detector, steps=1).generate((x - 0.51) / 0.225, y)
+
+
+def test_an_option_counts_as_given_at_its_default_value(shell, pair, tmp_path):
+    words = "train", "--model=toy:adapter", "--device=cpu", "--data", pair, "--epochs=1", "--precision=fp32"
+    assert "Method free" in shell(*words, "--replays=3", "--out", tmp_path)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "usable"),
+    [("aux", "aux_"), ("NUL.v2", "NUL_.v2"), ("com1", "com1_"), ("conv", "conv"), ("a.con", "a.con")],
+)
+def test_no_folder_gets_a_name_that_windows_reserves(name, usable):
+    assert file_name(name) == usable
+
+
+def test_an_attacks_files_get_no_name_that_windows_reserves(run):
+    def con(detector, images, targets):
+        return images
+
+    assert run(con)["attacks"][0]["detections"] == "detections/con_.json"

@@ -140,7 +140,7 @@ def test_changes_are_refused_by_name(make, squares, tmp_path):
         (make(retrained), {}, "weights_sha256"),
         (make(seed=1), {}, "seed: was 0, now 1"),
         (make(preprocessing_defences="jpeg"), {}, "defenses"),
-        (make(), {"steps": 3}, "steps: was 10, now 3"),
+        (make(), {"steps": 3}, "steps: was None, now 3"),
         (make(), {"limit": 2}, "images: was 8, now 2"),
     ):
         with pytest.raises(ValueError, match=name):
