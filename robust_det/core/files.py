@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
@@ -16,6 +17,14 @@ from robust_det.core.messages import Meter
 
 TIMEOUT_SECONDS = 15
 _MEGABYTE = 10**6
+_WINDOWS_DEVICE = re.compile(
+    r"(?i)^(con|prn|aux|nul|conin\$|conout\$|(?:com|lpt)[0-9\u00b9\u00b2\u00b3])(?= *(?:\.|$))"
+)
+
+
+def unreserved(name: str) -> str:
+    """Change a file name that Windows keeps for a device, such as `aux` or `nul.json`."""
+    return _WINDOWS_DEVICE.sub(r"\1_", name)
 
 
 def sha256(path: Path) -> str:

@@ -13,7 +13,7 @@ import msgspec
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
-from robust_det.core.files import write_json, write_text
+from robust_det.core.files import unreserved, write_json, write_text
 from robust_det.core.privacy import public_description
 from robust_det.core.specs import format_eps
 from robust_det.data.text import read_json
@@ -167,7 +167,7 @@ def with_jobs(known: Sequence[Job], wanted: Sequence[Job], norm: str) -> list[Jo
 
 def file_name(name: str) -> str:
     """Turn a user's name into a file name that is valid on any system."""
-    plain = re.sub(r"[^\w+=@.-]+", "_", name).strip("._") or "_"
+    plain = unreserved(re.sub(r"[^\w+=@.-]+", "_", name).strip("._") or "_")
     return plain if len(plain) <= 60 else f"{plain[:50]}-{json_digest(name)[:8]}"
 
 
@@ -226,7 +226,11 @@ def _new_key(job: Job, known: list[Job], several_eps: bool, norm: str) -> str:
         re.sub(r"[^\w-]", "_", name.rpartition(":")[2])[:60].lstrip("-") or "attack"
         for name in names
     ]
-    key = "-".join(map(str, filter(None, [*parts, job.unaware and "unaware", job.severity])))
+    if job.unaware:
+        parts.append("unaware")
+    if job.severity:
+        parts.append(str(job.severity))
+    key = unreserved("-".join(parts))
     at_other_eps = any(each.key == key and each.eps != job.eps for each in known)
     if job.eps is not None and (several_eps or at_other_eps):
         key += "-eps" + format_eps(job.eps, norm).replace("/", "_")
