@@ -26,6 +26,7 @@ from robust_det.data.discover import as_dataset, load_dataset, read_dataset
 from robust_det.data.in_memory import PairDataset
 from robust_det.data.labels import read_label_map
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.devices import choose_device
 from robust_det.detectors.loading import load_detector
 from robust_det.detectors.wrappers.ensemble import ensemble_of
 from robust_det.estimator import RobustDetector
@@ -36,7 +37,7 @@ from robust_det.evaluation.launch import Evaluation
 from robust_det.evaluation.plan import Plan
 from robust_det.report.results import Results, rebuild
 from robust_det.report.training import write_curves
-from robust_det.runs.distributed import joined, world_size
+from robust_det.runs.distributed import current_device, joined, world_size
 from robust_det.runs.folder import RunFolder
 from robust_det.training.checkpoint import read_state
 from robust_det.training.patch import PatchTraining
@@ -120,6 +121,12 @@ def train_patch(
     return run_patch_training(as_list(detector), data, limit, _keywords(PatchOptions, options))
 
 
+def load_detectors(models: Sequence[ModelOptions]) -> list[Detector]:
+    """Load models that share a device, so that a `.cuda()` in the user's code means that device."""
+    with current_device(choose_device(models[0].device)):
+        return [load_detector(model) for model in models]
+
+
 def load_evaluation(
     model: ModelOptions,
     sources: Sequence[ModelOptions],
@@ -127,8 +134,8 @@ def load_evaluation(
     options: EvaluateOptions,
 ) -> Evaluation:
     """Load and check the evaluation that flags or a plan name. Data loads first, as it is quicker."""
-    dataset = read_dataset(data)
-    detector, *others = map(load_detector, (model, *sources))
+    dataset = read_dataset(replace(data, seed=model.seed))
+    detector, *others = load_detectors([model, *sources])
     return check_evaluation(detector, others or None, dataset, None, options)
 
 
@@ -146,8 +153,11 @@ def check_evaluation(
     if options.out and (folder := RunFolder(Path(options.out))).started:
         if folder.was_attacked_as_black_box() and not is_black_box(given[0]):
             _refuse_weaker_gate(folder, options)
-            given[0] = replace(given[0], black_box=True)
-        stored = folder.manifest().settings
+            given[0] = given[0].with_setup(black_box=True)
+        manifest = folder.manifest()
+        stored = manifest.settings
+        if manifest.attacks and options.steps is None:
+            options = replace(options, steps=stored.steps)
         given[0] = _with_stored_precision(given[0], stored.precision)
         source_precision = (stored.source or stored).precision
         given[1:] = [_with_stored_precision(each, source_precision) for each in given[1:]]
@@ -159,9 +169,9 @@ def check_evaluation(
     if options.truth == "clean" and dataset.labelled:
         options.warn_if_given(["label_map"], "--truth clean reads no labels")
         dataset, options = dataset.without_labels(), replace(options, label_map=None)
-    options = replace(options, truth="labels" if dataset.labelled else "clean")
     source = None if sources is None else ensemble_of(others).pin()
-    return Evaluation(Plan(target, source, options), dataset)
+    with current_device(target.device):
+        return Evaluation(Plan(target, source, options), dataset)
 
 
 @torch.inference_mode(False)
@@ -170,7 +180,8 @@ def run_evaluation(evaluation: Evaluation) -> Results:
     for gate in evaluation.gates:
         evaluation.check_gate(gate, RunFolder(Path(out)) if out else None)
     path = _folder(evaluation.options)
-    return evaluation.run(RunFolder(path), lambda: rebuild(path))
+    with current_device(evaluation.plan.detector.device):
+        return evaluation.run(RunFolder(path), lambda: rebuild(path))
 
 
 @torch.inference_mode(False)
@@ -188,7 +199,7 @@ def run_training(detector: Model, data: object, options: TrainOptions) -> Path:
         held_out = _dataset(detector, options.val, None, options).clipped()
     setup = prepare(pinned, dataset, held_out, options.label_map, options, stored)
     folder = _folder(options)
-    with joined() as group:
+    with joined() as group, current_device(pinned.device):
         training = Training(setup, folder, group, options.progress)
         path = training.run(options.loaders or 1, partial(write_curves, folder))
     if isinstance(detector, RobustDetector):
@@ -203,12 +214,13 @@ def run_patch_training(
     if not detectors:
         raise ValueError("a patch is trained on a model, and the list of models is empty")
     options, pinned = _checked(options), [as_detector(each).pin() for each in detectors]
-    dataset = _dataset(detectors[0], data, limit, options).clipped()
+    dataset = _dataset(detectors[0], data, limit, options, "train").clipped()
     if options.out and (stored := read_state(Path(options.out)).get("settings")):
         pinned = [_with_stored_precision(each, stored["precision"]) for each in pinned]
     prepared = [asked_for(each, dataset, options.label_map) for each in pinned]
-    training = PatchTraining(prepared, dataset, options)
-    return training.run(_folder(options), options.progress)
+    with current_device(pinned[0].device):
+        training = PatchTraining(prepared, dataset, options)
+        return training.run(_folder(options), options.progress)
 
 
 def _refuse_weaker_gate(folder: RunFolder, options: EvaluateOptions) -> None:
@@ -224,7 +236,7 @@ def _refuse_weaker_gate(folder: RunFolder, options: EvaluateOptions) -> None:
 
 def _with_stored_precision(detector: Detector, stored: str) -> Detector:
     """Let a resumed job keep the precision that `auto` chose, since another timing may differ."""
-    return replace(detector, precision=stored) if detector.chose_precision else detector
+    return detector.with_setup(precision=stored) if detector.setup.chose_precision else detector
 
 
 def _keywords(kind: type[J], given: dict[str, Any]) -> J:

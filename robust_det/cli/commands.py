@@ -85,15 +85,19 @@ def train(command: str, options: TrainOptions, model: ModelOptions, data: DataOp
         raise ValueError("--val-images and --val-limit need --val")
     from robust_det import api
     from robust_det.data.discover import load_dataset, read_dataset
-    from robust_det.detectors.loading import load_detector
 
-    dataset = read_dataset(replace(data, default_split="train"))
+    dataset = read_dataset(replace(data, default_split="train", seed=model.seed))
     if options.val is not None:
         held_out = load_dataset(
-            options.val, options.val_images, options.val_limit, skip_unreadable=data.skip_unreadable
+            options.val,
+            options.val_images,
+            options.val_limit,
+            skip_unreadable=data.skip_unreadable,
+            unlabelled_images=data.unlabelled_images,
         )
         options = replace(options, val=held_out)
-    weights = api.run_training(load_detector(model), dataset, options)
+    (detector,) = api.load_detectors([model])
+    weights = api.run_training(detector, dataset, options)
     if _is_main_worker():
         print(f"Saved {weights}. Curves: {weights.with_name('training.html')}")
         defenses = [f"--defense={each}" for each in model.defense]
@@ -110,9 +114,9 @@ def patch(
 ) -> int:
     from robust_det import api
     from robust_det.data.discover import read_dataset
-    from robust_det.detectors.loading import load_detector
 
-    dataset, detectors = read_dataset(data), list(map(load_detector, (model, *sources)))
+    dataset = read_dataset(replace(data, default_split="train", seed=model.seed))
+    detectors = api.load_detectors([model, *sources])
     path = api.run_patch_training(detectors, dataset, None, options)
     print(f"Saved {path}.")
     _suggest("--attack", "patch", "--patch", path)

@@ -14,9 +14,10 @@ from robust_det.analysis.gates import check_gate
 from robust_det.core import defaults
 from robust_det.core.settings import AttackSettings
 from robust_det.data.dataset import Dataset
-from robust_det.data.labels import ClassMatch, match_classes
+from robust_det.data.labels import ClassMatch
 from robust_det.detectors.detector import Detector
 from robust_det.evaluation import access
+from robust_det.evaluation.class_order import checked_classes
 from robust_det.evaluation.pictures import save_clean_pictures
 from robust_det.evaluation.plan import Plan
 from robust_det.evaluation.provenance import data_settings, launch_facts, model_settings
@@ -123,9 +124,7 @@ class Evaluation:
         return passes, passes * len(self.dataset) - done
 
     def _match(self, detector: Detector) -> ClassMatch:
-        return match_classes(
-            self.dataset, detector.classes, detector.labels, self.options.label_map
-        )
+        return checked_classes(detector, self.dataset, self.options.label_map)
 
     def _opening(self, folder: RunFolder) -> Iterator[str]:
         """Yield the messages to show before the work starts, which the results do not repeat."""
@@ -141,10 +140,12 @@ class Evaluation:
 
     def _manifest(self, workers: int) -> Manifest:
         plan, dataset, truth = self.plan, self.dataset, self.truth
+        shared = {name: getattr(self.options, name) for name in AttackSettings.declared()}
+        shared["truth"] = "labels" if dataset.labelled else "clean"
         settings = Settings(
             **asdict(model_settings(plan.detector, self.options.objective)),
             **asdict(data_settings(dataset, truth)),
-            **{name: getattr(self.options, name) for name in AttackSettings.declared()},
+            **shared,
             source=model_settings(plan.source, self.options.objective) if plan.source else None,
         )
         facts = DataFacts(dataset.source, dataset.labelled, dataset.boxes_read, self._data_notes())
@@ -167,13 +168,13 @@ class Evaluation:
         if unknown and access.reads_classes(self.plan.tasks):
             yield Note("source lacks classes", names=sorted(unknown))
         most = max(image.crowd.count(False) for image in self.truth.images)
-        if tiling := detector.tiling:
+        if tiling := detector.setup.tiling:
             yield Note("tiled", **vars(tiling))
         elif adapter.max_detections and most > adapter.max_detections:
             yield Note("model cap", cap=adapter.max_detections, objects=most)
         if {each.dtype for each in adapter.model.parameters()} & {torch.float16, torch.bfloat16}:
             yield Note("half weights")
-        if detector.about.get("weights", "given") is None:
+        if detector.setup.about.get("weights", "given") is None:
             yield Note("random weights")
         if access.is_black_box(detector):
             yield Note("black box")

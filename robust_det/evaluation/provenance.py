@@ -40,9 +40,9 @@ def deployment(detector: Detector) -> dict[str, object]:
     """Return everything that determines a detector's detections."""
     return {
         "adapter": detector.adapter,
-        "defenses": tuple(detector.defenses),
-        "preprocessing": detector.preprocessing,
-    } | ({"overrides": detector.overrides} if detector.overrides else {})
+        "defenses": tuple(detector.setup.defenses),
+        "preprocessing": detector.setup.preprocessing,
+    } | ({"overrides": detector.setup.overrides} if detector.setup.overrides else {})
 
 
 def identify(parts: Mapping[str, object]) -> Identity:
@@ -97,19 +97,20 @@ def model_settings(detector: Detector, objective: object) -> ModelSettings:
         for name in _MODEL_OPTIONS
         if name in vars(module)
     }
-    if tiling := detector.tiling:
+    if tiling := detector.setup.tiling:
         options["tile"] = f"{tiling.width}x{tiling.height}, overlap {tiling.overlap:g}"
     if objective is None and detector.objective != "training":
-        objective = detector.about.get("objective", detector.objective)
-    about = detector.about
+        objective = detector.setup.about.get("objective", detector.objective)
+    about = detector.setup.about
     settings = {
         "model": detector.name,
         "weights_sha256": weights.hexdigest(),
         "model_options": options,
-        "defenses": about.get("defenses", list(map(describe, detector.defenses))),
+        "defenses": about.get("defenses", list(map(describe, detector.setup.defenses))),
         "objective": objective and describe(objective),
         **{name: about.get(name) for name in ("min_size", "max_size", "preprocessing")},
-        **{name: getattr(detector, name) for name in ("seed", "precision", "tuned", "draws")},
+        **{name: getattr(detector.setup, name) for name in ("precision", "tuned", "draws")},
+        "seed": detector.seed,
         "attack_losses": detector.attack_losses,
     }
     return validated(settings, ModelSettings, "the detector")
@@ -120,7 +121,7 @@ def launch_facts(detector: Detector, command: str | None = None, workers: int = 
     for package in _PACKAGES:
         if installed := next(iter(metadata.distributions(name=package)), None):
             versions[package] = installed.version
-    device, weights = detector.device, detector.about.get("weights")
+    device, weights = detector.device, detector.setup.about.get("weights")
     on_gpu, weights_file = device.type == "cuda", Path(str(weights))
     cores = f"{os.cpu_count()} CPU cores ({torch.backends.cpu.get_cpu_capability()})"
     return Launch(

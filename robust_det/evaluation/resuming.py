@@ -153,7 +153,7 @@ class Resumption:
         parts = self._parts()
         for job, attack in self.tasks if self._draws_alike(stored) else ():
             name = attack_part(job.key)
-            own = {name: parts[name], "source": source and source.defenses}
+            own = {name: parts[name], "source": source and source.setup.defenses}
             if name not in part_names(then) and any(_done(records, job)):
                 raise self._refusal(f"its {job.spec} is from format 1, which cannot be continued")
             if not job.suite and Fingerprint(own, read_tensor=id).has_foreign_code:
@@ -212,7 +212,7 @@ class Resumption:
         try:
             prepared = self._prepare(self.worker.probed[0])
             with without_tf32(detector.device):
-                exact = replace(detector, precision="fp32", draws=1)
+                exact = detector.with_setup(precision="fp32", draws=1)
                 (gradient,) = exact.gradients([prepared.attacked.image], [prepared.attacked.target])
         except Exception:  # the run itself meets this too, and reports it for that image
             return []

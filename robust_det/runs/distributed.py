@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -64,12 +64,21 @@ class ProcessGroup:
             return module
         peers: object = self.gloo
         if device.type == "cuda":
-            torch.cuda.set_device(device)
             peers = distributed.new_group(backend="nccl")
         # A mask head, or a pyramid level that a batch does not use, gets no gradient.
         return nn.parallel.DistributedDataParallel(
             module, process_group=peers, broadcast_buffers=False, find_unused_parameters=True
         )
+
+
+@contextmanager
+def current_device(device: torch.device) -> Iterator[None]:
+    """Make "cuda" mean this worker's GPU for a block, also in the user's code and in ART's."""
+    with ExitStack() as undo:
+        if device.type == "cuda":
+            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+            torch.cuda.set_device(device)
+        yield
 
 
 def world_size() -> int:
@@ -78,6 +87,7 @@ def world_size() -> int:
 
 @contextmanager
 def joined() -> Iterator[ProcessGroup]:
+    """Join the workers that torchrun has started, or the process group that the caller has made."""
     if distributed.is_available() and distributed.is_initialized():
         gloo = distributed.new_group(backend="gloo", timeout=_PATIENCE)
         assert isinstance(gloo, distributed.ProcessGroup)

@@ -20,9 +20,9 @@ from robust_det.core.randomness import derive_seed
 from robust_det.core.settings import PatchOptions
 from robust_det.core.traits import Placement
 from robust_det.data.dataset import Dataset
-from robust_det.data.labels import match_classes
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.fit import shuffled
+from robust_det.evaluation.class_order import checked_classes
 from robust_det.evaluation.provenance import data_settings, deployment, identify, model_settings
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.truth import Truth
@@ -50,8 +50,7 @@ class PatchTraining:
             each.require("candidates", "training a patch")
         self.aimed = [Attack.aimed_at(options.objective, each) for each in self.detectors]
         self.classes = [
-            match_classes(dataset, each.classes, each.labels, options.label_map)
-            for each in self.detectors
+            checked_classes(each, dataset, options.label_map) for each in self.detectors
         ]
         for model in range(len(self.detectors)):
             self._objects(model, 0)  # which checks that the model has the patch's classes
@@ -74,7 +73,7 @@ class PatchTraining:
         optimizer = torch.optim.Adam(
             [patch.requires_grad_()], self.options.learning_rate, maximize=True
         )
-        saved = self.placement, first.about.get("defenses", ()), out / "patch.png"
+        saved = self.placement, first.setup.about.get("defenses", ()), out / "patch.png"
         with RunFolder(out).locked(), torch.enable_grad():
             checkpoint = self._checkpoint(out)
             state = _resumed(checkpoint, patch, optimizer, first.batching.limit)

@@ -78,11 +78,11 @@ def prepare(
 
     highest = getattr(detector.adapter, "highest_learning_rate", Family.highest_learning_rate)
     rate = recipe.learning_rate or default_rate(sum(map(Tensor.numel, model.parameters())), highest)
-    detector = replace(detector, examples=[dataset.image(0).to(detector.device, detector.dtype)])
+    detector = detector.with_setup(examples=[dataset.image(0).to(detector.device, detector.dtype)])
     # Training runs the model's own layers, so those are timed.
-    precision = with_precision(replace(detector, tuned=False), recipe.precision).precision
+    precision = with_precision(detector.with_setup(tuned=False), recipe.precision).setup.precision
     recipe = replace(recipe, learning_rate=rate, precision=precision)  # type: ignore[arg-type]
-    detector = replace(detector, precision=precision, objective="training", pinned=False)
+    detector = replace(detector, objective="training").with_setup(precision=precision, pinned=False)
 
     _check_outputs(detector)
     if not any(detector.adapter.in_backbone(name) for name, _ in model.named_parameters()):
@@ -125,7 +125,7 @@ def state_digest(state: Mapping[str, Tensor]) -> str:
 
 def _check_model(detector: Detector, recipe: Recipe) -> None:
     model = detector.adapter.model
-    if detector.tiling:
+    if detector.setup.tiling:
         raise ValueError(
             "train takes whole images; drop --tile, and cut large images up beforehand"
         )
@@ -151,7 +151,7 @@ def _check_model(detector: Detector, recipe: Recipe) -> None:
 def _check_outputs(detector: Detector) -> None:
     if "candidates" in detector.capabilities and not isinstance(detector.adapter, Family):
         with torch.no_grad():
-            (found,) = detector.candidates(list(detector.examples))
+            (found,) = detector.candidates(list(detector.setup.examples))
         if (count := found.logits.shape[1]) < detector.labels.stop:
             raise ValueError(
                 f"{detector.name} names {detector.labels.stop} classes, but its candidates have "
@@ -198,7 +198,7 @@ def fit_classes(detector: Detector, dataset: Dataset, label_map: LabelMap | None
     count, names = adapter.labels.stop, adapter.classes
     skips_zero = adapter.first_label > 0 or getattr(adapter, "may_skip_zero", False)
     if names is None:
-        is_trained = detector.about.get("weights", "given") is not None
+        is_trained = detector.setup.about.get("weights", "given") is not None
         if count == len(wanted) + 1 or (count == len(wanted) and not adapter.first_label):
             adapter.classes = [None] * (count - len(wanted)) + [*wanted]
             return [f"The model's labels are now the data's classes: {_numbered(adapter.classes)}"]

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.threat import PixelSpace
-from robust_det.detectors.defended import PRECISIONS
-from robust_det.detectors.detector import Detector
+from robust_det.detectors.detector import PRECISIONS, Detector
 from robust_det.detectors.devices import Batching
 from robust_det.detectors.fast.patterns import takes_any_layout
 from robust_det.detectors.fit import TrainingLoss, batch_norms, kept_modes
@@ -47,10 +46,8 @@ class Trainer:
         self.recipe, self.group, self.batches = recipe, group, batches
         self.model, self.device = detector.adapter.model, detector.device
         self.attacker = replace(
-            detector.with_objective(recipe.objective),
-            copies=LiveModel(self.model, self.device),
-            batching=Batching(recipe.batch_size),
-        )
+            detector.with_objective(recipe.objective), batching=Batching(recipe.batch_size)
+        ).with_setup(copies=LiveModel(self.model, self.device))
         self.ap_loss = None
         if recipe.method == "ap-descent":
             self.ap_loss = APLoss(setup.labels_with_objects(), detector.adapter.nms_iou)
@@ -64,7 +61,7 @@ class Trainer:
         # Crossing a blocking step in the training pass would change the weights' gradients too.
         is_wrapped = isinstance(detector.adapter.running(self.model), WrapperAdapter)
         self._needs_own_pass = recipe.method == "free" and (
-            is_wrapped or bool(replace(detector, defenses=()).approximated_steps())
+            is_wrapped or bool(detector.with_setup(defenses=()).approximated_steps())
         )
 
     def state_dict(self) -> dict[str, object]:
@@ -127,7 +124,8 @@ class Trainer:
         """Attack the smooth AP, and then raise it, together with the model's own training loss."""
         assert self.ap_loss is not None
         self.ap_loss.set_prices(batch.images[0])
-        attacker = replace(self.attacker, objective=self.ap_loss.objective, through_proposals=True)
+        attacker = replace(self.attacker, objective=self.ap_loss.objective)
+        attacker = attacker.with_setup(through_proposals=True)
         schedule = replace(_AP_SCHEDULE, steps=self.recipe.steps)
         loss = self._update(batch, self._attacked(attacker, batch, spaces, schedule))
         self.ap_loss.remember(self.group)
@@ -174,7 +172,7 @@ class Trainer:
         return loss
 
     def _image_gradients(self, batch: TrainingBatch, images: list[Tensor]) -> list[Tensor]:
-        attacker = replace(self.attacker, objective="training", seed=batch.seed, draws=1)
+        attacker = replace(self.attacker, objective="training", seed=batch.seed).with_setup(draws=1)
         with kept_modes(self.model):
             set_eval(self.model)
             return attacker.gradients(images, [batch.targets[i] for i in batch.attacked])
@@ -211,7 +209,7 @@ def channels_last(detector: Detector) -> Iterator[None]:
     """Use the channels-last layout, which is faster in half precision, if every layer accepts it."""
     model = detector.adapter.model
     is_stock = type(model).__module__.startswith("torchvision.models.detection.")
-    gains = detector.tuned and detector.precision != "fp32"
+    gains = detector.setup.tuned and detector.setup.precision != "fp32"
     if not (gains and is_stock and all(map(takes_any_layout, model.modules()))):
         yield
         return

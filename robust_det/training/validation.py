@@ -8,6 +8,7 @@ import msgspec
 from robust_det.attacks.base import Attack, Batch
 from robust_det.attacks.resolve import resolve_attack
 from robust_det.attacks.threat import Budget
+from robust_det.core import defaults
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch
 from robust_det.detectors.detector import Detector
@@ -100,6 +101,7 @@ class Validation:
         """Score as `evaluate` would. Each worker takes its share, and all get the same figures."""
         detector = replace(detector, objective="training").pin()
         threat = {"eps": self.ball.eps, "norm": self.ball.norm, "quantize": True}
+        threat["steps"] = defaults.STEPS
         mine, size = range(group.rank, len(self.dataset), group.size), detector.batching.limit
         batches = [mine[start : start + size] for start in range(0, len(mine), size)]
 
