@@ -26,6 +26,7 @@ from robust_det.detectors.adapter import by_image
 from robust_det.detectors.family import Family, Weights, boxes_only, takes_grey
 from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.transform import constant, luma, resize, round_up, scale_boxes
+from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted, patched, runs_user_code
 from robust_det.detectors.wrappers.views import SeenImage, Watcher
 from robust_det.ops.suppression import upright_boxes
@@ -157,6 +158,27 @@ class YoloAdapter(Family):
             postprocess = partial(self._postprocess, at_least_float32(own[i : i + 1]), restore)
             found.append(Candidates(restore(boxes), logits[i].T, postprocess))
         return found
+
+    @contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        head = self.network.model[-1]
+
+        def enter(forward: Callable, images: Tensor) -> Tensor:
+            return forward(observer.enter(images))
+
+        def leave(forward: Callable, maps: list[Tensor]) -> object:
+            outputs = forward(maps)
+            if not head.training:
+                raw = outputs[1].get("one2one" if head.end2end else "one2many", outputs[1])
+                observer.check_finite(raw["scores"], raw["boxes"])
+                observer.report_table(raw["scores"].mT.sigmoid())
+            return outputs
+
+        with (
+            intercepted(self.network.model[0], "forward", enter),
+            intercepted(head, "forward", leave),
+        ):
+            yield
 
     @contextmanager
     def watching(self, watcher: Watcher) -> Iterator[None]:

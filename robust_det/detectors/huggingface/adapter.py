@@ -33,6 +33,7 @@ from robust_det.detectors.devices import grouped
 from robust_det.detectors.family import Family, Weights, takes_grey
 from robust_det.detectors.heads import Relabelling, relabel_transformer
 from robust_det.detectors.transform import constant, luma, normalize, resize, scale_boxes
+from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted
 from robust_det.detectors.wrappers.views import SeenImage, Watcher
 
@@ -144,6 +145,23 @@ class HuggingFaceAdapter(Family):
         if logits.shape[1] == self.network.config.num_labels + 1:
             return Candidates.from_softmax(boxes, logits, -1, postprocess)
         return Candidates(boxes, logits, postprocess)
+
+    @contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        def forward(stock: Callable, *args: object, **kwargs: object) -> object:
+            inputs = inspect.signature(stock).bind(*args, **kwargs)
+            if "pixel_values" in inputs.arguments:
+                inputs.arguments["pixel_values"] = observer.enter(inputs.arguments["pixel_values"])
+            with KeepAttached():
+                outputs = stock(*inputs.args, **inputs.kwargs)
+            if hasattr(outputs, "pred_boxes"):
+                candidates = self._scored(outputs.pred_boxes[0], outputs.logits[0])
+                observer.check_finite(outputs.logits, outputs.pred_boxes)
+                observer.report_table(candidates.logits.sigmoid())
+            return outputs
+
+        with intercepted(self.network, "forward", forward):
+            yield
 
     @contextmanager
     def watching(self, watcher: Watcher) -> Iterator[None]:
