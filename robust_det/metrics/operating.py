@@ -179,12 +179,8 @@ class Counts:
         return Curve(thresholds.tolist(), *figures)
 
 
-def share(
-    parts: np.ndarray, wholes: np.ndarray, groups: Groups = None
-) -> tuple[float | None, Bounds | None]:
+def share(parts: np.ndarray, wholes: np.ndarray) -> tuple[float | None, Bounds | None]:
     """Return a ratio of sums with Korn and Graubard's interval, since an image's objects are correlated."""
-    if groups is not None:
-        parts, wholes = _summed(np.column_stack([parts, wholes]), groups).T
     total, images = int(wholes.sum()), int(np.count_nonzero(wholes))
     value = float(parts.sum() / total) if total else None
     if value is None or images < 2:
