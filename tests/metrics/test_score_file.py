@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from robust_det.analysis.score_file import score_file
 from robust_det.data import load_dataset
-from robust_det.report.wording import in_words
 
 CATEGORIES = (1, 2, 5, 9)
 
@@ -17,7 +16,7 @@ def score(tmp_path):
         (tmp_path / "found.json").write_text(json.dumps(detections))
         dataset = load_dataset(tmp_path / "truth.json", with_images=False).head(limit)
         figures, notes = score_file(dataset, tmp_path / "found.json", limit is not None, **options)
-        return figures, [in_words(note) for note in notes if note.kind != "other cap"]
+        return figures, [note for note in notes if "not COCO's 100" not in note]
 
     return run
 
@@ -108,26 +107,75 @@ def test_categories_that_the_data_lacks(score):
         (lambda category: category + 1, "off by one, too high"),
         (CATEGORIES.index, "list of classes, from 0"),
         (lambda category: CATEGORIES.index(category) + 1, "list of classes, from 1"),
+        ({1: 9, 9: 1, 2: 2, 5: 5}.get, "another export's, with 1 for class 9, 9 for class 1"),
     ],
 )
-def test_another_numbering_is_named(score, renumber, words):
+def test_another_numbering_is_refused(score, renumber, words):
     found = [each | {"category_id": renumber(each["category_id"])} for each in perfect(labels())]
-    assert words in score(labels(), found)[1][-1]
+    with pytest.raises(ValueError, match=words):
+        score(labels(), found)
 
 
 @pytest.mark.parametrize(
     ("rewrite", "words"),
     [
-        (lambda x, y, w, h: [x, y, x + w, y + h], "(xyxy)"),
-        (lambda x, y, w, h: [x + w / 2, y + h / 2, w, h], "(cxcywh)"),
-        (lambda x, y, w, h: [x + w, y, -w, h], "negative width"),
+        (lambda x, y, w, h: [x, y, x + w, y + h], "xyxy"),
+        (lambda x, y, w, h: [x + w / 2, y + h / 2, w, h], "cxcywh"),
     ],
 )
-def test_another_layout_of_the_boxes_is_named(score, rewrite, words):
+def test_another_layout_of_the_boxes_is_refused(score, rewrite, words):
     found = [each | {"bbox": rewrite(*each["bbox"])} for each in perfect(labels())]
-    figures, [note] = score(labels(), found)
-    assert figures["AP"] == 0
-    assert words in note
+    with pytest.raises(ValueError, match=f"its boxes look like .*{words}"):
+        score(labels(), found)
+
+
+def test_labels_with_corners_are_refused_though_they_state_no_size(score):
+    document = labels()
+    for annotation in document["annotations"]:
+        x, y, width, height = annotation["bbox"]
+        annotation["bbox"] = [x, y, x + width, y + height]
+    with pytest.raises(ValueError, match=r"the labels' boxes look like .*xyxy"):
+        score(document, perfect(labels()))
+
+
+def test_inverted_boxes_are_named(score):
+    found = perfect(labels())
+    assert "negative width" in score(labels(), [*found, found[0] | {"bbox": [9, 9, -5, 5]}])[1][0]
+
+
+@pytest.fixture
+def score_unnumbered(tmp_path):
+    """Score perfect detections of a zebra, an ant and a moth against labels that only name them."""
+
+    def run(ids, **options):
+        rows = [f"a.png,{name},{20 * n},0,{20 * n + 9},9" for n, name in enumerate(["zebra", "ant", "moth"])]
+        (tmp_path / "labels.csv").write_text("\n".join(["filename,class,xmin,ymin,xmax,ymax", *rows]))
+        found = [{"image_id": "a", "category_id": key, "bbox": [20 * n, 0, 9, 9], "score": 1} for n, key in ids.items()]
+        (tmp_path / "found.json").write_text(json.dumps(found))
+        dataset = load_dataset(tmp_path / "labels.csv", with_images=False)
+        return score_file(dataset, tmp_path / "found.json", **options)[0]["AP"]
+
+    return run
+
+
+def test_no_order_is_guessed_where_the_labels_have_none(score_unnumbered):
+    with pytest.raises(ValueError, match=r"does not number its classes.*--classes"):
+        score_unnumbered({0: 1, 1: 2, 2: 3})
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_users_order_may_count_from_0_or_1(score_unnumbered, first):
+    assert score_unnumbered({n: n + first for n in range(3)}, classes="Zebra,ant,moth") == 1
+    assert score_unnumbered({1: 1 + first}, classes="Zebra,ant,moth") == pytest.approx(1 / 3)
+
+
+def test_a_category_may_be_a_name(score_unnumbered):
+    assert score_unnumbered({0: "zebra", 1: "Ant", 2: "moth"}) == 1
+
+
+def test_the_users_order_must_have_every_class(score_unnumbered):
+    with pytest.raises(ValueError, match="lacks the data's moth"):
+        score_unnumbered({0: 1}, classes="zebra,ant,mouth")
 
 
 @pytest.mark.parametrize(
