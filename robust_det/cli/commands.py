@@ -63,8 +63,9 @@ def score(command: str, data: DataOptions, options: ScoreOptions) -> int:
     from robust_det.report.wording import in_words
 
     dataset = read_dataset(replace(data, with_images=False))
-    path, is_limited = Path(options.detections), data.limit is not None
-    figures, notes = score_file(dataset, path, is_limited, options.max_detections)
+    is_limited = bool(data.limit or data.sample or data.unlabelled_images == "skip")
+    path = Path(options.detections)
+    figures, notes = score_file(dataset, path, is_limited, options.max_detections, options.classes)
     logger.info(dataset.summary())
     if options.json:
         for note in notes:  # on stderr, so that the JSON stays the 12 figures

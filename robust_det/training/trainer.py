@@ -17,7 +17,6 @@ from robust_det.detectors.devices import Batching
 from robust_det.detectors.fast.patterns import takes_any_layout
 from robust_det.detectors.fit import TrainingLoss, batch_norms, kept_modes
 from robust_det.detectors.frozen import LiveModel
-from robust_det.detectors.wrappers.adapter import WrapperAdapter
 from robust_det.detectors.wrappers.user_code import set_eval
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.training.ap_loss import APLoss
@@ -59,9 +58,9 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=recipe.precision == "fp16")
         self.updates = 0
         # Crossing a blocking step in the training pass would change the weights' gradients too.
-        is_wrapped = isinstance(detector.adapter.running(self.model), WrapperAdapter)
         self._needs_own_pass = recipe.method == "free" and (
-            is_wrapped or bool(detector.with_setup(defenses=()).approximated_steps())
+            detector.gradient_path().has_user_code
+            or bool(detector.with_setup(defenses=()).approximated_steps())
         )
 
     def state_dict(self) -> dict[str, object]:
@@ -70,9 +69,6 @@ class Trainer:
         return states | {"updates": self.updates}
 
     def load_state_dict(self, state: dict) -> None:
-        if len(state["optimizer"]["param_groups"]) < len(self.optimizer.param_groups):
-            # The run began when no weight of a YOLO counted as its backbone's.
-            self.optimizer = self._optimizer(lambda name: False)
         for name in state.keys() & _STATEFUL:
             getattr(self, name).load_state_dict(state[name])
         self.updates = state["updates"]
