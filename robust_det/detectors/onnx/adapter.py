@@ -16,7 +16,9 @@ from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored
 from robust_det.core.settings import ModelOptions
 from robust_det.data import load_dataset
+from robust_det.detectors.adapter import Capability
 from robust_det.detectors.black_box import QueryOnly
+from robust_det.detectors.devices import choose_device
 from robust_det.detectors.family import Names, Weights, is_background
 from robust_det.detectors.onnx.exports import recognise
 from robust_det.detectors.onnx.graph import Graph
@@ -25,6 +27,7 @@ from robust_det.detectors.onnx.outputs import HEADS, Output, Scored
 from robust_det.detectors.transform import constant, scale_boxes
 from robust_det.detectors.yolo import MAX_DETECTIONS, SCORE_THRESHOLD
 
+_GRADIENTS: frozenset[Capability] = frozenset({"candidates", "losses", "features"})
 _MIN_BOXES = 20  # with fewer, their layout cannot show that the output was misread
 _TINY_SIDE = 4  # pixels
 _CORNER = 0.2  # of the input's side
@@ -72,9 +75,9 @@ class OnnxAdapter(QueryOnly):
                 reading += f"; scores over {SCORE_THRESHOLD} go through NMS at {self.output.nms:g}"
         self.notes = (f"{reading}.", *export.notes)
         if options.black_box:
-            self.withheld = frozenset({"candidates", "losses", "features"})
+            self.withheld = _GRADIENTS
         else:
-            self._convert(pixels)
+            self._convert(pixels, choose_device(options.device))
 
     def predict(self, image: Tensor) -> dict[str, Tensor]:
         pixels, size, offset = self.input.pixels(image)
@@ -111,29 +114,25 @@ class OnnxAdapter(QueryOnly):
     def resize(self, image: Tensor) -> Tensor:
         return self.input.resize(image)
 
-    def _convert(self, pixels: Tensor) -> None:
+    def _convert(self, pixels: Tensor, device: torch.device) -> None:
+        from robust_det.detectors.onnx.converted import Converted  # it imports onnx
+
         try:
-            from robust_det.detectors.onnx.converted import Converted
-        except ImportError as error:
-            fix = "pip install '.[onnx]' in robust_det's folder, or add --black-box"
-            raise ImportError(f"gradients through an ONNX file need {error.name}: {fix}") from error
-        try:
-            converted = Converted(self._cached_graph, self.output, self.labels.stop, pixels)
+            converted = Converted(self._cached_graph, self.output, self.labels.stop, pixels, device)
         except ValueError as cause:
-            self.withheld = frozenset({"candidates", "losses", "features"})
+            self.withheld = _GRADIENTS
             self.notes = (*self.notes, f"The graph gives no gradients: {cause}.")
             return
-        self._cached_converted, self.nms_iou = converted, converted.nms_iou
-        if self.output.is_raw:
-            self.nms_iou = None if self.output.is_detr or self.output.nms == 1 else self.output.nms
+        self._cached_converted = converted
+        self.nms_iou = converted.nms_iou
         if converted.is_quantised:
             note = "Gradients cross the graph's rounding straight-through (BPDA)."
             self.notes = (*self.notes, note)
 
     def _postprocess(self, scored: Scored, restore: partial, image: Tensor) -> tuple[Tensor, ...]:
-        if self.output.is_raw:
+        if self.output.is_raw and not self._cached_converted.is_quantised:
             found = self.output.selected(scored).to(image.device, image.dtype).with_boxes(restore)
-        else:  # the graph's own selection was cut off
+        else:  # the graph's own selection or rounding was cut off
             (found,) = self.detect([image])
         return found.boxes, found.labels, found.scores
 

@@ -1,40 +1,35 @@
-"""An ONNX graph in torch, by onnx2pytorch, for its gradients. It is compared with ONNX Runtime first."""
+"""A detector's ONNX graph in torch, for its gradients. It is compared with ONNX Runtime on each device."""
 
 import copy
+import math
 import tempfile
-import traceback
-import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import product
 from pathlib import Path
-from types import MethodType
-from typing import Any
 
-import numpy as np
 import onnx
 import torch
-from onnx2pytorch import ConvertModel
-from onnx2pytorch.operations import NonMaxSuppression
-from torch import Tensor, nn
+from onnx import inliner
+from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
-from torchvision.ops import box_convert, nms
 
 from robust_det.core.instances import Instances
-from robust_det.defenses.resemblance import with_gradient_of
+from robust_det.detectors.devices import without_tf32
 from robust_det.detectors.onnx.graph import Graph, session_of
-from robust_det.detectors.onnx.outputs import Output, Scored
-from robust_det.detectors.onnx.surgery import PostProcessing, widen, with_outputs
-from robust_det.detectors.torchvision.regions import FollowRegions
+from robust_det.detectors.onnx.network import Network
+from robust_det.detectors.onnx.operators import OPERATORS
+from robust_det.detectors.onnx.outputs import Output, Scored, box_rows, score_rows
+from robust_det.detectors.onnx.surgery import (
+    CONVOLUTIONS,
+    PostProcessing,
+    fuse_swish,
+    is_rounding,
+    keep_outputs,
+)
 
-_QUANTISING = {
-    *("QuantizeLinear", "DynamicQuantizeLinear", "Round"),
-    *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"),
-}
 _TOLERANCE = 0.01  # as a share of a tensor's spread
-_ROUNDED_TOLERANCE = 0.25  # the same for a quantised graph
-_MOST_OPENED = 200_000  # a top-k of more keeps its limit, or every step would decode them all
+# A quantised graph is compared by its best detections, since single roundings differ.
+_COMPARED = 20
+_SCORE_TOLERANCE = 0.2
+_BOX_TOLERANCE = 0.1  # as a share of the input's side
 _MOST_LISTED = 5000
 
 
@@ -45,238 +40,174 @@ class Converted:
         graph, output: the file, and how its outputs are read.
         classes: the number of labels.
         pixels: an input on which the conversion is compared with ONNX Runtime.
+        device: where it is compared first. Any other device is compared on its first use.
 
     Raises:
         ValueError: the graph cannot be converted. The message names the operator.
     """
 
-    def __init__(self, graph: Graph, output: Output, classes: int, pixels: Tensor) -> None:
-        self.graph, self.output, self.classes = graph, output, classes
-        model = _simplified(graph.path)
-        self.names = output.needed(graph.run(pixels))
-        ending = PostProcessing(model.graph, self.names)
-        expected = _intermediates(graph, model, ending.unselected(), pixels)
-        shapes = {name: each.shape for name, each in graph.of_first_image(expected).items()}
-        has_angles = "angle" in output.columns
-        self.nms_iou = ending.nms_iou() or (0.7 if has_angles and ending.selected else None)
-        self.is_quantised = any(node.op_type in _QUANTISING for node in model.graph.node)
-        self.tables = None if output.is_raw else ending.tables(shapes, classes, has_angles)
-        is_opened = not (output.is_raw or self.tables)
-        if is_opened:
-            ending.open_limits()
-        self.names = self.tables or self.names
-        compared = [
-            node.output[0] for node in model.graph.node if node.op_type in ("Sigmoid", "Softmax")
-        ]
-        compared = [name for name in (*self.names, *compared) if name in expected]
-        # Each device gets a conversion of its own, since the converter's branches cannot be copied.
-        self._convert = partial(
-            _in_torch,
-            with_outputs(model, [*self.names, *compared]),
-            ending.nodes if is_opened else (),
-        )
+    def __init__(
+        self, graph: Graph, output: Output, classes: int, pixels: Tensor, device: torch.device
+    ) -> None:
+        self.graph = graph
+        self.output = output
+        self.classes = classes
+        self._pixels = pixels
+        self._expected = graph.run(pixels)
         self._has_class_boxes: bool | None = None
-        self._networks = {torch.device("cpu"): self._convert()}
-        self._compare(expected, pixels, _ROUNDED_TOLERANCE if self.is_quantised else _TOLERANCE)
+        self._tables: list[str] | None = None
+        self.names = output.needed(self._expected)
+        self.nms_iou = None if output.is_detr or output.nms == 1 else output.nms
+        self._checked_names: list[str] = []
+        with tempfile.TemporaryDirectory() as folder:
+            model = _simplified(graph, Path(folder))
+            ending = PostProcessing(model.graph, self.names)
+            if not output.is_raw:
+                self._reach_candidates(model, ending, Path(folder))
+            ending.keep_scores_unrounded()
+            fuse_swish(model.graph)
+            keep_outputs(model, [*self.names, *self._checked_names])
+            onnx.load_external_data_for_model(model, folder)
+        self.is_quantised = any(map(is_rounding, model.graph.node))
+        self._networks: dict[torch.device, Network] = {}
+        self._add(Network.of(model), device)
+
+    def _reach_candidates(
+        self, model: onnx.ModelProto, ending: PostProcessing, folder: Path
+    ) -> None:
+        """Cut a graph that gives finished detections at its tables of all candidates, or else open its limits."""
+        inner = self._run_in_onnx_runtime(model, ending.unselected(), folder)
+        shapes = {name: value.shape for name, value in self.graph.of_first_image(inner).items()}
+        has_angles = "angle" in self.output.columns
+        self.nms_iou = ending.nms_iou() or (0.7 if has_angles and ending.selected else None)
+        self._tables = ending.tables(shapes, self.classes, has_angles)
+        if self._tables:
+            self.names = self._tables
+        else:
+            ending.open_limits()
+            self._checked_names = [name for name in ending.score_names() if name in inner]
+        wanted = inner.keys() & {*self.names, *self._checked_names}
+        self._expected |= {name: inner[name] for name in wanted}
+
+    def _run_in_onnx_runtime(
+        self, model: onnx.ModelProto, names: list[str], folder: Path
+    ) -> dict[str, Tensor]:
+        if not names:
+            return {}
+        part = copy.deepcopy(model)
+        keep_outputs(part, names)
+        onnx.save(part, folder / "part.onnx")  # beside its weights
+        return self.graph.run(self._pixels, session_of(folder / "part.onnx"))
 
     def scored(self, pixels: Tensor) -> Scored:
-        outputs = self.graph.of_first_image(self._run(pixels))
-        size = pixels.shape[1], pixels.shape[2]
-        outputs = {name: outputs[name] for name in self.names}
-        if self.output.is_raw:
-            return self.output.scored(outputs, size)
-        if not self.tables:
-            found = self.output.listed(outputs, size)
-            # Decided once, since the tiles or the images of a batch need boxes of one shape.
-            if self._has_class_boxes is None:
-                self._has_class_boxes = _lists_every_class(found.labels.long())
-            return _as_table(found, self.classes, self._has_class_boxes)
-        boxes, scores, *angles = outputs.values()
-        box_axis = max(n for n, side in enumerate(boxes.shape) if side == 4)
-        boxes = boxes.movedim(box_axis, -1).reshape(-1, 4)
-        scores = scores.squeeze().reshape(scores.squeeze().shape[0], -1)
-        scores = scores if len(scores) == len(boxes) else scores.T
-        corners = self.output.corners(boxes, size, angles[0].flatten() if angles else None)
-        return Scored(corners, scores)
+        return self._read(self._run(self._network(pixels.device), pixels), pixels)
 
     def backbone_maps(self, pixels: Tensor) -> list[Tensor]:
         """Return the last map of each size that a convolution reads, until the maps grow again."""
-        seen: list[Tensor] = []
-        modules = self._network(pixels.device).modules()
-        layers = (each for each in modules if isinstance(each, nn.Conv2d))
-        hooks = [
-            each.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
-            for each in layers
-        ]
-        try:
-            self._run(pixels)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        network = self._network(pixels.device)
+        names = [node.tensor_names[0] for node in network.nodes if node.op_type in CONVOLUTIONS]
+        values = network.values(self.graph.inputs(pixels.float()), keep=names)
+        maps = [values[name] for name in names if values[name].shape[2] > 1]
         stages: dict[int, Tensor] = {}
-        for each in (each for each in seen if each.shape[2] > 1):
+        for batch in maps:
             # Padding adds a few rows, so sizes are told apart by their powers of two.
-            halvings = round(torch.tensor(seen[0].shape[2] / each.shape[2]).log2().item())
+            halvings = round(math.log2(maps[0].shape[2] / batch.shape[2]))
             if halvings < max(stages, default=0) - 1 and halvings in stages:
                 break
-            stages[halvings] = each[0]
+            stages[halvings] = batch[0]
         return list(stages.values())[-4:]
 
-    def _network(self, device: torch.device) -> nn.Module:
+    def _network(self, device: torch.device) -> Network:
         if device not in self._networks:
             with torch.inference_mode(False):
-                self._networks[device] = self._convert().to(device)
+                self._add(copy.deepcopy(next(iter(self._networks.values()))), device)
         return self._networks[device]
 
-    def _run(self, pixels: Tensor) -> dict[str, Tensor]:
-        network: Any = self._network(pixels.device)
-        with pixels.device, _TupleIndices():
-            outputs = network(**self.graph.inputs(pixels.float()))
-        outputs = outputs if isinstance(outputs, list) else [outputs]
-        return {
-            name: each.float() for name, each in zip(network.output_names, outputs, strict=True)
-        }
-
-    def _compare(self, expected: dict[str, Tensor], pixels: Tensor, tolerance: float) -> None:
-        """Refuse a conversion that fails, gives other values than ONNX Runtime, or has no gradient."""
-        leaf = pixels.clone().requires_grad_()
-        try:
-            with torch.enable_grad():
-                outputs, scored = self._run(leaf), self.scored(leaf)
+    def _add(self, network: Network, device: torch.device) -> None:
+        """Keep a network for this device, unless it gives other values than ONNX Runtime or no gradient."""
+        leaf = self._pixels.to(device, copy=True).requires_grad_()
+        with torch.enable_grad(), without_tf32(device):
+            outputs = self._run(network.to(device), leaf)
+            scored = self._read(outputs, leaf)
+            try:
                 (gradient,) = torch.autograd.grad(scored.scores.sum() + scored.boxes.sum(), leaf)
-        except Exception as error:  # the library may raise anything
-            raise ValueError(
-                f"{_failed_operator(error)} fails in torch ({_first_line(error)})"
-            ) from error
-        for name in outputs.keys() & expected.keys():
-            # Sorted, since near ties in a top-k inside the network may come in either order.
-            ours, theirs = (
-                each[name].detach().flatten().sort().values for each in (outputs, expected)
-            )
-            spread = (theirs - theirs.mean()).norm() + 1e-4
-            if ours.shape != theirs.shape or not (ours - theirs).norm() <= tolerance * spread:
-                raise ValueError(
-                    f"its tensor {name} has other values in torch than in ONNX Runtime"
-                )
+            except RuntimeError as error:
+                raise ValueError(f"in torch, its backward pass fails ({error})") from error
+        if difference := self._difference(outputs, scored):
+            raise ValueError(f"on {device}, torch gives other {difference} than ONNX Runtime")
         if not gradient.isfinite().all():
             raise ValueError("in torch, its gradient holds NaN")
+        self._networks[device] = network
+
+    @torch.no_grad()
+    def _difference(self, outputs: dict[str, Tensor], scored: Scored) -> str | None:
+        """Name what differs from ONNX Runtime's results, if anything does."""
+        theirs = self._read(self._expected, self._pixels)
+        if self.is_quantised:
+            reach = _BOX_TOLERANCE * max(self._pixels.shape)
+            return None if _holds_best_of(theirs, scored, reach) else "detections"
+        pairs = {
+            f"values of {name}": (outputs[name], self._expected[name])
+            for name in self._checked_names
+        }
+        if self.output.is_raw or self._tables:
+            pairs["boxes"] = scored.boxes, theirs.boxes
+            pairs["scores"] = scored.scores, theirs.scores
+        return next((name for name, pair in pairs.items() if not _are_alike(*pair)), None)
+
+    def _run(self, network: Network, pixels: Tensor) -> dict[str, Tensor]:
+        outputs = network(self.graph.inputs(pixels.float()))
+        return dict(zip(network.output_names, map(Tensor.float, outputs), strict=True))
+
+    def _read(self, outputs: dict[str, Tensor], pixels: Tensor) -> Scored:
+        outputs = self.graph.of_first_image({name: outputs[name] for name in self.names})
+        size = pixels.shape[1], pixels.shape[2]
+        if self.output.is_raw:
+            return self.output.scored(outputs, size)
+        if self._tables:
+            boxes, scores, *angles = outputs.values()
+            corners = self.output.corners(box_rows(boxes), size, *map(Tensor.flatten, angles))
+            return Scored(corners, score_rows(scores, len(corners)))
+        detections = self.output.listed(outputs, size)
+        # Decided once, since the tiles or the images of a batch need boxes of one shape.
+        if self._has_class_boxes is None:
+            self._has_class_boxes = _lists_every_class(detections.labels.long())
+        return _as_table(detections, self.classes, self._has_class_boxes)
 
 
-def _simplified(path: Path) -> onnx.ModelProto:
-    """Return the graph in float32 with its constants folded, as the converter needs it."""
-    model = onnx.load(path, format="protobuf")
-    widen(model.graph)
-    with tempfile.TemporaryDirectory() as folder:
-        session_of(model.SerializeToString(), save_to=Path(folder, "model.onnx"))
-        return onnx.load(Path(folder, "model.onnx"))
-
-
-def _intermediates(
-    graph: Graph, model: onnx.ModelProto, names: Sequence[str], pixels: Tensor
-) -> dict[str, Tensor]:
-    """Return the values that ONNX Runtime computes for these tensors."""
-    if not names:
-        return {}
-    widened = copy.copy(graph)
-    widened.dtypes = {
-        name: np.float32 if kind is np.float16 else kind for name, kind in graph.dtypes.items()
+def _simplified(graph: Graph, folder: Path) -> onnx.ModelProto:
+    """Return the graph with its constants folded. Its large weights stay in `folder`."""
+    session_of(graph.source, save_to=folder / "model.onnx")
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    # ONNX defines many of its newer operators in terms of older ones.
+    lacking = {
+        (node.domain, node.op_type) for node in model.graph.node if node.op_type not in OPERATORS
     }
-    return widened.run(pixels, session_of(with_outputs(model, names).SerializeToString()))
+    if not lacking:
+        return model
+    model = onnx.shape_inference.infer_shapes(model)
+    return inliner.inline_selected_functions(model, list(lacking), inline_schema_functions=True)
 
 
-def _in_torch(model: onnx.ModelProto, opened: Sequence[onnx.NodeProto]) -> nn.Module:
-    """Convert a graph to torch. Any top-k or NMS among the `opened` nodes is changed to keep everything."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            network = ConvertModel(model).eval().requires_grad_(False)
-        for layer in network.modules():
-            if isinstance(layer, nn.Conv2d):  # their maps follow, and oneDNN then copies none
-                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    except Exception as error:  # the library may raise anything
-        raise ValueError(
-            f"{_failed_operator(error)} cannot be converted ({_first_line(error)})"
-        ) from error
-    opened_names = {node.output[0] for node in opened}
-    for node in model.graph.node:
-        operator = getattr(network, network.mapping[node.output[0]])
-        is_opened = node.output[0] in opened_names
-        casts_to_bytes = node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.UINT8
-        if node.op_type in _QUANTISING or casts_to_bytes:
-            _intercept(operator, _straight_through)
-        elif node.op_type == "RoiAlign":
-            _intercept(operator, _pooled)
-        elif node.op_type == "TopK" and is_opened:
-            _intercept(operator, _all_or_top)
-        for each in operator.modules() if isinstance(operator, nn.Module) else ():
-            if isinstance(each, NonMaxSuppression):  # the library's own loops over every box
-                _intercept(each, _keep_all if is_opened else _suppressed)
-    return network
+def _are_alike(ours: Tensor, theirs: Tensor) -> bool:
+    """Compare values in sorted order, since near ties in a top-k inside the network may come either way."""
+    ours = ours.flatten().cpu().sort().values
+    theirs = theirs.flatten().sort().values
+    spread = (theirs - theirs.mean()).norm() + 1e-4
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= _TOLERANCE * spread)
 
 
-def _intercept(operator: Any, replacement: Callable[..., object]) -> None:
-    if isinstance(operator, nn.Module):
-        operator.forward = MethodType(replacement, operator)  # type: ignore[method-assign]
-
-
-class _TupleIndices(TorchFunctionMode):
-    """Turns the converter's lists of slices into the tuples that torch asks for."""
-
-    def __torch_function__(
-        self, function: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
-    ) -> object:
-        is_indexing = function in (Tensor.__getitem__, Tensor.__setitem__)
-        has_list = is_indexing and isinstance(args[1], list)
-        if has_list and not all(isinstance(each, int) for each in args[1]):
-            args = args[0], tuple(args[1]), *args[2:]
-        return function(*args, **kwargs or {})
-
-
-class _LevelsAsFloats(TorchFunctionMode):
-    """Keeps quantised values in floating point, and gives rounding the gradient of the identity."""
-
-    def __torch_function__(
-        self, function: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
-    ) -> object:
-        result = function(*args, **kwargs or {})
-        if function in (torch.round, Tensor.to) and getattr(args[0], "requires_grad", False):
-            return with_gradient_of(result.float(), args[0].float())
-        return result
-
-
-def _straight_through(operator: nn.Module, *inputs: Tensor) -> object:
-    with _LevelsAsFloats():
-        return type(operator).forward(operator, *inputs)
-
-
-def _pooled(operator: nn.Module, maps: Tensor, regions: Tensor, images: Tensor) -> Tensor:
-    """Run RoIAlign with a gradient in the regions too, since the graph's boxes depend on them."""
-    pooled = type(operator).forward(operator, maps, regions.detach(), images)
-    return FollowRegions.apply(pooled, regions) if regions.requires_grad else pooled
-
-
-def _all_or_top(operator: nn.Module, values: Tensor, count: Tensor) -> object:
-    if values.ndim > 1 or len(values) > _MOST_OPENED:
-        return type(operator).forward(operator, values, count)
-    return values, torch.arange(len(values), device=values.device)
-
-
-def _keep_all(operator: nn.Module, boxes: Tensor, scores: Tensor, *limits: object) -> Tensor:
-    return torch.ones_like(scores[:1]).nonzero()
-
-
-def _suppressed(
-    operator: Any, boxes: Tensor, scores: Tensor, most: Any = 0, iou: Any = 0.0, least: Any = None
-) -> Tensor:
-    """Return ONNX's NMS: the image, class and index of each survivor."""
-    corners = box_convert(boxes.detach(), "cxcywh" if operator.center_point_box else "xyxy", "xyxy")
-    rows = [scores.new_zeros(0, 3, dtype=torch.int64)]
-    for image, label in product(*map(range, scores.shape[:2])):
-        own = scores[image, label].detach()
-        kept = nms(corners[image], own, float(iou))[: int(most)]
-        kept = kept if least is None else kept[own[kept] > least]
-        rows.append(torch.stack([kept * 0 + image, kept * 0 + label, kept], 1))
-    return torch.cat(rows)
+def _holds_best_of(theirs: Scored, ours: Scored, reach: float) -> bool:
+    """Check that most of their best detections have one of ours nearby, with the same class and a like score."""
+    best, labels = theirs.scores.max(1)
+    rows = best.argsort(descending=True)[:_COMPARED].tolist()
+    held = 0
+    for row in rows:
+        label = int(labels[row])
+        distances = (ours.boxes_of(label).cpu() - theirs.boxes_of(label)[row]).abs().amax(1)
+        errors = (ours.scores[:, label].cpu() - best[row]).abs()
+        held += bool(((distances <= reach) & (errors <= _SCORE_TOLERANCE)).any())
+    return held >= len(rows) * 0.75
 
 
 def _lists_every_class(labels: Tensor) -> bool:
@@ -285,26 +216,16 @@ def _lists_every_class(labels: Tensor) -> bool:
     return len(distinct) > 1 and torch.equal(labels, distinct.repeat(len(labels) // len(distinct)))
 
 
-def _as_table(found: Instances, classes: int, has_class_boxes: bool) -> Scored:
+def _as_table(detections: Instances, classes: int, has_class_boxes: bool) -> Scored:
     """Turn a list of detections into a table of scores. Unless it lists every class per box, rows are one-hot."""
-    labels = found.labels.long()
+    labels = detections.labels.long()
     if has_class_boxes and _lists_every_class(labels):
         distinct = labels.unique()
-        rows = len(labels) // len(distinct)
-        boxes, scores = found.boxes.view(rows, -1, 4), found.scores.view(rows, -1)
+        boxes = detections.boxes.reshape(-1, len(distinct), 4)
+        scores = detections.scores.reshape(-1, len(distinct))
         all_boxes = boxes[:, :1].repeat(1, classes, 1).index_copy(1, distinct, boxes)
-        return Scored(all_boxes, scores.new_zeros(rows, classes).index_copy(1, distinct, scores))
-    best = found[found.scores.topk(min(_MOST_LISTED, len(found))).indices]
+        all_scores = scores.new_zeros(len(scores), classes).index_copy(1, distinct, scores)
+        return Scored(all_boxes, all_scores)
+    best = detections[detections.scores.topk(min(_MOST_LISTED, len(detections))).indices]
     boxes = best.boxes[:, None].expand(-1, classes, 4) if has_class_boxes else best.boxes
     return Scored(boxes, F.one_hot(best.labels.long(), classes) * best.scores[:, None])
-
-
-def _failed_operator(error: Exception) -> str:
-    """Name the node that the converter was at, which its own errors do not."""
-    nodes = (frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__))
-    operators = [node.op_type for node in nodes if isinstance(node, onnx.NodeProto)]
-    return f"its operator {operators[-1]}" if operators else "the graph"
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200]

@@ -1,9 +1,10 @@
 """Runs an ONNX file in ONNX Runtime, and builds its inputs from an image."""
 
 import hashlib
+import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,8 +16,10 @@ from robust_det.detectors.onnx.inputs import Sides
 from robust_det.detectors.transform import luma
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import ModelProto, TensorProto
+    from onnxruntime import InferenceSession
 
+_MOST_AXES = 8
 _TYPES: dict[str, type] = {
     "float": np.float32,
     "float16": np.float16,
@@ -36,11 +39,21 @@ _OTHER_INPUTS = {
 
 
 class Graph:
-    """An ONNX Runtime session for one file. `proto` is the model without its external weights."""
+    """An ONNX Runtime session for one file, which it loads from `source`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.proto = path, _read(path)
-        self.session = session_of(path)
+        self.path = path
+        self.proto = _read(path)
+        self.source: Path | bytes = path
+        external = _external_tensors(self.proto)
+        self._weight_files = sorted({path.parent / _location(tensor) for tensor in external})
+        if missing := [file for file in self._weight_files if not file.is_file()]:
+            raise FileNotFoundError(f"{path} keeps its weights in {missing[0]}; copy that file too")
+        if any(math.prod(tensor.dims) <= _MOST_AXES for tensor in external):
+            # ONNX Runtime cannot read a shape or a list of axes from outside the file.
+            self.proto = _read(path, with_weights=True)
+            self.source = self.proto.SerializeToString()
+        self.session = session_of(self.source)
         self.roles = {each.name: _role(each.name) for each in self.session.get_inputs()}
         images = [each for each in self.session.get_inputs() if not self.roles[each.name]]
         self.dtypes = {
@@ -66,11 +79,8 @@ class Graph:
 
     def digest(self) -> bytes:
         """Hash the file, and any weights that lie beside it."""
-        entries = (entry for each in self.proto.graph.initializer for entry in each.external_data)
-        weights = sorted(
-            {self.path.parent / each.value for each in entries if each.key == "location"}
-        )
-        return hashlib.sha256("".join(map(sha256, [self.path, *weights])).encode()).digest()
+        digests = map(sha256, [self.path, *self._weight_files])
+        return hashlib.sha256("".join(digests).encode()).digest()
 
     def inputs(self, pixels: Tensor) -> dict[str, Tensor]:
         """Return every input for (3, H, W) pixels, differentiably. Boxes then come in these pixels."""
@@ -95,7 +105,7 @@ class Graph:
                 inputs[each.name] = pair.expand(max(self.batch, 1), 2) if each.shape[1:] else pair
         return inputs
 
-    def run(self, pixels: Tensor, session: Any = None) -> dict[str, Tensor]:
+    def run(self, pixels: Tensor, session: "InferenceSession | None" = None) -> dict[str, Tensor]:
         """Return the outputs of this graph, or of another `session` that has the same inputs."""
         session = session or self.session
         feed = {
@@ -121,7 +131,7 @@ class Graph:
         }
 
 
-def session_of(model: Path | bytes, save_to: Path | None = None) -> Any:
+def session_of(model: Path | bytes, save_to: Path | None = None) -> "InferenceSession":
     """Start a session. With `save_to`, it folds the graph's constants and writes the result there."""
     import onnxruntime
 
@@ -132,6 +142,9 @@ def session_of(model: Path | bytes, save_to: Path | None = None) -> Any:
     if save_to:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(save_to)
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", "weights"
+        )
         # This lets it fold quantised weights too.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     try:
@@ -147,7 +160,16 @@ def _role(name: str) -> str | None:
     return next((role for role, names in _OTHER_INPUTS.items() if re.fullmatch(names, name)), None)
 
 
-def _read(path: Path) -> "ModelProto":
+def _external_tensors(model: "ModelProto") -> list["TensorProto"]:
+    constants = (attribute.t for node in model.graph.node for attribute in node.attribute)
+    return [tensor for tensor in (*model.graph.initializer, *constants) if tensor.external_data]
+
+
+def _location(tensor: "TensorProto") -> str:
+    return next(entry.value for entry in tensor.external_data if entry.key == "location")
+
+
+def _read(path: Path, with_weights: bool = False) -> "ModelProto":
     turn_off_telemetry("onnxruntime")
     try:
         import onnx
@@ -159,6 +181,8 @@ def _read(path: Path) -> "ModelProto":
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}; check --model")
     try:
-        return onnx.load(path, format="protobuf", load_external_data=False)
+        return onnx.load(path, format="protobuf", load_external_data=with_weights)
+    except onnx.checker.ValidationError as error:
+        raise ValueError(f"cannot read the weights of {path}: {error}") from None
     except DecodeError:
         raise ValueError(f"{path} is not an ONNX file, or is cut short; export it again") from None

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvision.ops import batched_nms, box_convert
 
 from robust_det.core.instances import Instances
+from robust_det.core.messages import is_out_of_memory
 from robust_det.core.options import Share, check_value
 from robust_det.core.specs import describe, is_reference, resolve_reference
 from robust_det.detectors.onnx.inputs import Sides
@@ -32,6 +33,9 @@ class Scored(NamedTuple):
     boxes: Tensor  # (N, 4), or (N, C, 4) with a box for each class; xyxy in the input's pixels
     scores: Tensor  # (N, C), from 0 to 1
     rotated: Tensor | None = None  # (N, 5) as cx, cy, w, h, angle; `boxes` then encloses these
+
+    def boxes_of(self, label: int) -> Tensor:
+        return self.boxes if self.boxes.ndim == 2 else self.boxes[:, label]
 
 
 @dataclass(frozen=True)
@@ -142,9 +146,8 @@ class Output:
                 raise ValueError(
                     f"its outputs are not {self}; check --onnx-output (see docs/onnx.md)"
                 )
-            boxes = _rows(tables[box_word], 4)
-            scores = _table(tables["scores"])
-            scores = scores if len(scores) == len(boxes) else scores.T
+            boxes = box_rows(tables[box_word])
+            scores = score_rows(tables["scores"], len(boxes))
         else:
             table = self._yolo_table(next(iter(outputs.values())))
             boxes, scores = table[:, :4], table[:, 4:]
@@ -232,18 +235,24 @@ def _table(output: Tensor) -> Tensor:
     return output.reshape(-1, *output.shape[-2:])[0]
 
 
-def _rows(output: Tensor, width: int) -> Tensor:
-    """Return an output as (N, width), whichever of its axes has that width."""
-    axis = max(n for n, side in enumerate(output.shape) if side == width)
-    return output.movedim(axis, -1).reshape(-1, width)
+def box_rows(output: Tensor) -> Tensor:
+    """Return an output as (N, 4), whichever of its axes has the four coordinates."""
+    axis = max(axis for axis, side in enumerate(output.shape) if side == 4)
+    return output.movedim(axis, -1).reshape(-1, 4)
+
+
+def score_rows(output: Tensor, count: int) -> Tensor:
+    """Return an output as (N, C), whichever of its axes runs over the `count` boxes."""
+    table = torch.atleast_2d(output.squeeze())
+    return table if len(table) == count else table.T
 
 
 def _decoded(decode: Callable, outputs: list[Tensor]) -> Sequence[Tensor]:
     try:
         boxes, scores = decode([each.clone() for each in outputs])
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # the user's code may raise anything
+        if is_out_of_memory(error):
+            raise
         raise ValueError(f"{describe(decode)} failed ({type(error).__name__}: {error})") from error
     is_tensors = isinstance(boxes, Tensor) and isinstance(scores, Tensor)
     if not is_tensors or boxes.shape[1:] != (4,) or scores.ndim != 2:

@@ -14,12 +14,13 @@ from onnx import (
     GraphProto,
     ModelProto,
     NodeProto,
-    TensorProto,
     helper,
     numpy_helper,
 )
 
-_LAYERS = {"Conv", "ConvInteger", "QLinearConv", "Gemm", "RoiAlign", "LayerNormalization"}
+CONVOLUTIONS = {"Conv", "ConvInteger", "QLinearConv"}
+_LAYERS = {*CONVOLUTIONS, "Gemm", "QGemm", "RoiAlign", "LayerNormalization"}
+_SCORING = {"Sigmoid", "Softmax"}
 _SELECTORS = {"TopK", "NonMaxSuppression", "NonZero", "Compress"}
 # These move or select the values of their first input, and leave them as they are.
 _MOVES = {
@@ -27,7 +28,7 @@ _MOVES = {
     *("Tile", "Slice", "Split", "Pad", "Gather", "GatherND", "GatherElements", "Compress"),
     *("TopK", "ReduceMax", "QuantizeLinear", "DequantizeLinear"),
 }
-_JOINS = {"Concat", "ScatterND", "Where"}
+_JOINS = {"Concat", "QLinearConcat", "ScatterND", "Where"}
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -57,6 +58,15 @@ class PostProcessing:
         names = [name for name in (*names, *self.outputs) if name and name in self.producers]
         return [name for name in dict.fromkeys(names) if name not in self.selected]
 
+    def score_names(self) -> list[str]:
+        """Name the tensors in which these nodes turn logits into scores."""
+        return [node.output[0] for node in self.nodes if node.op_type in _SCORING]
+
+    def keep_scores_unrounded(self) -> None:
+        """Turn off the rounding in these nodes. Most scores would round to 0, and then have no gradient."""
+        for node in filter(is_rounding, self.nodes):
+            node.attribute.append(helper.make_attribute("rounds", 0))
+
     def nms_iou(self) -> float | None:
         """Return the threshold of its NMS, or None if it has none."""
         for node in (inner for outer in self.nodes for inner in nested_nodes(outer)):
@@ -73,7 +83,7 @@ class PostProcessing:
 
         ranked = [node.input[0] for node in self.nodes if node.op_type == "TopK"]
         ranked += [node.input[1] for node in self.nodes if node.op_type == "NonMaxSuppression"]
-        to_scores = list(self._sources(ranked, through={"Mul"}))
+        to_scores = list(self._sources(ranked, through={"Mul", "QLinearMul"}))
         to_outputs = list(self._sources(self.outputs))
         for position, scores in enumerate(to_scores):
             rest = sides(scores)
@@ -90,7 +100,7 @@ class PostProcessing:
         return None
 
     def open_limits(self) -> None:
-        """Change its constant thresholds and its limit after NMS so that they drop nothing."""
+        """Change its constant thresholds, its top-k, its NMS and the limit after that so that they drop nothing."""
         masks = [node.input[0] for node in self.nodes if node.op_type == "NonZero"]
         for name in self._sources(masks, through={"And"}, selected_too=True):
             node = self.producers[name]
@@ -105,6 +115,9 @@ class PostProcessing:
                 ends = numpy_helper.to_array(self.constants[node.input[2]])
                 if is_of_nms and ends.min() > 4:  # fewer would be columns of a box
                     self._set_input(node, 2, np.full_like(ends, np.iinfo(np.int32).max))
+        for node in (inner for outer in self.nodes for inner in nested_nodes(outer)):
+            if node.op_type in ("TopK", "NonMaxSuppression"):
+                node.op_type = f"Open{node.op_type}"
 
     def _set_input(self, node: NodeProto, position: int, value: np.ndarray | np.generic) -> None:
         node.input[position] = f"{node.output[0]}/opened"
@@ -156,36 +169,29 @@ def needed_nodes(graph: GraphProto, outputs: Iterable[str]) -> list[NodeProto]:
     return nodes[::-1]
 
 
-def with_outputs(model: ModelProto, outputs: Sequence[str]) -> ModelProto:
-    """Return a copy of the model that computes these tensors and nothing else."""
-    graph, names = model.graph, list(dict.fromkeys(outputs))
-    nodes = needed_nodes(graph, names)
-    used = {name for node in nodes for name in inputs_of(node)}
-    weights = [each for each in graph.initializer if each.name in used]
-    constants = {each.name for each in graph.initializer}
-    inputs = [each for each in graph.input if each.name not in constants]
-    infos = [helper.make_empty_tensor_value_info(name) for name in names]
-    cut = helper.make_graph(nodes, graph.name, inputs, infos, weights)
-    return helper.make_model(
-        cut, ir_version=max(model.ir_version, 4), opset_imports=model.opset_import
-    )
+def is_rounding(node: NodeProto) -> bool:
+    """Check whether a node rounds its result to the levels of a quantised tensor."""
+    return node.op_type.startswith(("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantizeLinear"))
 
 
-def widen(graph: GraphProto) -> None:
-    """Change every half-precision tensor of a graph to float32, in place."""
-    tensors = list(graph.initializer)
+def fuse_swish(graph: GraphProto) -> None:
+    """Make one node of each x * sigmoid(x), as exporters write a SiLU. Autograd then keeps one map fewer."""
+    arguments = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Sigmoid"}
     for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:
-                attribute.i = TensorProto.FLOAT
-            elif attribute.type == AttributeProto.TENSOR:
-                tensors.append(attribute.t)
-            elif attribute.type == AttributeProto.GRAPH:
-                widen(attribute.g)
-    for tensor in tensors:
-        if tensor.data_type == TensorProto.FLOAT16:
-            values = numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT
+        if node.op_type == "Mul" and arguments.get(node.input[1]) == node.input[0]:
+            node.op_type = "Swish"
+            del node.input[1]
+
+
+def keep_outputs(model: ModelProto, outputs: Iterable[str]) -> None:
+    """Change the model so that it computes these tensors and nothing else."""
+    graph = model.graph
+    names = list(dict.fromkeys(outputs))
+    nodes = needed_nodes(graph, names)
+    used = {*names, *(name for node in nodes for name in inputs_of(node))}
+    weights = [tensor for tensor in graph.initializer if tensor.name in used]
+    constants = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in constants]
+    declared = list(map(helper.make_empty_tensor_value_info, names))
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, inputs, declared, weights))
+    model.ir_version = max(model.ir_version, 4)  # before that, weights had to be inputs too
