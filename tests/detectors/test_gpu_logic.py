@@ -132,9 +132,9 @@ def test_auto_takes_the_precision_that_is_faster_here_and_a_resume_keeps_it(
     with monkeypatch.context() as patch:
         patch.setattr(toy.Network, "forward", forward)
         first = make(precision="auto")
-        assert first.detector.precision == chosen
+        assert first.detector.setup.precision == chosen
         clock.slow_in = None if slow_in else torch.bfloat16
         second = make(precision="auto")
-        assert second.detector.precision != chosen
+        assert second.detector.setup.precision != chosen
     for detector in first, second:
         assert run("apgd", detector, out=tmp_path)["settings"]["precision"] == chosen

@@ -129,7 +129,7 @@ class Patch(Batched, Attack):
         return None if self.file is None else sha256(Path(self.file))
 
     def is_unaware_of(self, detector: Detector) -> bool:
-        defenses = list(detector.about.get("defenses", ()))
+        defenses = list(detector.setup.about.get("defenses", ()))
         return self._origin == "file" and bool(defenses) and defenses != self.trained_through
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
