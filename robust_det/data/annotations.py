@@ -8,7 +8,7 @@ import numpy as np
 
 from robust_det.core.instances import from_xywh, to_xywh
 from robust_det.core.messages import counted
-from robust_det.data.locate import fold
+from robust_det.data.text import fold
 
 _EDGE_SLACK = 0.05  # pixels; exports round each number on its own
 
@@ -44,6 +44,11 @@ class Sample:
     upright: bool = True
     copies: int = 0
     verified: list[int] | None = None
+
+    def with_rows(self, rows: np.ndarray | slice) -> "Sample":
+        """Return the sample with only these of its objects."""
+        columns = ("boxes", "categories", "crowd", "areas")
+        return replace(self, **{name: getattr(self, name)[rows] for name in columns})
 
     def clipped(self) -> "Sample":
         """Return the sample with its boxes cut off at the image's edge."""
@@ -95,7 +100,7 @@ class Annotations:
 
     def ids_of(self, index: int) -> list[int | str]:
         """Return the label file's own ids for one of `classes`."""
-        return [key for key, each in self.category_ids.items() if each == index]
+        return [key for key, position in self.category_ids.items() if position == index]
 
     def training_classes(self) -> list[str]:
         """Return the classes of a model that is trained on this data, in order."""

@@ -1,5 +1,6 @@
 """Checks and fixes what a reader parsed, the same way for every format."""
 
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -8,89 +9,111 @@ import numpy as np
 from robust_det.core.messages import counted, listed, tracked
 from robust_det.core.settings import DataOptions
 from robust_det.data.annotations import Sample, clipped_boxes
-from robust_det.data.dataset import Dataset, first
-from robust_det.data.images import SUFFIXES, files_under, inspect_image
-from robust_det.data.locate import MOVED
+from robust_det.data.dataset import Dataset
+from robust_det.data.images import check_16_bits, inspect_image
 from robust_det.data.reader import EVERY_CLASS, Entry, Parsed, Size
+from robust_det.data.selection import chosen_rows, select_images
+from robust_det.data.text import reading
 
 _SHOWN = 5
 
 
-class _UnreadableError(ValueError):
-    """An image that is not there, or does not decode."""
-
-
 def assemble(parsed: Parsed, request: DataOptions) -> Dataset:
     """Build a checked data set. Without `with_images`, images are opened only if a size is needed."""
-    source, entries, notes = parsed.source, parsed.entries, parsed.notes
-    if not entries:
-        raise ValueError(f"{source} holds no images; check the path")
-    chosen = first(entries, request.limit)
-    if _are_fractions(source, entries):
-        for entry in chosen:
+    select_images(parsed, request)
+    if not parsed.entries:
+        raise ValueError(f"{parsed.source} holds no images; check the path")
+    rows = chosen_rows(len(parsed.entries), request.limit, request.sample, request.seed)
+    entries = [parsed.entries[row] for row in rows]
+    if _are_fractions(parsed.source, parsed.entries):
+        for entry in entries:
             entry.relative = True
-            notes["boxes given as fractions of the image, scaled to pixels"] += len(entry.boxes)
-    opens = request.with_images or any(each.relative and not each.size for each in chosen)
-    if opens and parsed.locator:
-        parsed.locator.locate([entry.name for entry in entries if entry.path is None])
-    samples, skipped, problems = [], [], list[ValueError]()
-    for entry in tracked(chosen, len(chosen), "checking", "images"):
-        try:
-            if opens:
-                _check_image(entry, parsed, request)
-            samples.append(to_sample(entry, len(parsed.classes), notes))
-            notes[entry.note] += bool(entry.note)
-        except ValueError as error:
-            if request.skip_unreadable and isinstance(error, _UnreadableError):
-                skipped.append((entry.name, error))
-            else:
-                problems.append(error)
-    if problems or not samples:
-        problems = problems or [error for _, error in skipped]
-        raise _refusal(source, problems, len(chosen))
-    if parsed.may_be_corners:
-        _refuse_corners(source, samples)
-    if parsed.paired:
-        del notes[MOVED]
-        for sample in samples:
-            sample.name = sample.path.name if sample.path else sample.name
-    if parsed.unlisted and request.limit is None:
-        notes[parsed.unlisted] = _unlisted(entries)
+            parsed.notes["boxes given as fractions of the image, scaled to pixels"] += len(
+                entry.boxes
+            )
+    for entry in entries:
+        if entry.label_file and entry.path:
+            entry.name = entry.path.name
+    needs_sizes = any(entry.relative and not entry.size for entry in entries)
+    if parsed.locator and (request.with_images or needs_sizes):
+        _check_images(entries, parsed, request)
+    else:
+        for entry in entries:
+            entry.path = None
+            entry.problem = entry.note = ""
+    _refuse_corners(parsed.source, parsed.entries)
+
+    usable = [entry for entry in entries if not entry.problem]
+    samples = [to_sample(entry, len(parsed.classes), parsed.notes) for entry in usable]
+    parsed.notes.update(entry.note for entry in usable if entry.note)
     return Dataset(
-        str(source),
+        str(parsed.source),
         samples,
         parsed.classes,
         parsed.category_ids,
-        +notes,  # without the zero counts
+        +parsed.notes,  # without the zero counts
         unused_ids=parsed.unused_ids,
         ordered=parsed.ordered,
         unscorable=parsed.unscorable,
-        caveats=(*parsed.caveats, *_skipped_note([name for name, _ in skipped], len(chosen))),
+        caveats=parsed.caveats + _skipped_note(entries, parsed.source),
     )
 
 
-def _refusal(source: Path, problems: list[ValueError], count: int) -> ValueError:
-    lines = "".join(f"\n  {problem}" for problem in problems[:_SHOWN])
-    if len(problems) > _SHOWN:
-        lines += f"\n  and {len(problems) - _SHOWN} more"
-    if len(problems) < count and any(isinstance(each, _UnreadableError) for each in problems):
-        lines += "\n--skip-unreadable leaves out those that are missing or do not decode."
-    which = f"{len(problems)} of the {count} images" if count > 1 else "the image"
-    return ValueError(f"{which} in {source} cannot be used:{lines}")
+def _check_images(entries: list[Entry], parsed: Parsed, request: DataOptions) -> None:
+    """Open each image and fill in its size. One that is skipped is left with its `problem`."""
+    wrong_sizes = []
+    peak = 0
+    for entry in tracked(entries, len(entries), "checking", "images"):
+        if entry.path is None:
+            continue
+        try:
+            image = inspect_image(entry.path)
+        except (OSError, ValueError) as error:
+            entry.problem = str(error)
+            continue
+        peak = max(peak, image.peak)
+        if image.is_turned and entry.size == image.size[::-1] != image.size:
+            entry.upright = False
+            parsed.notes["images labelled without their EXIF rotation, read unrotated"] += 1
+        elif entry.size not in (None, image.size):
+            wrong_sizes.append(
+                "{} is {}x{}, but its labels are for {}x{}; use the original images, or export "
+                "the labels again".format(entry.path, *image.size, *entry.size or ())
+            )
+        else:
+            entry.size = image.size
+            parsed.notes["images turned upright by their EXIF tag"] += image.is_turned
+
+    unreadable = [entry.problem for entry in entries if entry.problem]
+    can_skip = len(unreadable) < len(entries)
+    if problems := wrong_sizes + ([] if request.skip_unreadable and can_skip else unreadable):
+        which = f"{len(problems)} of the {len(entries)} images" if entries[1:] else "the image"
+        lines = [f"{which} in {parsed.source} cannot be used:", *problems[:_SHOWN]]
+        if len(problems) > _SHOWN:
+            lines.append(f"and {len(problems) - _SHOWN} more")
+        if unreadable and not request.with_images:
+            lines.append(
+                "Its boxes are fractions, so give each image, or state its width and height."
+            )
+        if unreadable and can_skip:
+            lines.append("--skip-unreadable leaves out those that are missing or do not decode.")
+        raise ValueError("\n  ".join(lines))
+    if request.with_images:
+        with reading(parsed.source):
+            check_16_bits(peak)
 
 
-def _skipped_note(names: list[str], count: int) -> list[str]:
-    if not names:
-        return []
-    shown = listed(names, _SHOWN)
-    return [f"Left out as missing or unreadable, {len(names)} of {count} images: {shown}."]
-
-
-def _unlisted(entries: list[Entry]) -> int:
-    """Count the images that are in the data set's folders, but are not part of it."""
-    used = {entry.path for entry in entries if entry.path}
-    homes = {path.parent for path in used}
-    return len({path for home in homes for path in files_under(home, SUFFIXES, depth=0)} - used)
+def _skipped_note(entries: list[Entry], source: Path) -> tuple[str, ...]:
+    """Name each skipped image by its file, or else by its label file, or else as the labels do."""
+    folder = source if source.is_dir() else source.parent
+    names = []
+    for entry in (entry for entry in entries if entry.problem):
+        file = entry.path or entry.label_file
+        names.append(os.path.relpath(file, folder) if file else entry.name)
+    count = f"{len(names)} of {len(entries)} images"
+    return (
+        (f"Left out as missing or unreadable, {count}: {listed(names, _SHOWN)}.",) if names else ()
+    )
 
 
 def _are_fractions(source: Path, entries: list[Entry]) -> bool:
@@ -114,51 +137,38 @@ def _are_fractions(source: Path, entries: list[Entry]) -> bool:
     return True
 
 
-def _refuse_corners(source: Path, samples: list[Sample]) -> None:
-    """Refuse widths and heights that fit the images only as the x and y of a second corner."""
-    rows = [(*box, each.width, each.height) for each in samples for box in each.boxes]
-    starts, sides, sizes = np.hsplit(np.array(rows).reshape(-1, 6), 3)
-    fit_as_corners = ((starts >= 0) & (starts < sides) & (sides <= sizes + 1)).all()
-    is_far_past_edge = (starts + sides > 1.1 * sizes).any(1)
-    if fit_as_corners and is_far_past_edge.sum() > len(rows) / 20:
-        raise ValueError(
-            f"{source}: many of its boxes leave their image, and all would fit as two corners; "
-            "give each box as x, y, width, height"
-        )
-
-
-def _check_image(entry: Entry, parsed: Parsed, request: DataOptions) -> None:
-    """Check that the entry's image decodes, and fill in its path and size."""
-    locator, notes = parsed.locator, parsed.notes
-    if locator is None:  # the images are in memory
+def _refuse_corners(source: Path, entries: list[Entry]) -> None:
+    """Refuse widths and heights that make sense only as the x and y of a second corner."""
+    rows = [
+        (*box[:4], *(entry.size or (np.inf, np.inf)), box.area or 0)
+        for entry in entries
+        for box in entry.boxes
+        if not entry.relative
+    ]
+    if not rows:
         return
-    try:
-        is_written = entry.path is None
-        entry.path = entry.path or locator.path(entry.name)
-        width, height, turned = inspect_image(entry.path)
-    except (OSError, ValueError) as error:
-        why = ". Its boxes are fractions, so give the image, or state its width and height"
-        raise _UnreadableError(f"{error}{'' if request.with_images else why}") from None
-    if is_written and (note := locator.note(entry.name)):
-        notes[note] += 1
-    if turned and entry.size == (height, width) != (width, height):
-        entry.upright = False
-        notes["images labelled without their EXIF rotation, read unrotated"] += 1
-    elif entry.size and entry.size != (width, height):
+    starts, sides, sizes, areas = np.hsplit(np.array(rows), (2, 4, 6))
+    fit_as_corners = ((starts < sides) & (sides <= sizes + 2)).all(1)
+    leave_the_image = (starts + sides > 1.1 * sizes).any(1)
+    corner_areas = (sides - starts).prod(1)
+    have_corner_areas = np.isclose(areas[:, 0], corner_areas, 0.01) & (
+        sides.prod(1) > 1.1 * corner_areas
+    )
+    if fit_as_corners.mean() > 0.95 and (
+        leave_the_image.mean() > 0.05 or have_corner_areas.mean() > 0.5
+    ):
         raise ValueError(
-            f"{entry.path} is {width}x{height}, but its labels are for "
-            f"{entry.size[0]}x{entry.size[1]}; use the original images, or export the labels again"
+            f"{source}: its boxes do not fit their images or their areas, and all would fit as two "
+            "corners (xyxy); give each box as x, y, width, height"
         )
-    else:
-        entry.size = width, height
-        notes["images turned upright by their EXIF tag"] += turned
 
 
 def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
     """Convert an entry to a sample with fixed-up pixel boxes. An entry with fractions must have its size."""
     rows = [(*box[:6], box.area or 0) for box in entry.boxes]
     table = np.array(rows, np.float64).reshape(-1, 7)
-    boxes, areas = table[:, :4], table[:, 6]
+    boxes = table[:, :4]
+    areas = table[:, 6]
     if entry.relative and entry.size:
         boxes *= (*entry.size, *entry.size)
         areas[areas <= 1] *= entry.size[0] * entry.size[1]
@@ -166,7 +176,8 @@ def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
     regions = table[table[:, 4] == EVERY_CLASS]
     notes["areas that are ignored for every class"] += len(regions)
     copies = regions.repeat(classes, 0)  # COCO's crowds have one class each
-    copies[:, 4], copies[:, 5] = np.tile(np.arange(classes), len(regions)), True
+    copies[:, 4] = np.tile(np.arange(classes), len(regions))
+    copies[:, 5] = True
     table = np.concatenate([table[table[:, 4] != EVERY_CLASS], copies])
     width, height = entry.size or (0, 0)
     return Sample(
@@ -197,7 +208,7 @@ def _fix_boxes(
     # A mask's area is at most its box's. A larger one is of something else, such as the image.
     wrong = areas > 1.5 * sides.prod(1) + 16
     notes["areas larger than their box, replaced by the box's"] += int(wrong.sum())
-    areas[wrong | (areas <= 0)] = sides[wrong | (areas <= 0)].prod(1)
+    areas[:] = np.where(wrong | (areas <= 0), sides.prod(1), areas)
     inside, past = clipped_boxes(boxes, size)
     empty = inside[:, 2:].min(1) < 1e-3
     notes["boxes past the edge, scored as they are"] += int((past & ~empty).sum())

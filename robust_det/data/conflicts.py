@@ -1,6 +1,5 @@
 """Notices labels that no reader takes, and two formats in one folder that disagree."""
 
-import logging
 import re
 import shlex
 from collections import Counter, defaultdict
@@ -13,19 +12,21 @@ from robust_det.core.instances import from_xywh
 from robust_det.data.annotations import Sample
 from robust_det.data.assemble import to_sample
 from robust_det.data.dataset import Dataset
-from robust_det.data.images import SUFFIXES, VIDEOS, files_under, portable
-from robust_det.data.locate import LABEL_FOLDERS, fold
-from robust_det.data.reader import Entry, Parsed
-from robust_det.data.text import read_text
+from robust_det.data.images import SUFFIXES, VIDEOS, files_under, image_stem
+from robust_det.data.locate import absolute
+from robust_det.data.reader import Parsed
+from robust_det.data.splits import split_named, split_of
+from robust_det.data.text import fold, read_text
 
-logger = logging.getLogger(__name__)
-
-_PROSE = {".txt"}
-_STRUCTURED = {".json", ".jsonl", ".ndjson", ".geojson", ".manifest", ".odgt", ".xml", ".csv"}
-_STRUCTURED |= {".tsv", ".yaml", ".yml"}
-_OPAQUE = {".xlsx", ".xls", ".ods", ".parquet", ".tfrecord", ".record", ".mat", ".pkl"}
-_OPAQUE |= {".names", ".labels", ".pbtxt"}
-_ALL = _PROSE | _STRUCTURED | _OPAQUE
+_STRUCTURED = (
+    *(".json", ".jsonl", ".ndjson", ".geojson", ".manifest", ".odgt"),
+    *(".xml", ".csv", ".tsv", ".yaml", ".yml"),
+)
+_OPAQUE = (
+    *(".xlsx", ".xls", ".ods", ".parquet", ".tfrecord", ".record", ".mat", ".pkl"),
+    *(".names", ".labels", ".pbtxt"),
+)
+_ALL = (".txt", *_STRUCTURED, *_OPAQUE)
 
 _LABEL_NAME = re.compile(r"annot|label|ground.?truth|box|(?<![a-z])gts?(?![a-z])", re.I)
 _BOX_WORD = re.compile(
@@ -34,91 +35,104 @@ _BOX_WORD = re.compile(
     re.I,
 )
 _FOUR_NUMBERS = re.compile(r"(?<![\w.-])(-?\d[\d.]*[ \t,;\"]+){3}-?\d")
-_EXPORT = "Export them in a format of docs/data.md, such as COCO JSON"
-_YOLO = re.compile(r"\A\s*\d+(\s+\d?\.\d+){4}")
-_NAME_THEM = "Add a data.yaml with `val:` and `names:`, or a classes.txt with a class on each line"
+_YOLO = re.compile(r"\A\s*\d[\d.]*(\s+\d?\.\d+){4}")
 _SLACK = 2.0  # pixels; converters round, and VOC counts from 1
 
 
 def refuse_videos(path: Path) -> None:
     """Explain how to extract frames, if the path is a video or a folder of nothing but videos."""
-    files = files_under(path, SUFFIXES | VIDEOS) if path.is_dir() else [path]
+    files = files_under(path, SUFFIXES | VIDEOS)
     if files and all(file.suffix.lower() in VIDEOS for file in files):
         raise ValueError(
             f"{files[0]} is a video. Extract its frames into a new folder, and give that as --data: "
-            f"ffmpeg -i {shlex.quote(str(files[0]))} -vf fps=1 frames/%06d.png"
+            f"ffmpeg -i {shlex.quote(str(files[0]))} -vf fps=1 frames/frame_%06d.png"
         )
 
 
-def refuse_unread_labels(folder: Path) -> None:
-    images = files_under(folder, SUFFIXES)
-    names = {name.casefold() for image in images for name in (image.stem, image.name)}
-    refusals = []
-    for file in files_under(folder, _ALL):
-        suffix, shown = file.suffix.lower(), file.relative_to(folder)
+def refuse_unread_labels(images: Path, label_folders: list[Path]) -> None:
+    """Refuse to take images for unlabelled, if files among them or in these folders look like labels."""
+    names = {
+        fold(name) for image in files_under(images, SUFFIXES) for name in (image.stem, image.name)
+    }
+    splits = ("", split_of(absolute(images).parts[-2:]))
+    nearby = [
+        file
+        for folder in label_folders
+        for file in files_under(folder, _ALL)
+        if fold(file.stem) in names
+        and split_of(file.relative_to(folder.parent).parent.parts) in splits
+    ]
+    for file in files_under(images, _ALL) + nearby:
+        suffix = file.suffix.lower()
         text = "" if suffix in _OPAQUE else read_text(file)[:100_000]
-        if _YOLO.search(text):
-            raise _refusal(folder, f"YOLO or Darknet labels, such as {shown}", _NAME_THEM)
-        is_named_so = file.stem.casefold() in names or _LABEL_NAME.search(str(shown))
         if suffix in _STRUCTURED and not text.strip():
             raise ValueError(f"{file} is empty; export the labels again, or remove it")
+        is_named_so = fold(file.stem) in names or _LABEL_NAME.search(str(file.relative_to(images)))
         has_boxes = suffix in _OPAQUE or (suffix in _STRUCTURED and _BOX_WORD.search(text))
         if is_named_so or has_boxes or _FOUR_NUMBERS.search(text):
-            refusals.append(shown)
-    if refusals:
-        raise _refusal(folder, f"what looks like labels, in {refusals[0]}", _EXPORT)
+            first_line = text.partition("\n")[0].strip()[:60]
+            raise ValueError(
+                f"{file} looks like labels for {images}, but cannot be read: line 1 is "
+                f"{first_line!r}. {_advice(text)}. To score without labels, move the images to a "
+                "folder of their own, or use read_folder."
+            )
 
 
-def _refusal(folder: Path, what: str, fix: str) -> ValueError:
-    return ValueError(
-        f"{folder} has {what}, that cannot be read as they are. {fix}. To score without "
-        "labels, give a folder that holds only the images, or use read_folder."
-    )
+def _advice(text: str) -> str:
+    if _YOLO.search(text):
+        return (
+            "YOLO and Darknet labels need class names. Add a data.yaml with `val:` and `names:`, "
+            "or a classes.txt with a class on each line; if there is one, give that as --data"
+        )
+    return "That is of no format in docs/data.md; name it with --data-format, or export COCO JSON"
 
 
-def warn_of_labels_nearby(path: Path) -> None:
-    """Warn of labels beside an image, or a folder of only images. The user chose that path, so it is read."""
-    path = path.absolute()
-    nearby = [path.with_suffix(suffix) for suffix in sorted(_ALL)] if path.name else []
-    nearby += [path.parent / name for name in (*LABEL_FOLDERS, "Annotations", "label_2")]
-    if labels := next((each for each in nearby if each.exists()), None):
-        logger.warning("%s is read without labels; if %s has them, give that data.", path, labels)
-
-
-def difference(dataset: Dataset, other: Parsed, listed: list[Entry] | None) -> str | None:
-    """Describe the first disagreement, if any. `listed` has all the data set's images, or None for a split."""
-    theirs = defaultdict(list)
-    for entry in other.entries:
-        theirs[_stem(entry.name)].append(entry)
+def difference(dataset: Dataset, first: Parsed, second: Parsed) -> str | None:
+    """Describe the first disagreement between the data set of the first labels and the second, if any."""
+    splits = {"", *(split_named(entry.split) for entry in first.entries)}
+    by_stem = defaultdict(list)
+    for entry in second.entries:
+        if split_named(entry.split) in splits or splits == {""}:
+            by_stem[_stem(entry.name)].append(entry)
     for sample in dataset.samples:
-        twins = theirs.get(_stem(sample.name), [])
-        found = [_between(sample, dataset.classes, twin, other.classes) for twin in twins]
-        if found and all(found):
-            return found[0]
-    known = set(theirs) if listed is None else {_stem(entry.name) for entry in listed}
-    extra = (entry for entry in other.entries if entry.boxes and _stem(entry.name) not in known)
-    return next((f"only the second labels {entry.name}" for entry in extra), None)
+        causes = []
+        for entry in by_stem[_stem(sample.name)]:
+            size = (sample.width, sample.height) if sample.width else entry.size
+            relative = entry.relative or any(box.is_fraction for box in entry.boxes)
+            if size or not relative:
+                entry = replace(entry, size=size, relative=relative)
+                twin = to_sample(entry, len(second.classes), Counter())
+                causes.append(
+                    _only_in("first", sample, dataset.classes, twin, second.classes)
+                    or _only_in("second", twin, second.classes, sample, dataset.classes)
+                )
+        if causes and all(causes):
+            return causes[0]
+    stems = {_stem(entry.name) for entry in first.entries}
+    for stem, entries in by_stem.items():
+        # Labels that know no splits cover the other splits' images too.
+        if stem not in stems and any(
+            entry.boxes and (entry.split or splits == {""}) for entry in entries
+        ):
+            return f"only the second labels {entries[0].name}"
+    return None
 
 
 def _stem(name: str) -> str:
-    path = portable(name)
-    return fold(path.stem if path.suffix.lower() in SUFFIXES else path.name)
+    return fold(image_stem(name))
 
 
-def _between(sample: Sample, names: list[str], entry: Entry, its_names: list[str]) -> str | None:
-    size = (sample.width, sample.height) if sample.width else entry.size
-    relative = entry.relative or any(box.is_fraction and all(box[2:4]) for box in entry.boxes)
-    if relative and size is None:
-        return None  # nothing to compare them by
-    twin = to_sample(replace(entry, size=size, relative=relative), len(its_names), Counter())
-    sides = ("first", sample, names), ("second", twin, its_names)
-    for (which, one, classes), (_, other, other_classes) in (sides, sides[::-1]):
-        corners = from_xywh(other.boxes)
-        kinds = np.array([fold(other_classes[each]) for each in other.categories], dtype=str)
-        # Some formats cannot mark a crowd, and drop it or keep it as an object.
-        for box, category in zip(one.boxes[~one.crowd], one.categories[~one.crowd], strict=True):
-            near = np.abs(corners - from_xywh(box)).max(1, initial=0) <= _SLACK
-            if not (near & (kinds == fold(classes[category]))).any():
-                place = f"at x {box[0]:.0f}, y {box[1]:.0f} in {sample.name}"
-                return f"only the {which} has a {classes[category]} {place}"
+def _only_in(
+    which: str, sample: Sample, classes: list[str], other: Sample, other_classes: list[str]
+) -> str | None:
+    """Describe an object of the sample that the other one lacks, if there is one."""
+    corners = from_xywh(other.boxes)
+    names = np.array([fold(other_classes[index]) for index in other.categories], dtype=str)
+    # Some formats cannot mark a crowd, and drop it or keep it as an object.
+    objects = sample.with_rows(~sample.crowd)
+    for box, category in zip(objects.boxes, objects.categories, strict=True):
+        is_near = np.abs(corners - from_xywh(box)).max(1, initial=0) <= _SLACK
+        if not (is_near & (names == fold(classes[category]))).any():
+            place = f"at x {box[0]:.0f}, y {box[1]:.0f} in {sample.name}"
+            return f"only the {which} has a {classes[category]} {place}"
     return None

@@ -2,8 +2,9 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -12,11 +13,11 @@ from robust_det.core.instances import Instances, from_xywh, ignoring_unverified
 from robust_det.data.annotations import Annotations
 from robust_det.data.images import read_pixels
 from robust_det.data.labels import ClassMatch, LabelMap, match_classes
+from robust_det.data.selection import chosen_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
@@ -91,18 +92,27 @@ class Dataset(Annotations):
 
     def without_labels(self) -> "Dataset":
         """Return the images alone, on which a model is scored against its own detections."""
-        columns = "boxes", "categories", "crowd", "areas"
-        emptied = (
-            replace(each, **{name: getattr(each, name)[:0] for name in columns})
-            for each in self.samples
-        )
-        samples = [replace(each, boxes_read=0, copies=0, verified=None) for each in emptied]
+        samples = [
+            replace(sample.with_rows(slice(0)), boxes_read=0, copies=0, verified=None)
+            for sample in self.samples
+        ]
         bare = replace(self, samples=samples, classes=[], category_ids={}, notes=Counter())
         return replace(bare, labelled=False, named=True, unscorable=None)
 
     def head(self, limit: int | None) -> "Dataset":
         """Return a data set of the first `limit` images."""
-        return replace(self, samples=first(self.samples, limit))
+        return self.subset(chosen_rows(len(self), limit))
+
+    def sampled(self, sample: int | None, seed: int = 0) -> "Dataset":
+        """Return a data set of `sample` images, chosen at random by the seed."""
+        return self.subset(chosen_rows(len(self), None, sample, seed))
+
+    def subset(self, indices: Sequence[int]) -> "Dataset":
+        """Return a data set of the images at these indices, with all that is known of them."""
+        samples = [self.samples[index] for index in indices]
+        if not samples or len({sample.id for sample in samples}) < len(samples):
+            raise ValueError(f"a subset of {self.source} needs one or more images, each only once")
+        return replace(self, samples=samples)
 
     def __repr__(self) -> str:
         return f"<Dataset {self.summary()}>"
@@ -112,9 +122,3 @@ def as_tensor(pixels: np.ndarray) -> "Tensor":
     import torch
 
     return torch.from_numpy(pixels.transpose(2, 0, 1).copy()) / 255
-
-
-def first(items: list[T], limit: int | None) -> list[T]:
-    if limit is not None and limit < 1:
-        raise ValueError(f"the limit must be 1 or more, not {limit}")
-    return items[:limit]

@@ -3,39 +3,42 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from robust_det.core.options import warn_ignored
 from robust_det.core.registry import READERS
 from robust_det.core.settings import DataOptions
 from robust_det.data.assemble import assemble
-from robust_det.data.conflicts import (
-    difference,
-    refuse_unread_labels,
-    refuse_videos,
-    warn_of_labels_nearby,
-)
+from robust_det.data.conflicts import difference, refuse_unread_labels, refuse_videos
 from robust_det.data.dataset import Dataset
 from robust_det.data.images import SUFFIXES, files_under
-from robust_det.data.locate import Locator
-from robust_det.data.reader import (
-    Entry,
-    Parsed,
-    Reader,
-    choose_splits,
-    one_split,
-    split_named,
-    split_of_folders,
-)
+from robust_det.data.locate import IMAGE_FOLDER, LABEL_FOLDER, Locator, absolute
+from robust_det.data.reader import Entry, NoLabelsError, Parsed, Reader
+from robust_det.data.selection import entries_under
+from robust_det.data.splits import choose_splits, is_split, split_of
 from robust_det.data.text import reading
 from robust_det.data.val2017 import read_val2017
 
 SAMPLE = Path(__file__).with_name("photos") / "instances.json"
 logger = logging.getLogger(__name__)
-Found = tuple[type[Reader], Path]
+
+
+class Labels(NamedTuple):
+    """A file or folder of labels, with the split that its path names."""
+
+    reader: type[Reader]
+    path: Path
+    split: str = ""
+
+    def parse(self, request: DataOptions) -> Parsed:
+        parsed = self.reader.parse(self.path, request)
+        for entry in parsed.entries:
+            entry.split = entry.split or self.split
+        return parsed
 
 
 @DataOptions.as_keywords
@@ -43,7 +46,7 @@ def load_dataset(
     data: str | Path | None = None,
     images: str | Path | None = None,
     limit: int | None = None,
-    **options: Any,
+    **options: object,
 ) -> Dataset:
     """Read and check a data set.
 
@@ -62,30 +65,31 @@ def load_dataset(
 
 
 def read_dataset(request: DataOptions) -> Dataset:
-    data, images, data_format = request.data, request.images, request.data_format
-    if images is not None and not Path(images).expanduser().is_dir():
-        raise FileNotFoundError(f"there is no folder {images}; check --images")
-    if data_format is not None and data_format not in READERS:
-        raise READERS.unknown(data_format)
-    is_sample = data is None or (str(data) == "sample" and not Path(data).exists())
-    if is_sample or str(data) == "coco-val2017":
-        request.warn_if_given(["split", "data_format"], f"{data or 'the sample'} has only one")
+    if request.images is not None and not absolute(request.images).is_dir():
+        raise FileNotFoundError(f"there is no folder {request.images}; check --images")
+    if request.data_format is not None and request.data_format not in READERS:
+        raise READERS.unknown(request.data_format)
+    path = Path(request.data or "sample").expanduser()
+    is_sample = request.data is None or (str(path) == "sample" and not path.exists())
+    if is_sample or str(path) == "coco-val2017":
+        request.warn_if_given(["split", "data_format"], f"{path} has only one")
+        request = replace(request, data=None, split=None)
         if not is_sample:
             return read_val2017(request)
         return replace(assemble(READERS["coco"].parse(SAMPLE, request), request), source="sample")
-    path = Path(str(data)).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}; check --data")
-    if request.with_images and not images:
+    if request.with_images and not request.images:
         refuse_videos(path)
-    found = (_labels_in if path.is_dir() else _labels_at)(path, data_format)
-    dataset = _read(path, found, request) if found else _unlabelled(path, request)
-    if not found:
-        warn_of_labels_nearby(path)
-        request.warn_if_given(["images"], f"{path} has no labels that name images")
-    elif not dataset.samples[0].path:
-        request.warn_if_given(["images", "skip_unreadable"], "only the labels are read")
-    return dataset
+    if path.is_file() and path.suffix.lower() not in SUFFIXES:
+        return _read_file(path, request)
+    if labels := (path.is_dir() and _labels_in(path, request)) or _labels_beside(path, request):
+        return _read(labels, request)
+    if request.data_format:
+        raise ValueError(f"{path} has no {request.data_format} labels; check --data-format")
+    refuse_unread_labels(path, [folder for home in _homes(path) for folder in _label_folders(home)])
+    request.warn_if_given(["images"], f"{path} has no labels that name images")
+    return _unlabelled(path, request)
 
 
 def as_dataset(
@@ -97,7 +101,7 @@ def as_dataset(
     """Convert anything that `evaluate` takes as its data to a `Dataset`.
 
     Args:
-        data: what `load_dataset` takes, a `Dataset`, or (image, target) pairs.
+        data: what `load_dataset` takes, a `Dataset` or a torch `Subset` of one, or (image, target) pairs.
         limit: how many images to take.
         data_classes: the name of each label of the pairs.
         channels: the numbers of channels that the pairs' images may keep.
@@ -106,13 +110,14 @@ def as_dataset(
         >>> len(as_dataset(None, limit=2))
         2
     """
+    from robust_det.data.in_memory import from_pairs, unwrapped  # it imports torch
+
+    data = unwrapped(data)
     if isinstance(data, Dataset):
         dataset = data.head(limit)
     elif data is None or isinstance(data, str | os.PathLike):
         dataset = load_dataset(None if data is None else os.fspath(data), limit=limit)
     else:
-        from robust_det.data.in_memory import from_pairs  # it imports torch
-
         return from_pairs(data, data_classes, limit, channels)
     if data_classes is not None:
         warn_ignored("data_classes", "it is for (image, target) pairs; rename with label_map")
@@ -134,87 +139,128 @@ def read_folder(path: str | Path, limit: int | None = None) -> Dataset:
 
 
 def _unlabelled(path: Path, request: DataOptions) -> Dataset:
-    root, files = (path, files_under(path, SUFFIXES)) if path.is_dir() else (path.parent, [path])
-    names = (file.relative_to(root).as_posix() for file in files)
-    entries = [Entry(n, name, path=root / name) for n, name in enumerate(names, 1)]
-    for entry in entries:
-        entry.split = split_of_folders(entry.name.split("/")[:-1])
-    with reading(path):
-        parsed = one_split(Parsed(path, entries, [], {}, Counter(), Locator([root])), request)
+    root = path if path.is_dir() else path.parent
+    entries = []
+    for key, file in enumerate(files_under(path, SUFFIXES), 1):
+        name = file.relative_to(root)
+        entries.append(Entry(key, name.as_posix(), path=file, split=split_of(name.parts[:-1])))
+    parsed = Parsed(path, entries, [], {}, Counter(), Locator([root]))
     return replace(assemble(parsed, replace(request, with_images=True)), labelled=False)
 
 
-def _read(given: Path, found: list[Found], request: DataOptions) -> Dataset:
-    """Read the first set of labels, and check that the others agree with it."""
+def _read_file(file: Path, request: DataOptions) -> Dataset:
+    suffix = file.suffix.lower()
+    readers = _readers(request)
+    fitting = [reader for reader in readers if request.data_format or suffix in reader.suffixes]
+    if not fitting:
+        known = ", ".join(dict.fromkeys(end for reader in readers for end in reader.suffixes))
+        fix = f"give a label file ({known}) or a folder, unpacked if it is a zip"
+        raise ValueError(f"cannot read {file}; {fix}")
+    # If none claims it, the first says what is wrong with it.
+    reader = next((reader for reader in fitting[1:] if reader.claims(file)), fitting[0])
+    try:
+        return _read([Labels(reader, file, split_of([file.stem]))], request)
+    except NoLabelsError:
+        # A data.yaml or a list of classes may come with labels of another format.
+        others = [labels for labels in _labels_in(file.parent, request) if labels.reader != reader]
+        if not others:
+            raise
+        return _read(others, replace(request, data=str(file.parent)))
+
+
+def _read(candidates: list[Labels], request: DataOptions) -> Dataset:
+    """Read the labels of the first format, and check that those of the others agree with them."""
     notes = Counter[str]()
-    found, is_split = _of_one_split(given, found, request, notes)
-
-    def parse(reader: type[Reader], path: Path, request: DataOptions) -> Parsed:
-        parsed = reader.parse(path, replace(request, split=None) if is_split else request)
-        with reading(path):
-            return parsed if is_split else one_split(parsed, request)
-
-    (reader, path), *others = found
-    parsed = parse(reader, path, request)
+    labels, *others = _of_one_split(candidates, request, notes)
+    try:
+        parsed = labels.parse(request)
+    except NoLabelsError:
+        if others := [other for other in candidates if other.reader != labels.reader]:
+            return _read(others, request)
+        raise
     parsed.notes += notes
     dataset = assemble(parsed, request)
-    for other, place in others:
-        ours, theirs = READERS.name_of(reader), READERS.name_of(other)
+    if not dataset.samples[0].path:
+        request.warn_if_given(["images", "skip_unreadable"], "only the labels are read")
+    for other in others:
+        first = READERS.name_of(labels.reader)
+        second = READERS.name_of(other.reader)
         try:
-            second = parse(other, place, replace(request, limit=None, with_images=False))
+            cause = difference(dataset, parsed, other.parse(replace(request, with_images=False)))
         except (OSError, ValueError) as error:
-            logger.warning("The %s labels are read. The %s ones cannot be: %s", ours, theirs, error)
+            logger.warning(
+                "The %s labels are read. The %s ones cannot be: %s", first, second, error
+            )
             continue
-        if cause := difference(dataset, second, None if reader.has_splits else parsed.entries):
+        if cause:
             raise ValueError(
-                f"the {ours} labels at {path} and the {theirs} labels at {place} disagree: "
-                f"{cause}. Choose with --data-format {ours} or --data-format {theirs}"
+                f"the {first} labels at {labels.path} and the {second} labels at {other.path} "
+                f"disagree: {cause}. Choose with --data-format {first} or --data-format {second}"
             )
     return dataset
 
 
 def _of_one_split(
-    folder: Path, found: list[Found], request: DataOptions, notes: Counter[str]
-) -> tuple[list[Found], bool]:
-    """Keep one split's label file if there is one per split. Also return whether a split was chosen."""
-    peers = [path for reader, path in found if reader is found[0][0]]
+    candidates: list[Labels], request: DataOptions, notes: Counter[str]
+) -> list[Labels]:
+    """Keep the labels of one split, where the first format has a file or a folder for each."""
+    peers = [labels for labels in candidates if labels.reader is candidates[0].reader]
     if len(peers) == 1:
-        return found, False
-    splits = {path: split_named(path.relative_to(folder).as_posix()) for _, path in found}
-    if all(splits[path] for path in peers):
-        with reading(folder):
-            chosen = choose_splits(dict.fromkeys(splits[path] for path in peers), request, notes)
-        found = [(reader, path) for reader, path in found if splits[path] in chosen]
-        peers = [path for path in peers if splits[path] in chosen]
+        return candidates
+    if all(labels.split for labels in peers):
+        with reading(request.data):
+            chosen = choose_splits(dict.fromkeys(labels.split for labels in peers), request, notes)
+        candidates = [labels for labels in candidates if labels.split in chosen]
+        peers = [labels for labels in peers if labels.split in chosen]
     if len(peers) > 1:
-        listed = ", ".join(str(path.relative_to(folder)) for path in peers[:6])
-        raise ValueError(f"{folder} holds several data sets ({listed}); give one as --data")
-    return found, True
+        paths = ", ".join(os.path.relpath(labels.path, request.data) for labels in peers[:6])
+        raise ValueError(f"{request.data} has several data sets ({paths}); give one as --data")
+    return candidates
 
 
-def _readers(data_format: str | None) -> list[type[Reader]]:
-    readers = [READERS[data_format]] if data_format else READERS.values()
+def _readers(request: DataOptions) -> list[type[Reader]]:
+    readers = [READERS[request.data_format]] if request.data_format else READERS.values()
     return sorted(readers, key=lambda reader: reader.precedence)
 
 
-def _labels_at(file: Path, data_format: str | None) -> list[Found]:
-    """List the label formats that can read this file, which for an image is none."""
-    suffix, readers = file.suffix.lower(), _readers(data_format)
-    fitting = readers if data_format else [each for each in readers if suffix in each.suffixes]
-    if not fitting and suffix not in SUFFIXES:
-        known = ", ".join(dict.fromkeys(end for each in readers for end in each.suffixes))
-        fix = f"give a label file ({known}) or a folder, unpacked if it is a zip"
-        raise ValueError(f"cannot read {file}; {fix}")
-    if len(fitting) > 1:  # if none claims it, the first says what is wrong with it
-        fitting = [next((each for each in fitting if each.claims(file)), fitting[0])]
-    return [(reader, file) for reader in fitting]
+def _labels_in(folder: Path, request: DataOptions, depth: int = 3) -> list[Labels]:
+    """Find each format's labels in a folder, with the preferred format first."""
+    return [
+        Labels(reader, path, split_of(path.relative_to(folder).parts))
+        for reader in _readers(request)
+        for path in reader.found_in(folder, depth)
+    ]
 
 
-def _labels_in(folder: Path, data_format: str | None) -> list[Found]:
-    """Find each format's labels in a folder, with the preferred format first. The list may be empty."""
-    found = [(each, path) for each in _readers(data_format) for path in each.found_in(folder)]
-    if data_format and not found:
-        raise ValueError(f"{folder} has no {data_format} labels; check --data-format")
-    if not found:
-        refuse_unread_labels(folder)
-    return found
+def _labels_beside(images: Path, request: DataOptions) -> list[Labels]:
+    """Find the labels of an image or a folder of images, in the nearest folder above that has any."""
+    for home in _homes(images):
+        split = split_of(absolute(images).relative_to(absolute(home)).parts)
+        nearby = _labels_in(home, request, depth=0)
+        for folder in _label_folders(home):
+            for labels in _labels_in(folder, request):
+                nearby.append(labels._replace(split=labels.split or split_of([folder.name])))
+        fitting = []
+        for labels in sorted(nearby, key=lambda labels: labels.reader.precedence):
+            if not split or labels.split in ("", split):
+                with suppress(NoLabelsError):
+                    entries_under(absolute(images), labels.parse(request))
+                    fitting.append(labels)
+        if fitting:
+            return fitting
+    return []
+
+
+def _homes(images: Path) -> Iterator[Path]:
+    """Yield the folders above an image or a folder of images, as far as they may be one data set's."""
+    home = images
+    for step, folder in enumerate(absolute(images).parents[:4]):
+        home = Path(os.path.normpath(home / ".."))
+        yield home
+        holds_the_image = step == 0 and images.is_file()
+        if not (holds_the_image or IMAGE_FOLDER.fullmatch(folder.name) or is_split(folder.name)):
+            return
+
+
+def _label_folders(home: Path) -> list[Path]:
+    return sorted(folder for folder in home.glob("*/") if LABEL_FOLDER.fullmatch(folder.name))

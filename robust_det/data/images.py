@@ -1,10 +1,12 @@
 """Lists image files, and decodes them to 8-bit RGB."""
 
 import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -44,17 +46,41 @@ def _pillow_open(path: Path, formats: tuple[str, ...]) -> Image.Image:
     return patched.get("_image_open", Image.open)(path, formats=formats)
 
 
-def inspect_image(path: Path) -> tuple[int, int, bool]:
-    """Check that a file decodes. Return its upright width and height, and whether EXIF rotated it."""
-    with _opened(path) as picture:
+class ImageFacts(NamedTuple):
+    size: tuple[int, int]  # the width and height, once upright
+    is_turned: bool  # by its EXIF tag
+    peak: int  # as `peak_of_16_bits` gives it
+
+
+def inspect_image(path: Path) -> ImageFacts:
+    """Check that a file decodes, and return what its labels are checked against."""
+    with _opened(path) as picture, reading(path):
+        peak = peak_of_16_bits(picture)
         turned = is_turned(picture)
-        width, height = picture.size
-        if picture.format == "TIFF":  # Pillow turns these itself
-            picture.load()
-            return picture.width, picture.height, turned
+        size = picture.size[::-1] if turned else picture.size
         picture.draft(None, (8, 8))  # a JPEG is still read to its end, in a fraction of the time
-        picture.load()
-    return (height, width, True) if turned else (width, height, False)
+        rgb_pixels(picture.crop((0, 0, 1, 1)), upright=False)  # which decodes all of it
+        # Pillow turns a TIFF itself.
+        return ImageFacts(picture.size if picture.format == "TIFF" else size, turned, peak)
+
+
+def peak_of_16_bits(picture: Image.Image) -> int:
+    """Return the highest value of an image with 16 bits, or 0 for any other."""
+    if picture.mode.startswith("I"):
+        return int(np.asarray(picture).max())
+    # Of 16-bit colour Pillow keeps the upper byte, and only the tiles of an unread file tell.
+    if re.search(r";16[BLN]", str(getattr(picture, "tile", ""))):
+        return int(np.asarray(picture.convert("RGB")).max()) << 8 | 255
+    return 0
+
+
+def check_16_bits(peak: float) -> None:
+    """Refuse a set whose highest 16-bit value shows that it uses 14 bits or fewer."""
+    if 0 < peak < 1 << 14:
+        raise ValueError(
+            f"its images have 16 bits, but no value is over {peak:.0f} of 65535, so they would be "
+            "nearly black. Scale them to 8 or 16 bits in the way that the model was trained on"
+        )
 
 
 def is_turned(picture: Image.Image) -> bool:
@@ -93,9 +119,15 @@ def rgb_pixels(picture: Image.Image, upright: bool) -> np.ndarray:
     return np.asarray(picture.convert("RGB"))
 
 
-def files_under(folder: Path, suffixes: set[str], depth: int = 8) -> list[Path]:
-    """List files in sorted order, skipping hidden files, macOS leftovers and this package's run folders."""
-    found, visited = [], set()
+def files_under(folder: Path, suffixes: Collection[str], depth: int = 8) -> list[Path]:
+    """List a folder's files in sorted order, or a file itself, if they have one of these suffixes.
+
+    Hidden files, macOS leftovers and this package's run folders are skipped.
+    """
+    if os.path.isfile(folder):  # noqa: PTH113 - Path.is_file raises on a name too long
+        return [folder] if folder.suffix.lower() in suffixes else []
+    files = []
+    visited = set()
     for here, folders, names in os.walk(folder, followlinks=True):
         place = Path(here)
         is_run = "run.json" in names and "records" in folders and place != folder
@@ -106,10 +138,17 @@ def files_under(folder: Path, suffixes: set[str], depth: int = 8) -> list[Path]:
         deeper = len(place.relative_to(folder).parts) < depth
         visible = (name for name in folders if not name.startswith((".", "__MACOSX")))
         folders[:] = sorted(visible) if deeper else []
-        found += [place / n for n in names if n[0] != "." and n[n.rfind(".") :].lower() in suffixes]
-    return sorted(found)
+        wanted = (name for name in names if name.lower().endswith(tuple(suffixes)))
+        files += [place / name for name in wanted if not name.startswith(".")]
+    return sorted(files)
 
 
 def portable(name: str) -> PurePosixPath:
     """Parse a path that was written on any operating system."""
     return PurePosixPath(name.strip().replace("\\", "/"))
+
+
+def image_stem(name: str) -> str:
+    """Return a written path's last part, without the extension if that is an image's."""
+    path = portable(name)
+    return path.stem if path.suffix.lower() in SUFFIXES else path.name

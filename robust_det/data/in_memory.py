@@ -18,10 +18,11 @@ from robust_det.core.messages import counted
 from robust_det.core.settings import DataOptions
 from robust_det.core.targets import corner_boxes
 from robust_det.data.assemble import assemble
-from robust_det.data.dataset import Dataset, as_tensor, first
+from robust_det.data.dataset import Dataset, as_tensor
 from robust_det.data.formats.coco import read_bbox
-from robust_det.data.images import is_turned, rgb_pixels
-from robust_det.data.reader import Box, Entry, Parsed, Size
+from robust_det.data.images import check_16_bits, is_turned, peak_of_16_bits, rgb_pixels
+from robust_det.data.reader import Box, Entry, Parsed, Size, stated_size
+from robust_det.data.selection import chosen_rows
 from robust_det.data.text import flag, identity, number, reading
 
 _MOST_LABELS = 1_000_000
@@ -46,11 +47,25 @@ class PairDataset(Dataset):
         return image
 
     def digests(self) -> list[str]:
-        return self.pixel_digests[: len(self)]
+        return self.pixel_digests
+
+    def subset(self, indices: Sequence[int]) -> Dataset:
+        pairs = torch.utils.data.Subset(self.pairs, indices)
+        digests = [self.pixel_digests[index] for index in indices]
+        return Dataset.subset(replace(self, pairs=pairs, pixel_digests=digests), indices)
 
     def training_classes(self) -> list[str]:
         start = 0 if 0 in self.category_ids else 1  # an unused label 0 is the background
         return [name for name in self.given_classes[start:] if name]
+
+
+def unwrapped(data: object) -> object:
+    """Turn a torch `Subset` of our data set into our data set, which keeps its ids, areas and classes."""
+    if isinstance(data, torch.utils.data.Subset):
+        whole = unwrapped(data.dataset)
+        if isinstance(whole, Dataset):
+            return whole.subset(data.indices)
+    return data
 
 
 def from_pairs(
@@ -70,7 +85,7 @@ def from_pairs(
     Examples:
         >>> data = from_pairs([(image, {"boxes": boxes, "labels": [1]})], [None, "cat"], None)
     """
-    first([], limit)  # checks the limit
+    chosen_rows(0, limit)  # checks the limit
     source = type(pairs).__name__
     if is_maite(pairs) and hasattr(pairs, "__getitem__"):
         source, classes = str(pairs.metadata["id"]), classes or names_in(pairs)
@@ -146,7 +161,8 @@ def _pixels(
 ) -> tuple[np.ndarray, tuple[str, float]]:
     """Return (H, W, C) uint8 pixels, and a pair of their original type and highest 8-bit level."""
     if isinstance(image, Image.Image):
-        return rgb_pixels(image, upright), ("PIL", 255)
+        peak = peak_of_16_bits(image)
+        return rgb_pixels(image, upright), ("uint16", peak / 257)
     values = _channels_last(to_numpy(image), isinstance(image, Tensor), channels)
     low, high = float(values.min()), float(values.max())
     if values.dtype.kind in "fb":
@@ -190,6 +206,8 @@ def _check_scale(peaks: dict[str, float]) -> None:
             "some images have integers over 255 and some do not, so their depth is unknown; "
             "give them as uint8 or uint16"
         )
+    with reading("the data set"):
+        check_16_bits(257 * max(peaks.get(kind, 0) for kind in ("uint16", "16-bit")))
     for kind, peak in peaks.items():
         if 0 < peak < 1.01:
             raise ValueError(
@@ -207,8 +225,8 @@ def _stated_size(pairs: object, target: object) -> Size | None:
     if coco and isinstance(target, list) and target:
         key = target[0].get("image_id")
         image = coco.imgs.get(key, {})
-        if target == coco.imgToAnns.get(key) and image.get("width") and image.get("height"):
-            return round(number(image["width"], "width")), round(number(image["height"], "height"))
+        if target == coco.imgToAnns.get(key):
+            return stated_size(image.get("width"), image.get("height"))
     return None
 
 

@@ -14,8 +14,7 @@ import numpy as np
 from robust_det.core.messages import counted, listed
 from robust_det.core.registry import did_you_mean
 from robust_det.data.annotations import Annotations, Sample, is_symbol, without_respellings
-from robust_det.data.locate import fold
-from robust_det.data.text import identity, read_json, read_text, read_yaml
+from robust_det.data.text import fold, identity, read_json, read_text, read_yaml
 
 LabelMap = Mapping[str, str | int | None] | Mapping[int, str | int | None]
 Names = Sequence[str | None]
@@ -61,13 +60,11 @@ class ClassMatch:
         """Return the sample with the model's labels as its categories, and without unmatched objects."""
         table = np.array([-1 if label is None else label for label in self.labels], np.int64)
         mapped = replace(sample, categories=table[sample.categories])
-        kept = mapped.categories >= 0
-        columns = ("boxes", "categories", "crowd", "areas")
         if sample.verified is not None:
             # Where several classes share a label, it is verified only if all of them are.
             unverified = np.delete(table, sample.verified)
             mapped.verified = np.setdiff1d(table[table >= 0], unverified).tolist()
-        return replace(mapped, **{name: getattr(mapped, name)[kept] for name in columns})
+        return mapped.with_rows(mapped.categories >= 0)
 
 
 def match_classes(
@@ -322,5 +319,7 @@ def _is_file(text: str) -> bool:
 
 
 def class_key(name: str | int | None) -> str:
-    plain = re.sub(r"[\s_-]+", "", "" if name is None else fold(str(name)))
+    """Return the form in which class names are compared: without case, spaces or joining hyphens."""
+    folded = "" if name is None else fold(str(name)).strip()
+    plain = re.sub(r"[\s_]|\b\s*-+\s*\b", "", folded) or folded
     return _SPELLINGS.get(plain, plain)

@@ -3,247 +3,203 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import cache
-from pathlib import Path, PurePath, PurePosixPath
-from unicodedata import normalize
+from itertools import chain
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from robust_det.data.images import SUFFIXES, files_under, portable
+from robust_det.data.images import SUFFIXES, files_under, image_stem, portable
+from robust_det.data.splits import split_of
+from robust_det.data.text import fold
 
-MOVED = "images found at another path than the one written"
-LABEL_FOLDERS = ("annotations", "labels", "xml", "xmls")
-_GENERIC_FOLDERS = {*LABEL_FOLDERS, "images", "jpegimages"}
-_SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+if TYPE_CHECKING:
+    from robust_det.data.reader import Entry
 
+LABEL_FOLDER = re.compile(r"(?i)(annot|label|json).*|anns?|xmls?|txts?|gts?|.*(label|annotation)s?")
+IMAGE_FOLDER = re.compile(r"(?i)(jpeg)?images?|imgs?")
+_FIX = "restore it, fix its path, or name its folder with --images"
 
-Describe = Callable[[PurePath], list[str]]
-
-
-class _Namesakes:
-    """Files of one name, indexed by their folders, since every clip of a set may have a 1.png."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        self.paths = paths
-        self._groups: dict[Describe, dict[tuple[str, ...], _Namesakes]] = {}
-
-    def closest(self, written: PurePath, describe: Describe) -> "_Namesakes":
-        """Return those whose description starts with the most words of the written path's."""
-        if len(self.paths) == 1:
-            return self
-        if describe not in self._groups:
-            self._groups[describe] = defaultdict(lambda: _Namesakes([]))
-            for path in self.paths:
-                for start in _starts(describe(path)):
-                    self._groups[describe][start].paths.append(path)
-        groups = self._groups[describe]
-        return next(groups[start] for start in _starts(describe(written)) if start in groups)
+Tail = tuple[str, ...]
 
 
 class Locator:
     """Finds each image at its path as written, or else by the longest matching tail of that path.
 
+    An image in one split's folder is never taken for the labels of another split.
+
     Args:
         roots: the folders to search, the likeliest first.
         images: the folder that the user named, which is then the only one.
-
-    Examples:
-        >>> locator = Locator([Path("my-data")])
-        >>> locator.locate(["C:/export/a.jpg"])
-        >>> locator.path("C:/export/a.jpg")
+        labels: the file or folder of the labels, whose path may name their split.
     """
 
-    def __init__(self, roots: list[Path], images: str | Path | None = None) -> None:
-        self.named = bool(images)
-        self.roots = [Path(images).expanduser()] if images else roots
+    def __init__(
+        self, roots: list[Path], images: str | Path | None = None, labels: Path | None = None
+    ) -> None:
+        self.is_named = bool(images)
+        self.roots = [absolute(root) for root in ([images] if images else roots)]
         inner = ("",) if images else ("", "images", "JPEGImages", "data")
-        self._usual = [self.roots[0] / name for name in inner]
-        self._index, self._images_in = cache(_by_stem), cache(_images_in)
-        self._named = cache(self._files_named)
-        self._found: dict[str, Path] = {}
-        self._problems: dict[str, str] = {}
-        self._as_written: set[str] = set()
-        self._converted: set[str] = set()
+        self._usual = [self.roots[0] / name for name in inner] + self.roots[1:]
+        self._index = cache(_by_tail)
+        # A folder above both the labels and the images does not tell them apart, whatever its name.
+        labels = absolute(labels or self.roots[0])
+        common = Path(os.path.commonpath([labels, *self.roots]))
+        self._labels_split = split_of(labels.relative_to(common).parts[-3:])
+        self._top = self.roots[0] if images else common
 
     @classmethod
     def around(cls, labels: Path, images: str | Path | None) -> "Locator":
         """Search around a label file, as annotations/instances_val2017.json is beside [images/]val2017/."""
-        here, split = labels.absolute().parent, labels.stem.rpartition("_")[2]
-        named = [root / middle / split for root in (here, here.parent) for middle in ("", "images")]
-        beside = [here.parent] if here.name.lower().startswith(("ann", "label", "json")) else []
-        return cls([*(home for home in named if split and home.is_dir()), here, *beside], images)
+        here = absolute(labels).parent
+        name = labels.stem.rpartition("_")[2]
+        named = [root / middle / name for root in (here, here.parent) for middle in ("", "images")]
+        beside = [here.parent] if LABEL_FOLDER.fullmatch(here.name) else []
+        return cls([*filter(os.path.isdir, named), here, *beside], images, labels)
 
-    def locate(self, names: Sequence[str]) -> None:
-        """Find all of a data set's images at once, since the others show where each one belongs."""
-        for name in names:
-            if path := self._at(portable(name)):
-                self._found[name] = path
-                self._as_written.add(name)
-            else:
-                self._choose(name, self.candidates(name), self._found)
-        self._try_converted([name for name in names if name not in self._found])
-        for name, path in self._found.items():
-            if name not in self._as_written and self._contradicts(portable(name), path):
-                self._refuse(name)
-        self._refuse_strays()
-        claims = Counter(self._found.get(name) for name in names)
-        repeats = Counter(names)
-        for name, path in self._found.items():
-            if claims[path] > 1 and (name not in self._as_written or repeats[name] > 1):
-                problem = f"{name} would be {path}, which other labels are for too"
-                self._problems[name] = f"{problem}; restore its image or fix its name"
+    def locate(self, entries: list["Entry"]) -> None:
+        """Give each entry its path or its problem. The other images show where each one belongs."""
+        entries = [entry for entry in entries if not (entry.path or entry.problem)]
+        for entry in entries:
+            entry.path = self._as_written(entry.name)
+        anchors = {entry.path.parent for entry in entries if entry.path}
+        moved = [entry for entry in entries if not entry.path]
+        written_folders = {_folder(portable(entry.name)) for entry in entries}
+        for entry in moved:
+            self._search(entry, written_folders)
+        self._check_suffixes(entries)
+        self._refuse_strays(entries, anchors)
+        claims = Counter(entry.path for entry in entries)
+        for entry in moved:
+            if entry.path and claims[entry.path] > 1:
+                _refuse(entry, "is an image that other labels are for too")
 
-    def path(self, name: str) -> Path:
-        if name in self._problems:
-            raise ValueError(self._problems[name])
-        if name not in self._found:
-            raise ValueError(f"{name} is not under {self.roots[0]}; name its folder with --images")
-        return self._found[name]
-
-    def note(self, name: str) -> str | None:
-        if name in self._converted:
-            return f"images read as {self._found[name].suffix}, to which the set was converted"
-        return None if name in self._as_written else MOVED
-
-    def candidates(self, name: str, any_suffix: bool = False) -> _Namesakes | None:
-        """Return the files of this name, in the first root that has any."""
+    def candidates(self, name: str) -> list[Path]:
+        """Return the images with the longest tail of this path, in the first root that has any."""
         for root in self.roots:
-            for written in (portable(name), portable(unquote(name.partition("?")[0]))):
-                if files := self._named(root, fold(written.name), any_suffix):
-                    return files
-        return None
+            for written in (name, unquote(name.partition("?")[0])):  # it may be a URL
+                for tail in _tails(portable(written)):
+                    if tail in self._index(root):
+                        return self._index(root)[tail]
+        return []
 
-    def _files_named(self, root: Path, name: str, any_suffix: bool) -> _Namesakes | None:
-        index, written = self._index(root), PurePosixPath(name)
-        files = [
-            file for file in index.get(written.stem, []) if any_suffix or fold(file.name) == name
-        ]
-        if any_suffix or written.suffix not in SUFFIXES:
-            files = index.get(name, files)
-        return _Namesakes(files) if files else None
-
-    def _places(self, written: PurePosixPath) -> list[Path]:
-        escapes = written.is_absolute() or ".." in written.parts
-        return [] if escapes and self.named else [home / written for home in self._usual]
-
-    def _at(self, written: PurePosixPath) -> Path | None:
+    def _as_written(self, name: str) -> Path | None:
+        written = portable(name)
+        if self.is_named and (written.is_absolute() or ".." in written.parts):
+            return None
         # Path.is_file raises on a name too long.
-        return next(filter(os.path.isfile, self._places(written)), None)
+        return next(filter(os.path.isfile, (home / written for home in self._usual)), None)
 
-    def _choose(self, name: str, files: _Namesakes | None, found: dict[str, Path]) -> None:
-        if files is None:
+    def _search(self, entry: "Entry", written_folders: set[str]) -> None:
+        written = portable(entry.name)
+        splits = {self._labels_split, split_of(written.parts[-3:-1]), split_of([entry.split])} - {
+            ""
+        }
+
+        def fit(file: Path) -> tuple[bool, ...]:
+            split = self._split_of(file)
+            is_allowed = not (splits and split) or split in splits
+            has_suffix = fold(file.suffix) == fold(written.suffix)
+            return is_allowed, split in splits, has_suffix, file.name == written.name
+
+        files = sorted(self.candidates(entry.name), key=fit, reverse=True)
+        if not files:
+            entry.problem = f"{entry.title} is not under {self.roots[0]}; {_FIX}"
             return
-        for describe in (_telling, _folders, _exact_name):
-            files = files.closest(portable(name), describe)
-        if len(files.paths) > 1:
-            options = " or ".join(map(str, files.paths[:2]))
-            self._problems[name] = f"{name} could be {options}; name the folder with --images"
-        else:
-            found[name] = files.paths[0]
+        entry.path, *others = files
+        root = next(root for root in self.roots if root in files[0].parents)
+        folder = _folder(files[0].relative_to(root))
+        # Either folder is known where the other side has one of that name.
+        is_known = (_folder(written), "") in self._index(root) or folder in written_folders - {""}
+        if not fit(files[0])[0]:
+            _refuse(entry, "is in another split than its labels")
+        elif is_known and _folder(written) not in (folder, ""):
+            _refuse(entry, "is in another folder than the labels show")
+        elif others and fit(others[0]) == fit(files[0]):
+            entry.path = None
+            entry.problem = f"{entry.title} could be {files[0]} or {files[1]}; {_FIX}"
+        elif not entry.label_file:
+            entry.note = "images found at another path than the one written"
 
-    def _try_converted(self, missing: list[str]) -> None:
-        """Accept another file extension, but only if the whole set has it, as a run's saved PNGs do."""
-        others: dict[str, Path] = {}
-        for name in missing:
-            if name not in self._problems:
-                self._choose(name, self.candidates(name, any_suffix=True), others)
-        suffixes = {path.suffix.lower() for path in (self._found | others).values()}
+    def _check_suffixes(self, entries: list["Entry"]) -> None:
+        """Accept another file extension only if the whole set has it, as a run's saved PNGs do."""
+        paths = [(entry, entry.path) for entry in entries if entry.path]
+        converted = [
+            (entry, path)
+            for entry, path in paths
+            if portable(entry.name).suffix.lower() in SUFFIXES - {path.suffix.lower()}
+        ]
         # Elsewhere, files of the same stems may well be masks or previews.
-        in_place = len(others) > 1 and all(map(self._is_in_place, others, others.values()))
-        if len(suffixes) == 1 and (self.named or in_place):
-            self._found |= others
-            self._converted = set(others)
-            return
-        for name, path in others.items():
-            self._problems[name] = (
-                f"{name} is missing, and {path} is another file; restore it. "
-                "If the whole set was converted, name that folder with --images"
-            )
-
-    def _is_in_place(self, name: str, path: Path) -> bool:
-        written = portable(name).with_name(path.name)
-        return path in (*self._places(written), *self._places(PurePosixPath(path.name)))
-
-    def _contradicts(self, written: PurePosixPath, path: Path) -> bool:
-        """Check whether the written folder shows that this file is a different image of the same name."""
-        if not written.parent.parts:
-            return False
-        homes = [home for home in self._places(written.parent) if self._images_in(home)]
-        if homes and _folders(path) not in (_folders(home / path.name) for home in homes):
-            return True
-        root = next(root for root in self.roots if root in path.parents)
-        splits = {_split(written), _split(path.relative_to(root))} - {None}
-        is_foreign = written.is_absolute() or ".." in written.parts or ":" in written.parts[0]
-        agrees = _shared(_telling(path), _telling(written)) == len(_telling(written))
-        return len(splits) > 1 or (bool(self._as_written) and not is_foreign and not agrees)
-
-    def _refuse_strays(self) -> None:
-        """Refuse images of one written folder that are found in several, unless those hold nothing else."""
-        groups = defaultdict(list)
-        for name in self._found:
-            groups[portable(name).parent].append(name)
-        claimed = set(self._found.values())
-        for names in groups.values():
-            paths = [self._found[name] for name in names]
-            folders = {path.parent: path for path in paths}
-            if len(folders) == 1:
-                continue
-            anchors = [self._found[name] for name in names if name in self._as_written]
-            one_split = len(set(map(_split, folders.values()))) == 1
-            nothing_else = all(claimed.issuperset(self._images_in(each)) for each in folders)
-            if anchors or not one_split or not nothing_else:
-                ((home, _),) = Counter(path.parent for path in anchors or paths).most_common(1)
-                for name, path in zip(names, paths, strict=True):
-                    if path.parent != home:
-                        self._refuse(name)
-
-    def _refuse(self, name: str) -> None:
-        self._problems[name] = (
-            f"{name} is missing, and {self._found[name]} is in another folder than the labels "
-            "show; restore it, fix its path, or name the folder with --images"
+        are_in_place = len(converted) > 1 and all(
+            path.parent in self._usual
+            or self._as_written(str(portable(entry.name).with_name(path.name)))
+            for entry, path in converted
         )
+        has_one_suffix = len({path.suffix.lower() for _, path in paths}) == 1
+        for entry, path in converted:
+            if has_one_suffix and (self.is_named or are_in_place):
+                entry.note = f"images read as {path.suffix}, to which the set was converted"
+            else:
+                _refuse(entry, "is another file, unless the whole set was converted")
+
+    def _refuse_strays(self, entries: list["Entry"], anchors: set[Path]) -> None:
+        """Refuse images of one written folder that are found in several, unless those hold nothing else.
+
+        The `anchors` are the folders in which images were found as written.
+        """
+        written_folders: dict[PurePath, dict[Path, list[Entry]]] = defaultdict(dict)
+        for entry in entries:
+            if entry.path:
+                homes = written_folders[portable(entry.name).parent]
+                homes.setdefault(entry.path.parent, []).append(entry)
+        claimed = {entry.path for entry in entries}
+        for homes in written_folders.values():
+            if len(homes) == 1:
+                continue
+            images = [image for home in homes for image in files_under(home, SUFFIXES, depth=0)]
+            is_one_split = len(set(map(self._split_of, images))) == 1
+            if is_one_split and claimed.issuperset(images) and anchors.isdisjoint(homes):
+                continue
+            del homes[max(homes, key=lambda home: (home in anchors, len(homes[home])))]
+            for entry in chain(*homes.values()):
+                _refuse(entry, "is in another folder than the other images")
+
+    def _split_of(self, image: Path) -> str:
+        return split_of(image.parent.parts[len(self._top.parts) :])
 
 
-def fold(name: str) -> str:
-    return normalize("NFC", name).casefold()
+def _refuse(entry: "Entry", cause: str) -> None:
+    entry.problem = f"{entry.title} is missing, and {entry.path} {cause}; {_FIX}"
+    entry.path = None
 
 
-def _by_stem(root: Path) -> dict[str, list[Path]]:
+def absolute(path: str | Path) -> Path:
+    """Return the path from the root, without `..` but with its links as they are."""
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+
+
+def _tails(image: PurePath) -> list[Tail]:
+    """Return each tail of a path, longest first, without its suffix and folders such as `images`."""
+    parts = [
+        fold(folder)
+        for folder in image.parent.parts
+        if not (LABEL_FOLDER.fullmatch(folder) or IMAGE_FOLDER.fullmatch(folder))
+    ]
+    parts.append(fold(image_stem(image.name)))
+    return [tuple(parts[start:]) for start in range(len(parts))]
+
+
+def _folder(image: PurePath) -> str:
+    """Return the last folder of a path that is not just called `images` or the like, or ""."""
+    return ("", *_tails(image)[0])[-2]
+
+
+def _by_tail(root: Path) -> dict[Tail, list[Path]]:
+    """Index the images by their tails. A folder that holds any is listed too, as (name, "")."""
     index = defaultdict(list)
     for path in files_under(root, SUFFIXES):
-        index[fold(path.stem)].append(path)
+        relative = path.relative_to(root)
+        for tail in _tails(relative):
+            index[tail].append(path)
+        index[_folder(relative), ""] = []
     return index
-
-
-def _images_in(folder: Path) -> list[Path]:
-    with suppress(OSError, ValueError):  # a written path may be anything
-        return files_under(folder, SUFFIXES, depth=0)
-    return []
-
-
-def _folders(file: PurePath) -> list[str]:
-    return [fold(part) for part in reversed(file.parent.parts)]
-
-
-def _telling(file: PurePath) -> list[str]:
-    return [folder for folder in _folders(file) if folder not in _GENERIC_FOLDERS]
-
-
-def _exact_name(file: PurePath) -> list[str]:
-    return [file.name]
-
-
-def _starts(words: list[str]) -> list[tuple[str, ...]]:
-    """Return every prefix of the list, from the whole of it down to the empty one."""
-    return [tuple(words[:count]) for count in range(len(words), -1, -1)]
-
-
-def _shared(one: Iterable[str], other: Iterable[str]) -> int:
-    same = [a == b for a, b in zip(one, other, strict=False)]
-    return [*same, False].index(False)
-
-
-def _split(file: PurePath) -> str | None:
-    found = _SPLIT.search("/".join(_folders(file)[:2]))
-    return found[1] if found else None

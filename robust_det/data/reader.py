@@ -5,14 +5,15 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from robust_det.core.settings import DataOptions
-from robust_det.data.images import files_under
-from robust_det.data.locate import Locator
-from robust_det.data.text import identity, read_text
+from robust_det.data.images import files_under, image_stem
+from robust_det.data.locate import Locator, absolute
+from robust_det.data.splits import is_split
+from robust_det.data.text import identity, number, read_text
 
 Size = tuple[int, int]  # width, height
 
@@ -20,12 +21,16 @@ EVERY_CLASS = -1
 """The category of a region in which no detection is right or wrong."""
 _LARGEST_FRACTION = 1.5  # a box may pass the edge
 _SAMPLED = 25
+_NOT_LABELS = re.compile(r"(?i)(predefined_)?classes|labels|names|notes|readme.*|licen[cs]e|source")
 NO_AREA = "annotations without an area, such as points and lines, left out"
 FEDERATED = (
     "Only some classes are verified in each image. As in the metrics of LVIS and Open Images, a "
     "detection of another class there is not a false positive."
 )
-_SPLIT = re.compile(r"(?i)(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?![a-z])")
+
+
+class NoLabelsError(ValueError):
+    """Files that look like a format's, but that label none of the images."""
 
 
 class Box(NamedTuple):
@@ -38,13 +43,21 @@ class Box(NamedTuple):
     area: float | None = None
 
     @classmethod
-    def around(cls, xs: Sequence[float], ys: Sequence[float]) -> "Box":
-        return cls(min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
+    def around(cls, points: Sequence[float], crowd: bool = False) -> "Box":
+        """Return the upright box around the points x1, y1, x2, y2 and so on."""
+        if len(points) < 4 or len(points) % 2:
+            raise ValueError("an outline needs two or more points, each with an x and a y")
+        x = min(points[::2])
+        y = min(points[1::2])
+        return cls(x, y, max(points[::2]) - x, max(points[1::2]) - y, crowd=crowd)
 
-    def joined(self, other: "Box") -> "Box":
-        xs = self.x, self.x + self.width, other.x, other.x + other.width
-        ys = self.y, self.y + self.height, other.y, other.y + other.height
-        return Box(*Box.around(xs, ys)[:4], self.category, self.crowd or other.crowd)
+    @classmethod
+    def centred(cls, x: float, y: float, width: float, height: float) -> "Box":
+        return cls(x - width / 2, y - height / 2, width, height)
+
+    @property
+    def corners(self) -> list[float]:
+        return [self.x, self.y, self.x + self.width, self.y + self.height]
 
     @property
     def is_speck(self) -> bool:
@@ -71,6 +84,12 @@ class Entry:
     split: str = ""
     verified: list[int] | None = None  # the classes whose objects are all labelled, if not all are
     note: str = ""  # counted in the summary, if the image is kept
+    label_file: Path | None = None  # where the image is known only by that file's name
+    problem: str = ""  # why no file can be taken for the image
+
+    @property
+    def title(self) -> str:
+        return f"the image of {self.label_file}" if self.label_file else self.name
 
 
 @dataclass
@@ -84,13 +103,10 @@ class Parsed:
     notes: Counter[str]
     locator: Locator | None
     unused_ids: frozenset[int | str] = frozenset()
-    unlisted: str = ""  # the note for images that lie among these, but have no labels
     caveats: tuple[str, ...] = ()
-    paired: bool = False  # an image is known by its label file's name, and not by a path
+    lists_images: bool = True  # it names every image of the set, also those without objects
     ordered: bool = True  # the classes are in an order that the labels state
     unscorable: str | None = None
-    may_be_corners: bool = False  # x, y, width, height is only the usual layout of its boxes
-    is_split: bool = False  # the split has been chosen already
 
 
 class Reader:
@@ -108,10 +124,6 @@ class Reader:
     """Patterns that all occur in such a file."""
     precedence: ClassVar[int] = 10
     """Of several formats that agree, the one with the lowest value is read."""
-    file_per_image: ClassVar[bool] = False
-    """Such files have the first of `suffixes`; the others are for lists of them."""
-    has_splits: ClassVar[bool] = False
-    """Whether `parse` chooses the split itself. Other formats give each entry its split."""
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
@@ -123,12 +135,9 @@ class Reader:
         return is_marked(file, cls.marks)
 
     @classmethod
-    def found_in(cls, folder: Path) -> list[Path]:
+    def found_in(cls, folder: Path, depth: int = 3) -> list[Path]:
         """Return the path to give to `parse`, for each data set of this format in the folder."""
-        if cls.file_per_image:
-            files = likely_files(folder, cls.suffixes[:1])
-            return [folder] if any(is_marked(file, cls.marks) for file in files) else []
-        return list(filter(cls.claims, likely_files(folder, cls.suffixes)))
+        return list(filter(cls.claims, likely_files(folder, cls.suffixes, depth)))
 
 
 def is_marked(file: Path, marks: Iterable[str]) -> bool:
@@ -138,10 +147,15 @@ def is_marked(file: Path, marks: Iterable[str]) -> bool:
     return False
 
 
-def likely_files(folder: Path, suffixes: Iterable[str]) -> Iterator[Path]:
+def is_label_text(file: Path) -> bool:
+    """Check whether a text file among the label files is one, and not a list or a note."""
+    return not (_NOT_LABELS.fullmatch(file.stem) or (is_split(file.stem) and file.stem.isalpha()))
+
+
+def likely_files(folder: Path, suffixes: Collection[str], depth: int) -> Iterator[Path]:
     """Yield each folder's largest files with these suffixes, which include any file for the whole set."""
     homes = defaultdict(list)
-    for file in filter(Path.is_file, files_under(folder, set(suffixes), depth=3)):
+    for file in filter(Path.is_file, files_under(folder, suffixes, depth)):
         homes[file.parent].append(file)
     for files in homes.values():
         yield from sorted(sorted(files, key=lambda file: -file.stat().st_size)[:_SAMPLED])
@@ -166,80 +180,28 @@ class Classes:
 
     def ids(self) -> dict[int | str, int]:
         """Return the class of each category id. Ids count from 1, unless the names are numbers already."""
-        own = {identity(name): index for index, name in enumerate(self.names)}
-        if len(own) == len(self.names) and all(isinstance(key, int) for key in own):
-            return own
+        numbers = {identity(name): index for index, name in enumerate(self.names)}
+        if len(numbers) == len(self.names) and all(isinstance(key, int) for key in numbers):
+            return numbers
         return {index + 1: index for index in range(len(self.names))}
 
 
-def image_ids(stems: Sequence[str], otherwise: Sequence[str]) -> Sequence[int | str]:
-    """Make ids for a format that has none: the files' stems if they all differ, else `otherwise`."""
-    ids = [identity(stem) for stem in stems]
-    return ids if len(set(ids)) == len(ids) else otherwise
+def identify(entries: list[Entry]) -> list[Entry]:
+    """Make ids for a format that has none: the images' stems, if they all differ."""
+    ids = [identity(image_stem(entry.name)) for entry in entries]
+    if len(set(ids)) == len(ids):
+        for entry, key in zip(entries, ids, strict=True):
+            entry.id = key
+    return entries
 
 
-def stated_size(width: float, height: float) -> Size | None:
+def stated_size(width: object, height: object) -> Size | None:
     """Return the rounded size, or None for the 0 that tools write when they do not know it."""
-    size = round(width), round(height)
+    size = round(number(width or 0, "width")), round(number(height or 0, "height"))
     return size if min(size) > 0 else None
 
 
-def split_named(name: str) -> str:
-    """Return the split that a name such as `valid` or `instances_val2017` stands for, or ""."""
-    found = {word.lower()[:3] for word in _SPLIT.findall(name)}
-    return {"tra": "train", "val": "val", "tes": "test"}[found.pop()] if len(found) == 1 else ""
-
-
-def split_of_folders(folders: Iterable[str]) -> str:
-    """Return the split that the outermost of these folders is named for, or ""."""
-    plain = (name for name in folders if _SPLIT.fullmatch(name.rstrip("0123456789_-")))
-    return split_named(next(plain, ""))
-
-
-def listed_splits(root: Path) -> dict[str, str]:
-    """Return the split of each image's stem, from the lists that VOC and KITTI keep in ImageSets."""
-    splits: dict[str, str] = {}
-    for home in (root, *root.parents[:2]):
-        for file in sorted([*home.glob("ImageSets/Main/*.txt"), *home.glob("ImageSets/*.txt")]):
-            if split := split_of_folders([file.stem]):
-                lines = filter(None, map(str.split, read_text(file).splitlines()))
-                splits |= {fields[0]: split for fields in lines}
-        if splits:
-            break
-    return splits
-
-
-def choose_splits(
-    available: Collection[str], request: DataOptions, notes: Counter[str]
-) -> list[str]:
-    """Return those of the `available` splits that are asked for, or else the default one."""
-    canonical = {name: split_named(name) or name.lower() for name in available}
-    if request.split:
-        wanted = [split_named(name) or name.strip() for name in request.split.lower().split(",")]
-    elif request.default_split == "val":
-        wanted = [name for name in ("val", "test") if name in canonical.values()][:1]
-        wanted = wanted or (list(canonical.values()) if len(canonical) == 1 else ["val"])
-    else:
-        wanted = [request.default_split]
-    if missing := [name for name in wanted if name not in canonical.values()]:
-        has = ", ".join(available) or "none"
-        raise ValueError(f"it has no split {missing[0]!r}; it has {has}. Choose with --split")
-    chosen = [name for split in wanted for name in available if canonical[name] == split]
-    if not request.split and (others := [name for name in available if name not in chosen]):
-        notes[f"splits ({', '.join(others)}) left out; --split chooses"] = len(others)
-    return chosen
-
-
-def one_split(parsed: Parsed, request: DataOptions) -> Parsed:
-    """Keep only the images of the chosen split, if the labels have several."""
-    splits = dict.fromkeys(entry.split for entry in parsed.entries)
-    if len(splits) < 2 or "" in splits:
-        if request.split and not (parsed.is_split or all(splits)):
-            raise ValueError(
-                "it has no splits; drop --split, or give the split's own file as --data"
-            )
-        if parsed.is_split or not request.split:
-            return parsed
-    chosen = choose_splits(splits, request, parsed.notes)
-    entries = [entry for entry in parsed.entries if entry.split in chosen]
-    return replace(parsed, entries=entries, unlisted="")
+def images_given(labels: Path, request: DataOptions) -> Path | None:
+    """Return the image or folder that `--data` names, if these labels were found outside it."""
+    given = absolute(request.data or labels)
+    return None if absolute(labels).is_relative_to(given) else given

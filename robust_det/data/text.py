@@ -4,16 +4,21 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from unicodedata import normalize
 from xml.etree.ElementTree import Element
 
 import chardet
 import yaml
 from lxml import etree
 
+T = TypeVar("T")
+JsonObject = dict[str, Any]
+
+NUMBER = r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
 MAX_FILE_BYTES = 2 << 30  # COCO's train2017 annotations are 450 MB
 MAX_YAML_BYTES = 4 << 20
 MAX_XML_BYTES = 64 << 20
@@ -50,6 +55,16 @@ def reading(place: object) -> Iterator[None]:
         raise ValueError(f"{place}: {error}") from None
 
 
+def read_lines(path: Path, parse: Callable[[str], T | None]) -> list[T]:
+    """Parse each line that is not blank, and keep what is not None. An error names the file and line."""
+    results = []
+    for position, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1):
+        with reading(f"{path}, line {position}"):
+            if line.strip() and (result := parse(line.strip())) is not None:
+                results.append(result)
+    return results
+
+
 def read_json(path: Path) -> Any:
     text = read_text(path)
     with reading(path):
@@ -60,6 +75,14 @@ def read_json(path: Path) -> Any:
                 f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
                 "fix it there, or export it again"
             ) from None
+
+
+def json_objects(value: object, key: str) -> list[JsonObject]:
+    """Check that the value of a JSON key is a list of objects."""
+    items = [value] if isinstance(value, dict) else value  # PowerShell unwraps a list of one
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise ValueError(f"'{key}' must be a list of objects; export the labels again")
+    return items
 
 
 def read_yaml(path: Path) -> Any:
@@ -139,6 +162,11 @@ def flag(value: object, what: str) -> bool:
     if word in ("true", "yes", "false", "no", "none", "", "unspecified"):
         return word in ("true", "yes")
     return number(value, what) != 0
+
+
+def fold(name: str) -> str:
+    """Return the form in which names are compared, without regard to case or how accents are composed."""
+    return normalize("NFC", name).casefold()
 
 
 def identity(value: object) -> int | str:

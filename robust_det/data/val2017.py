@@ -11,10 +11,11 @@ from robust_det.core.files import download, replacing
 from robust_det.core.messages import tracked
 from robust_det.core.settings import DataOptions
 from robust_det.data.assemble import assemble
-from robust_det.data.dataset import Dataset, first
+from robust_det.data.dataset import Dataset
 from robust_det.data.formats.coco import parse_coco
 from robust_det.data.images import portable
 from robust_det.data.locate import Locator
+from robust_det.data.selection import chosen_rows
 
 # The bucket behind images.cocodataset.org, by the address at which its certificate is valid.
 _SERVER = "https://s3.amazonaws.com/images.cocodataset.org"
@@ -31,7 +32,8 @@ def read_val2017(request: DataOptions) -> Dataset:
     home = Path(request.images or folder / "val2017")
     parsed = parse_coco(folder / _MEMBER, Locator([], home))
     if request.with_images and not request.images:
-        names = [portable(entry.name).name for entry in first(parsed.entries, request.limit)]
+        rows = chosen_rows(len(parsed.entries), request.limit, request.sample, request.seed)
+        names = [portable(parsed.entries[row].name).name for row in rows]
         _fetch_images(names, f"{server}/val2017", home)
     return replace(assemble(parsed, request), source="coco-val2017")
 

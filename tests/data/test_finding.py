@@ -100,10 +100,10 @@ def test_vocs_filename_counts_only_where_the_files_are_not_in_pairs(tmp_path):
     apart = write(tmp_path / "apart", "p.jpg", "q.jpg", **{"1.xml": voc("q.jpg"), "2.xml": voc("p.jpg")})
     assert paths(load_dataset(apart), apart) == ["q.jpg", "p.jpg"]
     stale = write(tmp_path / "stale", "a.jpg", "c.jpg", **{"a.xml": voc("a.jpg"), "b.xml": voc("c.jpg")})
-    with pytest.raises(ValueError, match="b is not under"):
-        load_dataset(stale)
+    with pytest.raises(ValueError, match=r"b\.xml is not under"):
+        load_dataset(stale, unlabelled_images="skip")
     (stale / "b.xml").write_text(voc("a.jpg"))
-    with pytest.raises(ValueError, match="b is not under"):
+    with pytest.raises(ValueError, match=r"b\.xml is not under"):
         load_dataset(stale / "b.xml")
 
 
@@ -143,11 +143,11 @@ def test_notes_about_the_photos_are_not_labels(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_labels_next_door_and_idle_options_are_warned_of(tmp_path, caplog):
-    write(tmp_path, "images/a.png", **{"labels/a.txt": ""})
+def test_idle_options_are_warned_of(tmp_path, caplog):
+    write(tmp_path, "images/a.png")
     load_dataset(tmp_path / "images", images=tmp_path)
     load_dataset(split="val")
-    for warning in ("is read without labels", "--images has no effect", "--split has no effect"):
+    for warning in ("--images has no effect", "--split has no effect"):
         assert warning in caplog.text
 
 
@@ -162,9 +162,9 @@ def test_labels_next_door_and_idle_options_are_warned_of(tmp_path, caplog):
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_csv(tmp_path, text, encoding):
-    dataset = load_dataset(write(tmp_path, "a.png", "b.png", "c.png", **{"_annotations.csv": text.encode(encoding)}))
+    dataset = load_dataset(write(tmp_path, "a.png", "b.png", **{"_annotations.csv": text.encode(encoding)}))
     assert [sample.boxes.tolist() for sample in dataset.samples] == [[[8, 8, 32.5, 16]], []]
-    assert dataset.classes == ["café"] and "1 image without a row" in dataset.summary()
+    assert dataset.classes == ["café"]
 
 
 @pytest.mark.parametrize(

@@ -246,9 +246,9 @@ def test_labelme_shapes(tmp_path):
         shape("mask", [[2, 3], [5, 7]]),
         shape("linestrip", [[0, 0], [9, 9]]),
     ]
-    dataset = load_dataset(write(tmp_path, {"a.json": labelme_file(shapes), "a.png": None, "b.png": None}))
+    dataset = load_dataset(write(tmp_path, {"a.json": labelme_file(shapes), "a.png": None}))
     assert dataset.samples[0].boxes.tolist() == [[15, 11, 10, 10], [1, 1, 11, 8], [30, 1, 5, 5], [2, 3, 4, 5]]
-    for note in ("1 box joined", "1 annotation without an area", "1 image without a label file"):
+    for note in ("1 box joined", "1 annotation without an area"):
         assert note in dataset.summary()
 
 

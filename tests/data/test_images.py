@@ -56,3 +56,24 @@ def test_output_names_stay_in_their_folder_and_apart():
     assert len({name.casefold() for name in names}) == len(given)
     assert all(not set(name) & set("/\\\0") and name[0] != "." and len(name.encode()) < 200 for name in names)
     assert names[0] == "up.png"
+
+
+def test_twelve_bits_in_a_16_bit_file_are_refused_unless_another_image_uses_the_range(tmp_path):
+    Image.fromarray(GREY.astype(np.uint16) * 16).save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match="no value is over 3824 of 65535"):
+        load_dataset(tmp_path)
+    Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / "b.tif")
+    assert len(load_dataset(tmp_path)) == 2
+
+
+def test_twelve_bits_of_colour_are_refused_too(tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    cv2.imwrite(str(tmp_path / "a.png"), np.dstack([GREY.astype(np.uint16) * 16] * 3))
+    with pytest.raises(ValueError, match="nearly black"):
+        load_dataset(tmp_path)
+
+
+def test_float_pixels_are_refused_before_any_work(tmp_path):
+    Image.fromarray(GREY.astype(np.float32)).save(tmp_path / "a.tif")
+    with pytest.raises(ValueError, match="floats of unknown range"):
+        load_dataset(tmp_path)

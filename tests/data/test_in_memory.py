@@ -6,6 +6,7 @@ import torch
 from PIL import ExifTags, Image
 from robust_det.data import load_dataset
 from robust_det.data.discover import as_dataset
+from torch.utils.data import Subset
 from torchvision.datasets import CocoDetection
 from torchvision.transforms import Resize
 from torchvision.tv_tensors import BoundingBoxes
@@ -62,7 +63,9 @@ def test_pil_images_are_read_as_their_files_are(tmp_path):
         ([(RGB / 255 - 0.45) / 0.225], "not normalised"),
         ([RGB.astype(np.float32)], r"outside \[0, 1\]"),
         ([RGB / 255 / 255], "only once"),
-        ([RGB.astype(np.uint16)], "read as uint16"),
+        ([RGB.astype(np.uint16)], "no value is over 255 of"),
+        ([RGB.astype(np.uint16) * 16], "nearly black"),
+        ([Image.fromarray(GREY.astype(np.uint16) * 16)], "nearly black"),
         ([RGB.astype(int), RGB.astype(int) * 257], "depth is unknown"),
         ([RGB.astype(int) - 128], "unsigned"),
         ([np.zeros((9, 9, 9))], "its shape"),
@@ -106,3 +109,18 @@ def test_bad_labels_and_options(label, options, cause):
 def test_data_classes_with_other_data_is_warned_of(caplog):
     assert len(as_dataset(None, 2, ["cat"])) == len(as_dataset(load_dataset(), 2, ["cat"])) == 2
     assert caplog.text.count("data_classes has no effect") == 2
+
+
+def test_a_subset_of_a_subset_is_the_data_set_with_those_images():
+    whole = load_dataset()
+    part = as_dataset(Subset(Subset(whole, [3, 1, 0]), torch.tensor([1, 0])))
+    assert [id(sample) for sample in part.samples] == [id(whole.samples[1]), id(whole.samples[3])]
+    assert part.category_ids == whole.category_ids
+    with pytest.raises(ValueError, match="each only once"):
+        as_dataset(Subset(whole, [1, 1]))
+
+
+def test_a_sample_of_pairs_keeps_each_image_with_its_boxes():
+    pairs = [(RGB // width, TARGET | {"boxes": [[0, 0, width, 9]]}) for width in range(1, 9)]
+    for image, target in as_dataset(pairs).sampled(3):
+        assert (image.max() * 255).round() == RGB.max() // target["boxes"][0, 2]

@@ -140,3 +140,8 @@ def test_the_stored_truth_keeps_its_form_and_the_files_numbers(coco):
         '[{"id": 0, "name": "0.jpg", "png": "0.png", "width": 9, "height": 9, "boxes": [[0.1, 2.0, 3.3, 4.0]], '
         '"labels": [1], "crowd": [false], "areas": [13.2]}]}'
     )
+
+
+def test_a_minus_is_part_of_a_name_unless_it_joins_two_words():
+    names = ["+", "-", "AB", "AB-", "hard hat"]
+    assert match_classes(data("-", "+", "ab-", "Hard-Hat"), names, range(5)).labels == [1, 0, 3, 4]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from robust_det.core.settings import DataOptions
 from robust_det.data.images import portable
@@ -17,10 +16,17 @@ from robust_det.data.reader import (
     Reader,
     stated_size,
 )
-from robust_det.data.text import flag, identity, number, read_json, reading
+from robust_det.data.text import (
+    JsonObject,
+    flag,
+    identity,
+    json_objects,
+    number,
+    read_json,
+    reading,
+)
 
 Id = int | str
-Item = dict[str, Any]
 
 _NAME_KEYS = ("file_name", "filename", "path", "coco_url")
 
@@ -29,7 +35,7 @@ class Coco(Reader):
     """A COCO JSON."""
 
     suffixes = (".json",)
-    marks = ('"images"', '"annotations"')
+    marks = ('"images"', '"annotations"', '"categories"')
     precedence = 0
 
     @classmethod
@@ -38,17 +44,19 @@ class Coco(Reader):
 
 
 def parse_coco(path: Path, locator: Locator) -> Parsed:
-    document, notes = read_json(path), Counter[str]()
+    document = read_json(path)
+    notes = Counter[str]()
     with reading(path):
         if not isinstance(document, dict) or "images" not in document:
             needs = "'images', 'annotations' and 'categories'"
             raise ValueError(f"not a COCO data set, which has {needs}; export it as COCO")
-        categories, images = _objects(document, "categories"), _objects(document, "images")
-        annotations = _objects(document, "annotations")
+        categories, images, annotations = (
+            json_objects(document.get(key), key) for key in ("categories", "images", "annotations")
+        )
         used = {identity(annotation.get("category_id")) for annotation in annotations}
         classes, category_ids = _categories(categories, used, notes)
         entries, by_id = _images(images, notes)
-        seen: dict[Id, Item] = {}
+        seen: dict[Id, JsonObject] = {}
         for position, annotation in enumerate(annotations):
             if annotation.get("id") is not None:
                 earlier = seen.setdefault(identity(annotation["id"]), annotation)
@@ -69,7 +77,9 @@ def parse_coco(path: Path, locator: Locator) -> Parsed:
     return Parsed(path, entries, classes, category_ids, notes, locator, unused, caveats=caveats)
 
 
-def _read_verified(items: list[Item], by_id: dict[Id, list[Entry]], ids: dict[Id, int]) -> bool:
+def _read_verified(
+    items: list[JsonObject], by_id: dict[Id, list[Entry]], ids: dict[Id, int]
+) -> bool:
     """Read LVIS's lists of the classes that are absent from an image, or only partly labelled in it."""
     federated = [item for item in items if "neg_category_ids" in item]
     for item in federated:
@@ -79,21 +89,12 @@ def _read_verified(items: list[Item], by_id: dict[Id, list[Entry]], ids: dict[Id
         )
         for entry in by_id.get(identity(item.get("id")), ()):
             known = {box.category for box in entry.boxes} | absent
-            entry.verified = sorted(each for each in known - incomplete if each is not None)
+            entry.verified = sorted(index for index in known - incomplete if index is not None)
     return bool(federated)
 
 
-def _objects(document: Item, key: str) -> list[Item]:
-    items = document.get(key)
-    items = [items] if isinstance(items, dict) else items  # PowerShell unwraps a list of one
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        fix = "For images without labels, give their folder."
-        raise ValueError(f"'{key}' must be a list of objects. {fix}")
-    return items
-
-
 def _categories(
-    items: list[Item], used: set[Id], notes: Counter[str]
+    items: list[JsonObject], used: set[Id], notes: Counter[str]
 ) -> tuple[list[str], dict[Id, int]]:
     for position, item in enumerate(items):
         if item.get("id") is None or not str(item.get("name") or "").strip():
@@ -106,7 +107,8 @@ def _categories(
     count = len(real.names)
     if 0 not in used and any(key == 0 and real.index(name) < count for key, name in pairs):
         pairs.sort(key=lambda pair: pair[0] == 0)
-    classes, ids = Classes(), dict[Id, int]()
+    classes = Classes()
+    ids: dict[Id, int] = {}
     for key, name in pairs:
         if ids.setdefault(key, index := classes.index(name)) != index:
             both = f"{classes.names[ids[key]]!r} and {name!r}"
@@ -115,7 +117,9 @@ def _categories(
     return classes.names, ids
 
 
-def _images(items: list[Item], notes: Counter[str]) -> tuple[list[Entry], dict[Id, list[Entry]]]:
+def _images(
+    items: list[JsonObject], notes: Counter[str]
+) -> tuple[list[Entry], dict[Id, list[Entry]]]:
     by_name: dict[str, Entry] = {}
     by_id: dict[Id, list[Entry]] = {}
     for position, item in enumerate(items):
@@ -123,7 +127,7 @@ def _images(items: list[Item], notes: Counter[str]) -> tuple[list[Entry], dict[I
             name = next((str(item[key]) for key in _NAME_KEYS if item.get(key)), None)
             if name is None:
                 raise ValueError("it has no 'file_name'")
-            size = stated_size(*(number(item.get(side) or 0, side) for side in ("width", "height")))
+            size = stated_size(item.get("width"), item.get("height"))
         # Without an id, annotations can only mean the name: a position could count from 0 or 1.
         missing = item.get("id") in (None, "")
         key = identity(portable(name).stem if missing else item["id"])
@@ -138,7 +142,7 @@ def _images(items: list[Item], notes: Counter[str]) -> tuple[list[Entry], dict[I
     return list(by_name.values()), by_id
 
 
-def _owner(annotation: Item, by_id: dict[Id, list[Entry]]) -> Entry:
+def _owner(annotation: JsonObject, by_id: dict[Id, list[Entry]]) -> Entry:
     key = identity(annotation.get("image_id"))
     owners = by_id.get(key, [])
     if not owners:
@@ -150,7 +154,7 @@ def _owner(annotation: Item, by_id: dict[Id, list[Entry]]) -> Entry:
     return owners[0]
 
 
-def _box(annotation: Item, category_ids: dict[Id, int], notes: Counter[str]) -> Box:
+def _box(annotation: JsonObject, category_ids: dict[Id, int], notes: Counter[str]) -> Box:
     key = identity(annotation.get("category_id"))
     if key not in category_ids:
         raise ValueError(f"its category_id {key!r} is not in 'categories'; add it there")
@@ -169,14 +173,11 @@ def read_bbox(value: object) -> list[float]:
     values = value.strip("[]() ").replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(values, list) or len(values) != 4:
         raise ValueError(f"its bbox {str(value)[:60]} is not [x, y, width, height]")
-    return [number(each, "a value in bbox") for each in values]
+    return [number(value, "a value in bbox") for value in values]
 
 
 def _around_polygons(polygons: object) -> list[float]:
     if not isinstance(polygons, list) or not polygons:
         raise ValueError("it has neither a 'bbox' nor a polygon; export it with boxes")
-    flat = [v for part in polygons for v in (part if isinstance(part, list) else [part])]
-    if len(flat) < 4:
-        raise ValueError("it has no 'bbox', and its polygon has fewer than two points")
-    values = [number(value, "a value in segmentation") for value in flat]
-    return list(Box.around(values[::2], values[1::2])[:4])
+    flat = [value for part in polygons for value in (part if isinstance(part, list) else [part])]
+    return list(Box.around([number(value, "a value in segmentation") for value in flat])[:4])

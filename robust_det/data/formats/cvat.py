@@ -3,14 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from itertools import pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from robust_det.core.registry import READERS
 from robust_det.core.settings import DataOptions
 from robust_det.data.formats.paired import Named, join_parts, numbered
-from robust_det.data.images import portable
 from robust_det.data.locate import Locator
 from robust_det.data.reader import (
     NO_AREA,
@@ -19,7 +17,7 @@ from robust_det.data.reader import (
     Entry,
     Parsed,
     Reader,
-    image_ids,
+    identify,
     stated_size,
 )
 from robust_det.data.text import child_text, flag, number, read_xml, reading
@@ -43,7 +41,9 @@ class Cvat(Reader):
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
-        root, classes, notes = read_xml(path), Classes(), Counter[str]()
+        root = read_xml(path)
+        classes = Classes()
+        notes = Counter[str]()
         for label in root.findall("meta/*/labels/label"):
             is_object = child_text(label, "type") in ("", "any", "rectangle", *_AREAS)
             if is_object and child_text(label, "name") and not child_text(label, "parent"):
@@ -52,30 +52,25 @@ class Cvat(Reader):
         with reading(path):
             read = _frames if root.find("image") is None else _images
             entries = read(root, classes, notes)
-        names = [entry.name for entry in entries]
-        stems = [portable(name).stem for name in names]
-        for entry, key in zip(entries, image_ids(stems, names), strict=True):
-            entry.id = key
-        locator, ids = Locator.around(path, request.images), classes.ids()
-        parsed = Parsed(path, entries, classes.names, ids, notes, locator)
+        locator = Locator.around(path, request.images)
+        parsed = Parsed(path, identify(entries), classes.names, classes.ids(), notes, locator)
         parsed.ordered = listed == len(classes.names)
-        parsed.unlisted = "images that the XML file does not list, left out"
         return parsed
 
 
 def _images(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]:
-    images, entries = root.findall("image"), []
-    subsets = sorted({image.get("subset", "") for image in images})
+    images = root.findall("image")
+    subsets = {image.get("subset", "") for image in images}
+    entries = []
     for position, image in enumerate(images, 1):
         with reading(f"image {position}"):
             if not (name := image.get("name", "").strip()):
                 raise ValueError("it has no name")
             if len(subsets) > 1:  # a project keeps each in a folder of its own
                 name = f"{image.get('subset', '.')}/{name}"
-            sides = (number(image.get(side) or 0, side) for side in ("width", "height"))
-            objects = _objects(((shape, shape) for shape in image), notes)
-            entries.append(Entry(name, name, stated_size(*sides), numbered(objects, classes)))
-            entries[-1].split = image.get("subset", "")
+            size = stated_size(image.get("width"), image.get("height"))
+            boxes = numbered(_objects(((shape, shape) for shape in image), notes), classes)
+            entries.append(Entry(name, name, size, boxes, split=image.get("subset", "")))
     return entries
 
 
@@ -86,18 +81,22 @@ def _frames(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]
     shapes: dict[float, list[tuple[Element, Element]]] = {frame: [] for frame in frames}
     for track in root.findall("track"):
         with reading(f"track {track.get('id')}"):
-            numbers = [number(shape.get("frame"), "a frame") for shape in track]
-            seen = [not flag(shape.get("outside"), "outside") for shape in track]
-            for (frame, is_seen), (following, _) in pairwise(zip(numbers, seen, strict=True)):
-                if is_seen and following - frame > frames.step:
+            # A skeleton's points are tracks within its track, and a track may have attributes.
+            drawn = [shape for shape in track if shape.tag not in ("track", "attribute")]
+            numbers = [number(shape.get("frame"), "a frame") for shape in drawn]
+            for shape, frame, following in zip(
+                drawn, numbers, numbers[1:] + numbers[-1:], strict=True
+            ):
+                if flag(shape.get("outside"), "outside"):
+                    continue
+                if shape.tag in _AREAS and following - frame > frames.step:
                     raise ValueError(f"it skips the frames after {frame:g}; {_AS_IMAGES}")
-            for shape, frame, is_seen in zip(track, numbers, seen, strict=True):
-                if is_seen and frame not in shapes:
+                if frame not in shapes:
                     raise ValueError(f"its frame {frame:g} is none of the task's; {_AS_IMAGES}")
-                if is_seen:
-                    shapes[frame].append((shape, track))
+                shapes[frame].append((shape, track))
     sides = (child_text(root, f"meta//original_size/{side}") for side in ("width", "height"))
-    size, entries = stated_size(*(number(side or 0, "the frames' size") for side in sides)), []
+    size = stated_size(*sides)
+    entries = []
     for frame in frames:
         with reading(f"frame {frame}"):
             boxes = numbered(_objects(shapes[frame], notes), classes)
@@ -107,11 +106,11 @@ def _frames(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]
 
 def _frame_numbers(root: Element) -> range:
     """Return the task's frame numbers, which are the only record of frames without objects."""
-    about = next((each for each in root.findall("meta/*") if each.tag in ("task", "job")), None)
+    about = next((child for child in root.findall("meta/*") if child.tag in ("task", "job")), None)
     if about is None or not child_text(about, "size"):
         raise ValueError(f"it has tracks, but not the <size> of one task or job; {_AS_IMAGES}")
-    texts = child_text(about, "start_frame") or 0, child_text(about, "size")
-    start, count = (int(number(text, "<start_frame> or <size>")) for text in texts)
+    start = int(number(child_text(about, "start_frame") or 0, "<start_frame>"))
+    count = int(number(child_text(about, "size"), "<size>"))
     step = child_text(about, "frame_filter").rpartition("=")[2] or 1
     stride = max(int(number(step, "the step in <frame_filter>")), 1)
     if count > MAX_FRAMES:
@@ -128,7 +127,7 @@ def _objects(shapes: Iterable[tuple[Element, Element]], notes: Counter[str]) -> 
             continue
         if not (name := owner.get("label", "").strip()):
             raise ValueError(f"a <{shape.tag}> has no label")
-        marks = {each.get("name", "").lower(): each.text for each in shape.findall("attribute")}
+        marks = {mark.get("name", "").lower(): mark.text for mark in shape.findall("attribute")}
         crowd = any(flag(marks.get(key), key) for key in ("is_crowd", "iscrowd", "difficult"))
         is_upright = shape.tag == "box" and not number(shape.get("rotation") or 0, "rotation")
         notes["boxes taken from their outline"] += not is_upright
@@ -145,18 +144,21 @@ def _box(shape: Element) -> Box:
         left, top, width, height = values("left", "top", "width", "height")
         return Box(left, top, width, height)
     if shape.tag == "polygon":
-        points = [each.partition(",") for each in shape.get("points", "").strip("; ").split(";")]
-        xs, ys = ([number(each[n], "a value in points") for each in points] for n in (0, 2))
-        return Box.around(xs, ys)
+        fields = shape.get("points", "").strip("; ").replace(";", ",").split(",")
+        return Box.around([number(field, "a value in points") for field in fields])
     angle = math.radians(number(shape.get("rotation") or 0, "rotation"))
-    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+    cos = abs(math.cos(angle))
+    sin = abs(math.sin(angle))
     if shape.tag == "ellipse":
         x, y, a, b = values("cx", "cy", "rx", "ry")
-        across, down = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
+        width = 2 * math.hypot(a * cos, b * sin)
+        height = 2 * math.hypot(a * sin, b * cos)
     else:
         x1, y1, x2, y2 = values("xtl", "ytl", "xbr", "ybr")
         if not angle:
             return Box(x1, y1, x2 - x1, y2 - y1)
-        x, y, a, b = (x1 + x2) / 2, (y1 + y2) / 2, abs(x2 - x1) / 2, abs(y2 - y1) / 2
-        across, down = a * cos + b * sin, a * sin + b * cos
-    return Box(x - across, y - down, 2 * across, 2 * down)
+        x = (x1 + x2) / 2
+        y = (y1 + y2) / 2
+        width = abs(x2 - x1) * cos + abs(y2 - y1) * sin
+        height = abs(x2 - x1) * sin + abs(y2 - y1) * cos
+    return Box.centred(x, y, width, height)

@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from robust_det.core.settings import DataOptions
-from robust_det.data.formats.yolo import SPLITS, Config, parse_config, read_names
-from robust_det.data.images import SUFFIXES, files_under, portable
+from robust_det.data.formats.yolo import SPLITS, parse_config, read_names, resolve_path
+from robust_det.data.images import SUFFIXES, files_under
 from robust_det.data.reader import Parsed, Reader, is_marked, likely_files
-from robust_det.data.text import MAX_YAML_BYTES, read_text, reading
+from robust_det.data.text import MAX_YAML_BYTES, NUMBER, JsonObject, identity, read_text
 
 _NAMES_FILES = ("classes.txt", "labels.txt")
 _NAMES_SUFFIXES = (".names", ".labels")
@@ -18,31 +18,30 @@ class Darknet(Reader):
     """YOLO's text files, with obj.names or classes.txt: that file, a train.txt, or the folder."""
 
     suffixes = (".txt", ".data", *_NAMES_SUFFIXES)
-    marks = (r"\A\s*\d+([ \t]+-?\d*\.?\d+([eE]-\d+)?){4,}[ \t]*(#|\r|\n|\Z)",)
+    marks = (rf"(?m)^[ \t]*{NUMBER}([ \t]+{NUMBER}){{4,}}[ \t]*(#|\r|$)",)
     precedence = 5
-    has_splits = True
 
     @classmethod
     def claims(cls, file: Path) -> bool:
         return _holds_names(file) or is_marked(file, [_LIST])
 
     @classmethod
-    def found_in(cls, folder: Path) -> list[Path]:
-        has_boxes = (is_marked(file, cls.marks) for file in likely_files(folder, [".txt"]))
-        return [folder] if _names_files(folder, 3) and any(has_boxes) else []
+    def found_in(cls, folder: Path, depth: int = 3) -> list[Path]:
+        has_boxes = (is_marked(file, cls.marks) for file in likely_files(folder, [".txt"], 3))
+        return [folder] if _names_files(folder, depth) and any(has_boxes) else []
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
         folder = path if path.is_dir() else path.parent
-        if not path.is_dir() and _holds_names(path) and folder.name.lower() == "labels":
+        if _holds_names(path) and folder.name.lower() == "labels":
             folder = folder.parent
         stated = _stated(path) if path.suffix.lower() == ".data" else _stated_in(folder)
-        if path.suffix.lower() == ".txt" and path.is_file() and not _holds_names(path):
-            config: Config = {"val": path.name}
+        if path.suffix.lower() == ".txt" and not _holds_names(path):
+            config: JsonObject = {"val": path.name}
         else:
             config = {name: stated[name] for name in SPLITS if name in stated} or _splits(folder)
         names = _names(path, folder, stated)
-        if (count := stated.get("classes", len(names))) not in (len(names), str(len(names))):
+        if identity(count := stated.get("classes", len(names))) != len(names):
             problem = f"its .data file has classes = {count}, but {len(names)} are named"
             raise ValueError(f"{path}: {problem}; make them agree")
         if len(config) == 1:  # there is nothing to choose, also for training
@@ -58,11 +57,12 @@ def _names_files(folder: Path, depth: int) -> list[Path]:
     return list(filter(_holds_names, files_under(folder, {".txt", *_NAMES_SUFFIXES}, depth)))
 
 
-def _names(path: Path, folder: Path, stated: Config) -> list[str]:
+def _names(path: Path, folder: Path, stated: JsonObject) -> list[str]:
     if path.is_file() and _holds_names(path):
         return read_names(path)
-    files = [folder / stated["names"]] if "names" in stated else _names_files(folder, 3)
-    files = files or _names_files(folder.absolute().parent, 0)
+    if "names" in stated and (file := resolve_path(stated["names"], {}, folder)):
+        return read_names(file)
+    files = _names_files(folder, 3) or _names_files(folder.absolute().parent, 0)
     if not files:
         raise ValueError(f"{path} has no class names; add a classes.txt with one on each line")
     names = read_names(files[0])
@@ -72,7 +72,7 @@ def _names(path: Path, folder: Path, stated: Config) -> list[str]:
     return names
 
 
-def _stated_in(folder: Path) -> Config:
+def _stated_in(folder: Path) -> JsonObject:
     files = files_under(folder, {".data"}, depth=0)
     files = [file for file in files if is_marked(file, [r"(?m)^\s*classes\s*="])]
     if len(files) > 1:
@@ -80,27 +80,16 @@ def _stated_in(folder: Path) -> Config:
     return _stated(files[0]) if files else {}
 
 
-def _stated(file: Path) -> Config:
-    """Read a .data file. Its paths start at Darknet's folder, so each is cut to its longest tail that exists."""
-    stated: Config = {}
-    with reading(file):
-        lines = read_text(file, MAX_YAML_BYTES).splitlines()
-    for key, _, value in (line.partition("=") for line in lines):
-        key, parts = key.strip().lower(), portable(value).parts
-        tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        tail = next((each for each in tails if (file.parent / each).is_file()), None)
-        if key == "classes":
-            stated[key] = value.strip()
-        elif parts and (key in SPLITS or (key == "names" and tail)):
-            stated[key] = tail or value.strip()
-    return stated
+def _stated(file: Path) -> JsonObject:
+    """Read the `key = value` lines of a .data file."""
+    pairs = (line.partition("=") for line in read_text(file, MAX_YAML_BYTES).splitlines())
+    return {key.strip().lower(): value.strip() for key, _, value in pairs if value.strip()}
 
 
-def _splits(folder: Path) -> Config:
-    """Find the splits by the usual names of lists and folders. If there are none, use all the images."""
-    for home, suffix in ((folder, ".txt"), (folder, ""), (folder / "images", "")):
-        inside = {each.name.lower(): each for each in home.iterdir()} if home.is_dir() else {}
-        found = {name: inside[name + suffix] for name in SPLITS if name + suffix in inside}
-        if found:
-            return {name: each.relative_to(folder).as_posix() for name, each in found.items()}
-    return {"val": "."}
+def _splits(folder: Path) -> JsonObject:
+    """Find the splits by the usual names of their lists or folders."""
+    for pattern in ("*.txt", "*/", "images/*/"):
+        places = (place for place in folder.glob(pattern) if place.stem.lower() in SPLITS)
+        if splits := {place.stem.lower(): str(place.relative_to(folder)) for place in places}:
+            return splits
+    return {}

@@ -2,38 +2,29 @@
 
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from robust_det.core.settings import DataOptions
 from robust_det.data.formats.coco import read_bbox
-from robust_det.data.formats.paired import Named, numbered
 from robust_det.data.formats.yolo import read_names
 from robust_det.data.images import portable
-from robust_det.data.locate import Locator
-from robust_det.data.reader import (
-    Box,
-    Classes,
-    Entry,
-    Parsed,
-    Reader,
-    Size,
-    image_ids,
-    split_of_folders,
-    stated_size,
-)
-from robust_det.data.text import flag, identity, number, read_text, reading
+from robust_det.data.locate import Locator, absolute
+from robust_det.data.reader import Box, Classes, Entry, Parsed, Reader, Size, identify, stated_size
+from robust_det.data.splits import split_of
+from robust_det.data.text import JsonObject, flag, identity, json_objects, number, read_lines
 
 _CLASS_KEYS = ("category", "categories", "category_id", "label", "labels")
 _CROWD_KEYS = ("iscrowd", "is_crowd")
 _KEYS = ("bbox", "area", *_CROWD_KEYS, *_CLASS_KEYS)
 
 
-class _Image(NamedTuple):
-    id: object  # None unless its line has an `image_id`
+class _Line(NamedTuple):
+    name: str
+    id: object  # None unless it has an `image_id`
     size: Size | None
-    objects: list[Named]
-    numbers: set[int]  # the categories that were looked up in classes.txt
+    objects: list[tuple[int | str, Box]]  # each with its category, a number or a name
 
 
 class ImageFolder(Reader):
@@ -45,64 +36,61 @@ class ImageFolder(Reader):
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
-        homes = path.absolute().parents[:2]
-        lists = [home / "classes.txt" for home in homes if (home / "classes.txt").is_file()]
-        names = read_names(lists[0]) if lists else []
-        images: dict[str, _Image] = {}
-        for position, line in enumerate(read_text(path).split("\n"), 1):
-            with reading(f"{path}, line {position}"):
-                if line.strip():
-                    row = json.loads(line)
-                    name, objects = _name_and_objects(row)
-                    sides = (number(row.get(side) or 0, side) for side in ("width", "height"))
-                    image = _Image(row.get("image_id"), stated_size(*sides), [], set())
-                    image = images.setdefault(name, image)
-                    image.objects.extend(_object(each, names, image.numbers) for each in objects)
-        used = (name for image in images.values() for name, _ in image.objects if name)
-        classes = Classes(used, listed=names)
-        stated = [image.id for image in images.values()]
-        stems = [portable(name).stem for name in images]
-        ids = image_ids(stems, list(images))
-        ids = ids if None in stated else image_ids(list(map(str, stated)), list(map(str, ids)))
-        entries = []
-        for key, (name, image) in zip(ids, images.items(), strict=True):
-            split = split_of_folders(portable(name).parts[:-1])
-            boxes = numbered(image.objects, classes)
-            entries.append(Entry(key, name, image.size, boxes, split=split))
-        category_ids = classes.ids()
-        if names and any(image.numbers for image in images.values()):  # the lines of classes.txt
-            category_ids = {index: index for index in range(len(classes.names))}
-        locator = Locator([path.absolute().parent], request.images)
-        parsed = Parsed(path, entries, classes.names, category_ids, Counter(), locator)
-        parsed.unlisted, parsed.ordered = "images without a line, left out", bool(names)
-        parsed.may_be_corners = True
+        lists = (home / "classes.txt" for home in absolute(path).parents[:2])
+        names = next(map(read_names, filter(Path.is_file, lists)), [])
+        lines = read_lines(path, partial(_parse_line, names))
+        categories = {category for line in lines for category, _ in line.objects}
+        by_number = {key: names[key] for key in categories if names and isinstance(key, int)}
+        name_of = {category: str(category) for category in categories} | by_number
+        classes = Classes(name_of.values(), listed=names)
+
+        entries: dict[str, Entry] = {}
+        for line in lines:
+            split = split_of(portable(line.name).parts[:-1])
+            entry = entries.setdefault(
+                line.name, Entry(line.name, line.name, line.size, split=split)
+            )
+            for category, box in line.objects:
+                entry.boxes.append(box._replace(category=classes.index(name_of[category])))
+        identify(list(entries.values()))
+        stated_ids = {identity(line.id): line.name for line in lines if line.id is not None}
+        if len(stated_ids) == len(set(stated_ids.values())) == len(entries):
+            for key, name in stated_ids.items():
+                entries[name].id = key
+
+        ids = classes.ids()
+        if by_number:  # the lines of classes.txt
+            ids = {index: index for index in range(len(classes.names))}
+        locator = Locator([path.parent], request.images, path)
+        parsed = Parsed(path, list(entries.values()), classes.names, ids, Counter(), locator)
+        parsed.ordered = bool(names)
         return parsed
 
 
-def _name_and_objects(row: Any) -> tuple[str, list[Any]]:
+def _parse_line(names: list[str], line: str) -> _Line:
+    row = json.loads(line)
     if not isinstance(row, dict) or not row.get("file_name"):
         raise ValueError("it has no 'file_name'")
-    objects = row.get("objects", row) or []
-    if isinstance(objects, dict):  # a list for each field, as `datasets` writes a Sequence
-        columns = {key: values for key, values in objects.items() if isinstance(values, list)}
-        used = {key: columns[key] for key in _KEYS if key in columns}
-        if "bbox" not in used or len(set(map(len, used.values()))) > 1:
+    items = row.get("objects", row) or []
+    if isinstance(items, dict):  # a list for each field, as `datasets` writes a Sequence
+        columns = {key: items[key] for key in _KEYS if isinstance(items.get(key), list)}
+        if "bbox" not in columns or len(set(map(len, columns.values()))) > 1:
             raise ValueError("its 'objects' need lists 'bbox' and 'category' of the same length")
-        objects = [dict(zip(used, each, strict=True)) for each in zip(*used.values(), strict=True)]
-    return str(row["file_name"]), objects
+        rows = zip(*columns.values(), strict=True)
+        items = [dict(zip(columns, values, strict=True)) for values in rows]
+    objects = [_object(item, names) for item in json_objects(items, "objects")]
+    size = stated_size(row.get("width"), row.get("height"))
+    return _Line(str(row["file_name"]), row.get("image_id"), size, objects)
 
 
-def _object(item: Any, names: list[str], numbers: set[int]) -> Named:
-    keys = [key for key in _CLASS_KEYS if isinstance(item, dict) and item.get(key) is not None]
+def _object(item: JsonObject, names: list[str]) -> tuple[int | str, Box]:
+    keys = [key for key in _CLASS_KEYS if item.get(key) is not None]
     if not keys:
         raise ValueError("one of its objects has no 'category'")
     category = identity(item[keys[0]])
-    if names and isinstance(category, int):
-        if category not in range(len(names)):
-            raise ValueError(f"classes.txt has no class {category}; its first line is class 0")
-        numbers.add(category)
-        category = names[category]
+    if names and isinstance(category, int) and category not in range(len(names)):
+        raise ValueError(f"classes.txt has no class {category}; its first line is class 0")
     x, y, width, height = read_bbox(item.get("bbox"))
     is_crowd = any(flag(item.get(key), key) for key in _CROWD_KEYS)
     area = number(item.get("area") or 0, "area")
-    return str(category), Box(x, y, width, height, crowd=is_crowd, area=area)
+    return category, Box(x, y, width, height, crowd=is_crowd, area=area)

@@ -3,14 +3,13 @@
 import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 from robust_det.core.settings import DataOptions
-from robust_det.data.images import SUFFIXES, files_under, portable
+from robust_det.data.images import files_under
 from robust_det.data.locate import Locator
 from robust_det.data.reader import (
     FEDERATED,
@@ -19,7 +18,7 @@ from robust_det.data.reader import (
     Entry,
     Parsed,
     Reader,
-    image_ids,
+    identify,
     stated_size,
 )
 from robust_det.data.text import flag, number, read_text, reading
@@ -37,7 +36,6 @@ _UNVERIFIED = (
     "Put the split's annotations-human-imagelabels-boxable.csv beside them."
 )
 _THOUSANDS = re.compile(r"-?[1-9]\d?[.,]\d{3}")
-_LOOKED_FOR = 1000  # images, of which a subset may lack most
 _HEADER_WITHIN = 20  # lines; a spreadsheet may have a title above it
 
 Row = dict[str, str]
@@ -57,33 +55,33 @@ class Csv(Reader):
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
-        text, by_name = read_text(path), dict[str, Entry]()
+        text = read_text(path)
         locator = Locator.around(path, request.images)
         with reading(path):
-            rows = list(_rows(text))
+            rows = dict(_rows(text))
             _check_decimal_marks(rows, _header(text)[1])
-            has_ids = any(_CLASS_ID.fullmatch(row["class"]) for _, row in rows)
-            names = _class_names(path) if has_ids else {}
-            _name_classes([row for _, row in rows], names)
-            classes = Classes(row["class"] for _, row in rows if row["class"])
-            for line, row in rows:
+            is_open_images = any(_CLASS_ID.fullmatch(row["class"]) for row in rows.values())
+            names = _class_names(path) if is_open_images else {}
+            classes = Classes(_class_of(row, names) for row in rows.values() if row["class"])
+            by_name: dict[tuple[str, str], Entry] = {}
+            for line, row in rows.items():
                 with reading(f"line {line}"):
-                    _add(row, by_name, classes)
-            verifications = _companions(path, "image.?labels|^classifications") if has_ids else []
-            if verifications:
-                _read_verified(
-                    verifications, by_name, names, classes, _neighbours(by_name, locator)
-                )
-        paths = list(map(portable, by_name))
-        stems = [each.stem if each.suffix.lower() in SUFFIXES else each.name for each in paths]
-        for entry, key in zip(by_name.values(), image_ids(stems, list(by_name)), strict=True):
-            entry.id = key
+                    entry = _image_of(row, by_name)
+                    if any(row[column] for column in ("class", *_CORNERS)):
+                        entry.boxes.append(_box(row, classes.index(_class_of(row, names))))
         entries = list(by_name.values())
         parsed = Parsed(path, entries, classes.names, classes.ids(), Counter(), locator)
-        parsed.unlisted = "images without a row, left out"
-        parsed.caveats = (FEDERATED,) if verifications else ()
-        parsed.unscorable = _UNVERIFIED if has_ids and not verifications else None
+        parsed.lists_images = is_open_images
         parsed.ordered = False
+        if is_open_images and (files := _companions(path, "image.?labels|^classifications")):
+            indices = {
+                key: classes.index(name) for key, name in names.items() if name in classes.names
+            }
+            _read_verified(files, entries, indices, locator)
+            parsed.caveats = (FEDERATED,)
+        elif is_open_images:
+            parsed.unscorable = _UNVERIFIED
+        identify(entries)
         return parsed
 
 
@@ -97,54 +95,45 @@ def _companions(path: Path, pattern: str) -> list[Path]:
 
 def _class_names(path: Path) -> dict[str, str]:
     files = _companions(path, "class.?desc|^classes")
-    return dict(pair for file in files for pair in _DESCRIPTION.findall(read_text(file)))
-
-
-def _neighbours(names: Iterable[str], locator: Locator) -> set[str]:
-    """Return the stems of the images in the folder of the first of these that is found."""
-    found = next(filter(None, map(locator.candidates, islice(names, _LOOKED_FOR))), None)
-    if found is None:  # `score` needs no images
-        return set()
-    return {file.stem for file in files_under(found.paths[0].parent, SUFFIXES, depth=0)}
+    pairs = (pair for file in files for pair in _DESCRIPTION.findall(read_text(file)))
+    return {key: name.strip('"') for key, name in pairs}
 
 
 def _read_verified(
-    files: list[Path],
-    entries: dict[str, Entry],
-    names: dict[str, str],
-    classes: Classes,
-    present: set[str],
+    files: list[Path], entries: list[Entry], classes: dict[str, int], locator: Locator
 ) -> None:
     """Read which classes people checked in each image, from Open Images' image-level labels.
 
-    An image that is `present` but has no box is added, since a false positive on it counts.
+    An image that is there but has no box is added, since a false positive on it counts.
     """
-    known = {name: index for index, name in enumerate(classes.names)}
-    verified = {name: {box.category for box in entry.boxes} for name, entry in entries.items()}
+    verified = {entry.name: {box.category for box in entry.boxes} for entry in entries}
     for file in files:
-        checked: dict[str, set[int]] = {}
+        checked = defaultdict(set)
         for row in csv.DictReader(io.StringIO(read_text(file), newline=None)):
-            name, image = names.get(row.get("LabelName", ""), "").strip('"'), row.get("ImageID", "")
-            is_ours = image in entries or image in present
-            if is_ours and name in known and row.get("Source") != "machine":
-                checked.setdefault(image, set()).add(known[name])
-        if checked.keys().isdisjoint(entries):  # it is another split's
+            if row.get("LabelName") in classes and row.get("Source") != "machine":
+                checked[row.get("ImageID", "")].add(classes[row["LabelName"]])
+        if checked.keys().isdisjoint(verified):  # it is another split's
             continue
-        for image, own in checked.items():
-            entries.setdefault(image, Entry(image, image))
-            verified.setdefault(image, set()).update(own)
-    for name, entry in entries.items():
-        entry.verified = sorted(verified[name])
+        for image, indices in checked.items():
+            if image in verified:
+                verified[image] |= indices
+            elif locator.candidates(image):
+                verified[image] = indices
+                entries.append(Entry(image, image))
+    for entry in entries:
+        entry.verified = sorted(verified[entry.name])
 
 
-def _name_classes(rows: list[Row], names: dict[str, str]) -> None:
-    for row in rows:
-        if _CLASS_ID.fullmatch(row["class"]) and row["class"] not in names:
-            raise ValueError(
-                f"its class {row['class']} has no name; "
-                "put Open Images' class-descriptions-boxable.csv, with its rows of id,name, beside it"
-            )
-        row["class"] = names.get(row["class"], row["class"]).strip('"')
+def _class_of(row: Row, names: dict[str, str]) -> str:
+    name = names.get(row["class"], row["class"].strip('"'))
+    if not name:
+        raise ValueError("its box has no class; name one")
+    if _CLASS_ID.fullmatch(name):
+        raise ValueError(
+            f"its class {name} has no name; "
+            "put Open Images' class-descriptions-boxable.csv, with its rows of id,name, beside it"
+        )
+    return name
 
 
 def _rows(text: str) -> Iterator[tuple[int, Row]]:
@@ -179,35 +168,36 @@ def _header(text: str) -> tuple[int, str, list[str]]:
 def _columns(cells: list[str]) -> list[str]:
     columns = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
     for name, spellings in _SPELLINGS.items():
-        used = next((each for each in spellings if each in columns), None)
+        used = next(filter(columns.__contains__, spellings), None)
         columns = [name if column == used else column for column in columns]
     return columns
 
 
-def _add(row: Row, by_name: dict[str, Entry], classes: Classes) -> None:
+def _image_of(row: Row, by_name: dict[tuple[str, str], Entry]) -> Entry:
+    """Return the entry of a row's image. Two splits may each have an image of that name."""
     if not (name := row["filename"]):
         raise ValueError("it has no filename; give one on every row")
-    entry = by_name.setdefault(name, Entry(name, name))
-    entry.split = next((row[key] for key in ("split", "subset", "set") if row.get(key)), "")
-    if size := stated_size(*(_number(row.get(side) or "0", side) for side in ("width", "height"))):
+    split = row.get("split") or row.get("subset") or row.get("set") or ""
+    entry = by_name.setdefault((split, name), Entry(name, name, split=split))
+    if size := stated_size(*(row.get(side, "").replace(",", ".") for side in ("width", "height"))):
         if entry.size not in (None, size):
             raise ValueError(f"{name} has another size above; width and height must be the image's")
         entry.size = size
-    if not any(row[column] for column in ("class", *_CORNERS)):
-        return  # an image without objects
-    if not row["class"]:
-        raise ValueError("its box has no class; name one")
-    x1, y1, x2, y2 = (_number(row[corner], corner) for corner in _CORNERS)
+    return entry
+
+
+def _box(row: Row, category: int) -> Box:
+    x1, y1, x2, y2 = (number(row[corner].replace(",", "."), corner) for corner in _CORNERS)
     # Open Images writes -1 where it does not know.
     crowd_keys = ("isgroupof", "iscrowd", "difficult")
     crowd = any(flag(row.get(key, "").replace("-1", ""), key) for key in crowd_keys)
-    entry.boxes.append(Box(x1, y1, x2 - x1, y2 - y1, classes.index(row["class"]), crowd))
+    return Box(x1, y1, x2 - x1, y2 - y1, category, crowd)
 
 
-def _check_decimal_marks(rows: list[tuple[int, Row]], delimiter: str) -> None:
+def _check_decimal_marks(rows: dict[int, Row], delimiter: str) -> None:
     """Refuse a cell whose point or comma may group thousands, unless other cells show that it does not."""
     keys = ("width", "height", *_CORNERS)
-    cells = [(line, row.get(key, "")) for line, row in rows for key in keys]
+    cells = [(line, row.get(key, "")) for line, row in rows.items() for key in keys]
     unsure = {cell: line for line, cell in cells if _THOUSANDS.fullmatch(cell)}
     decimal = {mark for _, cell in cells if cell not in unsure for mark in ".," if mark in cell}
     if not decimal and delimiter == ",":  # a spreadsheet with decimal commas writes semicolons
@@ -216,7 +206,3 @@ def _check_decimal_marks(rows: list[tuple[int, Row]], delimiter: str) -> None:
         if decimal != {cell[-4]}:
             readings = f"{cell[:-4]}{cell[-3:]} or {float(cell.replace(',', '.')):g}"
             raise ValueError(f"line {line}: {cell!r} could be {readings}; write it as one of these")
-
-
-def _number(cell: str, column: str) -> float:
-    return number(cell.replace(",", "."), column)

@@ -1,65 +1,39 @@
 """Pascal VOC: one XML file for each image. LabelMe's older XML differs only in its outlines."""
 
+from collections import Counter
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from robust_det.core.settings import DataOptions
-from robust_det.data.formats.paired import LabelFile, Named, pair_up, root_of
-from robust_det.data.images import files_under
-from robust_det.data.reader import Box, Parsed, Reader, stated_size
-from robust_det.data.text import child_text, flag, number, read_text, read_xml, reading
-
-_SIDES = (("size/width", "imagesize/ncols"), ("size/height", "imagesize/nrows"))
+from robust_det.data.formats.paired import LabelFile, Named, PairedReader
+from robust_det.data.reader import Box, stated_size
+from robust_det.data.text import child_text, flag, number, read_xml, reading
 
 
-class Voc(Reader):
+class Voc(PairedReader):
     """Pascal VOC: a folder of XML files, one of them, or a split's list."""
 
     suffixes = (".xml", ".txt")
     marks = (r"(?i)<(\w+:)?annotation[\s/>]",)
     precedence = 2
-    file_per_image = True
+    listed_in = "Annotations"
 
     @classmethod
-    def parse(cls, path: Path, request: DataOptions) -> Parsed:
-        files, root = _annotation_files(path)
-        trees = ((file, read_xml(file)) for file in files)
-        # A folder may hold CVAT's file for the whole set as well.
-        ours = (pair for pair in trees if pair[1].tag != "annotations" or not path.is_dir())
-        labels = [_label_file(*pair) for pair in ours]
-        home = root / "JPEGImages" if (root / "JPEGImages").is_dir() else root
-        parsed = pair_up(path, labels, root, [home], request)
-        parsed.unlisted = parsed.unlisted.replace("a label file", "an XML file")
-        return parsed
-
-
-def _annotation_files(path: Path) -> tuple[list[Path], Path]:
-    if path.suffix.lower() == ".txt" and path.is_file():
-        root = next((up for up in path.absolute().parents if (up / "Annotations").is_dir()), None)
-        if root is None:
-            raise ValueError(
-                f"{path} is neither labels of a known format nor a list inside a VOC folder; give the data set's folder"
-            )
-        names = [line.split()[0] for line in read_text(path).splitlines() if line.strip()]
-        return [root / "Annotations" / f"{name}.xml" for name in dict.fromkeys(names)], root
-    return files_under(path, {".xml"}) if path.is_dir() else [path], root_of(path)
-
-
-def _label_file(file: Path, root: Element) -> LabelFile:
-    with reading(file):
-        if root.tag != "annotation":
-            problem = f"its root is <{root.tag}>, not VOC's <annotation>"
-            raise ValueError(f"{problem}; export it as Pascal VOC")
-        sides = (
-            number(child_text(root, tag) or child_text(root, older) or 0, f"<{tag[5:]}>")
-            for tag, older in _SIDES
-        )
-        size, objects = stated_size(*sides), []
-        for position, element in enumerate(root.findall("object"), 1):
-            with reading(f"object {position}"):
-                if not flag(child_text(element, "deleted"), "<deleted>"):
-                    objects.append(_object(element))
-    return LabelFile(file, child_text(root, "filename"), size, objects)
+    def read_file(cls, file: Path, notes: Counter[str]) -> LabelFile | None:
+        root = read_xml(file)
+        if root.tag == "annotations":  # a folder may hold CVAT's file for the whole set as well
+            return None
+        with reading(file):
+            if root.tag != "annotation":
+                problem = f"its root is <{root.tag}>, not VOC's <annotation>"
+                raise ValueError(f"{problem}; export it as Pascal VOC")
+            width = child_text(root, "size/width") or child_text(root, "imagesize/ncols")
+            height = child_text(root, "size/height") or child_text(root, "imagesize/nrows")
+            objects = []
+            for position, element in enumerate(root.findall("object"), 1):
+                with reading(f"object {position}"):
+                    if not flag(child_text(element, "deleted"), "<deleted>"):
+                        objects.append(_object(element))
+            return LabelFile(objects, child_text(root, "filename"), stated_size(width, height))
 
 
 def _object(element: Element) -> Named:
@@ -68,8 +42,8 @@ def _object(element: Element) -> Named:
     difficult = flag(child_text(element, "difficult"), "<difficult>")
     points = element.findall("polygon/pt")
     if points and element.find("bndbox") is None:
-        xs, ys = ([number(child_text(each, tag), f"<{tag}>") for each in points] for tag in "xy")
-        return name, Box.around(xs, ys)._replace(crowd=difficult)
+        values = [number(child_text(point, tag), f"<{tag}>") for point in points for tag in "xy"]
+        return name, Box.around(values, difficult)
     box = "bndbox" if element.find("segm/box") is None else "segm/box"
     tags = ("xmin", "ymin", "xmax", "ymax")
     x1, y1, x2, y2 = (number(child_text(element, f"{box}/{tag}"), f"<{tag}>") for tag in tags)

@@ -1,0 +1,117 @@
+"""Decides which images a data set consists of, by the same rules for every format."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from robust_det.core.messages import counted, listed
+from robust_det.core.settings import DataOptions
+from robust_det.data.images import SUFFIXES, files_under, image_stem
+from robust_det.data.locate import LABEL_FOLDER, absolute
+from robust_det.data.reader import Entry, NoLabelsError, Parsed, images_given
+from robust_det.data.splits import is_split, kept_splits, split_named, split_of
+from robust_det.data.text import fold, identity, read_text, reading
+
+
+def select_images(parsed: Parsed, request: DataOptions) -> None:
+    """Keep the images of one split, find their files, and settle those that have no labels."""
+    if given := images_given(parsed.source, request):
+        parsed.entries = entries_under(given, parsed)
+    of_all_splits = parsed.entries
+    with reading(parsed.source):
+        splits = kept_splits((entry.split for entry in of_all_splits), request, parsed.notes)
+    parsed.entries = [entry for entry in of_all_splits if entry.split in splits]
+    if parsed.locator:
+        parsed.locator.locate(parsed.entries)
+    if not (given and given.is_file()):
+        _settle_unlabelled(parsed, of_all_splits, request)
+
+
+def chosen_rows(
+    count: int, limit: int | None, sample: int | None = None, seed: int = 0
+) -> list[int]:
+    """Return the first `limit` of `count` rows, or a random `sample` of those in their order."""
+    for name, value in (("limit", limit), ("sample", sample)):
+        if value is not None and value < 1:
+            raise ValueError(f"the {name} must be 1 or more, not {value}")
+    # NumPy keeps RandomState's streams the same in every release.
+    shuffled = np.random.RandomState(seed % 2**32).permutation(min(count, limit or count))
+    return sorted(shuffled[:sample].tolist())
+
+
+def entries_under(given: Path, parsed: Parsed) -> list[Entry]:
+    """Keep the entries of the images that `--data` names, and the missing ones that belong there."""
+    if parsed.locator:
+        parsed.locator.locate(parsed.entries)
+    paths = {entry.path for entry in parsed.entries if entry.path}
+    inside = {path for path in paths if path.is_relative_to(given)}
+    outside = paths - inside
+    if not inside:
+        raise NoLabelsError(f"{parsed.source} labels no image of {given}")
+    whole_splits = {
+        entry.split for entry in parsed.entries if entry.path in inside and given.is_dir()
+    }
+    whole_splits -= {entry.split for entry in parsed.entries if entry.path in outside}
+    return [
+        entry for entry in parsed.entries if entry.path in inside or entry.split in whole_splits
+    ]
+
+
+def _settle_unlabelled(parsed: Parsed, of_all_splits: list[Entry], request: DataOptions) -> None:
+    """Add or leave out the images that lie among the data set's, but that no labels name."""
+    images = _unlabelled_images(parsed, of_all_splits)
+    if parsed.lists_images or request.unlabelled_images == "skip":
+        parsed.notes["images that the labels do not list, left out"] += len(images)
+    elif images and request.unlabelled_images is None:
+        raise ValueError(
+            f"{parsed.source} has no labels for {counted(len(images), 'images')} in "
+            f"{images[0].parent} ({listed((image.name for image in images), 3)}). If those show no "
+            "object, add --unlabelled-images empty, so that false positives on them count. If "
+            "they are not part of the data, add --unlabelled-images skip"
+        )
+    elif images:
+        taken = {entry.id for entry in parsed.entries}
+        for image in images:
+            key = identity(image.stem)
+            key = f"{image.parent.name}/{image.name}" if key in taken else key
+            taken.add(key)
+            note = "images without labels, read as empty"
+            parsed.entries.append(Entry(key, image.name, path=image, note=note))
+        # They go among the others, so that --limit takes some of them too.
+        parsed.entries.sort(key=lambda entry: entry.path or Path())
+
+
+def _unlabelled_images(parsed: Parsed, of_all_splits: list[Entry]) -> list[Path]:
+    used = {(entry.path.parent, entry.path.stem) for entry in parsed.entries if entry.path}
+    homes = sorted({home for home, _ in used})
+    images = [image for home in homes for image in files_under(home, SUFFIXES, depth=0)]
+    # A file of a labelled image's stem is its mask, or a copy in another format.
+    images = [image for image in images if (image.parent, image.stem) not in used]
+    splits = {split_named(entry.split) for entry in parsed.entries} - {""}
+    if not images or split_of(homes[0].parts[-2:]) in splits:
+        return images
+    # One folder may hold the images of all the splits.
+    elsewhere = {
+        image_stem(entry.name) for entry in of_all_splits if entry.split and not entry.path
+    }
+    if not parsed.lists_images:
+        elsewhere |= _named_by_other_splits(parsed.entries[0].label_file or parsed.source)
+    elsewhere = set(map(fold, elsewhere))
+    return [image for image in images if fold(image.stem) not in elsewhere]
+
+
+def _named_by_other_splits(labels: Path) -> set[str]:
+    """Return the stems of the images that other splits' label files around this one name."""
+    labels = absolute(labels)
+    root = labels.parent
+    while LABEL_FOLDER.fullmatch(root.name) or is_split(root.name):
+        root = root.parent
+    stems = set()
+    for file in files_under(root, {labels.suffix.lower()}, depth=2):
+        if file.suffix.lower() in (".csv", ".tsv"):
+            if file != labels and split_of(file.relative_to(root).parts):
+                stems.update(map(image_stem, re.split(r'[,;\t|"\r\n]+', read_text(file))))
+        elif split_of(file.relative_to(root).parts[:-1]):
+            stems.add(file.stem)
+    return stems
