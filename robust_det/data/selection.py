@@ -107,7 +107,7 @@ def _named_by_other_splits(labels: Path) -> set[str]:
     root = labels.parent
     while LABEL_FOLDER.fullmatch(root.name) or is_split(root.name):
         root = root.parent
-    stems = set()
+    stems: set[str] = set()
     for file in files_under(root, {labels.suffix.lower()}, depth=2):
         if file.suffix.lower() in (".csv", ".tsv"):
             if file != labels and split_of(file.relative_to(root).parts):

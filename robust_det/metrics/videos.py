@@ -101,7 +101,7 @@ def _blocks(video: list[Frame]) -> list[list[Frame]]:
     blocks = [[video[0]]]
     followed = video[0].objects
     for frame in video[1:]:
-        followed = frame.objects[_same_objects(followed, frame.objects).any(0)]
+        followed = frame.objects[np.flatnonzero(_same_objects(followed, frame.objects).any(0))]
         are_gone = 2 * len(followed) <= len(blocks[-1][0].objects)
         if are_gone and len(blocks[-1]) >= shortest:
             blocks.append([])

@@ -24,7 +24,9 @@ class LineReader(PairedReader):
 
     @classmethod
     def read_file(cls, file: Path, notes: Counter[str]) -> LabelFile | None:
-        return LabelFile(read_lines(file, cls.parse_line)) if is_label_text(file) else None
+        if is_label_text(file) or is_marked(file, cls.marks):
+            return LabelFile(read_lines(file, cls.parse_line))
+        return None
 
     @classmethod
     def found_in(cls, folder: Path, depth: int = 3) -> list[Path]:
