@@ -41,9 +41,10 @@ from robust_det.runs.distributed import current_device, joined, world_size
 from robust_det.runs.folder import RunFolder
 from robust_det.training.checkpoint import read_state
 from robust_det.training.patch import PatchTraining
-from robust_det.training.preparation import prepare
+from robust_det.training.preparation import check_trainable, prepare
 from robust_det.training.run import Training
 from robust_det.training.schedule import budget_at, settled, unused_options
+from robust_det.training.undo import undone_by_errors
 
 Model = RobustDetector | Detector
 J = TypeVar("J", bound=JobOptions)
@@ -190,6 +191,8 @@ def run_training(detector: Model, data: object, options: TrainOptions) -> Path:
     budget_at(options)  # which checks eps against the 8-bit grid
     pinned = as_detector(detector).pin()
     stored = read_state(Path(options.out)).get("settings", {}) if options.out else {}
+    if options.out and not stored:
+        RunFolder(Path(options.out)).check_unused()
     options = settled(options, stored, "candidates" in pinned.capabilities)
     for name, reason in unused_options(options, validates=options.val is not None).items():
         options.warn_if_given([name], reason)
@@ -197,9 +200,11 @@ def run_training(detector: Model, data: object, options: TrainOptions) -> Path:
     held_out = None
     if options.val is not None:
         held_out = _dataset(detector, options.val, None, options).clipped()
-    setup = prepare(pinned, dataset, held_out, options.label_map, options, stored)
-    folder = _folder(options)
-    with joined() as group, current_device(pinned.device):
+    check_trainable(pinned, options, [dataset] if held_out is None else [dataset, held_out])
+    # Some refusals need the new head, and zero gradients show only in training.
+    with current_device(pinned.device), undone_by_errors(pinned.adapter), joined() as group:
+        setup = prepare(pinned, dataset, held_out, options.label_map, options)
+        folder = _folder(options)
         training = Training(setup, folder, group, options.progress)
         path = training.run(options.loaders or 1, partial(write_curves, folder))
     if isinstance(detector, RobustDetector):
@@ -225,9 +230,7 @@ def run_patch_training(
 
 def _refuse_weaker_gate(folder: RunFolder, options: EvaluateOptions) -> None:
     """Refuse to judge a gate by black-box attacks, once the option that asked for them is dropped."""
-    # Release 0.1 had no such option: every ONNX file was a black box, and its runs stay so.
-    was_asked_for = not folder.manifest().launches[0].versions["robust_det"].startswith("0.1.")
-    if was_asked_for and (options.gates or options.fail_under is not None):
+    if options.gates or options.fail_under is not None:
         raise ValueError(
             f"{folder.path} holds black-box attacks, which could pass a gate that white-box ones "
             "would fail. Add --black-box to go on with them, or give another --out."

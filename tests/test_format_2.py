@@ -1,4 +1,4 @@
-"""Folders that the release of format 2 wrote still open whole, and resume.
+"""Folders that the release of format 2 wrote still open whole.
 
 `format-2/commands.txt` has the commands that wrote them. Their HTML reports are left out for size.
 """
@@ -9,17 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from PIL import Image
 from robust_det import Results
-from safetensors.torch import load_file
 
 STORED = Path(__file__).parent / "format-2"
 COMMANDS = {line.split()[-1]: line.split() for line in (STORED / "commands.txt").read_text().splitlines()}
 RUNS = ["run", "random-defense", "rcnn", "plan/runs/squares", "plan/runs/squares+squeezing_bit_depth=7"]
 FIGURES = "key", "metrics", "interval", "per_class", "gradients", "queries", "retained"
-
-same_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the folders hash Python 3.11's bytecode")
 
 
 @pytest.fixture(autouse=True)
@@ -42,10 +37,6 @@ def assert_stored_figures(name, tolerance=1e-9):
             assert ours[field] == pytest.approx(theirs[field], abs=tolerance), (ours["key"], field)
 
 
-def record_count(name):
-    return sum(len(path.read_text().splitlines()) for path in Path(name).glob("**/records/*"))
-
-
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_opens_and_is_rebuilt_with_the_same_figures(name, shell):
     assert_stored_figures(name)
@@ -53,42 +44,20 @@ def test_a_run_opens_and_is_rebuilt_with_the_same_figures(name, shell):
     assert_stored_figures(name)
 
 
-@pytest.mark.slow
-@same_python
-@pytest.mark.parametrize("name", ["run", "random-defense", "rcnn"])
-def test_half_a_run_resumes_to_the_same_figures(name, shell):
-    (file,) = Path(name).glob("records/*")
-    lines = file.read_text().splitlines(True)
-    file.write_text("".join(lines[: len(lines) // 2]))
+@pytest.mark.parametrize("name", ["run", "plan", "training", "patch"])
+def test_a_folder_is_not_continued_and_keeps_its_results(name, shell):
+    def results():
+        kinds = "*.jsonl", "results.json", "*.safetensors", "*.png", "*.pt"
+        return {path: path.read_bytes() for kind in kinds for path in Path(name).rglob(kind)}
+
+    before = results()
     status, text = shell(*COMMANDS[name])
-    assert status == 0, text
-    assert record_count(name) == len(lines)
-    assert_stored_figures(name, tolerance=1e-4)
+    assert status == 2
+    assert "is of format 2, which can be read but not continued; give a new --out" in text
+    assert results() == before
 
 
-@same_python
-def test_a_plan_resumes_without_new_work(shell):
-    before = record_count("plan")
-    status, text = shell(*COMMANDS["plan"])
-    assert status == 0, text
-    assert record_count("plan") == before
-    for name in RUNS[-2:]:
-        assert_stored_figures(name)
-
-
-@same_python
-def test_a_training_folder_gives_its_weights_again(shell):
-    Path("training/weights.safetensors").unlink()
-    status, text = shell(*COMMANDS["training"])
-    assert status == 0, text
-    stored, now = (load_file(folder / "training/weights.safetensors") for folder in (STORED, Path()))
-    assert all(torch.equal(now[name], stored[name]) for name in stored)
-
-
-@same_python
-def test_a_patch_folder_gives_its_patch_again(shell):
-    Path("patch/patch.png").unlink()
-    status, text = shell(*COMMANDS["patch"])
-    assert status == 0, text
-    stored, now = (Image.open(folder / "patch/patch.png") for folder in (STORED, Path()))
-    assert now.tobytes() == stored.tobytes()
+def test_the_trained_weights_and_the_patch_can_be_scored(shell):
+    model = "--model=stored_models:squares", "--weights=training/weights.safetensors", "--device=cpu"
+    attack = "--attack=patch", "--patch=patch/patch.png"
+    assert shell("evaluate", *model, "--data=data/labels.json", *attack, "--out=new")[0] == 0

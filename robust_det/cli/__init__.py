@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from robust_det.cli import commands
 from robust_det.cli.arguments import parser, read_options
 from robust_det.core.messages import USER_ERRORS, is_out_of_memory, shown
+from robust_det.core.privacy import without_hidden_texts
 
 logger = logging.getLogger(__name__)
 _BAD_INPUT, _INTERRUPTED = 2, 130
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = f". Make room on the disk. {resume}" if is_full else ""
-        logger.error("robust-det: error: %s%s", error, advice)
+        logger.error("robust-det: error: %s%s", without_hidden_texts(str(error)), advice)
         return _BAD_INPUT
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):

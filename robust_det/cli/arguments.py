@@ -1,7 +1,6 @@
 """Builds the parser from the declared options. A flag that is not given is left out of its result."""
 
 import argparse
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -20,7 +19,7 @@ from robust_det.core.settings import (
     TrainOptions,
     source_options,
 )
-from robust_det.core.specs import parse_length, parse_points
+from robust_det.core.specs import choices_of, parse_length, parse_points
 from robust_det.version import __version__
 
 _REQUIRED = ("model", "detections", "width")
@@ -194,15 +193,9 @@ def _add_flag(add: Callable[..., object], kind: type[Options], name: str, declar
     elif len(names) > 1:
         add(flag, dest=name, help=text, metavar=names, nargs=len(names))
     else:
-        metavar = "|".join(_choices(annotation)) or declared.metavar
+        metavar = "|".join(map(str, choices_of(annotation))) or declared.metavar
         action = "append" if declared.repeats else _Once
         add(flag, dest=name, help=text, metavar=metavar, action=action, required=name in _REQUIRED)
-
-
-def _choices(annotation: object) -> list[str]:
-    if typing.get_origin(annotation) is Literal:
-        return list(typing.get_args(annotation))
-    return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
 
 
 def _add_source_flags(add: Callable[..., object], command: str) -> None:

@@ -18,7 +18,7 @@ from robust_det.cli.arguments import (
     ScoreOptions,
 )
 from robust_det.core.files import write_text
-from robust_det.core.messages import counted
+from robust_det.core.messages import counted, printable
 from robust_det.core.settings import (
     DataOptions,
     EvaluateOptions,
@@ -26,6 +26,7 @@ from robust_det.core.settings import (
     PatchOptions,
     TrainOptions,
 )
+from robust_det.core.specs import public_command
 
 logger = logging.getLogger(__name__)
 
@@ -70,12 +71,12 @@ def score(command: str, data: DataOptions, options: ScoreOptions) -> int:
     if options.json:
         for note in notes:  # on stderr, so that the JSON stays the 12 figures
             logger.warning(in_words(note))
-        print(json.dumps(figures))
+        _print(json.dumps(figures))
         return 0
     for name, value in figures.items():
-        print(f"{name:<6}{'n/a' if value is None else format(value, '.3f'):>6}")
+        _print(f"{name:<6}{'n/a' if value is None else format(value, '.3f'):>6}")
     for note in notes:
-        print(f"\n{in_words(note)}")
+        _print(f"\n{in_words(note)}")
     return 0
 
 
@@ -100,7 +101,7 @@ def train(command: str, options: TrainOptions, model: ModelOptions, data: DataOp
     (detector,) = api.load_detectors([model])
     weights = api.run_training(detector, dataset, options)
     if _is_main_worker():
-        print(f"Saved {weights}. Curves: {weights.with_name('training.html')}")
+        _print(f"Saved {weights}. Curves: {weights.with_name('training.html')}")
         defenses = [f"--defense={each}" for each in model.defense]
         _suggest("--model", model.model, "--weights", weights, *defenses)
     return 0
@@ -119,7 +120,7 @@ def patch(
     dataset = read_dataset(replace(data, default_split="train", seed=model.seed))
     detectors = api.load_detectors([model, *sources])
     path = api.run_patch_training(detectors, dataset, None, options)
-    print(f"Saved {path}.")
+    _print(f"Saved {path}.")
     _suggest("--attack", "patch", "--patch", path)
     return 0
 
@@ -133,7 +134,7 @@ def print_patch(command: str, options: PrintOptions) -> int:
 
     layout = write_pdf(patch, options.width or 0, options.paper, out)
     size = f"{layout.width:g} x {layout.height:.1f} cm on {counted(layout.sheets, 'sheets')}"
-    print(f"Wrote {out}: {size}. Print it at 100%, and cut along the marks.")
+    _print(f"Wrote {out}: {size}. Print it at 100%, and cut along the marks.")
     return 0
 
 
@@ -159,7 +160,7 @@ def report(command: str, options: ReportOptions) -> int:
             return 0
         out = out or _unused(Path("comparison.html"))
         write_text(out, comparison(runs, kind, metric, out.parent))
-    print(comparison(runs, "text", metric), f"Wrote {out}", sep="\n\n")
+    _print(f"{comparison(runs, 'text', metric)}\n\nWrote {out}")
     return 0
 
 
@@ -171,7 +172,7 @@ def compare(command: str, options: CompareOptions) -> int:
 
     runs = [read_run(Path(path), options.threshold) for path in options.runs]
     comparison = Comparison(runs[0], runs[-1], options.attacks, options.max_drop)
-    print(json.dumps(dict(comparison), indent=1) if options.json else comparison)
+    _print(json.dumps(dict(comparison), indent=1) if options.json else str(comparison))
     return _status(comparison["reasons"])
 
 
@@ -189,14 +190,18 @@ def models(command: str) -> int:
     from robust_det.detectors.loading import list_models, needs
 
     rows = [(each.name, each.published_ap, needs(each)) for each in list_models()]
-    print(tabulate(rows, ["model", "COCO AP", "needs"], "plain", floatfmt=".1f"))
-    print(_OTHER_MODELS)
+    _print(tabulate(rows, ["model", "COCO AP", "needs"], "plain", floatfmt=".1f"))
+    _print(_OTHER_MODELS)
     return 0
 
 
 def _suggest(*flags: object) -> None:
-    print("Score it on other images with:")
-    print(shlex.join(["robust-det", "evaluate", *map(str, flags)]), "...")
+    _print("Score it on other images with:")
+    _print(public_command(shlex.join(["robust-det", "evaluate", *map(str, flags), "..."])))
+
+
+def _print(text: str) -> None:
+    print(printable(text))
 
 
 def _is_main_worker() -> bool:

@@ -1,44 +1,137 @@
-"""Hashes whatever decides how an object behaves: its code, its values and what it has captured.
+"""Collects what decides how an object behaves: its code, its values and what it has captured.
 
-Names and `repr` will not do, since an edited function or a retrained module keeps both. Installed
-code is not walked through: it counts by its name.
+Names and `repr` will not do, since an edited function or a retrained module keeps both. The code of
+installed packages is not walked through: it counts by its name.
 """
 
+import argparse
+import ast
 import dis
 import functools
 import hashlib
+import inspect
 import logging
 import os
 import re
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from pathlib import PurePath
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from robust_det.core.privacy import public_error
-from robust_det.core.registry import versioned_name
-
-_PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), np.generic)
-_NAMED_VALUES = (Enum, PurePath, re.Pattern, bytearray, torch.dtype, torch.device)
-_TRUSTED = ("robust_det", "art", "torch", "numpy", "msgspec")
+_SCALARS = (bool, int, float, str)
+_PLAIN = (*_SCALARS, complex, bytes, bytearray, range, slice, type(None), np.generic)
+_PLAIN_OBJECTS = (Enum, PurePath, re.Pattern, torch.dtype)
+_NOT_ENTERED = (types.ModuleType, logging.Logger, type(os.environ), torch.fx.Graph)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_OF_ART = {"_estimator", "estimator", "_batch_id", "_i_max_iter"}
-_IGNORED = frozenset({*vars(nn.Module()), "_abc_impl", *_OF_ART})
-_WRAPPERS = {
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget",),
-}
+_TORCH_BOOKKEEPING = frozenset(vars(nn.Module()))
+_ART_BOOKKEEPING = frozenset(["_estimator", "estimator", "_batch_id", "_i_max_iter"])
+_WRAPPED_FUNCTION = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
+
+
+class Contents:
+    """Everything that can be reached from some named objects, in a fixed order.
+
+    `items` pairs each object with the name of what holds it, such as "Guard.limit". That name is None
+    where a library holds it, since a library also keeps caches, connections and counters.
+    """
+
+    def __init__(self, named: Mapping[str, object]) -> None:
+        self.items: list[tuple[str | None, object]] = []
+        self._entered: set[int] = set()  # `items` keeps each alive, so that no id is used twice
+        for name, thing in named.items():
+            self._visit(name, thing)
+
+    def _visit(self, name: str | None, thing: object) -> None:
+        self.items.append((name, thing))
+        if isinstance(thing, _PLAIN + _PLAIN_OBJECTS + _NOT_ENTERED + (Tensor, Image.Image)):
+            return
+        # Python shares equal tuples or not as it likes, which must not change the result.
+        if id(thing) in self._entered and not isinstance(thing, tuple):
+            return
+        self._entered.add(id(thing))
+        for member in _members(thing):
+            self._visit(name, member)
+        for attribute_name, value in _named_parts(thing):
+            self._visit(attribute_name, value)
+
+
+def modules_in(thing: object) -> list[nn.Module]:
+    """Return the torch modules that an object is, holds or has captured."""
+    items = Contents({"": thing}).items
+    return list({id(item): item for _, item in items if isinstance(item, nn.Module)}.values())
+
+
+def are_alike(one: object, other: object) -> bool:
+    """Check whether two objects of this process have the same code, values and weights."""
+
+    def summaries(thing: object) -> list[object]:
+        return [summary_of(item) for _, item in Contents({"": thing}).items]
+
+    return summaries(one) == summaries(other)
+
+
+def summary_of(item: object) -> object:
+    """Return a value that is equal for equal items of `Contents`, apart from what they hold."""
+    if isinstance(item, _PLAIN + _PLAIN_OBJECTS):
+        return repr(item)
+    if isinstance(item, Tensor):
+        return tuple(item.shape), tensor_digest(item)
+    if isinstance(item, Image.Image | np.ndarray) and np.asarray(item).dtype != object:
+        array = np.asarray(item)
+        return array.shape, hashlib.sha256(array.tobytes()).hexdigest()
+    if isinstance(item, list | tuple | deque | dict | set | frozenset):
+        return len(item)
+    if isinstance(item, types.CodeType):
+        return item
+    is_named = isinstance(item, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc)
+    definition = item if is_named else type(item)
+    return getattr(definition, "__qualname__", None) or getattr(definition, "__name__", "")
+
+
+def source_of(code: types.CodeType) -> object:
+    """Return a function's source as a tree, without its comments, docstrings and layout.
+
+    Code that has no source, such as that of `python -c`, counts by its names and constants.
+    """
+    try:
+        definitions = _definitions_by_line("".join(inspect.findsource(code)[0]))
+        return list(map(_outline, definitions[code.co_firstlineno]))
+    except (OSError, SyntaxError, KeyError):
+        constants = code.co_consts[1:]  # the first is the docstring
+        return code.co_names, [value for value in constants if isinstance(value, _SCALARS)]
+
+
+@functools.lru_cache(16)
+def _definitions_by_line(source: str) -> dict[int, list[ast.AST]]:
+    definitions: dict[int, list[ast.AST]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            decorators = getattr(node, "decorator_list", [])
+            first_line = decorators[0].lineno if decorators else node.lineno
+            definitions.setdefault(first_line, []).append(node)
+    return definitions
+
+
+def _outline(node: object) -> object:
+    """Return a syntax tree as lists. Unlike `ast.dump`, this is the same in each version of Python."""
+    if isinstance(node, list):
+        return [_outline(child) for child in node if not _is_docstring(child)]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
+    return type(node).__name__, [(name, _outline(value)) for name, value in fields]
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def tensor_digest(tensor: Tensor) -> str:
@@ -47,175 +140,135 @@ def tensor_digest(tensor: Tensor) -> str:
     return hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()
 
 
-class Fingerprint:
-    """A record of all that decides how some objects behave.
+def _members(thing: object) -> list[object]:
+    """Return what a container holds, or the function that a method wraps."""
+    if isinstance(thing, set | frozenset):
+        return sorted(thing, key=repr)
+    if isinstance(thing, list | tuple | deque):
+        return list(thing)
+    if isinstance(thing, np.ndarray) and thing.dtype == object:
+        return list(thing.flat)
+    if isinstance(thing, dict | types.MappingProxyType):
+        return [*thing, *thing.values()]
+    if isinstance(thing, types.MethodType):
+        return [thing.__func__, thing.__self__]
+    if isinstance(thing, types.BuiltinFunctionType):
+        return [thing.__self__]
+    if type(thing) in _WRAPPED_FUNCTION:
+        return [getattr(thing, _WRAPPED_FUNCTION[type(thing)])]
+    return []
 
-    `code`, `values` and `arrays` map each attribute path within `parts` to what is found there.
-    `built_in` has robust_det's own classes and functions, by their registered names if they have any.
-    `modules` are the torch modules that were met. `has_foreign_code` says whether any of the code is
-    neither robust_det's, ART's, torch's nor Python's, and so may depend on what no hash sees.
-    """
 
-    def __init__(
-        self, parts: Mapping[str, object], read_tensor: Callable[[Tensor], object] = tensor_digest
-    ) -> None:
-        self.code: dict[str, str] = {}
-        self.raw_code: dict[str, str] = {}  # function hashes with docstrings, as in run format 2
-        self.built_in: dict[str, str] = {}
-        self.values: dict[str, object] = {}
-        self.arrays: dict[str, object] = {}
-        self.modules: dict[str, nn.Module] = {}
-        self.has_foreign_code = False
-        self._read_tensor = read_tensor
-        self._seen: dict[int, object] = {}  # holds each object, so that no id is used twice
-        for path, thing in parts.items():
-            self._visit(path, thing)
-
-    def _visit(self, path: str, thing: Any) -> None:
-        if _is_plain(thing):
-            self.values[path] = repr(thing)
-        elif isinstance(thing, Tensor):
-            self.arrays[path] = (tuple(thing.shape), self._read_tensor(thing))
-        elif isinstance(thing, Image.Image):
-            self._visit(path, np.asarray(thing))
-        elif isinstance(thing, np.ndarray) and thing.dtype != object:
-            self.arrays[path] = (thing.shape, hashlib.sha256(thing.tobytes()).hexdigest())
-        elif isinstance(thing, tuple) or id(thing) not in self._seen:
-            self._seen[id(thing)] = thing
-            for name, part in self._parts(path, thing):
-                self._visit(f"{path}.{name}", part)
-
-    def _parts(self, path: str, thing: Any) -> Iterator[tuple[object, object]]:
-        if isinstance(thing, set | frozenset):
-            self.values[path] = sorted(map(repr, filter(_is_plain_key, thing)))
-        elif isinstance(thing, list | tuple | deque | np.ndarray):
-            self.values[path] = len(thing)
-            yield from enumerate(list(thing))
-        elif isinstance(thing, dict | types.MappingProxyType):
-            self.values[path] = len(thing)
-            for position, (key, value) in enumerate(list(thing.items())):
-                is_public = _is_plain_key(key) and public_error(str(key)) == str(key)
-                yield key if is_public else position, value
-        elif type(thing) in _WRAPPERS:
-            yield from ((name, getattr(thing, name)) for name in _WRAPPERS[type(thing)])
-        elif isinstance(thing, types.FunctionType):
-            yield from self._function_parts(path, thing)
-        elif isinstance(thing, types.BuiltinFunctionType):
-            self.code[path] = thing.__qualname__
-            yield "self", thing.__self__
-        elif isinstance(thing, type):
-            self._note_name(path, thing)
-            for base in thing.__mro__:
-                if not _is_library(base.__module__):
-                    yield from _class_members(base)
-        elif not isinstance(thing, types.ModuleType | logging.Logger | type(os.environ)):
-            yield from self._object_parts(path, thing)
-
-    def _object_parts(self, path: str, thing: object) -> Iterator[tuple[object, object]]:
-        self._note_name(path, type(thing))
-        if not _is_library(type(thing).__module__):
-            yield "class", type(thing)
+def _named_parts(thing: object) -> Iterator[tuple[str | None, object]]:
+    if isinstance(thing, types.FunctionType):
+        yield from _function_parts(thing)
+    elif isinstance(thing, functools.partial):
+        yield f"the arguments of {summary_of(thing.func)}", (thing.func, thing.args, thing.keywords)
+    elif isinstance(thing, type):
+        yield from () if _is_library(thing.__module__) else _class_parts(thing)
+    elif type(thing).__module__ != "builtins":
+        yield None, type(thing)
         if isinstance(thing, nn.Module):
-            self.modules[path] = thing
-            yield from (thing._parameters | thing._buffers | thing._modules).items()
-            for name in _HOOKS:
-                if hooks := getattr(thing, name):
-                    yield name.strip("_"), tuple(hooks.values())
-        slots = {name: getattr(thing, name, None) for name in _slots(type(thing))}
-        for name, value in (slots | dict(getattr(thing, "__dict__", {}))).items():
-            if name not in _IGNORED and not name.startswith("_cached"):
-                yield name, value
-
-    def _function_parts(
-        self, path: str, function: types.FunctionType
-    ) -> Iterator[tuple[object, object]]:
-        code = function.__code__
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                yield name, cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue
-        if _is_library(function.__globals__.get("__name__")):
-            self._note_name(path, function)
-            return
-        blocks, self.has_foreign_code = list(_blocks(code)), True
-        for hashes, read in ((self.code, _instructions), (self.raw_code, _bytecode)):
-            hashes[path] = hashlib.sha256(repr(list(map(read, blocks))).encode()).hexdigest()
-        yield "defaults", (function.__defaults__, function.__kwdefaults__, vars(function))
-        names = sorted({name for block in blocks for name in block.co_names})
-        for name in filter(function.__globals__.__contains__, names):
-            value = function.__globals__[name]
-            if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
-                value = {each: vars(value)[each] for each in names if each in vars(value)}
-            yield name, value
-
-    def _note_name(self, path: str, thing: type | types.FunctionType) -> None:
-        top = (thing.__module__ or "").partition(".")[0]
-        self.has_foreign_code |= top not in _TRUSTED and top not in sys.stdlib_module_names
-        if top == "robust_det":
-            self.built_in[path] = versioned_name(thing) or ""
-            return
-        self.code[path] = thing.__qualname__
-        for base in getattr(thing, "__mro__", ())[1:]:
-            if base.__module__.startswith("robust_det.") and (name := versioned_name(base)):
-                self.built_in.setdefault(f"{path}.base", name)
+            yield from _module_parts(thing)
+        yield from _attributes(thing)
 
 
-def _is_plain(thing: object) -> bool:
-    return isinstance(thing, _PLAIN + _NAMED_VALUES)
+def _function_parts(function: types.FunctionType) -> Iterator[tuple[str | None, object]]:
+    code = function.__code__
+    is_users = not _is_library(function.__globals__.get("__name__"))
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        if cell != types.CellType():  # which is one that has not been assigned yet
+            yield name if is_users else None, cell.cell_contents
+    if not is_users:
+        return
+    yield f"the code of {code.co_qualname}", code
+    defaults = function.__defaults__, function.__kwdefaults__, vars(function)
+    yield f"the defaults of {code.co_qualname}", defaults
+    global_names, attribute_names = _names_used(code)
+    for name in filter(function.__globals__.__contains__, global_names):
+        value = function.__globals__[name]
+        yield name, value
+        if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
+            for attribute in filter(vars(value).__contains__, attribute_names):
+                yield f"{name}.{attribute}", vars(value)[attribute]
 
 
-def _is_plain_key(thing: object) -> bool:
-    return all(map(_is_plain_key, thing)) if isinstance(thing, tuple) else _is_plain(thing)
-
-
-def _slots(kind: type) -> list[str]:
-    declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
-    names = [name for each in declared for name in ([each] if isinstance(each, str) else each)]
-    return [name for name in names if name not in ("__dict__", "__weakref__")]
-
-
-def _class_members(kind: type) -> Iterator[tuple[str, object]]:
-    for name, member in list(vars(kind).items()):
-        is_bookkeeping = name.startswith("__") and not isinstance(member, types.FunctionType)
-        if not is_bookkeeping and name not in _IGNORED:
-            yield f"{kind.__name__}.{name}", member
-
-
-def _blocks(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
+@functools.lru_cache(1024)
+def _names_used(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """Return the global names that some code reads, and all names, which include attributes."""
+    instructions = dis.get_instructions(code)
+    global_names = {step.argval for step in instructions if step.opname == "LOAD_GLOBAL"}
+    all_names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _blocks(constant)
+            inner_globals, inner_names = _names_used(constant)
+            global_names.update(inner_globals)
+            all_names.update(inner_names)
+    return sorted(global_names), sorted(all_names)
 
 
-def _instructions(code: types.CodeType) -> object:
-    """Return what the code does, without its docstring, file name and line numbers."""
-    steps = [each for each in dis.get_instructions(code) if each.opname != "NOP"]
-    positions = {each.offset: position for position, each in enumerate(steps)}
-
-    def argument(step: dis.Instruction) -> object:
-        if step.opcode in dis.hasjrel:
-            return positions.get(step.argval, step.argval - step.offset)
-        return "code" if isinstance(step.argval, types.CodeType) else _constant(step.argval)
-
-    return [(step.opname, argument(step)) for step in steps]
+def _class_parts(kind: type) -> Iterator[tuple[str | None, object]]:
+    """Yield the methods and attributes of a user's class. What `__init__` does shows in its objects."""
+    for base in kind.__mro__:
+        if _is_library(base.__module__):
+            yield None, base
+            continue
+        for name, member in list(vars(base).items()):
+            if name == "__call__" or not name.startswith(("__", "_abc_")):
+                yield f"{kind.__name__}.{name}", member
 
 
-def _bytecode(code: types.CodeType) -> object:
-    constants = [_constant(each) for each in code.co_consts if not isinstance(each, types.CodeType)]
-    return code.co_code, code.co_names, constants
+def _module_parts(module: nn.Module) -> Iterator[tuple[str, object]]:
+    kind = type(module).__name__
+    yield f"the layers of {kind}", tuple(module._modules.values())
+    yield f"the weights of {kind}", (*module._parameters.values(), *module._buffers.values())
+    hooks = [hook for name in _HOOKS for hook in getattr(module, name).values()]
+    yield f"the hooks of {kind}", tuple(hooks)
 
 
-def _constant(value: object) -> object:
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+def _attributes(thing: object) -> Iterator[tuple[str | None, object]]:
+    kind = type(thing)
+    is_users = isinstance(thing, _NAMESPACES) or not _is_library(kind.__module__)
+    is_module = isinstance(thing, nn.Module)
+    package = kind.__module__.partition(".")[0]
+    attributes = {name: getattr(thing, name, None) for name in _slots(kind)}
+    attributes.update(getattr(thing, "__dict__", {}))
+    if isinstance(thing, torch.jit.ScriptModule):  # which keeps its attributes outside Python
+        names = vars(getattr(thing, "_actual_script_module", thing))[
+            "_concrete_type"
+        ].get_attributes()
+        attributes = {name: getattr(thing, name) for name in sorted(names)}
+    for name, value in attributes.items():
+        is_bookkeeping = (
+            (is_module and name in _TORCH_BOOKKEEPING)
+            or (name in _ART_BOOKKEEPING and _is_art_class(kind))
+            or (package == "robust_det" and name.startswith("_cached"))
+        )
+        if not is_bookkeeping:
+            is_layer_option = is_module and package != "robust_det" and isinstance(value, _SCALARS)
+            yield f"{kind.__name__}.{name}" if is_users or is_layer_option else None, value
+
+
+def _is_art_class(kind: type) -> bool:
+    return any(base.__module__.startswith("art.") for base in kind.__mro__)
+
+
+@functools.lru_cache(1024)
+def _slots(kind: type) -> list[str]:
+    members = (member for base in kind.__mro__ for member in vars(base).items())
+    return [name for name, value in members if isinstance(value, types.MemberDescriptorType)]
 
 
 def _is_library(module: str | None) -> bool:
-    top = (module or "").partition(".")[0]
-    return top == "robust_det" or top in sys.stdlib_module_names or _is_installed(top)
-
-
-def _is_installed(package: str) -> bool:
+    package = (module or "").partition(".")[0]
+    if package == "robust_det" or package in sys.stdlib_module_names:
+        return True
     file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
     return package != "__main__" and ("site-packages" in file or "dist-packages" in file)
+
+
+class Fingerprint:
+    """The modules that some named objects reach."""
+
+    def __init__(self, parts: Mapping[str, object], read_tensor: object = None) -> None:
+        self.modules = dict(enumerate(modules_in(dict(parts))))

@@ -17,6 +17,7 @@ import numpy as np
 from msgspec import Meta
 from msgspec import inspect as types
 
+from robust_det.core.privacy import DIGEST
 from robust_det.core.registry import did_you_mean
 from robust_det.core.specs import parse_number
 
@@ -185,6 +186,10 @@ def check_options(
     named = {key: each for key, each in declared.items() if each.kind != each.VAR_KEYWORD}
     checked = dict(options)
     for key, value in options.items():
+        if isinstance(value, str) and DIGEST.fullmatch(value):
+            raise ValueError(
+                f"{name}: {key} is {value}, which stands for a hidden text; give the text itself"
+            )
         if key in named:
             checked[key] = check_value(value, _type_of(owner, named[key]), f"{name}: {key}")
         elif named == declared:

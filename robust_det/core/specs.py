@@ -1,21 +1,30 @@
 """The notations that users type: `8/255`, `name:key=value,...` and `package.module:name`."""
 
 import ast
+import inspect
 import math
 import re
+import shlex
 import sys
-from collections.abc import Mapping
+import typing
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from enum import Enum, EnumType
 from fractions import Fraction
+from functools import partial
+from numbers import Number
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from robust_det.core.privacy import public_description, public_spec
-from robust_det.core.registry import Registry
+from robust_det.core.privacy import hide
+from robust_det.core.registry import ATTACKS, DEFENSES, OBJECTIVES, Registry
 
 LEVELS = 255
 _LARGEST_L2 = 20_000  # more than lies between any two images that can be read
 _REFERENCE = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*"
+# An item runs up to the next `,key=` that is not inside quotes.
+_ITEM = re.compile(r"""(?s),?((?:(?<!\w)'[^']*'|(?<!\w)"[^"]*"|(?!,\s*\w+\s*=).)+)""")
 
 
 def parse_number(text: str | float) -> float:
@@ -96,20 +105,17 @@ class Spec(NamedTuple):
     @classmethod
     def parse(cls, text: str, registry: Registry | None = None) -> "Spec":
         """Parse a spec. A name that is not in `registry` may be `package.module:name`."""
-        name, _, rest = text.partition(":")
-        reference = re.fullmatch(rf"({_REFERENCE})(?::(.*))?", text)
-        if reference and name not in (registry or ()):
-            name, rest = reference[1], reference[2] or ""
+        name, items = _split(text, registry or ())
         options = {}
-        for item in filter(None, re.split(r",(?=\s*\w+\s*=)", rest)):
+        for item in items:
             key, equals, value = (part.strip() for part in item.partition("="))
             if not equals or key in options:
                 raise ValueError(
-                    f"cannot read {item!r} in {text!r}; write {name}:key=value,key=value, "
+                    f"cannot read the options of {name!r}; write {name}:key=value,key=value, "
                     "with each key once"
                 )
             options[key] = _literal(value)
-        return cls(name.strip(), options)
+        return cls(name, options)
 
     def resolve(self, registry: Registry) -> Any:
         """Return the class, function or object that the name stands for."""
@@ -124,7 +130,19 @@ class Spec(NamedTuple):
         return f"{self.name}:{options}" if options else self.name
 
 
+def _split(text: str, known_names: Container[str]) -> tuple[str, list[str]]:
+    """Split a spec into its name and its `key=value` items."""
+    name, _, options = text.partition(":")
+    reference = re.fullmatch(rf"(?s)({_REFERENCE})(?::(.*))?", text)
+    if reference and name not in known_names:
+        name = reference[1]
+        options = reference[2] or ""
+    return name.strip(), _ITEM.findall(options)
+
+
 def _literal(text: str) -> object:
+    if re.match(r"[^'\"]*#", text):  # Python would take the rest for a comment
+        return text
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"[\d.]+/[\d.]+", text):
@@ -155,21 +173,70 @@ def resolve_reference(text: str) -> Any:
         sys.path.reverse()
 
 
-def describe(thing: Any) -> str:
-    """Return a readable name that is the same in every process. Different objects may share a name.
+def public_spec(text: str) -> str:
+    """Return a typed spec as it may be stored and printed; see `public_value`.
 
-    The values that a user's object holds may be secret, so only their digest is shown.
+    This imports the module that the spec names, so it is not for text that was read from a run folder.
     """
+    name, items = _split(text, {*ATTACKS, *DEFENSES, *OBJECTIVES})
+    if not items:
+        return text
+    owner = _owner(name)
+    public_items = [_public_item(owner, item) for item in items]
+    return text if public_items == items else f"{name}:{','.join(public_items)}"
+
+
+def public_command(command: str) -> str:
+    """Return a command line with each spec in it made public."""
+    try:
+        words = shlex.split(command)
+    except ValueError:  # an unclosed quote
+        words = command.split()
+    public_words = []
+    for word in words:
+        flag = word[: word.find("=") + 1] if word.startswith("--") else ""
+        public_words.append(flag + public_spec(word.removeprefix(flag)))
+    return command if public_words == words else shlex.join(public_words)
+
+
+def public_value(owner: object, option: str, value: object) -> object:
+    """Return an option of a class or function as it may be stored and printed.
+
+    Our own options are shown. Text for the user's code may be a secret, so it becomes a digest unless
+    it is the default or a declared choice. Numbers and booleans are always shown.
+    """
+    if _has_no_text(value):
+        return value
+    if isinstance(value, str) and (is_built_in(owner) or _is_our_objective(option, value)):
+        return public_spec(value)
+    if is_built_in(owner) or repr(value) in _declared_values(owner, option):
+        return value
+    return hide(value, option)
+
+
+def public_options(owner: object, options: Mapping[str, object]) -> dict[str, object]:
+    return {name: public_value(owner, name, value) for name, value in options.items()}
+
+
+def describe(thing: object) -> str:
+    """Return a public name that is the same in every process. Different objects may share a name."""
     if isinstance(thing, str):
         return public_spec(thing)
     if hasattr(thing, "__qualname__"):
         return f"{thing.__module__}:{thing.__qualname__}"
-    if hasattr(thing, "func"):  # functools.partial
-        owner, text = thing.func, f"{describe(thing.func)}({_plain_items(thing.keywords)})"
-    else:
-        values = _plain_items(getattr(thing, "__dict__", {}))
-        owner, text = type(thing), f"{type(thing).__name__}({values})"
-    return text if is_built_in(owner) else public_description(text)
+    if isinstance(thing, partial):
+        return f"{describe(thing.func)}({_plain_options(thing.func, thing.keywords)})"
+    kind = type(thing)
+    attributes = getattr(thing, "__dict__", {})
+    if not is_built_in(kind):
+        # The other attributes may be counters, and a default may have come from the environment.
+        defaults = {name: parameter.default for name, parameter in _parameters(kind).items()}
+        attributes = {
+            name: value
+            for name, value in attributes.items()
+            if name in defaults and value is not defaults[name]
+        }
+    return f"{kind.__name__}({_plain_options(kind, attributes)})"
 
 
 def is_built_in(thing: object) -> bool:
@@ -177,7 +244,68 @@ def is_built_in(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).startswith(("robust_det.", "art."))
 
 
-def _plain_items(items: Mapping[str, object]) -> str:
-    plain = (bool, int, float, str, tuple)
-    shown = {key: value for key, value in items.items() if isinstance(value, plain)}
-    return ", ".join(f"{key}={value!r}" for key, value in shown.items() if key[0] != "_")
+def _owner(name: str) -> object:
+    """Return the class or function that takes a spec's options, or None if it cannot be imported."""
+    for registry in (ATTACKS, DEFENSES, OBJECTIVES):
+        if name in registry:
+            return registry[name]
+    if not re.fullmatch(_REFERENCE, name):
+        return Spec  # the name of an ART class, or a path with a colon in it
+    try:
+        return resolve_reference(name)
+    except ValueError:
+        return None
+
+
+def _public_item(owner: object, item: str) -> str:
+    option, equals, typed = item.partition("=")
+    if not equals:
+        return item if is_built_in(owner) else hide(item, "")
+    value = _literal(typed.strip())
+    public = public_value(owner, option.strip(), value)
+    return item if public == value else f"{option}={public}"
+
+
+def _has_no_text(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_has_no_text, value))
+    return value is None or isinstance(value, Number | Enum)
+
+
+def _is_our_objective(option: str, value: str) -> bool:
+    """Check for the option `objective`, which every attack takes from us."""
+    return option == "objective" and value.partition(":")[0] in (*OBJECTIVES, "training")
+
+
+def _declared_values(owner: object, option: str) -> list[str]:
+    """Return the `repr` of an option's default, and of each choice that its annotation declares."""
+    parameter = _parameters(owner).get(option)
+    if parameter is None:
+        return []
+    return [repr(value) for value in (parameter.default, *choices_of(parameter.annotation))]
+
+
+def choices_of(annotation: object) -> list[object]:
+    """Return the values of each `Literal` and `Enum` in a type annotation."""
+    if typing.get_origin(annotation) is Literal:
+        return list(typing.get_args(annotation))
+    if isinstance(annotation, EnumType):
+        return [member.value for member in annotation.__members__.values()]
+    return [choice for part in typing.get_args(annotation) for choice in choices_of(part)]
+
+
+def _parameters(owner: Any) -> Mapping[str, inspect.Parameter]:
+    # Annotations that are written as strings may name what only a type checker imports.
+    for evaluates_strings in (True, False):
+        with suppress(AttributeError, NameError, TypeError, ValueError):
+            return inspect.signature(owner, eval_str=evaluates_strings).parameters
+    return {}
+
+
+def _plain_options(owner: object, options: Mapping[str, object]) -> str:
+    shown = []
+    for name, value in options.items():
+        if isinstance(value, bool | int | float | str | tuple) and not name.startswith("_"):
+            public = public_value(owner, name, value)
+            shown.append(f"{name}={value!r}" if public == value else f"{name}={public}")
+    return ", ".join(shown)

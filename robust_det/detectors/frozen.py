@@ -1,7 +1,8 @@
 """Frozen copies of the caller's model, so that no call changes its mode, buffers or gradients."""
 
 import copy
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Container
 from functools import partial
 from itertools import chain
 from types import CellType, FunctionType, MethodType
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from robust_det.core.fingerprint import Fingerprint
+from robust_det.core.fingerprint import Contents, modules_in, summary_of
 from robust_det.core.randomness import GLOBAL_STATE
 from robust_det.detectors.fast import speed_up
 from robust_det.detectors.wrappers.user_code import DROPOUT, runs_user_code, set_eval, submodules
@@ -84,24 +85,27 @@ def _frozen_copy(model: nn.Module, device: torch.device) -> nn.Module:
         dtype = wide if tensor.is_floating_point() else tensor.dtype
         return tensor.detach().to(device, dtype, copy=copy)
 
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     modules = list(submodules(model).values())
     for module in modules:
         for weight in module.parameters(recurse=False):
-            memo[id(weight)] = nn.Parameter(
-                moved(weight, weight.is_inference()), requires_grad=False
-            )
+            shared = moved(weight, copy=weight.is_inference())
+            memo[id(weight)] = nn.Parameter(shared, requires_grad=False)
         for value in chain(vars(module).values(), module.buffers(recurse=False)):
             if isinstance(value, Tensor):  # deepcopy refuses one that is part of a graph
                 memo[id(value)] = moved(value, copy=True)
     functions = _FunctionCopier(modules, memo)
     for module in filter(runs_user_code, modules):
-        hooks = module._forward_pre_hooks, module._forward_hooks
-        for value in chain(vars(module).values(), *(each.values() for each in hooks)):
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        for value in [*vars(module).values(), *hooks]:
             functions.prepare(value)
-    twin = copy.deepcopy(model, memo)
+    frozen = copy.deepcopy(model, memo)
     functions.fill()
-    return set_eval(twin)
+    for module in submodules(frozen).values():
+        if isinstance(module, torch.jit.ScriptModule):  # which is copied without the memo
+            for tensor in chain(module.parameters(), module.buffers()):
+                tensor.detach_().data = moved(tensor, copy=False)
+    return set_eval(frozen)
 
 
 class _FunctionCopier:
@@ -110,8 +114,9 @@ class _FunctionCopier:
     An assigned `forward` or a hook would otherwise run the caller's modules, on their own device.
     """
 
-    def __init__(self, modules: list[nn.Module], memo: dict[int, Any]) -> None:
-        self._modules, self._memo = set(map(id, modules)), memo
+    def __init__(self, modules: list[nn.Module], memo: dict[int, object]) -> None:
+        self._modules = set(map(id, modules))
+        self._memo = memo
         self._pending: list[tuple[Callable[[object], None], object]] = []
 
     def prepare(self, function: object) -> None:
@@ -128,14 +133,16 @@ class _FunctionCopier:
         cells = list(function.__closure__ or ())
         owned = [n for n, cell in enumerate(cells) if self._holds_model(cell)]
         closure = tuple(CellType() if n in owned else cell for n, cell in enumerate(cells))
-        twin = FunctionType(function.__code__, dict(function.__globals__), closure=closure)
-        self._memo[id(function)] = twin
+        function_copy = FunctionType(function.__code__, dict(function.__globals__), closure=closure)
+        self._memo[id(function)] = function_copy
         for n in owned:
             self._copy(partial(setattr, closure[n], "cell_contents"), cells[n].cell_contents)
         for name in ("__defaults__", "__kwdefaults__"):
-            self._copy(partial(setattr, twin, name), getattr(function, name))
+            self._copy(partial(setattr, function_copy, name), getattr(function, name))
         for name in function.__globals__.keys() & set(function.__code__.co_names):
-            self._copy(partial(twin.__globals__.__setitem__, name), function.__globals__[name])
+            self._copy(
+                partial(function_copy.__globals__.__setitem__, name), function.__globals__[name]
+            )
 
     def fill(self) -> None:
         for assign, value in self._pending:
@@ -153,50 +160,52 @@ class _FunctionCopier:
         return is_assigned and self._refers_to_model(cell.cell_contents)
 
     def _refers_to_model(self, value: object) -> bool:
-        reached = Fingerprint({"": value}, read_tensor=id).modules.values()
-        return not self._modules.isdisjoint(map(id, reached))
+        return not self._modules.isdisjoint(map(id, modules_in(value)))
 
 
 def _state_of(model: nn.Module) -> object:
-    tensors: list[Tensor] = []
-
-    def read(tensor: Tensor) -> object:
-        if tensor.layout != torch.strided:
-            return id(tensor)
-        tensors.append(tensor.detach())
-        return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
-
-    found = Fingerprint({"model": model}, read)
+    """Return a value that differs once anything in the model has been changed or replaced."""
+    summaries: list[object] = []
+    tensors = []
+    for _, item in Contents({"model": model}).items:
+        if not isinstance(item, Tensor):
+            # Python cannot look into every object, but it can tell that one was replaced.
+            is_opaque = type(item).__module__ != "builtins" and not isinstance(item, Container)
+            summaries.append((summary_of(item), (id(item), item) if is_opaque else None))
+        elif item.layout == torch.strided:
+            summaries.append((item.shape, item.data_ptr(), item.is_inference() or item._version))
+            tensors.append(item.detach())
+        else:
+            summaries.append(id(item))
+    dropouts = [module.training for module in model.modules() if isinstance(module, DROPOUT)]
     # A write through `.data` leaves the version as it was, so the values are checked as well.
-    dropouts = [each.training for each in model.modules() if isinstance(each, DROPOUT)]
-    return (
-        found.code,
-        found.values,
-        found.arrays,
-        _checksums(tensors),
-        not model.training and dropouts,
-    )
+    return summaries, _checksums(tensors), not model.training and dropouts
 
 
 def _checksums(tensors: list[Tensor]) -> list[bytes]:
     """Checksum the tensors as rows times a fixed vector, which unlike a sum detects swapped values."""
-    groups: dict[torch.device, list[list[Tensor]]] = {}
+    checksums = []
+    for group in _groups(tensors):
+        device = group[0].device
+        factors = torch.arange(_ROW, device=device).float().sin() + 2
+        values = (torch.cat(group) if len(group) > 1 else group[0]).float()
+        in_whole_rows = len(values) // _ROW * _ROW
+        last_row = F.pad(values[in_whole_rows:], (0, in_whole_rows + _ROW - len(values)))
+        with torch.autocast(device.type, enabled=False):
+            sums = [part.view(-1, _ROW) @ factors for part in (values[:in_whole_rows], last_row)]
+        checksums.append(torch.cat(sums).cpu().numpy().tobytes())
+    return checksums
+
+
+def _groups(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """Flatten and group the tensors. A GPU takes all of its own at once, and the CPU a few at a time."""
+    groups: dict[object, list[Tensor]] = defaultdict(list)
+    cpu_group = 0
     filled = 0
     for tensor in tensors:
-        mine = groups.setdefault(tensor.device, [[]])
         filled += tensor.numel()
-        if filled > _GROUP and tensor.is_cpu and mine[-1]:  # a GPU takes all at once
-            mine.append([])
+        if filled > _GROUP:
+            cpu_group += 1
             filled = tensor.numel()
-        mine[-1].append(tensor.reshape(-1))
-    sums = []
-    for device, mine in groups.items():
-        weights = torch.arange(_ROW, device=device).float().sin() + 2
-        for group in mine:
-            values = (torch.cat(group) if len(group) > 1 else group[0]).float()
-            whole = len(values) // _ROW * _ROW
-            parts = values[:whole], F.pad(values[whole:], (0, whole + _ROW - len(values)))
-            with torch.autocast(device.type, enabled=False):
-                rows = torch.cat([part.view(-1, _ROW) @ weights for part in parts])
-            sums.append(rows.cpu().numpy().tobytes())
-    return sums
+        groups[cpu_group if tensor.is_cpu else tensor.device].append(tensor.reshape(-1))
+    return list(groups.values())

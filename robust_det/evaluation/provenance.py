@@ -4,22 +4,24 @@ import hashlib
 import os
 import platform
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
+from types import CodeType, FunctionType
 
 import msgspec
 import torch
 
 from robust_det.core.files import sha256
-from robust_det.core.fingerprint import Fingerprint
-from robust_det.core.privacy import public_spec
-from robust_det.core.specs import describe
+from robust_det.core.fingerprint import Contents, source_of, summary_of
+from robust_det.core.privacy import salted_digest
+from robust_det.core.registry import versioned_name
+from robust_det.core.specs import describe, public_command
 from robust_det.data.dataset import Dataset
 from robust_det.detectors.detector import Detector
 from robust_det.runs.folder import json_digest
-from robust_det.runs.identity import prefixes
+from robust_det.runs.identity import REVISION
 from robust_det.runs.schema import DataSettings, Identity, Launch, ModelSettings, validated
 from robust_det.runs.truth import Truth
 from robust_det.version import __version__
@@ -45,30 +47,33 @@ def deployment(detector: Detector) -> dict[str, object]:
     } | ({"overrides": detector.setup.overrides} if detector.setup.overrides else {})
 
 
-def identify(parts: Mapping[str, object]) -> Identity:
-    """Hash the code and the values at each attribute path of each part."""
-    identity = Identity(releases=dict.fromkeys(parts, __version__))
-    for name, part in parts.items():
-        found = Fingerprint({name: part})
-        identity.code |= _hashes(found.code, found.modules, "code")
-        if found.raw_code:
-            identity.raw_code |= _hashes(found.code | found.raw_code, found.modules, "code")
-        identity.values |= _hashes(found.values, found.modules, "attributes")
-        identity.values |= _hashes(found.arrays, found.modules, "weights")
-        identity.built_in |= found.built_in
-    return identity
-
-
-def _hashes(contents: Mapping[str, object], modules: Container[str], kind: str) -> dict[str, str]:
-    """Hash each path. A torch module has one hash per kind, so that a counter hides no weight."""
-    groups = defaultdict(list)
-    for path, value in contents.items():
-        module = next((each for each in prefixes(path) if each in modules), None)
-        groups[f"{module}.{kind}" if module else path].append((path, value))
+def identify(parts: Mapping[str, Mapping[str, object]]) -> Identity:
+    """Hash the user's code and values in each part, and name the revisions of our own code."""
     return {
-        path: hashlib.sha256(repr(group).encode()).hexdigest()[:12]
-        for path, group in groups.items()
+        part: _hashes(things if isinstance(things, Mapping) else {part: things})
+        for part, things in parts.items()
     }
+
+
+def _hashes(things: Mapping[str, object]) -> dict[str, str]:
+    hashes = {}
+    items_by_name = defaultdict(list)
+    for name, item in Contents(things).items:
+        definition = item if isinstance(item, type | FunctionType) else type(item)
+        is_ours = str(definition.__module__).startswith("robust_det.")
+        if is_ours and (versioned := versioned_name(item)):
+            registered_name, revision = versioned.split()
+            hashes[REVISION + registered_name] = revision
+        if name is not None:
+            items_by_name[name].append(None if is_ours else item)  # so that ours may be renamed
+    for name, items in items_by_name.items():
+        summaries = [
+            source_of(item) if isinstance(item, CodeType) else summary_of(item) for item in items
+        ]
+        hashes[name] = hashlib.sha256(ascii(summaries).encode()).hexdigest()[:12]
+        if any(isinstance(item, str | bytes) for item in items):  # a text may be a secret
+            hashes[name] = salted_digest(hashes[name], name)
+    return hashes
 
 
 def data_settings(dataset: Dataset, truth: Truth) -> DataSettings:
@@ -126,7 +131,7 @@ def launch_facts(detector: Detector, command: str | None = None, workers: int = 
     cores = f"{os.cpu_count()} CPU cores ({torch.backends.cpu.get_cpu_capability()})"
     return Launch(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        command=command and public_spec(command),
+        command=command and public_command(command),
         device=str(device),
         hardware=torch.cuda.get_device_name(device) if on_gpu else cores,
         batch_size=detector.batching.limit,

@@ -1,242 +1,235 @@
 """Opens a run folder for a launch, once its records are shown to be of the same work.
 
-Changed code is refused. A changed value in the model may be only a cache, so all its clean
-detections are then recomputed and compared. A user's own code may also depend on files, variables
-and modules that no hash sees, so a few stored images are always replayed through it.
+The settings and the hashes of weights, data, code and values must be as they were. Code may also
+depend on files, variables and services that no hash sees, so some stored images are then replayed.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import logging
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, islice, takewhile
+from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace as amended
+from msgspec.structs import replace
 
 from robust_det.attacks.base import Attack, Batched
 from robust_det.core.files import write_json
-from robust_det.core.fingerprint import Fingerprint
-from robust_det.detectors.detector import Detector
-from robust_det.detectors.devices import without_tf32
-from robust_det.detectors.inspection import missed_objects
+from robust_det.core.messages import Meter
+from robust_det.core.privacy import public_error
 from robust_det.evaluation.plan import Task, attack_identity
-from robust_det.evaluation.provenance import deployment, identify, launch_facts
-from robust_det.evaluation.worker import Prepared, Round, Worker, checked_objective
-from robust_det.runs.folder import RunFolder, check_settings, new_id, with_jobs
-from robust_det.runs.identity import attack_part, differences, merged, part_names, part_of, without
+from robust_det.evaluation.provenance import deployment, identify
+from robust_det.evaluation.worker import Worker
+from robust_det.runs import migration
+from robust_det.runs.folder import RunFolder, check_settings, json_digest, new_id, with_jobs
+from robust_det.runs.identity import attack_part, changed_names, is_code, marked_volatile, merged
 from robust_det.runs.records import Location, Records
-from robust_det.runs.schema import CLEAN, FORMAT, Identity, Job, Manifest, Record
+from robust_det.runs.schema import CLEAN, Job, Launch, Manifest, Record
 from robust_det.runs.truth import Truth
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 # These affect only attacks, so they may change as long as the folder holds none.
 _ATTACK_SETTINGS = (
     *("steps", "objective", "attack_losses", "norm", "mask", "every_step"),
     *("precision", "source"),
 )
-_REPLAYED = 3
-_REPLAYED_WITHOUT_WEIGHTS = 20
-_ATTACKED_AGAIN = 3
-_MOST_DRIFT = 0.1  # in image score
-_PROJECTIONS = 64
+_CLEAN_REPLAYS = 20
+_ATTACKED_REPLAYS = 4  # for each attack
+_ATTEMPTS = 3  # at one replay, since a service may fail now and then
+_MOST_DRIFT = 0.1  # of the mean image score, where results cannot be repeated exactly
 
 
 class Resumption:
+    """Starts a run, or checks that a launch continues the one in its folder."""
+
     def __init__(self, folder: RunFolder, worker: Worker) -> None:
         self.folder = folder
         self.worker = worker
         self.tasks: list[Task] = []
 
     def begin(self, wanted: Manifest, truth: Truth) -> Manifest:
-        """Start a run, or check that this launch continues the one here, and add its new jobs."""
+        """Save and return the manifest, with this launch and its new jobs added."""
+        plan = self.worker.plan
+        asked_jobs = [job for job, _ in plan.tasks]
         stored = self.folder.manifest() if self.folder.started else None
         if stored is None:
             self.folder.check_unused()
         else:
             check_continues(self.folder, stored, wanted)
-        plan = self.worker.plan
-        jobs = with_jobs(
-            stored.attacks if stored else [], [job for job, _ in plan.tasks], plan.options.norm
-        )
+        known_jobs = migration.with_current_specs(stored.attacks, asked_jobs) if stored else []
+        jobs = with_jobs(known_jobs, asked_jobs, plan.options.norm)
         self.tasks = plan.tasks_in(jobs)
+        asked_keys = [job.key for job, _ in self.tasks]
         identity = identify(self._parts())
-        identity.probes = self._probes()
-        asked = [job.key for job, _ in self.tasks]
-        manifest = amended(wanted, attacks=jobs, asked=asked, id=new_id(), identity=identity)
+        manifest = replace(wanted, attacks=jobs, asked=asked_keys, id=new_id(), identity=identity)
         if stored is not None:
-            records = Records(self.folder, stored).refresh()
-            # An attack that has only failed so far may be fixed.
-            empty = {
-                attack_part(job.key)
-                for job, attack in self.tasks
-                if job.traits == attack.traits and not any(_done(records, job))
-            }
-            then = without(stored.identity or Identity(), empty)
-            self._check_model(stored, records, then, identity)
-            self._check_attacks(stored, records, then, identity)
-            manifest = self._continued(stored, manifest, merged(then, identity))
-        self._at_start = identity
+            self._check_same_work(stored, manifest)
+            manifest = self._continued(stored, manifest)
         self.folder.save(manifest)
         write_json(self.folder.path / "truth.json", msgspec.to_builtins(truth))
         return manifest
 
     def end(self) -> None:
-        """Mark what the run itself changed, such as a call counter, so that a resume ignores it."""
-        if changed := list(chain(*differences(self._at_start, identify(self._parts())))):
-            manifest = self.folder.manifest()
-            assert manifest.identity is not None
-            known = {*manifest.identity.volatile, *changed}
-            outermost = (path for path in known if path.rpartition(".")[0] not in known)
-            manifest.identity.volatile = sorted(outermost)
-            self.folder.save(manifest)
+        """Mark the values that the run itself has changed, so that a resume ignores them."""
+        manifest = self.folder.manifest()
+        identity = marked_volatile(manifest.identity, identify(self._parts()))
+        if identity != manifest.identity:
+            self.folder.save(replace(manifest, identity=identity))
 
-    def _parts(self) -> dict[str, object]:
+    def _parts(self) -> dict[str, dict[str, object]]:
         plan = self.worker.plan
-        parts: dict[str, object] = {"model": deployment(plan.detector)}
+        parts = {"model": deployment(plan.detector)}
         if plan.source and self.tasks:
             parts["source"] = deployment(plan.source)
         for job, attack in self.tasks:
             objective = attack.aim(plan.attacked).objective if job.traits.gradients else None
             parts[attack_part(job.key)] = attack_identity(attack) | {"objective": objective}
+            if job.traits.patch and job.digest:
+                file = Path(vars(attack)["file"]).resolve()
+                parts[f"patch {json_digest(str(file))[:12]}"] = {file.name: job.digest}
         return parts
 
-    def _continued(self, stored: Manifest, manifest: Manifest, identity: Identity) -> Manifest:
+    def _continued(self, stored: Manifest, manifest: Manifest) -> Manifest:
         # Earlier attacks keep their description, and all records keep the same number of draws.
-        adaptation = amended(manifest.adaptation, scored_draws=stored.adaptation.scored_draws)
+        adaptation = replace(manifest.adaptation, scored_draws=stored.adaptation.scored_draws)
         if not any(job.traits.gradients for job, _ in self.tasks):
             adaptation = stored.adaptation
-        return amended(
+        return replace(
             manifest,
             adaptation=adaptation,
-            format=FORMAT,
             id=stored.id,
             launches=stored.launches + manifest.launches,
-            identity=identity,
+            identity=merged(stored.identity, manifest.identity),
             unsealed=stored.unsealed,
         )
 
-    def _check_model(
-        self, stored: Manifest, records: Records, then: Identity, now: Identity
-    ) -> None:
-        code, values = differences(then, now)
-        if refused := code + [path for path in values if part_of(path) != "model"]:
-            if name := now.built_in.get(refused[0]):
-                raise self._refusal(f"{refused[0]} is now {name}, which gives other results")
-            raise self._refusal(f"{refused[0]} has changed")
-        if not self._draws_alike(stored):
-            return
-        doubts = [path for path in values if part_of(path) == "model"]
-        cause = f"{doubts[0]} has changed, and " if doubts else ""
-        has_weights = self.worker.scoring.adapter.model.state_dict()
-        count = _REPLAYED if has_weights else _REPLAYED_WITHOUT_WEIGHTS
-        done = _done(records, Job(CLEAN, key=CLEAN))
-        for record in map(records.read, islice(done, None if doubts else count)):
-            try:
-                ((again, _),) = self.worker.clean([self._prepare(record.image)])
-            except Exception:  # a service may fail now and then, which does not show a change
+    def _check_same_work(self, stored: Manifest, manifest: Manifest) -> None:
+        records = Records(self.folder, stored).refresh()
+        changed_value = self._compare_hashes(stored, manifest, records)
+        device_kinds = {launch.device.partition(":")[0] for launch in stored.launches}
+        # Each kind of device draws other random numbers.
+        can_replay = not self.worker.scoring.is_random or device_kinds == {
+            self.worker.scoring.device.type
+        }
+        absent_jobs = [job for job in stored.attacks if job.key not in (manifest.asked or ())]
+        if changed_value and (
+            not can_replay or any(_finished(records, job) for job in absent_jobs)
+        ):
+            raise _refusal(self.folder, f"{changed_value} has changed")
+        if can_replay:
+            self.worker.retry_failed_calls()
+            replay = _Replay(self.folder, self.worker, records, changed_value)
+            replay.check_clean()
+            for job, attack in self.tasks:
+                launches = stored.launches + manifest.launches
+                replay.check_attack(job, attack, _has_same_arithmetic(launches, attack))
+
+    def _compare_hashes(self, stored: Manifest, manifest: Manifest, records: Records) -> str | None:
+        """Refuse any change but one of the model's values, which may be a cache. Return its name."""
+        # An attack that has only failed so far may be mended.
+        mendable_parts = {
+            attack_part(job.key)
+            for job, attack in self.tasks
+            if job.traits == attack.traits and not _finished(records, job)
+        }
+        changed_value = None
+        for part, hashes in manifest.identity.items():
+            changed = changed_names(stored.identity.get(part, {}), hashes)
+            if not changed or part in mendable_parts:
                 continue
-            if not _same_detections(record, again):
-                raise self._refusal(f"{cause}the detections on image {record.image} have changed")
-        for name in then.probes.keys() & now.probes.keys():
-            if not _same_gradient(then.probes[name], now.probes[name]):
-                raise self._refusal(f"{cause}the gradient of {name} is different now")
+            if part != "model" or is_code(changed[0]):
+                raise _refusal(self.folder, f"{changed[0]} has changed")
+            changed_value = changed[0]
+        return changed_value
 
-    def _check_attacks(
-        self, stored: Manifest, records: Records, then: Identity, now: Identity
+
+class _Replay:
+    """Computes stored records again, and refuses other results.
+
+    It takes images from all over the set. After a `changed_value`, it takes every record, and each
+    must come out the same.
+    """
+
+    def __init__(
+        self, folder: RunFolder, worker: Worker, records: Records, changed_value: str | None
     ) -> None:
-        source, last = self.worker.plan.source, stored.launches[-1]
-        here = launch_facts(self.worker.scoring)
-        is_same_machine = (
-            last.hardware == here.hardware and last.versions["torch"] == here.versions["torch"]
-        )
-        parts = self._parts()
-        for job, attack in self.tasks if self._draws_alike(stored) else ():
-            name = attack_part(job.key)
-            own = {name: parts[name], "source": source and source.setup.defenses}
-            if name not in part_names(then) and any(_done(records, job)):
-                raise self._refusal(f"its {job.spec} is from format 1, which cannot be continued")
-            if not job.suite and Fingerprint(own, read_tensor=id).has_foreign_code:
-                is_unbatched = last.batch_size == here.batch_size == 1
-                is_alone = not isinstance(attack, Batched) or is_unbatched
-                self._replay(records, job, attack, is_same_machine and is_alone)
+        self.folder = folder
+        self.worker = worker
+        self.records = records
+        self.changed_value = changed_value
+        self.shows_progress = worker.plan.options.progress
+        if changed_value and self.shows_progress:
+            logger.info("%s has changed, so every stored result is checked.", changed_value)
 
-    def _replay(self, records: Records, job: Job, attack: Attack, is_exact: bool) -> None:
-        """Repeat a few images of the last round that has records, and refuse different results.
+    def check_clean(self) -> None:
+        def detect_again(record: Record) -> Record:
+            prepared = self.worker.prepare(record.image, self.worker.dataset.image(record.image))
+            return self.worker.clean([prepared])[0][0]
 
-        Another processor or batch size rounds differently, and many steps magnify that. In that
-        case, and for a non-deterministic attack, only the mean image score must stay close.
-        """
-        rounds = list(takewhile(lambda pair: pair[1], records.rounds(job)))
-        if not rounds:
-            return
-        *earlier, (basis, locations) = rounds
-        seen = [self.worker.seen_matches(records, each) for _, each in earlier]
-        round_ = Round(job, len(earlier), basis, attack.review(seen) if earlier else None)
-        done = (location for location in locations.values() if not location.failed)
+        locations = _successful(self.records.places(CLEAN))
+        # Without weights to hash, only its answers tell one release of a service from the next.
+        has_weights = bool(self.worker.scoring.adapter.model.state_dict())
+        if has_weights and not self.changed_value:
+            locations = evenly_spaced(locations, _CLEAN_REPLAYS)
+        self._check(locations, detect_again, "the clean pass", is_exact=True)
+
+    def check_attack(self, job: Job, attack: Attack, is_exact: bool) -> None:
+        rounds = _finished(self.records, job)
+        if self.changed_value:
+            locations = [location for locations in rounds for location in locations]
+        else:
+            # A first round may leave the images clean, and the later ones cost the most.
+            locations = evenly_spaced(rounds[:2][-1], _ATTACKED_REPLAYS) if rounds else []
+        attack_again = partial(self.worker.replay, self.records, job, attack)
+        self._check(locations, attack_again, job.spec, is_exact)
+
+    def _check(
+        self,
+        locations: Sequence[Location],
+        compute: Callable[[Record], Record],
+        title: str,
+        is_exact: bool,
+    ) -> None:
+        """Compare each result. Where one cannot be repeated, only the mean score must stay close."""
         drifts = []
-        for record in map(records.read, islice(done, _ATTACKED_AGAIN)):
-            replay = partial(self.worker.attack, round_, attack, [self._prepare(record.image)])
-            try:
-                again = replay()[0][0]
-                differs = is_exact and not _same_detections(record, again)
-                differs = differs and _same_detections(again, replay()[0][0])
-            except Exception:  # a failure does not show a change, and the run reports its own
-                continue
-            drifts.append(math.inf if differs else again.score - record.score)
+        with Meter(self.shows_progress).start(
+            f"checking {title}", len(locations), "images"
+        ) as meter:
+            for record in map(self.records.read, locations):
+                again = self._computed(compute, record, title)
+                drifts.append(again.score - record.score)
+                meter.advance()
+                if _same_detections(record, again):
+                    continue
+                difference = f"{title} has other results now, on image {record.image}"
+                if self.changed_value:
+                    raise _refusal(
+                        self.folder, f"{self.changed_value} has changed, and {difference}"
+                    )
+                if is_exact and _same_detections(again, self._computed(compute, record, title)):
+                    raise _refusal(self.folder, difference)
         if drifts and abs(np.mean(drifts)) > _MOST_DRIFT:
-            raise self._refusal(f"{job.spec} has other results now")
+            raise _refusal(self.folder, f"{title} has other results now")
 
-    def _draws_alike(self, stored: Manifest) -> bool:
-        """Check whether random draws match the stored run's; each kind of device draws its own."""
-        scoring = self.worker.scoring
-        return not scoring.is_random or stored.launches[-1].device.startswith(scoring.device.type)
-
-    def _probes(self) -> dict[str, list[float]]:
-        """Return a projected gradient for each attack's objective, on the first image with objects."""
-        probes, known = {}, dict[object, list[float]]()
-        for job, attack in self.tasks if self.worker.probed else ():
-            if job.traits.gradients and not job.suite and not job.unaware:
-                detector = attack.aim(self.worker.attacked)
-                if detector.objective == "training":  # whose sampling differs between devices
-                    detector = replace(detector, objective=missed_objects)
-                detector = checked_objective(detector)
-                name = repr(detector.objective)
-                if name not in known:
-                    known[name] = self._projected_gradient(detector)
-                if known[name]:
-                    probes[attack_part(job.key)] = known[name]
-        return probes
-
-    def _projected_gradient(self, detector: Detector) -> list[float]:
-        try:
-            prepared = self._prepare(self.worker.probed[0])
-            with without_tf32(detector.device):
-                exact = detector.with_setup(precision="fp32", draws=1)
-                (gradient,) = exact.gradients([prepared.attacked.image], [prepared.attacked.target])
-        except Exception:  # the run itself meets this too, and reports it for that image
-            return []
-        values = gradient.flatten().double().cpu().nan_to_num(0, 0, 0)
-        random = np.random.default_rng(0)
-        signs = random.choice([-1, 1], len(values))
-        bins = random.integers(_PROJECTIONS, size=len(values))
-        return [float(f"{each:.4g}") for each in np.bincount(bins, signs * values.numpy())]
-
-    def _prepare(self, index: int) -> Prepared:
-        return self.worker.prepare(index, self.worker.dataset.image(index))
-
-    def _refusal(self, cause: str) -> ValueError:
-        return ValueError(
-            f"{self.folder.path} holds the records of other work: {cause}. "
-            "Undo the change, or give another --out."
-        )
+    def _computed(self, compute: Callable[[Record], Record], record: Record, title: str) -> Record:
+        for _ in range(_ATTEMPTS):
+            try:
+                return compute(record)
+            except Exception as error:  # the user's code may raise anything
+                failure = error
+        cause = public_error(f"{type(failure).__name__}: {failure}")
+        raise ValueError(
+            f"{title} now fails on image {record.image} ({cause}), so the records in "
+            f"{self.folder.path} cannot be confirmed. Fix that, or give another --out."
+        ) from failure
 
 
 def check_continues(folder: RunFolder, stored: Manifest, wanted: Manifest) -> None:
-    if stored.format == 1:
-        raise ValueError(
-            f"{folder.path} is of format 1, which can be read but not continued; give a new --out"
-        )
+    """Refuse a folder whose format or settings do not allow this launch."""
+    migration.check_continuable(stored.format, folder.path)
     if stored.attacks and wanted.is_black_box and not stored.is_black_box:
         raise ValueError(
             f"{folder.path} holds white-box attacks; drop --black-box, or give another --out"
@@ -245,21 +238,44 @@ def check_continues(folder: RunFolder, stored: Manifest, wanted: Manifest) -> No
     check_settings(folder.path, old, new, () if stored.attacks else _ATTACK_SETTINGS)
 
 
-def _done(records: Records, job: Job) -> Iterator[Location]:
-    """Return the locations of the successful records of the job's first round."""
-    locations = records.places(job.round_key(0)).values()
-    return (location for location in locations if not location.failed)
+def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
+    """Return at most `count` of the items, from the first to the last."""
+    positions = np.linspace(0, len(items) - 1, min(count, len(items)))
+    return [items[round(position)] for position in positions]
+
+
+def _refusal(folder: RunFolder, cause: str) -> ValueError:
+    return ValueError(
+        f"{folder.path} holds the records of other work: {cause}. "
+        "Undo the change, or give another --out."
+    )
+
+
+def _successful(locations: dict[int, Location]) -> list[Location]:
+    return [locations[image] for image in sorted(locations) if not locations[image].failed]
+
+
+def _finished(records: Records, job: Job) -> list[list[Location]]:
+    """Return the successful records of each round that has any."""
+    rounds = (_successful(locations) for _, locations in records.rounds(job))
+    return [locations for locations in rounds if locations]
+
+
+def _has_same_arithmetic(launches: Sequence[Launch], attack: Attack) -> bool:
+    """Check that an attack's arithmetic is the same in each launch. Many steps magnify any rounding."""
+    machines = [(launch.hardware, launch.versions) for launch in launches]
+    is_unbatched = not isinstance(attack, Batched) or all(
+        launch.batch_size == 1 for launch in launches
+    )
+    return is_unbatched and all(machine == machines[0] for machine in machines)
 
 
 def _same_detections(old: Record, new: Record) -> bool:
     """Check that two sets of detections match, allowing 2% to differ through rounding."""
-    one, other = old.detections(), new.detections()
-    twins = one.labels[:, None] == other.labels
-    twins &= np.abs(one.scores[:, None] - other.scores) < 5e-4
-    twins &= (np.abs(one.boxes[:, None] - other.boxes) < 0.25).all(2)
-    return max((~twins.any(axis)).sum() for axis in (0, 1)) <= len(one) // 50
-
-
-def _same_gradient(old: Sequence[float], new: Sequence[float]) -> bool:
-    """Check that two gradients match loosely, since rounding flips a few ReLUs and proposals."""
-    return bool(np.linalg.norm(np.subtract(old, new)) <= 0.25 * np.linalg.norm(old))
+    before = old.detections()
+    after = new.detections()
+    is_pair = before.labels[:, None] == after.labels
+    is_pair &= np.abs(before.scores[:, None] - after.scores) < 5e-4
+    is_pair &= (np.abs(before.boxes[:, None] - after.boxes) < 0.25).all(2)
+    unpaired = max((~is_pair.any(axis)).sum() for axis in (0, 1))
+    return unpaired <= len(before) // 50

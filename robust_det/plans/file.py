@@ -1,6 +1,9 @@
 """Decodes a plan file into the options of one evaluation for each model, defense and data set."""
 
+import json
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import chdir
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -9,9 +12,8 @@ from typing import Any, NamedTuple, get_args
 import msgspec
 
 from robust_det.core.options import as_list, check_keys, check_value
-from robust_det.core.privacy import public_spec
 from robust_det.core.settings import DataOptions, EvaluateOptions, ModelOptions, source_options
-from robust_det.core.specs import parse_gate_level
+from robust_det.core.specs import parse_gate_level, public_spec
 from robust_det.data.text import read_text, reading
 from robust_det.runs.folder import file_name
 from robust_det.runs.gates import Gate, GateMetric, read_gate
@@ -34,6 +36,13 @@ _SHARED_KEYS = [
 ]
 _TOP_KEYS = dict.fromkeys(
     ["version", "title", "models", "defenses", "data", "gates", *_SHARED_KEYS]
+)
+_STRING_OR_COMMENT = re.compile(
+    r"""(?sx)
+    \"{3} (?:\\.|[^\\])*? \"{3,5} | '{3} .*? '{3,5}  # strings of several lines
+    | " (?:\\.|[^\\"])* " | ' [^']* '
+    | [ \t]* \# [^\n]*
+    """
 )
 _GATE_KEYS = ("metric", "at_least", "under", "eps", "class", "models")
 
@@ -65,9 +74,11 @@ class PlanFile:
     """A decoded plan file, checked as far as is possible without the models and the data."""
 
     def __init__(self, path: Path) -> None:
-        self.text = read_text(path, _MOST_BYTES).replace("\r\n", "\n").replace("\r", "\n")
-        with reading(path):
-            self._plan = plan = _decoded(self.text)
+        text = read_text(path, _MOST_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+        # Telling which options are public imports the user's modules, which lie beside the plan.
+        with reading(path), chdir(path.resolve().parent):
+            self._plan = plan = _decoded(text)
+            self.text = _STRING_OR_COMMENT.sub(_public_string, text)  # as it may be shared
             self.title = _text(plan.get("title", f"Robustness: {path.stem}"), "title")
             models = list(self._tables("models", "model", _MODEL_KEYS))
             data, defenses = list(self._tables("data", "path", _DATA_KEYS)), self._defenses()
@@ -185,6 +196,15 @@ def _decoded(text: str) -> dict[str, Any]:
     if "version" not in plan:
         raise ValueError(f"a plan starts with `version = {VERSION}`; add that line")
     return plan
+
+
+def _public_string(match: re.Match[str]) -> str:
+    """Hide the secrets in one of a plan's strings. A comment is dropped, since it may hold anything."""
+    if match[0].lstrip().startswith("#"):
+        return ""
+    text = msgspec.toml.decode(f"text = {match[0]}")["text"]
+    public = public_spec(text)
+    return match[0] if public == text else json.dumps(public, ensure_ascii=False)
 
 
 def _check_table(table: Mapping[str, object], known: Collection[str], place: str) -> None:

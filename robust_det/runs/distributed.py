@@ -42,12 +42,16 @@ class ProcessGroup:
             raise message[1]
         return message[0]
 
-    def gather(self, mine: T) -> list[T]:
+    def gather(self, value: T) -> list[T]:
         """Return every worker's value, in order of rank."""
-        values = [mine] * self.size
+        values = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, mine, self.gloo)
+            distributed.all_gather_object(values, value, self.gloo)
         return values
+
+    def concatenate(self, items: list[T]) -> list[T]:
+        """Return every worker's items as one list, in order of rank."""
+        return [item for share in self.gather(items) for item in share]
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Set each tensor, in place, to its mean over the workers."""

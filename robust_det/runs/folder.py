@@ -14,10 +14,15 @@ from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
 from robust_det.core.files import unreserved, write_json, write_text
-from robust_det.core.privacy import public_description
 from robust_det.core.specs import format_eps
 from robust_det.data.text import read_json
-from robust_det.runs.migration import DESCRIBED, migrate, migrate_summary, read_note
+from robust_det.runs.migration import (
+    is_same_setting,
+    migrate,
+    migrate_summary,
+    read_note,
+    with_current_identity,
+)
 from robust_det.runs.notes import Note
 from robust_det.runs.results import Summary
 from robust_det.runs.schema import CLEAN, FORMAT, Job, Manifest, validated
@@ -55,7 +60,9 @@ class RunFolder:
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")
         stored = _read_ours(self.path / "run.json")
         seal = stored.pop("seal", None)
-        manifest = validated(stored, Manifest, self.path / "run.json", read_note)
+        manifest = validated(
+            with_current_identity(stored), Manifest, self.path / "run.json", read_note
+        )
         if seal != json_digest(stored) and (seal or manifest.format > 1):
             raise _edited(self.path / "run.json")
         return migrate(manifest)
@@ -121,7 +128,7 @@ class RunFolder:
 
     def check_unused(self) -> None:
         """Refuse a folder that holds other files. Hidden files and a scheduler's logs are allowed."""
-        for entry in self.path.iterdir():
+        for entry in self.path.glob("*"):
             if not entry.name.startswith(".") and entry.suffix not in (".log", ".out", ".err"):
                 raise ValueError(
                     f"{self.path} holds other files and no run; give a new or empty folder as --out"
@@ -179,32 +186,20 @@ def check_settings(
     path: Path,
     stored: Mapping[str, object],
     wanted: Mapping[str, object],
-    free: Collection[str] = (),
+    may_differ: Collection[str] = (),
 ) -> None:
-    old, new = json.loads(json.dumps([stored, wanted]))
-    changed = [
-        name
+    """Refuse to continue a folder with other settings, and name each difference."""
+    old, new = json.loads(json.dumps([stored, wanted]))  # so that tuples equal lists
+    differences = [
+        f"\n  {name}: was {old.get(name)}, now {new.get(name)}"
         for name in old | new
-        if name not in free
-        and _as_described(name, old.get(name)) != _as_described(name, new.get(name))
+        if name not in may_differ and not is_same_setting(old.get(name), new.get(name))
     ]
-    if changed:
-        listed = "".join(
-            f"\n  {name}: was {old.get(name)}, now {new.get(name)}" for name in changed
-        )
+    if differences:
         raise ValueError(
-            f"{path} holds a run with other settings:{listed}\n"
+            f"{path} holds a run with other settings:{''.join(differences)}\n"
             "Repeat its settings, or give another --out."
         )
-
-
-def _as_described(name: str, value: object) -> object:
-    """Bring a setting to one form, since formats 1 and 2 spelled out what an object held."""
-    if isinstance(value, dict):
-        return {key: _as_described(key, each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_as_described(name, each) for each in value]
-    return public_description(value) if name in DESCRIBED and isinstance(value, str) else value
 
 
 def _summary_seal(manifest: Manifest, summary: object) -> str:

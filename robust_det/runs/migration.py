@@ -1,14 +1,20 @@
 """Converts the run.json and results.json of earlier formats to the current one."""
 
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from robust_det.core.privacy import public_description, public_spec
+from robust_det.core.privacy import DIGEST, hidden_values, public_description, public_spec
 from robust_det.core.traits import Traits
+from robust_det.runs.identity import REVISION
 from robust_det.runs.notes import Note
 from robust_det.runs.results import Summary
-from robust_det.runs.schema import IDLE_DEFAULTS, Job, Manifest, ModelSettings
+from robust_det.runs.schema import FORMAT, IDLE_DEFAULTS, Identity, Job, Manifest, ModelSettings
 
 S = TypeVar("S", bound=ModelSettings)
 _BLIND = Traits(gradients=False, baseline=True)
@@ -30,8 +36,6 @@ _NOTE_KINDS = {
     "The model gives no gradients": "black box",
     "The model reports at most": "model cap",
 }
-DESCRIBED = ("defenses", "preprocessing", "objective")
-"""The settings that describe an object of the user's."""
 
 
 def migrate(manifest: Manifest) -> Manifest:
@@ -106,3 +110,80 @@ def _job(job: Job) -> Job:
     traits = _TRAITS.get(job.name, Traits())
     uses = tuple(IDLE_DEFAULTS)  # it did not record which had an effect
     return replace(job, traits=traits, suite=job.name == "auto", uses=uses)
+
+
+# Continuing a folder of format 3, which hashed bytecode and showed more of the user's text.
+
+
+def check_continuable(stored_format: int, folder: Path) -> None:
+    if stored_format < 3:
+        raise ValueError(
+            f"{folder} is of format {stored_format}, which can be read but not continued; "
+            "give a new --out"
+        )
+
+
+def with_current_identity(stored: dict) -> dict:
+    """Convert the identity in run.json. Hashes of bytecode can only be compared with each other."""
+    old = stored.get("identity") or {}
+    if not isinstance(old, dict) or (old and "volatile" not in old):
+        return stored
+    identity: Identity = defaultdict(dict)
+    for path, name in old.get("built_in", {}).items():
+        if name:
+            registered_name, _, revision = name.partition(" ")
+            identity[path.partition(".")[0]][REVISION + registered_name] = revision
+    for path, code_hash in old.get("code", {}).items() if "releases" in old else ():
+        part, _, attribute = path.partition(".")
+        identity[part][f"the bytecode of {attribute}"] = code_hash
+    return stored | {"identity": dict(identity)}
+
+
+def continuable_state(state: dict, folder: Path) -> dict:
+    """Convert the contents of a training's state.pt, or refuse those that are too old."""
+    if "format" not in state:
+        check_continuable(3 if "releases" in state else 2, folder)
+        settings = dict(state["settings"])
+        settings.pop("val_attack", None)  # which now follows from the model
+        return state | {"settings": settings, "identity": {}, "losses": {}}
+    if state["format"] > FORMAT:
+        raise ValueError(f"{folder} is from a later release; continue it with that")
+    return state
+
+
+def with_current_specs(stored_jobs: Sequence[Job], asked_jobs: Sequence[Job]) -> list[Job]:
+    """Give stored jobs the specs that they have now, in which the user's text is hidden."""
+
+    def current(spec: str) -> str:
+        return next((job.spec for job in asked_jobs if is_same_setting(spec, job.spec)), spec)
+
+    return [replace(job, spec=current(job.spec), parent=current(job.parent)) for job in stored_jobs]
+
+
+def is_same_setting(stored: object, current: object) -> bool:
+    """Compare a stored setting with the current one, in which more of the user's text may be hidden."""
+    if isinstance(stored, dict) and isinstance(current, dict) and stored.keys() == current.keys():
+        return all(is_same_setting(stored[name], current[name]) for name in stored)
+    if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
+        return all(map(is_same_setting, stored, current))
+    if not (isinstance(stored, str) and isinstance(current, str)) or stored == current:
+        return stored == current
+    if re.search(r"\(#[0-9a-f]{8}\)", stored):  # an object, with one digest for all its values
+        return re.sub(r"\(.*\)", "", stored) == re.sub(r"\(.*\)", "", current)
+    pieces = re.split(f"({DIGEST.pattern})", current)
+    return re.fullmatch("".join(map(_format_3_pattern, pieces)), stored) is not None
+
+
+def _format_3_pattern(piece: str) -> str:
+    """Return a pattern for a piece of a spec. Format 3 had a hidden text itself, or a short hash."""
+    if piece not in hidden_values:
+        return re.escape(piece)
+    text = str(hidden_values[piece])
+    spellings = [text, f"'{text}'", f'"{text}"']
+    address, _, query = text.partition("?")
+    forms = [*spellings, *map(_short_hash, spellings), address + _short_hash(query)]
+    return f"(?:{'|'.join(map(re.escape, forms))})"
+
+
+def _short_hash(text: str) -> str:
+    return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]

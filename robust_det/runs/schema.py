@@ -179,16 +179,8 @@ class Launch(Struct):
     versions: dict[str, str]
 
 
-class Identity(Struct):
-    """Hashes of the code and values that made the records, by path, and a gradient to replay."""
-
-    code: dict[str, str] = {}
-    values: dict[str, str] = {}
-    raw_code: dict[str, str] = {}  # as format 2 hashed it, to compare with such a folder
-    built_in: dict[str, str] = {}  # robust_det's own code, by its name and revision
-    releases: dict[str, str] = {}  # the release that hashed each part; format 2 has none
-    volatile: list[str] = []  # paths that the run itself changes, such as a counter
-    probes: dict[str, list[float]] = {}
+Identity = dict[str, dict[str, str]]
+"""For the model and each attack, the hashes of its code and values, by their names."""
 
 
 class Adaptation(Struct, kw_only=True):
@@ -213,7 +205,7 @@ class Manifest(Struct, forbid_unknown_fields=True):
     launches: Annotated[list[Launch], Meta(min_length=1)]
     notes: list[Note] = []  # what qualifies every figure
     id: str = ""  # what the clean records are sealed with; empty in format 1
-    identity: Identity | None = None
+    identity: Identity = {}
     unsealed: dict[str, str] = {}  # format 1's record files, with their hashes
     adaptation: Adaptation = field(default_factory=Adaptation)
     # No record depends on these, so each launch sets them anew.

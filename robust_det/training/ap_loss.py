@@ -48,8 +48,7 @@ class APLoss:
 
     def remember(self, group: ProcessGroup) -> None:
         """Store the detections that every worker made on the last batch."""
-        seen = [each for share in group.gather(self._seen) for each in share]
-        self.recent = [*self.recent, *seen][-_RECENT:]
+        self.recent = [*self.recent, *group.concatenate(self._seen)][-_RECENT:]
 
     def __call__(self, found: list[Candidates], targets: list[Instances]) -> Tensor:
         """Return the weighted loss, as a share of the AP that the batch's objects could give."""

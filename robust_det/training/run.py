@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
-from torch import Tensor, nn
+from torch import Tensor
 
 from robust_det.core.messages import Meter, is_out_of_memory
 from robust_det.core.specs import format_eps
@@ -19,10 +19,11 @@ from robust_det.evaluation.provenance import launch_facts
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.runs.folder import RunFolder
 from robust_det.training.batches import Batches, TrainingBatch
-from robust_det.training.checkpoint import Checkpoint
+from robust_det.training.checkpoint import State, read_state
 from robust_det.training.preparation import Setup, state_digest
 from robust_det.training.schedule import budget_at, rate_at
 from robust_det.training.trainer import Diverged, Trainer, channels_last
+from robust_det.training.undo import copy_of_weights
 from robust_det.training.validation import Epoch, describe_epoch, kept_epoch, warnings_at
 
 logger = logging.getLogger(__name__)
@@ -54,48 +55,51 @@ class Account:
 
 
 class Training:
-    """A training run. It leaves the kept weights in the model, or after an error the initial ones."""
+    """A training run, which leaves the kept weights in the model."""
 
     def __init__(self, setup: Setup, out: Path, group: ProcessGroup, progress: bool) -> None:
-        self.setup, self.out, self.group = setup, out, group
-        self.recipe, self.model = setup.recipe, setup.detector.adapter.model
-        self.shown = progress and group.is_main
+        self.setup = setup
+        self.out = out
+        self.group = group
+        self.recipe = setup.recipe
+        self.model = setup.detector.adapter.model
+        self.shows_progress = progress and group.is_main
         self.batches = Batches(setup.dataset, setup.classes, setup.detector, self.recipe, group)
-        settings = setup.settings | {"workers": group.size}
-        self.checkpoint = Checkpoint(out, settings, setup.identity())
+        self.checkpoint = setup.checkpoint(out, group.size)
         self.progress = Progress()
         self.kept: dict[str, Tensor] = {}
 
     def run(self, loaders: int, report: Callable[[Account], None]) -> Path:
         """Train, and return the weights' path. The main process calls `report` after each epoch."""
-        self.report, detector = report, self.setup.detector
+        self.report = report
+        detector = self.setup.detector
         with ExitStack() as held:
             state = self.group.broadcast(lambda: self._begin(held))
-            held.enter_context(_undone_by_errors(self.model))
-            freeze = self.recipe.freeze_batch_norm
-            held.enter_context(trainable(self.model, detector.device, freeze))
+            held.enter_context(
+                trainable(self.model, detector.device, self.recipe.freeze_batch_norm)
+            )
             held.enter_context(channels_last(detector))
             self.trainer = Trainer(self.setup, self.group, len(self.batches))
-            if state is not None:
+            if state:
                 self._resume(state)
             self._train(loaders)
             self.model.load_state_dict(self.kept)
-        if self.shown:
+        if self.shows_progress:
             logger.info("The weights are those of epoch %d.", self._kept_epoch().number)
         return self.out / WEIGHTS
 
-    def _begin(self, held: ExitStack) -> dict | None:
+    def _begin(self, held: ExitStack) -> State:
+        """Lock the folder until `held` closes, and return the state to resume from, if there is one."""
         folder = RunFolder(self.out)
         held.enter_context(folder.locked())
-
-        def own_result(state: dict) -> list[str]:
-            """Let the weights differ if they are the ones that this folder's run produced."""
-            kept = state_digest(state.get("kept", {}))
-            return ["weights_sha256"] if kept == self.setup.settings["weights_sha256"] else []
-
-        if (state := self.checkpoint.load(own_result)) is None:
+        state = read_state(self.out)
+        if state:
+            # A call that is repeated in one process finds its own result in the model.
+            kept_digest = state_digest(state.get("kept", {}))
+            self.checkpoint.resume(state, kept_digest == self.setup.settings["weights_sha256"])
+        else:
             folder.check_unused()
-        if self.shown:
+        if self.shows_progress:
             logger.info("\n".join([*self.setup.notes, self._plan(), f"Writing to {self.out}"]))
         for warning in self.setup.warnings:
             logger.warning(warning)
@@ -111,15 +115,18 @@ class Training:
             f"with a learning rate of up to {recipe.learning_rate:g}"
         )
 
-    def _resume(self, state: dict) -> None:
+    def _resume(self, state: State) -> None:
         self.progress = msgspec.convert(state["progress"], Progress)
         self.kept = state["kept"]
         self.trainer.load_state_dict(state["trainer"])
         self.group.broadcast(self._publish)  # a kill may have come between the two writes
 
     def _train(self, loaders: int) -> None:
-        progress, total = self.progress, len(self.batches)
-        with Meter(self.shown).start("training", total, "batches", progress.batches) as meter:
+        progress = self.progress
+        total = len(self.batches)
+        with Meter(self.shows_progress).start(
+            "training", total, "batches", progress.batches
+        ) as meter:
             clock = time.perf_counter()
             for batch in self.batches.starting_at(progress.batches, loaders):
                 with self._explained(batch):
@@ -137,13 +144,16 @@ class Training:
                 clock = time.perf_counter()
 
     def _end_epoch(self) -> None:
-        progress, recipe, validation = self.progress, self.recipe, self.setup.validation
-        number, last = len(progress.epochs) + 1, self.trainer.share_done(progress.batches - 1)
+        progress = self.progress
+        recipe = self.recipe
+        validation = self.setup.validation
+        number = len(progress.epochs) + 1
+        share_done = self.trainer.share_done(progress.batches - 1)
         epoch = Epoch(
             number,
             loss=progress.loss_sum / self.batches.per_epoch,
-            learning_rate=rate_at(recipe, last),
-            eps=None if recipe.method == "plain" else budget_at(recipe, last).radius,
+            learning_rate=rate_at(recipe, share_done),
+            eps=None if recipe.method == "plain" else budget_at(recipe, share_done).radius,
             seconds=progress.seconds,
         )
         if validation and (number % recipe.val_every == 0 or number == recipe.epochs):
@@ -151,11 +161,11 @@ class Training:
         progress.epochs.append(epoch)
         progress.loss_sum = progress.seconds = 0.0
         if self._kept_epoch() is epoch:
-            self.kept = for_any_eps(_copy_of(self.model), self.setup.rescaled_norms)
+            self.kept = for_any_eps(copy_of_weights(self.model), self.setup.rescaled_norms)
         self.group.broadcast(self._save)
         self.group.broadcast(self._publish)
         if self.group.is_main:
-            if self.shown and epoch.scores:
+            if self.shows_progress and epoch.scores:
                 logger.info(describe_epoch(epoch))
             for warning in warnings_at(progress.epochs, recipe.method):
                 logger.warning(warning)
@@ -164,12 +174,14 @@ class Training:
         return kept_epoch(self.progress.epochs, self.recipe.method)
 
     def _save(self) -> None:
-        progress, trainer = msgspec.to_builtins(self.progress), self.trainer.state_dict()
+        progress = msgspec.to_builtins(self.progress)
+        trainer = self.trainer.state_dict()
         self.checkpoint.save({"progress": progress, "trainer": trainer, "kept": self.kept})
 
     def _publish(self) -> None:
         """Write the weights and the report, both of which follow from the checkpoint."""
-        setup, epochs = self.setup, self.progress.epochs
+        setup = self.setup
+        epochs = self.progress.epochs
         if not epochs:
             return
         write_safetensors(self.out / WEIGHTS, self.kept, WeightsInfo.of(setup.detector.adapter))
@@ -204,18 +216,3 @@ class Training:
                 fix += f" The last good checkpoint stays in {self.out}."
             where = f"epoch {len(self.progress.epochs) + 1}, on {names}"
             raise ValueError(f"training stopped in {where}: {error}. {fix}") from error
-
-
-def _copy_of(model: nn.Module) -> dict[str, Tensor]:
-    return {name: each.to("cpu", copy=True) for name, each in model.state_dict().items()}
-
-
-@contextmanager
-def _undone_by_errors(model: nn.Module) -> Iterator[None]:
-    """Restore the initial weights on any error, so that an interrupted notebook cell can resume."""
-    start = _copy_of(model)
-    try:
-        yield
-    except BaseException:
-        model.load_state_dict(start)
-        raise

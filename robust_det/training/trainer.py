@@ -14,6 +14,7 @@ from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.threat import PixelSpace
 from robust_det.detectors.detector import PRECISIONS, Detector
 from robust_det.detectors.devices import Batching
+from robust_det.detectors.family import Family
 from robust_det.detectors.fast.patterns import takes_any_layout
 from robust_det.detectors.fit import TrainingLoss, batch_norms, kept_modes
 from robust_det.detectors.frozen import LiveModel
@@ -21,16 +22,17 @@ from robust_det.detectors.wrappers.user_code import set_eval
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.training.ap_loss import APLoss
 from robust_det.training.batches import TrainingBatch
+from robust_det.training.checkpoint import State
 from robust_det.training.preparation import Setup
 from robust_det.training.schedule import budget_at, rate_at
 
-_STATEFUL = {"model", "optimizer", "scaler", "ap_loss"}
 _REFUSED_NAN = re.compile(r"\bnan\b|invalid numeric")  # raised by DETR's matcher, before any loss
 _LONGEST_GRADIENT = 1.0
 _MOST_UNATTACKED = 10  # batches in a row
 _AP_SCHEDULE = Schedule(0, random_start=True, momentum=0, first_size=1.25, last_size=0.3)
 # In radii: the total over all steps (Madry et al.), and the longest single step (Wong et al.).
-_PGD_REACH, _LONGEST_STEP = 2.5, 1.25
+_PGD_REACH = 2.5
+_LONGEST_STEP = 1.25
 
 
 class Diverged(ValueError):
@@ -41,37 +43,38 @@ class Trainer:
     """Updates the setup's model in place, one batch at a time."""
 
     def __init__(self, setup: Setup, group: ProcessGroup, batches: int):
-        detector, recipe = setup.detector, setup.recipe
-        self.recipe, self.group, self.batches = recipe, group, batches
-        self.model, self.device = detector.adapter.model, detector.device
-        self.attacker = replace(
-            detector.with_objective(recipe.objective), batching=Batching(recipe.batch_size)
-        ).with_setup(copies=LiveModel(self.model, self.device))
+        detector = replace(setup.detector, batching=Batching(setup.recipe.batch_size))
+        self.recipe = setup.recipe
+        self.group = group
+        self.batches = batches
+        self.model = detector.adapter.model
+        self.device = detector.device
+        live_model = LiveModel(self.model, self.device)
+        self.attacker = detector.with_objective(self.recipe.objective).with_setup(copies=live_model)
         self.ap_loss = None
-        if recipe.method == "ap-descent":
+        if self.recipe.method == "ap-descent":
             self.ap_loss = APLoss(setup.labels_with_objects(), detector.adapter.nms_iou)
-        plain = replace(detector, attack_losses=None, batching=Batching(recipe.batch_size))
-        loss = TrainingLoss(plain, PRECISIONS[recipe.precision], self.ap_loss)
+        half_dtype = PRECISIONS[self.recipe.precision]
+        loss = TrainingLoss(replace(detector, attack_losses=None), half_dtype, self.ap_loss)
         self.loss_of = group.parallel(loss, self.device)
         self.optimizer = self._optimizer(detector.adapter.in_backbone)
-        self.unattacked = 0  # batches in a row on which the attack had no gradient
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=recipe.precision == "fp16")
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=half_dtype == torch.float16)
         self.updates = 0
-        # Crossing a blocking step in the training pass would change the weights' gradients too.
-        self._needs_own_pass = recipe.method == "free" and (
-            detector.gradient_path().has_user_code
-            or bool(detector.with_setup(defenses=()).approximated_steps())
-        )
+        self.unattacked_batches = 0  # in a row, on which the attack had no gradient
+        self._needs_own_pass = self.recipe.method == "free" and _may_block_gradients(detector)
 
-    def state_dict(self) -> dict[str, object]:
-        parts = {name: getattr(self, name) for name in sorted(_STATEFUL)}
-        states = {name: part.state_dict() for name, part in parts.items() if part is not None}
+    def state_dict(self) -> State:
+        states = {name: part.state_dict() for name, part in self._stateful_parts().items()}
         return states | {"updates": self.updates}
 
-    def load_state_dict(self, state: dict) -> None:
-        for name in state.keys() & _STATEFUL:
-            getattr(self, name).load_state_dict(state[name])
+    def load_state_dict(self, state: State) -> None:
+        for name, part in self._stateful_parts().items():
+            part.load_state_dict(state[name])
         self.updates = state["updates"]
+
+    def _stateful_parts(self) -> State:
+        parts: State = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
+        return parts if self.ap_loss is None else parts | {"ap_loss": self.ap_loss}
 
     def _optimizer(self, in_backbone: Callable[[str], bool]) -> torch.optim.Optimizer:
         """Build AdamW, grouping weights by learning rate and decay. Biases and norms do not decay."""
@@ -94,18 +97,30 @@ class Trainer:
         done = self.share_done(batch.number)
         for group in self.optimizer.param_groups:
             group["lr"] = group["factor"] * rate_at(self.recipe, done)
-        ball = budget_at(self.recipe, done)
-        spaces = [PixelSpace(batch.images[i], batch.targets[i], ball) for i in batch.attacked]
-        method: Callable[..., float] = getattr(self, f"_{self.recipe.method}".replace("-", "_"))
+        budget = budget_at(self.recipe, done)
+        spaces = [PixelSpace(batch.images[i], batch.targets[i], budget) for i in batch.attacked]
+        methods = {
+            "plain": self._plain,
+            "pgd": self._pgd,
+            "ap-descent": self._ap_descent,
+            "free": self._free,
+        }
         try:
-            loss = method(batch, spaces)
+            loss = methods[str(self.recipe.method)](batch, spaces)
         except ValueError as error:
             if not _REFUSED_NAN.search(str(error)) or isinstance(error, Diverged):
                 raise
             raise Diverged("the model's outputs hold NaN") from error
-        live = [norm for norm in batch_norms(self.model) if norm.training]
-        self.group.average([each for n in live for each in n.buffers() if each.is_floating_point()])
+        self._average_batch_norms()
         return loss
+
+    def _average_batch_norms(self) -> None:
+        """Give every worker the same running statistics."""
+        statistics = []
+        for norm in batch_norms(self.model):
+            if norm.training:
+                statistics += [buffer for buffer in norm.buffers() if buffer.is_floating_point()]
+        self.group.average(statistics)
 
     def _plain(self, batch: TrainingBatch, spaces: list[PixelSpace]) -> float:
         return self._update(batch, [batch.images[i] for i in batch.attacked])
@@ -134,17 +149,20 @@ class Trainer:
             set_eval(self.model)
             ends = ascend(replace(attacker, seed=batch.seed), spaces, schedule, judge=None)
         outcomes = [outcome for outcome, _ in ends]
-        pairs = zip(outcomes, spaces, strict=True)
-        self._check_attack(
-            [each.zero_gradients < each.gradients for each, space in pairs if len(space.target)]
-        )
-        return [each.image.detach() for each in outcomes]
+        has_gradient = [
+            outcome.zero_gradients < outcome.gradients
+            for outcome, space in zip(outcomes, spaces, strict=True)
+            if len(space.target)
+        ]
+        self._check_attack(has_gradient)
+        return [outcome.image.detach() for outcome in outcomes]
 
     def _check_attack(self, has_gradient: list[bool]) -> None:
         """Stop a run whose attack does nothing, since its weights would pass for hardened ones."""
-        if every := [each for share in self.group.gather(has_gradient) for each in share]:
-            self.unattacked = 0 if any(every) else self.unattacked + 1
-        if self.unattacked >= min(_MOST_UNATTACKED, self.batches // self.recipe.epochs):
+        over_workers = self.group.concatenate(has_gradient)
+        if over_workers:
+            self.unattacked_batches = 0 if any(over_workers) else self.unattacked_batches + 1
+        if self.unattacked_batches >= min(_MOST_UNATTACKED, self.batches // self.recipe.epochs):
             raise ValueError(
                 "the gradients at the images are all zero, so no attack can be trained against. "
                 "Move any rounding or detach() out of the adapter, and give it as --defense"
@@ -191,6 +209,15 @@ class Trainer:
         self.scaler.update()
         self.updates += 1
         return mean
+
+
+def _may_block_gradients(detector: Detector) -> bool:
+    """Check whether the model's code may hold a step that an attack must cross straight-through.
+
+    Crossing it in the training pass would change the weights' gradients too.
+    """
+    is_wrapped = isinstance(detector.adapter, Family) and detector.gradient_path().has_user_code
+    return is_wrapped or bool(detector.with_setup(defenses=()).approximated_steps())
 
 
 def _advanced(space: PixelSpace, point: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class Scores(msgspec.Struct):
     fgsm: float
     pgd: float
     failed_gradients: int = 0  # NaN or zero, in which case the attacked figures show nothing
-    ap_descent: float | None = None  # None without candidates, and in a run that chooses by pgd
+    ap_descent: float | None = None  # None for a model without candidates
 
     @property
     def by_attack(self) -> dict[str, float]:
@@ -95,7 +95,6 @@ class Validation:
     dataset: Dataset
     classes: ClassMatch
     ball: Budget
-    descends_ap: bool
 
     def scores(self, detector: Detector, group: ProcessGroup) -> Scores:
         """Score as `evaluate` would. Each worker takes its share, and all get the same figures."""
@@ -114,7 +113,11 @@ class Validation:
 
         failures: list[int] = []
         figures = {"clean": average_precision(one_pass(None, []))}
-        for name in ["fgsm", "pgd", "ap-descent"] if self.descends_ap else ["fgsm", "pgd"]:
+        for name in (
+            ["fgsm", "pgd", "ap-descent"]
+            if "candidates" in detector.capabilities
+            else ["fgsm", "pgd"]
+        ):
             attack, rounds = resolve_attack(name, detector, threat)[1], list[list[Matches]]()
             for _ in range(attack.traits.rounds):
                 rounds.append(one_pass(attack, rounds))

@@ -1,14 +1,18 @@
 """A stored record is reused for the same work, and only for that."""
 
+import itertools
+import linecache
 import sys
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from robust_det import RobustDetector
 from robust_det.attacks import APGD
 from robust_det.core import registry
 from robust_det.evaluation.provenance import identify
-from robust_det.runs.identity import differences
+from robust_det.runs.identity import changed_names
 
 import toy
 import users_code as mine
@@ -22,15 +26,22 @@ import toy, users_code as mine
 """
 
 
+CELL_NUMBERS = itertools.count()
+
+
 def cell(source, value):
     """What `source` names `it`, with `value` in place of its `@@`, as a notebook would run it."""
+    text = PRELUDE + source.replace("@@", str(value))
+    file = f"<cell {next(CELL_NUMBERS)}>"
+    linecache.cache[file] = len(text), None, text.splitlines(True), file
     names = {"__name__": "__main__"}
-    exec(PRELUDE + source.replace("@@", str(value)), names)
+    exec(compile(text, file, "exec"), names)
     return names["it"]
 
 
 def differ(one, other):
-    return any(differences(identify({"it": one}), identify({"it": other})))
+    old, new = (identify({"part": {"it": thing}})["part"] for thing in (one, other))
+    return bool(changed_names(old, new))
 
 
 HOLDERS = {
@@ -57,7 +68,10 @@ HOLDERS = {
     "ufunc": "it = [np.sin, np.cos][@@ - 1]",
     "pattern": "it = re.compile('@@')",
     "picture": "it = Image.new('L', (2, 2), @@)",
-    "traced function": "it = torch.jit.trace(lambda x: x * @@, torch.ones(1))",
+    "namespace": "import types\nit = types.SimpleNamespace(k=@@)",
+    "a layer's option": "it = torch.nn.Hardtanh(0, @@)",
+    "a name that ART uses": "class A: pass\nit = A()\nit.estimator = @@",
+    "a name like a cache's": "class A: pass\nit = A()\nit._cached_k = @@",
 }
 
 
@@ -66,6 +80,19 @@ def test_a_value_counts_whatever_holds_it(holder):
     source = HOLDERS[holder]
     assert differ(cell(source, 1), cell(source, 2))
     assert not differ(cell(source, 1), cell(f"\n# a remark\n{source}", 1))
+
+
+def test_code_counts_by_its_source_and_not_by_its_bytecode():
+    function = cell("def it(x): return x + x", 0)
+    recompiled = cell('def it(x):\n    """Doubles."""\n    return (x + x)  # a remark', 0)
+    recompiled.__code__ = recompiled.__code__.replace(co_code=cell("def it(x): return x * x", 0).__code__.co_code)
+    assert not differ(function, recompiled)
+    assert differ(function, cell("def it(x): return x * x", 0))
+
+
+def test_a_global_that_only_shares_an_attributes_name_does_not_count():
+    source = "eps = @@\ndef it(attack): return attack.eps"
+    assert not differ(cell(source, 1), cell(source, 2))
 
 
 def test_an_edit_in_a_module_that_an_attack_imports_is_seen(run, tmp_path, monkeypatch):
@@ -172,7 +199,7 @@ def test_what_no_hash_sees_in_a_model_shows_in_its_answers(run, make, tmp_path):
     gain.write_text("1")
     run("noise", detector, out=tmp_path / "run")
     gain.write_text("2")
-    with pytest.raises(ValueError, match="the detections on image 0 have changed"):
+    with pytest.raises(ValueError, match="the clean pass has other results now, on image 0"):
         run("noise", detector, out=tmp_path / "run")
 
 
@@ -198,6 +225,104 @@ def test_counters_and_logs_are_no_change(run, make, tmp_path):
     records = {path: path.read_bytes() for path in tmp_path.glob("records/*")}
     assert run([attack, "fgsm"], detector, out=tmp_path)["attacks"] == first["attacks"]
     assert records == {path: path.read_bytes() for path in tmp_path.glob("records/*")}
+
+
+class Guard(torch.nn.Module):
+    """Blanks an image with much blue in it, which no clean one has."""
+
+    def __init__(self, limit):
+        super().__init__()
+        self.limit = limit
+
+    def forward(self, images):
+        limit = self.limit if isinstance(self.limit, int) else int(self.limit.read_text())
+        return images if images[:, 2].max() * 255 < limit else images * 0
+
+
+def guarded(make, limit):
+    adapter = toy.Toy()
+    adapter.model = torch.nn.Sequential(Guard(limit), adapter.model)
+    return make(adapter)
+
+
+def test_a_value_that_acts_only_on_attacked_images_is_refused_by_name(run, make, tmp_path):
+    run("noise", guarded(make, 255), out=tmp_path)
+    with pytest.raises(ValueError, match=r"Guard\.limit has changed, and noise has other results"):
+        run("noise", guarded(make, 132), out=tmp_path)
+
+
+def test_a_file_that_acts_only_on_attacked_images_shows_in_their_replay(run, make, tmp_path):
+    limit = tmp_path / "limit"
+    limit.write_text("255")
+    run("noise", guarded(make, limit), out=tmp_path / "run")
+    limit.write_text("132")
+    with pytest.raises(ValueError, match="noise has other results now"):
+        run("noise", guarded(make, limit), out=tmp_path / "run")
+
+
+def test_a_changed_value_is_accepted_only_if_every_stored_result_can_be_confirmed(run, make, tmp_path):
+    first = run("noise", guarded(make, 255), out=tmp_path)
+    with pytest.raises(ValueError, match=r"Guard\.limit has changed"):
+        run("none", guarded(make, 250), out=tmp_path)
+    assert run("noise", guarded(make, 250), out=tmp_path)["attacks"] == first["attacks"]
+
+
+@pytest.mark.parametrize(("release", "refusal"), [("blind", "other results now"), ("down", "now fails")])
+def test_a_service_repeats_its_whole_clean_pass(release, refusal, run, tmp_path):
+    def predict(image):
+        is_affected = bool(abs(image[0, 0, 0] - 20 / 255) < 1e-4) and state.exists()
+        if is_affected and release == "down":
+            raise OSError("503")
+        return {"boxes": [[0, 0, 4, 4]], "labels": [0], "scores": [0.1 if is_affected else 0.9]}
+
+    state = tmp_path / "new release"
+    target = {"boxes": [[0, 0, 4, 4]], "labels": [0]}
+    data = [(torch.full((3, 8, 8), n / 255), target) for n in range(42)]
+
+    def launch():
+        run("none", RobustDetector.from_function(predict, classes=["thing"]), data, out=tmp_path / "run")
+
+    launch()
+    state.touch()
+    with pytest.raises(ValueError, match=f"{refusal}.* image 20"):
+        launch()
+
+
+def test_a_model_with_weights_is_replayed_up_to_its_last_image(run, make, squares, tmp_path, monkeypatch):
+    monkeypatch.setattr("robust_det.evaluation.resuming._CLEAN_REPLAYS", 2)
+    tall_gain = tmp_path / "gain"
+    detector = make(toy.Toy(lambda x: mine.contrast(x, float(tall_gain.read_text())) if x.shape[2] > 48 else x))
+    tall_gain.write_text("1")
+    run("none", detector, squares, out=tmp_path / "run")
+    tall_gain.write_text("2")
+    with pytest.raises(ValueError, match="on image 7"):
+        run("none", detector, squares, out=tmp_path / "run")
+
+
+def test_a_replaced_patch_file_is_a_change_and_another_file_is_a_further_attack(run, tmp_path):
+    for name, colour in ("a.png", "blue"), ("b.png", "red"):
+        Image.new("RGB", (8, 8), colour).save(tmp_path / name)
+        results = run("patch", patch=tmp_path / name, out=tmp_path / "run")
+    assert [row["name"] for row in results["attacks"]].count("patch") == 2
+    Image.new("RGB", (8, 8), "grey").save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match=r"a\.png has changed"):
+        run("patch", patch=tmp_path / "a.png", out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["estimator", "_estimator", "_cached_gain", "_batch_id"])
+def test_an_attribute_of_any_name_reaches_the_next_prediction(name, make):
+    class Gain(torch.nn.Module):
+        def forward(self, x):
+            return mine.contrast(x, getattr(self, name))
+
+    adapter = toy.Toy()
+    adapter.model = torch.nn.Sequential(Gain(), adapter.model)
+    setattr(adapter.model[0], name, 1)
+    detector = make(adapter)
+    x, _ = toy.batch(1)
+    assert detector.predict(x)[0]["scores"].max() > 0.5
+    setattr(adapter.model[0], name, 0)
+    assert not len(detector.predict(x)[0]["scores"])
 
 
 def swap_two_weights(model):
@@ -227,10 +352,10 @@ def test_the_frozen_copies_follow_the_callers_model(edit, make):
 
 
 def test_an_unchanged_model_keeps_its_frozen_copy(detector):
-    copies = detector.detector.pin().copies
+    copies = detector.detector.pin().setup.copies
     stock = copies.stock()
     detector.loss_gradient(*toy.batch(1))
-    assert detector.detector.pin().copies.stock() is stock
+    assert detector.detector.pin().setup.copies.stock() is stock
 
 
 def test_built_in_code_may_be_renamed_but_not_revised(run, tmp_path, monkeypatch):
@@ -238,8 +363,7 @@ def test_built_in_code_may_be_renamed_but_not_revised(run, tmp_path, monkeypatch
     renamed = type("Renamed", (APGD,), {"__module__": APGD.__module__, "__annotations__": {"more": int}, "more": 1})
     monkeypatch.setattr(sys.modules[APGD.__module__], "Renamed", renamed, raising=False)
     monkeypatch.setitem(registry.ATTACKS._entries, "apgd", f"{APGD.__module__}:Renamed")
-    monkeypatch.setattr("robust_det.evaluation.provenance.__version__", "99")
     assert run("apgd", out=tmp_path)["attacks"][0]["metrics"] == first
-    renamed.revision = 2
-    with pytest.raises(ValueError, match="is now apgd r2"):
+    renamed.revision = 99
+    with pytest.raises(ValueError, match="the revision of apgd has changed"):
         run("apgd", out=tmp_path)

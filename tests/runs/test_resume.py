@@ -128,7 +128,8 @@ def test_a_further_attack_or_eps_computes_only_what_is_new(make, squares, tmp_pa
     evaluate(detector, squares, attacks="noise", out=tmp_path)
     passes.clear()
     results = evaluate(detector, squares, attacks="noise", eps=["2/255", "4/255"], out=tmp_path)
-    assert len(passes) == 8 + 5 and len(results["attacks"]) == 2  # three are replayed, two of them twice
+    assert len(results["attacks"]) == 2
+    assert len(passes) == 8 + (8 + 2) + 4  # the new eps; the clean replay, of two images twice; the attacked one
 
 
 def test_changes_are_refused_by_name(make, squares, tmp_path):

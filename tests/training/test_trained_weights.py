@@ -10,7 +10,8 @@ from robust_det import train
 from robust_det.data import load_dataset
 from robust_det.data.labels import coco_names
 from robust_det.report import training as page
-from robust_det.training.preparation import _restore_stock_eps, fit_classes
+from robust_det.training.classes import fit_classes
+from robust_det.training.preparation import _restore_stock_eps
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file, save_model
 from torchvision.models import get_model

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from robust_det import RobustDetector, train
+from robust_det import RobustDetector, train, train_patch
 from robust_det.report import training as page
 from robust_det.training import run
 from robust_det.training.trainer import Trainer
@@ -109,7 +109,7 @@ def test_a_changed_setting_is_refused_by_name(fit, pair, tmp_path):
         ({"data": pair}, "images: was 8, now 2"),
         ({"val": pair}, "val_images: was None"),
         ({"model": other}, "weights_sha256"),
-        ({"model": toy.Toy(lambda images: images * 2)}, "adapter.before has changed"),
+        ({"model": toy.Toy(lambda images: images * 2)}, "Toy.before has changed"),
     ]:
         with pytest.raises(ValueError, match=name):
             fit("out", **{"model": toy.Toy()} | change)
@@ -162,3 +162,48 @@ def test_two_workers_train_on_ap(squares, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert len(torch.load(tmp_path / "two" / "state.pt")["trainer"]["ap_loss"]) == 8
+
+
+@pytest.mark.parametrize("job", [train, train_patch])
+def test_what_no_hash_sees_shows_in_the_replayed_losses(job, make, pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "_charts", lambda account: ())
+    gain = tmp_path / "gain"
+
+    def start():
+        """The gain acts only on images with more blue than a clean one has."""
+        model = toy.Toy(lambda x: x * float(gain.read_text()) if x[:, 2].max() > 131 / 255 else x)
+        return job(make(model), pair, epochs=1, out=tmp_path / "out", progress=False)
+
+    gain.write_text("1")
+    assert start() == start()
+    gain.write_text("0.5")
+    with pytest.raises(ValueError, match="the model's results have changed"):
+        start()
+
+
+def test_a_changed_attribute_of_the_model_is_refused_by_name(fit):
+    def model(limit):
+        adapter = toy.Toy()
+        adapter.model = torch.nn.Sequential(torch.nn.Hardtanh(0, limit), adapter.model)
+        return adapter
+
+    fit("out", model(1.0), epochs=1)
+    with pytest.raises(ValueError, match=r"Hardtanh\.max_val has changed"):
+        fit("out", model(0.9), epochs=1)
+
+
+@pytest.mark.parametrize("options", [{"epochs": 2}, {"method": "pgd", "objective": "vansh"}])
+def test_a_refused_training_leaves_the_head_and_its_names(options, fit):
+    def detector():
+        return RobustDetector(tiny.rcnn(5), classes=list("abcd"), device="cpu")
+
+    fit("out", detector(), epochs=1, method="plain")
+    refused = detector()
+    head = refused.model.roi_heads.box_predictor.cls_score
+    weight = head.weight
+    with pytest.raises(ValueError, match=r"--out|vanish"):
+        fit("out", refused, **options)
+    assert head.weight is weight
+    assert head.out_features == 5
+    assert refused.classes == [None, *"abcd"]
+    assert_equal(refused.model.state_dict(), tiny.rcnn(5).state_dict())
