@@ -106,7 +106,9 @@ class Annotations:
         """Return the classes of a model that is trained on this data, in order."""
         # An id 0 that no box has is a tool's background or, from Roboflow, the project's name.
         placeholder = [0] if 0 in self.unused_ids else None
-        names = [name for n, name in enumerate(self.classes) if self.ids_of(n) != placeholder]
+        names = [
+            name for index, name in enumerate(self.classes) if self.ids_of(index) != placeholder
+        ]
         return names if self.ordered else without_respellings(names)
 
     def check_scorable(self) -> None:

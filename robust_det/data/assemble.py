@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ from robust_det.data.dataset import Dataset
 from robust_det.data.images import check_16_bits, inspect_image
 from robust_det.data.reader import EVERY_CLASS, Entry, Parsed, Size
 from robust_det.data.selection import chosen_rows, select_images
-from robust_det.data.text import reading
 
 _SHOWN = 5
 
@@ -26,22 +26,17 @@ def assemble(parsed: Parsed, request: DataOptions) -> Dataset:
     rows = chosen_rows(len(parsed.entries), request.limit, request.sample, request.seed)
     entries = [parsed.entries[row] for row in rows]
     if _are_fractions(parsed.source, parsed.entries):
-        for entry in entries:
+        count = sum(len(entry.boxes) for entry in entries)
+        parsed.notes["boxes given as fractions of the image, scaled to pixels"] += count
+        for entry in parsed.entries:
             entry.relative = True
-            parsed.notes["boxes given as fractions of the image, scaled to pixels"] += len(
-                entry.boxes
-            )
-    for entry in entries:
-        if entry.label_file and entry.path:
-            entry.name = entry.path.name
-    needs_sizes = any(entry.relative and not entry.size for entry in entries)
-    if parsed.locator and (request.with_images or needs_sizes):
+    if request.with_images or any(entry.relative and not entry.size for entry in entries):
+        parsed.locator.locate(parsed.entries)
         _check_images(entries, parsed, request)
     else:
-        for entry in entries:
-            entry.path = None
-            entry.problem = entry.note = ""
-    _refuse_corners(parsed.source, parsed.entries)
+        entries = [replace(entry, path=None, problem="", note="") for entry in entries]
+    if parsed.may_be_corners:
+        _refuse_corners(parsed.source, parsed.entries)
 
     usable = [entry for entry in entries if not entry.problem]
     samples = [to_sample(entry, len(parsed.classes), parsed.notes) for entry in usable]
@@ -72,26 +67,24 @@ def _check_images(entries: list[Entry], parsed: Parsed, request: DataOptions) ->
             entry.problem = str(error)
             continue
         peak = max(peak, image.peak)
-        if image.is_turned and entry.size == image.size[::-1] != image.size:
-            entry.upright = False
-            parsed.notes["images labelled without their EXIF rotation, read unrotated"] += 1
-        elif entry.size not in (None, image.size):
+        if image.is_turned:
+            parsed.notes[entry.orient(image.size)] += 1
+        entry.size = entry.size or image.size
+        if entry.upright and entry.size != image.size:
             wrong_sizes.append(
-                "{} is {}x{}, but its labels are for {}x{}; use the original images, or export "
-                "the labels again".format(entry.path, *image.size, *entry.size or ())
+                f"{entry.path} is {image.size[0]}x{image.size[1]}, but its labels are for "
+                f"{entry.size[0]}x{entry.size[1]}; use the original images, or export the labels again"
             )
-        else:
-            entry.size = image.size
-            parsed.notes["images turned upright by their EXIF tag"] += image.is_turned
 
     unreadable = [entry.problem for entry in entries if entry.problem]
     can_skip = len(unreadable) < len(entries)
-    if problems := wrong_sizes + ([] if request.skip_unreadable and can_skip else unreadable):
-        which = f"{len(problems)} of the {len(entries)} images" if entries[1:] else "the image"
-        lines = [f"{which} in {parsed.source} cannot be used:", *problems[:_SHOWN]]
-        if len(problems) > _SHOWN:
-            lines.append(f"and {len(problems) - _SHOWN} more")
-        if unreadable and not request.with_images:
+    problems = wrong_sizes if request.skip_unreadable and can_skip else wrong_sizes + unreadable
+    if problems:
+        lines = [
+            f"{len(problems)} of the {counted(len(entries), 'images')} in {parsed.source} cannot be used:"
+        ]
+        lines += problems[:_SHOWN]
+        if not request.with_images:
             lines.append(
                 "Its boxes are fractions, so give each image, or state its width and height."
             )
@@ -99,21 +92,19 @@ def _check_images(entries: list[Entry], parsed: Parsed, request: DataOptions) ->
             lines.append("--skip-unreadable leaves out those that are missing or do not decode.")
         raise ValueError("\n  ".join(lines))
     if request.with_images:
-        with reading(parsed.source):
-            check_16_bits(peak)
+        check_16_bits(parsed.source, peak)
 
 
 def _skipped_note(entries: list[Entry], source: Path) -> tuple[str, ...]:
     """Name each skipped image by its file, or else by its label file, or else as the labels do."""
     folder = source if source.is_dir() else source.parent
-    names = []
-    for entry in (entry for entry in entries if entry.problem):
-        file = entry.path or entry.label_file
-        names.append(os.path.relpath(file, folder) if file else entry.name)
-    count = f"{len(names)} of {len(entries)} images"
-    return (
-        (f"Left out as missing or unreadable, {count}: {listed(names, _SHOWN)}.",) if names else ()
-    )
+    files = [
+        entry.path or entry.label_file or folder / entry.name for entry in entries if entry.problem
+    ]
+    if not files:
+        return ()
+    names = listed((os.path.relpath(file, folder) for file in files), _SHOWN)
+    return (f"Left out as missing or unreadable, {len(files)} of {len(entries)} images: {names}.",)
 
 
 def _are_fractions(source: Path, entries: list[Entry]) -> bool:
@@ -140,23 +131,17 @@ def _are_fractions(source: Path, entries: list[Entry]) -> bool:
 def _refuse_corners(source: Path, entries: list[Entry]) -> None:
     """Refuse widths and heights that make sense only as the x and y of a second corner."""
     rows = [
-        (*box[:4], *(entry.size or (np.inf, np.inf)), box.area or 0)
+        (*box[:4], *(entry.size or (np.inf, np.inf)), box.area)
         for entry in entries
         for box in entry.boxes
-        if not entry.relative
     ]
-    if not rows:
-        return
-    starts, sides, sizes, areas = np.hsplit(np.array(rows), (2, 4, 6))
-    fit_as_corners = ((starts < sides) & (sides <= sizes + 2)).all(1)
-    leave_the_image = (starts + sides > 1.1 * sizes).any(1)
-    corner_areas = (sides - starts).prod(1)
-    have_corner_areas = np.isclose(areas[:, 0], corner_areas, 0.01) & (
-        sides.prod(1) > 1.1 * corner_areas
-    )
-    if fit_as_corners.mean() > 0.95 and (
-        leave_the_image.mean() > 0.05 or have_corner_areas.mean() > 0.5
-    ):
+    starts, sides, sizes, areas = np.hsplit(np.reshape(rows, (-1, 7)), (2, 4, 6))
+    fits_as_corners = ((starts < sides) & (sides <= sizes + 2)).all(1)
+    leaves_its_image = (starts + sides > 1.1 * sizes).any(1)
+    has_area_of_corners = np.isclose(areas[:, 0], (sides - starts).prod(1), rtol=0.01)
+    has_area_of_corners &= sides.prod(1) > 1.1 * areas[:, 0]
+    is_misfit = leaves_its_image.sum() > len(rows) / 20 or has_area_of_corners.sum() > len(rows) / 2
+    if is_misfit and fits_as_corners.mean() > 0.95:
         raise ValueError(
             f"{source}: its boxes do not fit their images or their areas, and all would fit as two "
             "corners (xyxy); give each box as x, y, width, height"
@@ -165,8 +150,7 @@ def _refuse_corners(source: Path, entries: list[Entry]) -> None:
 
 def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
     """Convert an entry to a sample with fixed-up pixel boxes. An entry with fractions must have its size."""
-    rows = [(*box[:6], box.area or 0) for box in entry.boxes]
-    table = np.array(rows, np.float64).reshape(-1, 7)
+    table = np.array(entry.boxes, np.float64).reshape(-1, 7)
     boxes = table[:, :4]
     areas = table[:, 6]
     if entry.relative and entry.size:
@@ -182,14 +166,14 @@ def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
     width, height = entry.size or (0, 0)
     return Sample(
         id=entry.id,
-        name=entry.name,
+        name=entry.path.name if entry.label_file and entry.path else entry.name,
         width=width,
         height=height,
         boxes=table[:, :4].copy(),
         categories=table[:, 4].astype(np.int64),
         crowd=table[:, 5] != 0,
         areas=table[:, 6].copy(),
-        boxes_read=len(rows),
+        boxes_read=len(entry.boxes),
         path=entry.path,
         upright=entry.upright,
         copies=len(copies),

@@ -154,18 +154,12 @@ def _read_file(file: Path, request: DataOptions) -> Dataset:
     fitting = [reader for reader in readers if request.data_format or suffix in reader.suffixes]
     if not fitting:
         known = ", ".join(dict.fromkeys(end for reader in readers for end in reader.suffixes))
-        fix = f"give a label file ({known}) or a folder, unpacked if it is a zip"
-        raise ValueError(f"cannot read {file}; {fix}")
+        raise ValueError(
+            f"cannot read {file}; give a label file ({known}) or a folder, unpacked if it is a zip"
+        )
     # If none claims it, the first says what is wrong with it.
     reader = next((reader for reader in fitting[1:] if reader.claims(file)), fitting[0])
-    try:
-        return _read([Labels(reader, file, split_of([file.stem]))], request)
-    except NoLabelsError:
-        # A data.yaml or a list of classes may come with labels of another format.
-        others = [labels for labels in _labels_in(file.parent, request) if labels.reader != reader]
-        if not others:
-            raise
-        return _read(others, replace(request, data=str(file.parent)))
+    return _read([Labels(reader, file, split_of([file.stem]))], request)
 
 
 def _read(candidates: list[Labels], request: DataOptions) -> Dataset:
@@ -175,8 +169,13 @@ def _read(candidates: list[Labels], request: DataOptions) -> Dataset:
     try:
         parsed = labels.parse(request)
     except NoLabelsError:
-        if others := [other for other in candidates if other.reader != labels.reader]:
-            return _read(others, request)
+        # A data.yaml or a list of classes may come with labels of another format.
+        folder = labels.path if labels.path.is_dir() else labels.path.parent
+        nearby = _labels_in(folder, request)
+        if others := [
+            other for other in nearby if other.reader.precedence > labels.reader.precedence
+        ]:
+            return _read(others, replace(request, data=str(folder)))
         raise
     parsed.notes += notes
     dataset = assemble(parsed, request)

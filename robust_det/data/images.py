@@ -28,22 +28,24 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         with warnings.catch_warnings():
             # Pillow warns of sizes under our limit, and of odd EXIF.
             warnings.simplefilter("ignore")
-            with _pillow_open(path, formats=_FORMATS) as picture:
+            with _pillow_open(path) as picture, reading(path):
                 if picture.width * picture.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 yield picture
     except Image.DecompressionBombError:
-        problem = f"has over {MAX_PIXELS:,} pixels, which is the limit; tile it or scale it down"
-        raise ValueError(f"{path} {problem}") from None
+        raise ValueError(
+            f"{path} has over {MAX_PIXELS:,} pixels, which is the limit; tile it or scale it down"
+        ) from None
     except (OSError, SyntaxError, EOFError) as error:
-        problem = f"is not a readable image ({error}); replace it or remove it"
-        raise ValueError(f"{path} {problem}") from None
+        raise ValueError(
+            f"{path} is not a readable image ({error}); replace it or remove it"
+        ) from None
 
 
-def _pillow_open(path: Path, formats: tuple[str, ...]) -> Image.Image:
+def _pillow_open(path: Path) -> Image.Image:
     # Ultralytics replaces Image.open with a function that installs a package on a bad file.
     patched = getattr(Image.open, "__globals__", {})
-    return patched.get("_image_open", Image.open)(path, formats=formats)
+    return patched.get("_image_open", Image.open)(path, formats=_FORMATS)
 
 
 class ImageFacts(NamedTuple):
@@ -54,7 +56,7 @@ class ImageFacts(NamedTuple):
 
 def inspect_image(path: Path) -> ImageFacts:
     """Check that a file decodes, and return what its labels are checked against."""
-    with _opened(path) as picture, reading(path):
+    with _opened(path) as picture:
         peak = peak_of_16_bits(picture)
         turned = is_turned(picture)
         size = picture.size[::-1] if turned else picture.size
@@ -74,11 +76,11 @@ def peak_of_16_bits(picture: Image.Image) -> int:
     return 0
 
 
-def check_16_bits(peak: float) -> None:
+def check_16_bits(source: object, peak: float) -> None:
     """Refuse a set whose highest 16-bit value shows that it uses 14 bits or fewer."""
     if 0 < peak < 1 << 14:
         raise ValueError(
-            f"its images have 16 bits, but no value is over {peak:.0f} of 65535, so they would be "
+            f"{source}: its images have 16 bits, but no value is over {peak:.0f} of 65535, so they would be "
             "nearly black. Scale them to 8 or 16 bits in the way that the model was trained on"
         )
 
@@ -98,13 +100,13 @@ def read_pixels(path: Path, upright: bool = True) -> np.ndarray:
     Examples:
         >>> height, width, _ = read_pixels(Path("cat.jpg")).shape
     """
-    with _opened(path) as picture, reading(path):
+    with _opened(path) as picture:
         return rgb_pixels(picture, upright)
 
 
 def read_opacity(path: Path) -> np.ndarray:
     """Return an image file's alpha channel as (H, W) uint8, which is 255 if it has none."""
-    with _opened(path) as picture, reading(path):
+    with _opened(path) as picture:
         return np.asarray(ImageOps.exif_transpose(picture).convert("RGBA"))[..., 3]
 
 

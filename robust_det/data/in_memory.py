@@ -1,7 +1,7 @@
 """Reads any torch `Dataset` of (image, target) pairs."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -21,6 +21,7 @@ from robust_det.data.assemble import assemble
 from robust_det.data.dataset import Dataset, as_tensor
 from robust_det.data.formats.coco import read_bbox
 from robust_det.data.images import check_16_bits, is_turned, peak_of_16_bits, rgb_pixels
+from robust_det.data.locate import Locator
 from robust_det.data.reader import Box, Entry, Parsed, Size, stated_size
 from robust_det.data.selection import chosen_rows
 from robust_det.data.text import flag, identity, number, reading
@@ -38,7 +39,7 @@ class PairDataset(Dataset):
     channels: Collection[int] = (3,)
 
     def image(self, index: int) -> Tensor:
-        pixels, _ = _pixels(self.pairs[index][0], self.samples[index].upright, self.channels)
+        pixels, _, _ = _pixels(self.pairs[index][0], self.samples[index].upright, self.channels)
         image = as_tensor(pixels)
         if _digest(image) != self.pixel_digests[index]:
             raise ValueError(
@@ -85,34 +86,30 @@ def from_pairs(
     Examples:
         >>> data = from_pairs([(image, {"boxes": boxes, "labels": [1]})], [None, "cat"], None)
     """
-    chosen_rows(0, limit)  # checks the limit
     source = type(pairs).__name__
     if is_maite(pairs) and hasattr(pairs, "__getitem__"):
-        source, classes = str(pairs.metadata["id"]), classes or names_in(pairs)
+        source = str(pairs.metadata["id"])
+        classes = classes or names_in(pairs)
         pairs = MaitePairs(pairs)
     if isinstance(pairs, torch.utils.data.IterableDataset) or not hasattr(pairs, "__getitem__"):
         pairs = list(islice(pairs, limit))
-    entries, digests, peaks = [], [], dict[str, float]()
-    notes = Counter[str]()
-    for index in range(len(pairs))[:limit]:
+    entries = []
+    digests = []
+    peaks = defaultdict[str, float](float)
+    for index in chosen_rows(len(pairs), limit):
         with reading(f"image {index}"):
-            image, target = _pair(pairs[index])
-            boxes, stated = _boxes(target), _stated_size(pairs, target)
-            turned = isinstance(image, Image.Image) and is_turned(image)
-            upright = not (turned and stated == image.size != image.size[::-1])
-            pixels, (kind, peak) = _pixels(image, upright, channels)
+            image, entry = _read_pair(pairs, index)
+            pixels, kind, peak = _pixels(image, entry.upright, channels)
             size = pixels.shape[1], pixels.shape[0]
-            if boxes and stated not in (None, size):
+            if entry.boxes and entry.size not in (None, size):
                 raise ValueError(
-                    f"its width and height are {size}, but its boxes are for {stated}; "
+                    f"its width and height are {size}, but its boxes are for {entry.size}; "
                     "resize both or neither"
                 )
-        notes["images turned upright by their EXIF tag"] += turned and upright
-        notes["images labelled without their EXIF rotation, read unrotated"] += not upright
-        entries.append(Entry(index, f"{index:06d}.png", size, boxes, upright=upright))
+        entries.append(replace(entry, size=size))
         digests.append(_digest(as_tensor(pixels)))
-        peaks[kind] = max(peak, peaks.get(kind, 0))
-    _check_scale(peaks)
+        peaks[kind] = max(peak, peaks[kind])
+    _check_scale(source, peaks)
     if isinstance(pairs, MaitePairs) and len(set(pairs.ids.values())) == len(entries):
         for entry, key in zip(entries, pairs.ids.values(), strict=True):
             entry.id = key
@@ -121,19 +118,28 @@ def from_pairs(
     ids: dict[int | str, int] = {label: index for index, label in enumerate(used)}
     for entry in entries:
         entry.boxes = [box._replace(category=ids[box.category]) for box in entry.boxes]
-    given = () if classes is None else list(classes)
     names = list(map(str, used)) if classes is None else _names(used, classes)
-    read = assemble(Parsed(Path(source), entries, names, ids, notes, None), DataOptions())
-    fields = vars(replace(read, named=classes is not None))
+    notes = Counter(entry.note for entry in entries if entry.note)
+    parsed = Parsed(Path(source), entries, names, ids, notes, Locator([Path()]))
+    parsed.may_be_corners = hasattr(pairs, "coco")
+    dataset = assemble(parsed, DataOptions(with_images=False))
+    dataset.named = classes is not None
+    given = () if classes is None else list(classes)
     return PairDataset(
-        **fields, pairs=pairs, given_classes=given, pixel_digests=digests, channels=channels
+        **vars(dataset), pairs=pairs, given_classes=given, pixel_digests=digests, channels=channels
     )
 
 
-def _pair(item: object) -> tuple[Any, object]:
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise ValueError(f"it is a {type(item).__name__}; give an (image, target) pair")
-    return item[0], item[1]
+def _read_pair(pairs: Sequence[object], index: int) -> tuple[object, Entry]:
+    """Return a pair's image, and an entry with its boxes and the size that they state."""
+    pair = pairs[index]
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise ValueError(f"it is a {type(pair).__name__}; give an (image, target) pair")
+    image, target = pair
+    entry = Entry(index, f"{index:06d}.png", _stated_size(pairs, target), _boxes(target))
+    if isinstance(image, Image.Image) and is_turned(image):
+        entry.note = entry.orient(image.size[::-1])
+    return image, entry
 
 
 def _names(used: list[int], classes: Sequence[str | None]) -> list[str]:
@@ -158,29 +164,32 @@ def _digest(image: Tensor) -> str:
 
 def _pixels(
     image: object, upright: bool, channels: Collection[int]
-) -> tuple[np.ndarray, tuple[str, float]]:
-    """Return (H, W, C) uint8 pixels, and a pair of their original type and highest 8-bit level."""
+) -> tuple[np.ndarray, str, float]:
+    """Return (H, W, C) uint8 pixels, their original type, and their highest 8-bit level."""
     if isinstance(image, Image.Image):
         peak = peak_of_16_bits(image)
-        return rgb_pixels(image, upright), ("uint16", peak / 257)
+        return rgb_pixels(image, upright), "uint16", peak / 257
     values = _channels_last(to_numpy(image), isinstance(image, Tensor), channels)
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if values.dtype.kind in "fb":
         if not (low >= -1e-4 and high <= 1 + 1e-4):
             raise ValueError(
                 f"its pixels are outside [0, 1], from {low:.3g} to {high:.3g}; "
                 "give uint8 or floats in [0, 1], not normalised"
             )
-        kind, levels = "floats", values.astype(np.float32) * 255
+        kind = "floats"
+        levels = values.astype(np.float32) * 255
     elif low < 0 or high > 65535:
         raise ValueError(f"its pixels run from {low:g} to {high:g}; give 8 or 16 unsigned bits")
-    elif values.dtype.kind == "u" and values.itemsize <= 2:
-        kind, levels = values.dtype.name, values if values.itemsize == 1 else values / 257
-    else:  # the type does not tell the depth
-        kind, levels = ("16-bit", values / 257) if high > 255 else ("8-bit", values)
+    else:
+        kind = values.dtype.name
+        if kind not in ("uint8", "uint16"):  # the type does not tell the depth
+            kind = "16-bit" if high > 255 else "8-bit"
+        levels = values / 257 if "16" in kind else values
     pixels = np.rint(levels).astype(np.uint8)  # the stored image has 8 bits
     count = pixels.shape[2] if pixels.shape[2] in channels else 3
-    return np.broadcast_to(pixels, (*pixels.shape[:2], count)), (kind, float(levels.max()))
+    return np.broadcast_to(pixels, (*pixels.shape[:2], count)), kind, float(levels.max())
 
 
 def _channels_last(values: np.ndarray, is_tensor: bool, channels: Collection[int]) -> np.ndarray:
@@ -200,14 +209,13 @@ def _channels_last(values: np.ndarray, is_tensor: bool, channels: Collection[int
     return values[..., : 3 if values.shape[2] >= 3 else 1]
 
 
-def _check_scale(peaks: dict[str, float]) -> None:
+def _check_scale(source: str, peaks: defaultdict[str, float]) -> None:
     if {"8-bit", "16-bit"} <= set(peaks):
         raise ValueError(
             "some images have integers over 255 and some do not, so their depth is unknown; "
             "give them as uint8 or uint16"
         )
-    with reading("the data set"):
-        check_16_bits(257 * max(peaks.get(kind, 0) for kind in ("uint16", "16-bit")))
+    check_16_bits(source, 257 * max(peaks["uint16"], peaks["16-bit"]))
     for kind, peak in peaks.items():
         if 0 < peak < 1.01:
             raise ValueError(
@@ -231,7 +239,7 @@ def _stated_size(pairs: object, target: object) -> Size | None:
 
 
 def _boxes(target: object) -> list[Box]:
-    if isinstance(target, list) and all(isinstance(each, Mapping) for each in target):
+    if isinstance(target, list) and all(isinstance(item, Mapping) for item in target):
         return [_coco_box(annotation) for annotation in target]  # torchvision's CocoDetection
     if isinstance(target, Mapping) and set(target) == {"image_id"}:
         return []  # torchvision's v2 wrapper, for an empty image
@@ -241,8 +249,9 @@ def _boxes(target: object) -> list[Box]:
     columns = [target.get(key, np.zeros(len(boxes))) for key in ("labels", "iscrowd", "area")]
     labels, crowd, areas = (to_numpy(column).reshape(-1).tolist() for column in columns)
     if not len(boxes) == len(labels) == len(crowd) == len(areas):
-        count = counted(len(boxes), "boxes")
-        raise ValueError(f"it has {count}, but a different number of labels, crowd flags or areas")
+        raise ValueError(
+            f"it has {counted(len(boxes), 'boxes')}, but a different number of labels, crowd flags or areas"
+        )
     if not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
         raise ValueError("a box is NaN or inverted; boxes are x1, y1, x2, y2")
     rows = zip(boxes.tolist(), map(_label, labels), map(bool, crowd), areas, strict=True)

@@ -14,7 +14,7 @@ import numpy as np
 from robust_det.core.messages import counted, listed
 from robust_det.core.registry import did_you_mean
 from robust_det.data.annotations import Annotations, Sample, is_symbol, without_respellings
-from robust_det.data.text import fold, identity, read_json, read_text, read_yaml
+from robust_det.data.text import fold, identity, read_json, read_lines, read_yaml
 
 LabelMap = Mapping[str, str | int | None] | Mapping[int, str | int | None]
 Names = Sequence[str | None]
@@ -88,45 +88,43 @@ def match_classes(
         names = _assumed_names(dataset, labels, guesses)
     by_key: dict[str, list[int]] = {}
     for label in labels:
-        if class_key(names[label]) not in _NO_CLASS:
-            by_key.setdefault(class_key(names[label]), []).append(label)
+        if (key := class_key(names[label])) not in _NO_CLASS:
+            by_key.setdefault(key, []).append(label)
 
-    own = (each.categories[: len(each.categories) - each.copies] for each in dataset.samples)
-    counts = Counter(n for categories in own for n in categories.tolist())
+    counts = Counter[int]()
+    for sample in dataset.samples:
+        counts.update(sample.categories[: len(sample.categories) - sample.copies].tolist())
+    wishes = _wanted(dataset, names, by_key, label_map or {})
     matched: list[int | None] = []
     left_out = Counter[str]()
-    wishes = _wanted(dataset, names, by_key, label_map or {})
-    for index, wanted in enumerate(wishes):
-        if isinstance(wanted, str):
-            alike = by_key.get(class_key(wanted), [])
-            options = [label for label in alike if names[label] == wanted] or alike
-            if len(options) > 1:
-                options = _among_namesakes(dataset, index, options, counts[index], guesses)
-            wanted = options[0] if options else None
-        matched.append(wanted)
-        if wanted is None and counts[index]:
-            left_out[dataset.classes[index]] += counts[index]
+    unmatched = []
+    for index, (name, wish) in enumerate(zip(dataset.classes, wishes, strict=True)):
+        options = [wish] if isinstance(wish, int) else by_key.get(class_key(wish), [])
+        options = [label for label in options if names[label] == wish] or options
+        if len(options) > 1:
+            options = _among_namesakes(dataset, index, options, counts[index], guesses)
+        matched.append(options[0] if options else None)
+        if counts[index] and not options:
+            left_out[name] += counts[index]
+            if wish is not None:
+                unmatched.append(name)
 
-    unmatched = [
-        name
-        for name, wish in zip(dataset.classes, wishes, strict=True)
-        if name in left_out and wish is not None
-    ]
     _refuse_near_misses(unmatched, [names[label] for label in labels if label not in matched])
-    _refuse_merged_symbols(
-        [(dataset.classes[n], matched[n]) for n in counts if wishes[n] == dataset.classes[n]], names
-    )
-    notes = [guess + detail for guess, detail in guesses.items()]
+    as_named = [index for index in counts if wishes[index] == dataset.classes[index]]
+    _refuse_merged_symbols({dataset.classes[index]: matched[index] for index in as_named}, names)
     if left_out and left_out.total() == counts.total():
         raise ValueError(
             f"none of the data's classes ({listed(left_out)}) is one of the model's "
             f"({listed(names)}). "
             f"Pair them with --label-map '{next(iter(left_out))}=MODEL_CLASS,...'"
         )
+    notes = [guess + detail for guess, detail in guesses.items()]
     if left_out:
         boxes = counted(left_out.total(), "boxes")
-        each = ", ".join(f"{name} ({count})" for name, count in left_out.items())
-        notes.append(f"Left out {boxes} of classes that the model lacks (see --label-map): {each}")
+        classes = ", ".join(f"{name} ({count})" for name, count in left_out.items())
+        notes.append(
+            f"Left out {boxes} of classes that the model lacks (see --label-map): {classes}"
+        )
     assumed = " ".join(f"{guess}." for guess in guesses) if dataset.labelled else ""
     return ClassMatch(
         matched, list(names), notes, dict(left_out), assumed or None, tuple(unmatched)
@@ -143,18 +141,18 @@ def _refuse_near_misses(unmatched: list[str], free: list[str | None]) -> None:
         if re.findall(r"\d+", name) == re.findall(r"\d+", close)  # class 1 is not class 11
     ]
     if pairs:
-        ours, theirs = pairs[0]
+        in_data, in_model = pairs[0]
         paired = shlex.quote(",".join(f"{old}={new}" for old, new in pairs))
         raise ValueError(
-            f"the data has the class {ours!r}, and the model {theirs!r}. If they are the same, add "
-            f"--label-map {paired}; to leave it out, add --label-map {shlex.quote(f'{ours}=')}"
+            f"the data has the class {in_data!r}, and the model {in_model!r}. If they are the same, add "
+            f"--label-map {paired}; to leave it out, add --label-map {shlex.quote(f'{in_data}=')}"
         )
 
 
-def _refuse_merged_symbols(matches: list[tuple[str, int | None]], names: Names) -> None:
+def _refuse_merged_symbols(matches: dict[str, int | None], names: Names) -> None:
     """Refuse to merge short names that differ in case: Car and car are one class, but K and k may be two."""
     seen: dict[int, str] = {}
-    for name, label in matches:
+    for name, label in matches.items():
         if label is None or not is_symbol(name):
             continue
         if (other := seen.setdefault(label, name)) != name:
@@ -167,8 +165,8 @@ def _refuse_merged_symbols(matches: list[tuple[str, int | None]], names: Names) 
 def wanted_names(dataset: Annotations, label_map: LabelMap | None) -> list[str]:
     """Return the classes that a model needs for this data, under the names that `label_map` gives."""
     renamed = {class_key(old): new for old, new in (label_map or {}).items()}
-    own = dataset.training_classes() if dataset.named else []
-    names = (renamed.get(class_key(name), name) for name in own)
+    classes = dataset.training_classes() if dataset.named else []
+    names = (renamed.get(class_key(name), name) for name in classes)
     return without_respellings([str(name) for name in names if class_key(name) not in _NO_CLASS])
 
 
@@ -188,22 +186,25 @@ def _wanted(
         if is_symbol(str(old)) and old in dataset.classes:  # k does not rename K as well
             renamed = [dataset.classes.index(old)]
         if not renamed and class_key(old) not in map(class_key, dataset.training_classes()):
-            has = listed(dataset.classes) or "no labels"
-            hint = did_you_mean(str(old), dataset.classes)
-            raise ValueError(f"--label-map renames {old!r}, but the data has {has}.{hint}")
+            raise ValueError(
+                f"--label-map renames {old!r}, but the data has {listed(dataset.classes) or 'no labels'}."
+                + did_you_mean(str(old), dataset.classes)
+            )
         if new in (None, ""):
             new = None
         elif not isinstance(new, str) or class_key(new) not in by_key:
             if identity(new) not in known:
-                has, hint = listed(names), did_you_mean(str(new), filter(None, names))
-                raise ValueError(f"--label-map gives {new!r}, but the model has {has}.{hint}")
+                raise ValueError(
+                    f"--label-map gives {new!r}, but the model has {listed(names)}."
+                    + did_you_mean(str(new), filter(None, names))
+                )
             new = identity(new)
         for index in renamed:
             wanted[index] = new
-    for each in wanted:
-        if isinstance(each, int) and each not in known:
+    for wish in wanted:
+        if isinstance(wish, int) and wish not in known:
             raise ValueError(
-                f"the data has label {each}, which is none of the model's classes; "
+                f"the data has label {wish}, which is none of the model's classes; "
                 "name the data's labels with data_classes=[...]"
             )
     return wanted
@@ -213,9 +214,9 @@ def _among_namesakes(
     dataset: Annotations, index: int, options: list[int], boxes: int, guesses: dict[str, str]
 ) -> list[int]:
     """Choose the label for this class, among several of the model's labels that share its name."""
-    name, ids = dataset.classes[index], dataset.ids_of(index)
+    name = dataset.classes[index]
     used = [label for label in options if label not in dataset.unused_ids]
-    same_numbering = set(ids) == set(options)
+    same_numbering = set(dataset.ids_of(index)) == set(options)
     if same_numbering and len(used) == 1:
         return used
     # Roboflow's category 0 is the project, and often has the name of a class.
@@ -281,8 +282,9 @@ def read_classes(text: str) -> list[str | None]:
     """
     if text == "coco":
         return coco_names()
-    if text.endswith((".txt", ".names")) or _is_file(text):
-        names = [line.strip() for line in read_text(Path(text)).splitlines() if line.strip()]
+    # Path.is_file raises on a name too long.
+    if text.endswith((".txt", ".names")) or os.path.isfile(text):  # noqa: PTH113
+        names = read_lines(Path(text), str)
         if not names:
             raise ValueError(f"{text} is empty; write a class name on each line")
         return list(names)
@@ -299,11 +301,11 @@ def read_label_map(text: str) -> dict[str, str | None]:
         >>> read_label_map("human=person,auto=")
         {'human': 'person', 'auto': None}
     """
-    if "=" in text and not _is_file(text):
+    if "=" in text and not os.path.isfile(text):  # noqa: PTH113
         items = [item for item in text.split(",") if item.strip()]
         if bare := [item for item in items if "=" not in item]:
             raise ValueError(f"--label-map has {bare[0]!r} without `=`; write data=model")
-        pairs = dict(item.split("=", 1) for item in items)
+        pairs: object = dict(item.split("=", 1) for item in items)
     else:
         pairs = (read_json if text.endswith(".json") else read_yaml)(Path(text))
     if not isinstance(pairs, dict) or any(isinstance(new, list | dict) for new in pairs.values()):
@@ -312,10 +314,6 @@ def read_label_map(text: str) -> dict[str, str | None]:
         )
     texts = {old.strip(): "" if new is None else str(new).strip() for old, new in pairs.items()}
     return {old: new or None for old, new in texts.items()}
-
-
-def _is_file(text: str) -> bool:
-    return os.path.isfile(text)  # noqa: PTH113 - Path.is_file raises on a name too long
 
 
 def class_key(name: str | int | None) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from robust_det.data.images import SUFFIXES, files_under, image_stem, portable
-from robust_det.data.splits import split_of
+from robust_det.data.splits import split_named, split_of
 from robust_det.data.text import fold
 
 if TYPE_CHECKING:
@@ -62,9 +62,11 @@ class Locator:
         entries = [entry for entry in entries if not (entry.path or entry.problem)]
         for entry in entries:
             entry.path = self._as_written(entry.name)
-        anchors = {entry.path.parent for entry in entries if entry.path}
         moved = [entry for entry in entries if not entry.path]
-        written_folders = {_folder(portable(entry.name)) for entry in entries}
+        if not moved:
+            return
+        anchors = {entry.path.parent for entry in entries if entry.path}
+        written_folders = {_folder(portable(entry.name)) for entry in entries} - {""}
         for entry in moved:
             self._search(entry, written_folders)
         self._check_suffixes(entries)
@@ -91,33 +93,37 @@ class Locator:
         return next(filter(os.path.isfile, (home / written for home in self._usual)), None)
 
     def _search(self, entry: "Entry", written_folders: set[str]) -> None:
+        """Find an image that is not at its written path, or say why no file of its name will do."""
         written = portable(entry.name)
-        splits = {self._labels_split, split_of(written.parts[-3:-1]), split_of([entry.split])} - {
-            ""
-        }
+        splits = {self._labels_split, split_of(written.parts[-3:-1]), split_named(entry.split)}
+        splits.discard("")
 
-        def fit(file: Path) -> tuple[bool, ...]:
-            split = self._split_of(file)
-            is_allowed = not (splits and split) or split in splits
-            has_suffix = fold(file.suffix) == fold(written.suffix)
-            return is_allowed, split in splits, has_suffix, file.name == written.name
+        def is_of_another_split(file: Path) -> bool:
+            return bool(splits) and self._split_of(file) not in {"", *splits}
 
-        files = sorted(self.candidates(entry.name), key=fit, reverse=True)
+        def misfit(file: Path) -> tuple[bool, ...]:
+            return (
+                is_of_another_split(file),
+                self._split_of(file) not in splits,
+                fold(file.suffix) != fold(written.suffix),
+                file.name != written.name,
+            )
+
+        files = sorted(self.candidates(entry.name), key=misfit)
         if not files:
             entry.problem = f"{entry.title} is not under {self.roots[0]}; {_FIX}"
             return
-        entry.path, *others = files
-        root = next(root for root in self.roots if root in files[0].parents)
-        folder = _folder(files[0].relative_to(root))
-        # Either folder is known where the other side has one of that name.
-        is_known = (_folder(written), "") in self._index(root) or folder in written_folders - {""}
-        if not fit(files[0])[0]:
+        entry.path = best = files[0]
+        root = next(root for root in self.roots if root in best.parents)
+        folder = _folder(best.relative_to(root))
+        # A folder may have been renamed, but not if the disk has the old name or the labels the new.
+        is_known = (_folder(written), "") in self._index(root) or folder in written_folders
+        if is_of_another_split(best):
             _refuse(entry, "is in another split than its labels")
         elif is_known and _folder(written) not in (folder, ""):
             _refuse(entry, "is in another folder than the labels show")
-        elif others and fit(others[0]) == fit(files[0]):
-            entry.path = None
-            entry.problem = f"{entry.title} could be {files[0]} or {files[1]}; {_FIX}"
+        elif files[1:] and misfit(files[1]) == misfit(best):
+            _refuse(entry, f"fits it no better than {files[1]}")
         elif not entry.label_file:
             entry.note = "images found at another path than the one written"
 

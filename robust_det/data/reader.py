@@ -12,7 +12,6 @@ from typing import ClassVar, NamedTuple
 from robust_det.core.settings import DataOptions
 from robust_det.data.images import files_under, image_stem
 from robust_det.data.locate import Locator, absolute
-from robust_det.data.splits import is_split
 from robust_det.data.text import identity, number, read_text
 
 Size = tuple[int, int]  # width, height
@@ -21,7 +20,11 @@ EVERY_CLASS = -1
 """The category of a region in which no detection is right or wrong."""
 _LARGEST_FRACTION = 1.5  # a box may pass the edge
 _SAMPLED = 25
-_NOT_LABELS = re.compile(r"(?i)(predefined_)?classes|labels|names|notes|readme.*|licen[cs]e|source")
+_NOT_LABELS = re.compile(
+    r"(?i)(predefined_)?classes|labels|names|notes|readme.*|licen[cs]e|source"
+    r"|train(ing|val)?|val(id|idation)?|test(ing)?"
+)
+NO_LABELS = "images without labels, read as empty"
 NO_AREA = "annotations without an area, such as points and lines, left out"
 FEDERATED = (
     "Only some classes are verified in each image. As in the metrics of LVIS and Open Images, a "
@@ -40,7 +43,7 @@ class Box(NamedTuple):
     height: float
     category: int = 0
     crowd: bool = False
-    area: float | None = None
+    area: float = 0  # 0 where it is not stated
 
     @classmethod
     def around(cls, points: Sequence[float], crowd: bool = False) -> "Box":
@@ -87,6 +90,13 @@ class Entry:
     label_file: Path | None = None  # where the image is known only by that file's name
     problem: str = ""  # why no file can be taken for the image
 
+    def orient(self, upright_size: Size) -> str:
+        """Decide by the stated size whether to apply the image's EXIF rotation, and return a note."""
+        self.upright = self.size != upright_size[::-1] or self.size == upright_size
+        if self.upright:
+            return "images turned upright by their EXIF tag"
+        return "images labelled without their EXIF rotation, read unrotated"
+
     @property
     def title(self) -> str:
         return f"the image of {self.label_file}" if self.label_file else self.name
@@ -101,12 +111,13 @@ class Parsed:
     classes: list[str]
     category_ids: dict[int | str, int]
     notes: Counter[str]
-    locator: Locator | None
+    locator: Locator
     unused_ids: frozenset[int | str] = frozenset()
     caveats: tuple[str, ...] = ()
     lists_images: bool = True  # it names every image of the set, also those without objects
     ordered: bool = True  # the classes are in an order that the labels state
     unscorable: str | None = None
+    may_be_corners: bool = False  # its boxes are four bare numbers, meant as x, y, width, height
 
 
 class Reader:
@@ -149,7 +160,7 @@ def is_marked(file: Path, marks: Iterable[str]) -> bool:
 
 def is_label_text(file: Path) -> bool:
     """Check whether a text file among the label files is one, and not a list or a note."""
-    return not (_NOT_LABELS.fullmatch(file.stem) or (is_split(file.stem) and file.stem.isalpha()))
+    return not _NOT_LABELS.fullmatch(file.stem)
 
 
 def likely_files(folder: Path, suffixes: Collection[str], depth: int) -> Iterator[Path]:

@@ -9,7 +9,7 @@ from robust_det.core.messages import counted, listed
 from robust_det.core.settings import DataOptions
 from robust_det.data.images import SUFFIXES, files_under, image_stem
 from robust_det.data.locate import LABEL_FOLDER, absolute
-from robust_det.data.reader import Entry, NoLabelsError, Parsed, images_given
+from robust_det.data.reader import NO_LABELS, Entry, NoLabelsError, Parsed, images_given
 from robust_det.data.splits import is_split, kept_splits, split_named, split_of
 from robust_det.data.text import fold, identity, read_text, reading
 
@@ -22,7 +22,7 @@ def select_images(parsed: Parsed, request: DataOptions) -> None:
     with reading(parsed.source):
         splits = kept_splits((entry.split for entry in of_all_splits), request, parsed.notes)
     parsed.entries = [entry for entry in of_all_splits if entry.split in splits]
-    if parsed.locator:
+    if request.with_images or not parsed.lists_images:
         parsed.locator.locate(parsed.entries)
     if not (given and given.is_file()):
         _settle_unlabelled(parsed, of_all_splits, request)
@@ -42,20 +42,14 @@ def chosen_rows(
 
 def entries_under(given: Path, parsed: Parsed) -> list[Entry]:
     """Keep the entries of the images that `--data` names, and the missing ones that belong there."""
-    if parsed.locator:
-        parsed.locator.locate(parsed.entries)
-    paths = {entry.path for entry in parsed.entries if entry.path}
-    inside = {path for path in paths if path.is_relative_to(given)}
-    outside = paths - inside
+    parsed.locator.locate(parsed.entries)
+    inside = [entry for entry in parsed.entries if entry.path and entry.path.is_relative_to(given)]
     if not inside:
         raise NoLabelsError(f"{parsed.source} labels no image of {given}")
-    whole_splits = {
-        entry.split for entry in parsed.entries if entry.path in inside and given.is_dir()
-    }
-    whole_splits -= {entry.split for entry in parsed.entries if entry.path in outside}
-    return [
-        entry for entry in parsed.entries if entry.path in inside or entry.split in whole_splits
-    ]
+    splits = {entry.split for entry in inside}
+    of_those_splits = [entry for entry in parsed.entries if entry.split in splits]
+    has_all = len(inside) == sum(entry.path is not None for entry in of_those_splits)
+    return of_those_splits if has_all and given.is_dir() else inside
 
 
 def _settle_unlabelled(parsed: Parsed, of_all_splits: list[Entry], request: DataOptions) -> None:
@@ -76,8 +70,7 @@ def _settle_unlabelled(parsed: Parsed, of_all_splits: list[Entry], request: Data
             key = identity(image.stem)
             key = f"{image.parent.name}/{image.name}" if key in taken else key
             taken.add(key)
-            note = "images without labels, read as empty"
-            parsed.entries.append(Entry(key, image.name, path=image, note=note))
+            parsed.entries.append(Entry(key, image.name, path=image, note=NO_LABELS))
         # They go among the others, so that --limit takes some of them too.
         parsed.entries.sort(key=lambda entry: entry.path or Path())
 

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 from unicodedata import normalize
@@ -22,15 +23,15 @@ NUMBER = r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
 MAX_FILE_BYTES = 2 << 30  # COCO's train2017 annotations are 450 MB
 MAX_YAML_BYTES = 4 << 20
 MAX_XML_BYTES = 64 << 20
-MAX_NESTING = 100
 
 
 def check_file(path: Path, limit: int = MAX_FILE_BYTES) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}; check the path")
     if (size := path.stat().st_size) > limit:
-        sizes = f"{size >> 20} MiB, over the limit of {limit >> 20} MiB"
-        raise ValueError(f"{path} is {sizes}; split or shrink it")
+        raise ValueError(
+            f"{path} is {size >> 20} MiB, over the limit of {limit >> 20} MiB; split or shrink it"
+        )
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
@@ -49,8 +50,7 @@ def reading(place: object) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        problem = f"nested more than {MAX_NESTING} deep, which no label file is"
-        raise ValueError(f"{place}: {problem}") from None
+        raise ValueError(f"{place}: nested more than any label file is") from None
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
 
@@ -85,16 +85,10 @@ def json_objects(value: object, key: str) -> list[JsonObject]:
     return items
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path) -> object:
     text = read_text(path, MAX_YAML_BYTES)
     with reading(path):
         try:
-            depth = 0
-            for event in yaml.parse(text, yaml.BaseLoader):
-                depth += isinstance(event, yaml.CollectionStartEvent)
-                depth -= isinstance(event, yaml.CollectionEndEvent)
-                if depth > MAX_NESTING:
-                    raise RecursionError
             _check_yaml(yaml.compose(text, yaml.BaseLoader))
             # BaseLoader makes no numbers or booleans, so a class "no" or "007" keeps its name.
             return yaml.load(text, yaml.BaseLoader)
@@ -105,7 +99,8 @@ def read_yaml(path: Path) -> Any:
 
 def _check_yaml(root: yaml.Node | None) -> None:
     """Refuse a key given twice, and aliases that expand to more than a file could hold."""
-    waiting, size = [root] if root else [], 0
+    waiting = [root] if root else []
+    size = 0
     while waiting:
         node = waiting.pop()
         if (size := size + len(node.value)) > MAX_YAML_BYTES:
@@ -118,7 +113,7 @@ def _check_yaml(root: yaml.Node | None) -> None:
             keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
             if twice := [key for key, count in keys.items() if count > 1]:
                 raise ValueError(f"it has the key {twice[0][:40]!r} twice; remove one")
-            waiting += [each for pair in node.value for each in pair]
+            waiting += chain(*node.value)
 
 
 def read_xml(path: Path) -> Element:
@@ -129,17 +124,14 @@ def read_xml(path: Path) -> Element:
         try:
             root = etree.fromstring(path.read_bytes().lstrip(), parser)
         except etree.XMLSyntaxError as error:
-            fix = "fix it there, and save it as UTF-8 or in the encoding that it declares"
-            raise ValueError(f"not valid XML ({error.msg}); {fix}") from None
+            raise ValueError(
+                f"not valid XML ({error.msg}); fix it there, and save it as UTF-8 or in the "
+                "encoding that it declares"
+            ) from None
         if (declarations := root.getroottree().docinfo.internalDTD) and declarations.entities():
             raise ValueError("it declares XML entities, which are not read; write them out")
-        level = [root]
-        for _ in range(MAX_NESTING):
-            for element in level:
-                element.tag = element.tag.rpartition("}")[2].lower()
-            level = [child for element in level for child in element]
-        if level:
-            raise RecursionError
+    for element in root.iter(etree.Element):
+        element.tag = element.tag.rpartition("}")[2].lower()
     return root
 
 

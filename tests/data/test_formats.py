@@ -303,7 +303,7 @@ VIDEO = cvat_video(OBJECTS)["annotations.xml"]
 @pytest.mark.parametrize(
     ("export", "changes", "cause"),
     [
-        (darknet, {"obj.names": "cat\n"}, "classes = 2, but 1"),
+        (darknet, {"obj.names": "cat\n"}, "states 2 classes, but names 1"),
         (labelimg, {"classes.txt": "cat\n\ndog"}, "an empty line"),
         (labelimg, {"classes.txt": "cat"}, "line 1: class 1 is not in"),
         (roboflow_darknet, {"train/_darknet.labels": "dog\ncat"}, "list different classes"),

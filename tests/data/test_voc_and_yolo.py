@@ -59,7 +59,7 @@ def test_a_voc_split(tmp_path):
     [
         ('<!DOCTYPE a [<!ENTITY e "x">]><annotation>&e;</annotation>', "entities"),
         ("<annotation><object>", "not valid XML"),
-        ("<annotation>" + "<a>" * 200 + "</a>" * 200 + "</annotation>", "nested more than"),
+        ("<annotation>" + "<a>" * 300 + "</a>" * 300 + "</annotation>", "Excessive depth"),
         (voc("<object><name>dog</name></object>"), "object 1: <xmin>"),
     ],
     ids=["entities", "cut", "deep", "no box"],
@@ -97,9 +97,9 @@ def test_yolo(tmp_path_factory, boxes, polygons, names, place, encoding, newline
         ("names: [a]", "3 0.5 0.5 0.1 0.1", "line 1: class 3 is not in"),
         ("names: [a]", "0 30 20 10 10", "look like pixels"),
         ("names: [a]", "0 0,5 0,5 0,1 0,1", "not a number"),
-        ("names: [a]\nnc: 2", "", "'nc' is 2"),
+        ("names: [a]\nnc: 2", "", "states 2 classes"),
         ("names: [a", "", "not valid YAML"),
-        ("names: " + "[" * 500 + "]" * 500, "", "nested more than"),
+        ("names: " + "[" * 5000 + "]" * 5000, "", "nested more than"),
     ],
     ids=["class", "pixels", "commas", "count", "cut", "deep"],
 )

@@ -1,6 +1,8 @@
 """COCO JSON, as labelling tools really write it."""
 
 from collections import Counter
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 
 from robust_det.core.settings import DataOptions
@@ -48,8 +50,10 @@ def parse_coco(path: Path, locator: Locator) -> Parsed:
     notes = Counter[str]()
     with reading(path):
         if not isinstance(document, dict) or "images" not in document:
-            needs = "'images', 'annotations' and 'categories'"
-            raise ValueError(f"not a COCO data set, which has {needs}; export it as COCO")
+            raise ValueError(
+                "not a COCO data set, which has 'images', 'annotations' and 'categories'; "
+                "export it as COCO"
+            )
         categories, images, annotations = (
             json_objects(document.get(key), key) for key in ("categories", "images", "annotations")
         )
@@ -58,39 +62,34 @@ def parse_coco(path: Path, locator: Locator) -> Parsed:
         entries, by_id = _images(images, notes)
         seen: dict[Id, JsonObject] = {}
         for position, annotation in enumerate(annotations):
-            if annotation.get("id") is not None:
-                earlier = seen.setdefault(identity(annotation["id"]), annotation)
-                if earlier is not annotation and earlier == annotation:
-                    notes["annotations listed twice, read once"] += 1
-                    continue
+            earlier = seen.setdefault(identity(annotation.get("id")), annotation)
             has_area = annotation.get("bbox") or annotation.get("segmentation")
-            if annotation.get("keypoints") and not has_area:
+            if earlier is not annotation and earlier == annotation and "id" in annotation:
+                notes["annotations listed twice, read once"] += 1
+            elif annotation.get("keypoints") and not has_area:
                 notes[NO_AREA] += 1
-                continue
-            try:
-                _owner(annotation, by_id).boxes.append(_box(annotation, category_ids, notes))
-            except ValueError as error:
-                raise ValueError(f"annotations[{position}]: {error}") from None
-        is_federated = _read_verified(images, by_id, category_ids)
+            else:
+                with reading(f"annotations[{position}]"):
+                    _owner(annotation, by_id).boxes.append(_box(annotation, category_ids, notes))
     unused = frozenset(category_ids) - used
-    caveats = (FEDERATED,) if is_federated else ()
-    return Parsed(path, entries, classes, category_ids, notes, locator, unused, caveats=caveats)
+    parsed = Parsed(
+        path, entries, classes, category_ids, notes, locator, unused, may_be_corners=True
+    )
+    for image in images:
+        if "neg_category_ids" in image:
+            parsed.caveats = (FEDERATED,)
+            for entry in by_id.get(identity(image.get("id")), ()):
+                entry.verified = _verified(image, entry, category_ids)
+    return parsed
 
 
-def _read_verified(
-    items: list[JsonObject], by_id: dict[Id, list[Entry]], ids: dict[Id, int]
-) -> bool:
-    """Read LVIS's lists of the classes that are absent from an image, or only partly labelled in it."""
-    federated = [item for item in items if "neg_category_ids" in item]
-    for item in federated:
-        absent, incomplete = (
-            {ids.get(identity(key)) for key in item.get(name) or ()}
-            for name in ("neg_category_ids", "not_exhaustive_category_ids")
-        )
-        for entry in by_id.get(identity(item.get("id")), ()):
-            known = {box.category for box in entry.boxes} | absent
-            entry.verified = sorted(index for index in known - incomplete if index is not None)
-    return bool(federated)
+def _verified(image: JsonObject, entry: Entry, ids: dict[Id, int]) -> list[int]:
+    """Return the classes that LVIS has labelled in an image or found absent, less the partly labelled."""
+    absent, incomplete = (
+        {ids[key] for key in map(identity, image.get(name) or ()) if key in ids}
+        for name in ("neg_category_ids", "not_exhaustive_category_ids")
+    )
+    return sorted(absent.union(box.category for box in entry.boxes) - incomplete)
 
 
 def _categories(
@@ -101,7 +100,7 @@ def _categories(
             raise ValueError(f"categories[{position}] needs an 'id' and a 'name'")
     pairs = [(identity(item["id"]), str(item["name"])) for item in items]
     if all(isinstance(key, int) for key, _ in pairs):
-        pairs.sort(key=lambda pair: pair[0])
+        pairs.sort(key=itemgetter(0))
     # Roboflow's category 0 is the project. Named like a class, it must not take that one's place.
     real = Classes(name for key, name in pairs if key != 0)
     count = len(real.names)
@@ -111,8 +110,9 @@ def _categories(
     ids: dict[Id, int] = {}
     for key, name in pairs:
         if ids.setdefault(key, index := classes.index(name)) != index:
-            both = f"{classes.names[ids[key]]!r} and {name!r}"
-            raise ValueError(f"category {key} is both {both}; renumber one")
+            raise ValueError(
+                f"category {key} is both {classes.names[ids[key]]!r} and {name!r}; renumber one"
+            )
     notes["repeated categories, merged"] += len(pairs) - len(classes.names)
     return classes.names, ids
 
@@ -146,11 +146,13 @@ def _owner(annotation: JsonObject, by_id: dict[Id, list[Entry]]) -> Entry:
     key = identity(annotation.get("image_id"))
     owners = by_id.get(key, [])
     if not owners:
-        fix = "add the image or remove the box"
-        raise ValueError(f"its image_id {key!r} is not the id of any image; {fix}")
+        raise ValueError(
+            f"its image_id {key!r} is not the id of any image; add the image or remove the box"
+        )
     if len(owners) > 1:
-        both = f"{owners[0].name} and {owners[1].name}"
-        raise ValueError(f"its image_id {key!r} is both {both}; renumber one")
+        raise ValueError(
+            f"its image_id {key!r} is both {owners[0].name} and {owners[1].name}; renumber one"
+        )
     return owners[0]
 
 
@@ -160,9 +162,14 @@ def _box(annotation: JsonObject, category_ids: dict[Id, int], notes: Counter[str
         raise ValueError(f"its category_id {key!r} is not in 'categories'; add it there")
     if annotation.get("bbox"):
         x, y, width, height = read_bbox(annotation["bbox"])
-    else:
-        x, y, width, height = _around_polygons(annotation.get("segmentation"))
+    elif isinstance(polygons := annotation.get("segmentation"), list) and polygons:
+        values = chain(*(part if isinstance(part, list) else [part] for part in polygons))
+        x, y, width, height = Box.around(
+            [number(value, "a value in segmentation") for value in values]
+        )[:4]
         notes["boxes taken from their polygon"] += 1
+    else:
+        raise ValueError("it has neither a 'bbox' nor a polygon; export it with boxes")
     area = number(annotation.get("area") or 0, "area")
     crowd = flag(annotation.get("iscrowd"), "iscrowd")
     return Box(x, y, width, height, category_ids[key], crowd, area)
@@ -174,10 +181,3 @@ def read_bbox(value: object) -> list[float]:
     if not isinstance(values, list) or len(values) != 4:
         raise ValueError(f"its bbox {str(value)[:60]} is not [x, y, width, height]")
     return [number(value, "a value in bbox") for value in values]
-
-
-def _around_polygons(polygons: object) -> list[float]:
-    if not isinstance(polygons, list) or not polygons:
-        raise ValueError("it has neither a 'bbox' nor a polygon; export it with boxes")
-    flat = [value for part in polygons for value in (part if isinstance(part, list) else [part])]
-    return list(Box.around([number(value, "a value in segmentation") for value in flat])[:4])

@@ -7,7 +7,7 @@ from robust_det.core.settings import DataOptions
 from robust_det.data.formats.yolo import SPLITS, parse_config, read_names, resolve_path
 from robust_det.data.images import SUFFIXES, files_under
 from robust_det.data.reader import Parsed, Reader, is_marked, likely_files
-from robust_det.data.text import MAX_YAML_BYTES, NUMBER, JsonObject, identity, read_text
+from robust_det.data.text import MAX_YAML_BYTES, NUMBER, JsonObject, read_text
 
 _NAMES_FILES = ("classes.txt", "labels.txt")
 _NAMES_SUFFIXES = (".names", ".labels")
@@ -40,13 +40,10 @@ class Darknet(Reader):
             config: JsonObject = {"val": path.name}
         else:
             config = {name: stated[name] for name in SPLITS if name in stated} or _splits(folder)
-        names = _names(path, folder, stated)
-        if identity(count := stated.get("classes", len(names))) != len(names):
-            problem = f"its .data file has classes = {count}, but {len(names)} are named"
-            raise ValueError(f"{path}: {problem}; make them agree")
         if len(config) == 1:  # there is nothing to choose, also for training
             request = replace(request, default_split="val")
-        return parse_config(config | {"names": names}, path, folder, request)
+        config |= {"names": _names(path, folder, stated), "nc": stated.get("classes")}
+        return parse_config(config, path, folder, request)
 
 
 def _holds_names(file: Path) -> bool:

@@ -64,6 +64,7 @@ class ImageFolder(Reader):
         locator = Locator([path.parent], request.images, path)
         parsed = Parsed(path, list(entries.values()), classes.names, ids, Counter(), locator)
         parsed.ordered = bool(names)
+        parsed.may_be_corners = True
         return parsed
 
 

@@ -10,6 +10,7 @@ from robust_det.data.images import SUFFIXES, files_under, image_stem, portable
 from robust_det.data.locate import LABEL_FOLDER, Locator, absolute
 from robust_det.data.reader import (
     EVERY_CLASS,
+    NO_LABELS,
     Box,
     Classes,
     Entry,
@@ -121,10 +122,9 @@ def _as_listed(entries: list[Entry], splits: dict[str, str]) -> list[Entry]:
         entry.split = splits.get(stem, "unlisted")
     # A split without any label file, such as a benchmark's test set, is not one of empty scenes.
     labelled_splits = {entry.split for entry in entries}
-    note = "listed images without a label file, read as empty"
     for stem in sorted(splits.keys() - stems):
         if splits[stem] in labelled_splits:
-            entries.append(Entry(stem, stem, split=splits[stem], note=note))
+            entries.append(Entry(stem, stem, split=splits[stem], note=NO_LABELS))
     return entries
 
 

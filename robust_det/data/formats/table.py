@@ -38,7 +38,7 @@ _UNVERIFIED = (
 _THOUSANDS = re.compile(r"-?[1-9]\d?[.,]\d{3}")
 _HEADER_WITHIN = 20  # lines; a spreadsheet may have a title above it
 
-Row = dict[str, str]
+Row = defaultdict[str, str]  # a cell that is not there is empty
 
 
 class Csv(Reader):
@@ -145,10 +145,11 @@ def _rows(text: str) -> Iterator[tuple[int, Row]]:
             if lines.line_num <= start or not any(cells) or _columns(cells) == header:
                 continue
             if any(cells[len(header) :]):
-                problem = f"line {lines.line_num} has more cells than the header"
-                raise ValueError(f"{problem}; put a cell that holds {delimiter!r} in quotes")
-            row = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
-            yield lines.line_num, row
+                raise ValueError(
+                    f"line {lines.line_num} has more cells than the header; "
+                    f"put a cell that holds {delimiter!r} in quotes"
+                )
+            yield lines.line_num, defaultdict(str, zip(header, cells, strict=False))
     except csv.Error as error:
         raise ValueError(
             f"not valid CSV at line {lines.line_num} ({error}); fix that line"
@@ -177,9 +178,9 @@ def _image_of(row: Row, by_name: dict[tuple[str, str], Entry]) -> Entry:
     """Return the entry of a row's image. Two splits may each have an image of that name."""
     if not (name := row["filename"]):
         raise ValueError("it has no filename; give one on every row")
-    split = row.get("split") or row.get("subset") or row.get("set") or ""
+    split = row["split"] or row["subset"] or row["set"]
     entry = by_name.setdefault((split, name), Entry(name, name, split=split))
-    if size := stated_size(*(row.get(side, "").replace(",", ".") for side in ("width", "height"))):
+    if size := stated_size(*(row[side].replace(",", ".") for side in ("width", "height"))):
         if entry.size not in (None, size):
             raise ValueError(f"{name} has another size above; width and height must be the image's")
         entry.size = size
@@ -190,14 +191,14 @@ def _box(row: Row, category: int) -> Box:
     x1, y1, x2, y2 = (number(row[corner].replace(",", "."), corner) for corner in _CORNERS)
     # Open Images writes -1 where it does not know.
     crowd_keys = ("isgroupof", "iscrowd", "difficult")
-    crowd = any(flag(row.get(key, "").replace("-1", ""), key) for key in crowd_keys)
+    crowd = any(flag(row[key].replace("-1", ""), key) for key in crowd_keys)
     return Box(x1, y1, x2 - x1, y2 - y1, category, crowd)
 
 
 def _check_decimal_marks(rows: dict[int, Row], delimiter: str) -> None:
     """Refuse a cell whose point or comma may group thousands, unless other cells show that it does not."""
     keys = ("width", "height", *_CORNERS)
-    cells = [(line, row.get(key, "")) for line, row in rows.items() for key in keys]
+    cells = [(line, row[key]) for line, row in rows.items() for key in keys]
     unsure = {cell: line for line, cell in cells if _THOUSANDS.fullmatch(cell)}
     decimal = {mark for _, cell in cells if cell not in unsure for mark in ".," if mark in cell}
     if not decimal and delimiter == ",":  # a spreadsheet with decimal commas writes semicolons

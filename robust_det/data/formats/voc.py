@@ -24,8 +24,9 @@ class Voc(PairedReader):
             return None
         with reading(file):
             if root.tag != "annotation":
-                problem = f"its root is <{root.tag}>, not VOC's <annotation>"
-                raise ValueError(f"{problem}; export it as Pascal VOC")
+                raise ValueError(
+                    f"its root is <{root.tag}>, not VOC's <annotation>; export it as Pascal VOC"
+                )
             width = child_text(root, "size/width") or child_text(root, "imagesize/ncols")
             height = child_text(root, "size/height") or child_text(root, "imagesize/nrows")
             objects = []

@@ -11,6 +11,7 @@ from robust_det.core.settings import DataOptions
 from robust_det.data.images import SUFFIXES, files_under, portable
 from robust_det.data.locate import IMAGE_FOLDER, Locator, absolute
 from robust_det.data.reader import (
+    NO_LABELS,
     Box,
     Classes,
     Entry,
@@ -63,8 +64,10 @@ def parse_config(config: JsonObject, source: Path, folder: Path, request: DataOp
         splits = _images(config, absolute(folder), images_given(source, request), request, notes)
     labels = {file: label for file in splits if (label := _label_file(file))}
     if not labels:
-        fix = "they belong beside the images, or in a labels/ folder beside images/"
-        raise NoLabelsError(f"{source}: no image has a label file; {fix}")
+        raise NoLabelsError(
+            f"{source}: no image has a label file; they belong beside the images, or in a labels/ "
+            "folder beside images/"
+        )
     rows = [row[1:] for label in labels.values() for row in read_lines(label, _numbers)]
     with reading(source):
         has_keypoints = "kpt_shape" in config or _are_keypoints(rows)
@@ -76,7 +79,7 @@ def parse_config(config: JsonObject, source: Path, folder: Path, request: DataOp
         if file in labels:
             entry.boxes = read_lines(labels[file], partial(_box, ids, has_keypoints, notes))
         else:
-            entry.note = "images without a label file, read as empty"
+            entry.note = NO_LABELS
     parsed = Parsed(source, entries, classes.names, ids, notes, Locator([folder], request.images))
     parsed.lists_images = not all(entry.label_file for entry in entries)
     return parsed
@@ -88,8 +91,10 @@ def read_names(file: Path) -> list[str]:
     if not names:
         raise ValueError(f"{file} is empty; write a class on each line")
     if not all(names):
-        problem = "an empty line, which may or may not count as a class"
-        raise ValueError(f"{file}, line {names.index('') + 1}: {problem}; remove it, or name it")
+        raise ValueError(
+            f"{file}, line {names.index('') + 1}: an empty line, which may or may not count as a "
+            "class; remove it, or write a name there"
+        )
     return names
 
 
@@ -99,14 +104,17 @@ def _names(config: JsonObject, folder: Path) -> dict[int | str, str]:
         file = resolve_path(names, config, folder)
         names = read_names(file) if file else [None]
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names))
-    for key, name in pairs:
-        if not (isinstance(name, str) and name.strip() and isinstance(identity(key), int)):
+    by_number = {identity(key): name for key, name in pairs}
+    for key, name in by_number.items():
+        if not (isinstance(name, str) and name.strip() and isinstance(key, int)):
             raise ValueError("'names' must be a list of class names, or map numbers to names")
-    if len({identity(key) for key, _ in pairs}) < len(pairs):
+    if len(by_number) < len(pairs):
         raise ValueError("'names' gives one number to two classes; renumber one")
     if config.get("nc") and identity(config["nc"]) != len(pairs):
-        raise ValueError(f"'nc' is {config['nc']} but 'names' lists {len(pairs)}; make them agree")
-    return dict(sorted((identity(key), name) for key, name in pairs))
+        raise ValueError(
+            f"it states {config['nc']} classes, but names {len(pairs)}; make them agree"
+        )
+    return dict(sorted(by_number.items()))
 
 
 def _images(
@@ -138,8 +146,9 @@ def _of_split(name: str, config: JsonObject, folder: Path) -> Iterator[Path]:
         fewest = 1 if str(written).endswith(".txt") else 2
         place = resolve_path(written, config, folder, fewest) if isinstance(written, str) else None
         if place is None:
-            fix = "fix that path, or choose with --split"
-            raise ValueError(f"cannot find the images of its split {name!r}; {fix}")
+            raise ValueError(
+                f"cannot find the images of its split {name!r}; fix that path, or choose with --split"
+            )
         yield from _in_list(place, config, folder) if place.is_file() else _in_folder(place)
 
 
