@@ -8,6 +8,7 @@ import numpy as np
 
 from robust_det.core.instances import from_xywh, to_xywh
 from robust_det.core.messages import counted
+from robust_det.data.splits import LEFT_OUT
 from robust_det.data.text import fold
 
 _EDGE_SLACK = 0.05  # pixels; exports round each number on its own
@@ -110,6 +111,10 @@ class Annotations:
             name for index, name in enumerate(self.classes) if self.ids_of(index) != placeholder
         ]
         return names if self.ordered else without_respellings(names)
+
+    def has_other_split(self, split: str) -> bool:
+        """Check whether the data has a split, such as "val", that was left out by default."""
+        return LEFT_OUT.format(split) in self.notes
 
     def check_scorable(self) -> None:
         if self.unscorable:

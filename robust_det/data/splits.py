@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 
 from robust_det.core.settings import DataOptions
 
+LEFT_OUT = "splits ({}) left out; --split chooses"
 _WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
 
 
@@ -59,6 +60,6 @@ def choose_splits(
         has = ", ".join(available) or "none"
         raise ValueError(f"it has no split {missing[0]!r}; it has {has}. Choose with --split")
     chosen = [name for split in wanted for name in available if canonical[name] == split]
-    if not request.split and (others := [name for name in available if name not in chosen]):
-        notes[f"splits ({', '.join(others)}) left out; --split chooses"] = len(others)
+    if not request.split:
+        notes.update(LEFT_OUT.format(canonical[name]) for name in available if name not in chosen)
     return chosen

@@ -81,6 +81,7 @@ def test_each_split_gets_its_own_images_though_the_names_repeat(kind, layout, tm
         wanted = [f"{layout[1].format(split)}/{stem}.png" for stem in "abc"]
         assert paths(load_dataset(tmp_path, default_split=split), tmp_path) == wanted
         assert paths(load_dataset(tmp_path, images=tmp_path, split=split), tmp_path) == wanted
+    assert load_dataset(tmp_path, default_split="train").has_other_split("val")
 
 
 @LAYOUTS
