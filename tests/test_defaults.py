@@ -77,7 +77,7 @@ def test_the_default_attack_is_the_strongest_that_fits(model, options, wanted, r
 
 
 def test_a_weaker_attack_gives_no_robust_map_but_the_command_for_it(shell, pair, tmp_path):
-    words = "evaluate", "--model", "toy:adapter", "--data", pair, "--eps", "1/255", "--steps", "2", "--out", tmp_path
+    words = "evaluate", "--model", "toy:adapter", "--data", pair, "--eps", "1/255", "--out", tmp_path
     text = " ".join(shell(*words, "--attack", "pgd")[1].split())
     assert (
         "AP under pgd at 1/255" in text and "Robust mAP at" not in text and "--attack pgd --attack ap-descent" in text
@@ -86,7 +86,7 @@ def test_a_weaker_attack_gives_no_robust_map_but_the_command_for_it(shell, pair,
 
 
 def test_no_advice_follows_an_attack_that_leaves_nothing(run):
-    assert headlines(run("apgd", steps=4, eps="8/255").summary)[0].doubt == ""
+    assert "For the robust mAP" not in headlines(run("apgd", steps=4, eps="8/255").summary)[0].doubt
 
 
 def test_without_y_an_attack_lowers_scores_that_are_all_under_a_half(make):

@@ -28,13 +28,19 @@ def rows(results):
     return [each for entry in entries for each in (entry, *entry.get("members", ()))]
 
 
+def as_stored(now, stored):
+    """Leaves out the metrics that later releases have added."""
+    return {name: now[name] for name in stored} if isinstance(stored, dict) else now
+
+
 def assert_stored_figures(name, tolerance=1e-9):
     stored, now = json.loads((STORED / name / "results.json").read_text()), Results(name)
-    assert now["clean"] == pytest.approx(stored["clean"], abs=tolerance)
+    assert as_stored(now["clean"], stored["clean"]) == pytest.approx(stored["clean"], abs=tolerance)
     assert [gate["passed"] for gate in now["gates"]] == [gate["passed"] for gate in stored["gates"]]
     for ours, theirs in zip(rows(now), rows(stored), strict=True):
         for field in FIGURES:
-            assert ours[field] == pytest.approx(theirs[field], abs=tolerance), (ours["key"], field)
+            figure = as_stored(ours[field], theirs[field])
+            assert figure == pytest.approx(theirs[field], abs=tolerance), (ours["key"], field)
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -10,6 +10,7 @@ from robust_det import Results
 from robust_det.core.registry import ATTACKS
 
 import toy
+from test_format_2 import as_stored
 
 TESTS = Path(__file__).parent
 
@@ -57,12 +58,13 @@ def assert_released_figures(results):
         return [each for entry in results["attacks"] for each in (entry, *entry.get("members", ()))]
 
     assert RELEASED.keys() <= results.keys() and RELEASED["settings"].items() <= results["settings"].items()
-    assert results["clean"] == pytest.approx(RELEASED["clean"])
+    assert as_stored(results["clean"], RELEASED["clean"]) == pytest.approx(RELEASED["clean"])
     for ours, theirs in zip(rows(results), rows(RELEASED), strict=True):
         for key in theirs.keys() - {"interval", "seconds", "members", "norms", "failed", "worst"}:
             # The release's own objective moves by up to 2e-4 of its value between SSE, AVX2 and AVX-512.
             share = 1e-3 if key == "objective_by_step" and theirs[key] else None
-            assert ours[key] == pytest.approx(theirs[key], rel=share, abs=1e-4), (ours["key"], key)
+            figure = as_stored(ours[key], theirs[key])
+            assert figure == pytest.approx(theirs[key], rel=share, abs=1e-4), (ours["key"], key)
 
 
 def test_a_format_1_suite_opens_with_the_same_figures(folder, shell):

@@ -1,17 +1,26 @@
-"""Self-checks for signs that a robust AP is too high because the attack failed."""
+"""Self-checks for signs that an AP is too high because the attack failed.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import permutations
+Each check is a function that holds both its test and its sentences. A check with a `fault` makes
+the run faulty when it fails, and so do the rows that its problems name.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from robust_det.runs.notes import Note
+from robust_det.analysis.percent import percent
+from robust_det.core.defaults import NOTICEABLE_AP
+from robust_det.core.messages import counted, listed
 from robust_det.runs.results import Check, Row, Summary
+from robust_det.runs.schema import Job
 
-INVALIDATING = ("failures", "gradients", "masking", "effect", "fidelity")
-"""A run that fails one of these fails every gate."""
+BAD_GRADIENTS = "NaN or zero gradients"
+MASKED_GRADIENTS = "masked gradients"
+NO_GRADIENTS = "no gradients"
+NO_EFFECT = "no pixel changed"
+UNFAITHFUL = "the gradients are not those of the model's own call"
 
-_NOTICEABLE = 0.01  # one point of AP
 _OVERSHOOT = 0.03  # AP of a whole set wavers a little, since each image keeps its own best step
 _LEAST_CLEAN_AP50 = 0.05
 _GREAT_RESIZE = 4
@@ -19,112 +28,241 @@ _GREAT_RESIZE = 4
 Resampled = Mapping[str, np.ndarray]  # each row's AP on the same resamples of the images
 
 
-def self_checks(summary: Summary, resampled: Resampled, rejected: Sequence[str]) -> list[Check]:
-    """Run every check. `rejected` names the records that are damaged or out of place."""
-    attacks = summary.single_attacks
-    # A crashed attack leaves no detections, and must not pass for a strong one.
-    scored = [each for each in attacks if each.metrics["AP"] is not None and not each.failed]
-    adaptive = [each for each in scored if not each.unaware]
-    iterative = [
-        each for each in adaptive if each.gradients and each.eps and not each.traits.baseline
-    ]
-    strongest = {each.eps: each for each in sorted(iterative, key=lambda each: -each.ap)}
-    suites = [row for row in summary.attacks if row.members and not row.failed]
-    damaged = [Note("records left out", count=len(rejected), first=each) for each in rejected[:1]]
-    masked = [Note("masked", attack=each.title) for each in attacks if each.masked]
-    over_budget = [
-        Note("over budget", attack=each.title, count=each.over_budget)
-        for each in attacks
-        if each.over_budget
-    ]
-    unchanged = [
-        Note("no effect", attack=each.title)
-        for each in summary.attacks
-        if Note("no pixel changed") in each.faults
-    ]
-    faithful, is_scored = summary.adaptation.faithful, summary.clean["AP50"] is not None
-    is_scored &= len(summary.clean_details.failed) < summary.images
+class _Problem(NamedTuple):
+    sentence: str
+    rows: Sequence[Row] = ()  # those whose figures it spoils
+
+
+def self_checks(summary: Summary, jobs: Mapping[str, Job], resampled: Resampled) -> list[Check]:
+    """Run every check. `jobs` has each row's job, by its key."""
     return [
-        _check("failures", _failures(summary)),
-        _check("records", damaged),
-        _check("clean", _clean(summary) if is_scored else (), is_scored),
-        _check("fidelity", [] if faithful else [Note("unfaithful")], faithful is not None),
-        _check("gradients", _bad_gradients(attacks), any(each.gradients for each in attacks)),
-        _check("masking", masked, any(each.masked is not None for each in attacks)),
-        _check("effect", unchanged, bool(attacks)),
-        _check("budget", over_budget, bool(attacks)),
-        _convergence(list(strongest.values())),
-        _weaker_attacks(scored, strongest, resampled),
-        _rising_eps([*adaptive, *suites], resampled),
+        _failures(summary),
+        _clean(summary),
+        _access(summary, jobs),
+        _fidelity(summary),
+        _gradients(summary),
+        _masking(summary),
+        _effect(summary),
+        _budget(summary),
+        _convergence(summary),
+        _weaker_attacks(summary, resampled),
+        _rising_eps(summary, resampled),
         _repeatability(summary),
     ]
 
 
-def _check(name: str, problems: Iterable[Note], can_run: bool = True, **values: object) -> Check:
-    if not can_run:
-        return Check(name, None, Note(f"{name}: not run"))
-    if found := list(problems):
-        return Check(name, False, Note.joined(found))
-    return Check(name, True, Note(f"{name}: passed", **values))
+def _result(name: str, problems: Sequence[_Problem], if_passed: str, fault: str = "") -> Check:
+    if not problems:
+        return Check(name, True, if_passed)
+    message = " ".join(problem.sentence for problem in problems if problem.sentence)
+    rows = [row.key for problem in problems for row in problem.rows]
+    return Check(name, False, message, fault, rows if fault else [])
 
 
-def _failures(summary: Summary) -> Iterator[Note]:
-    corrupted = [row for row in summary.corruption_rows if row.failed]
-    for row in (summary.clean_row, *summary.single_attacks, *corrupted[:1]):
-        for first in row.failed[:1]:
-            counts = {"count": len(row.failed), "images": summary.images}
-            yield Note(
-                "failed images", row=row.title, **counts, image=first.image, error=first.error
+def _failures(summary: Summary) -> Check:
+    problems = []
+    corruptions = [row for row in summary.corruption_rows if row.failed]
+    for row in (summary.clean_row, *summary.single_attacks, *corruptions[:1]):
+        if row.failed:
+            sentence = (
+                f"{len(row.failed)} of {counted(summary.images, 'images')} failed in the row "
+                f"{row.title}, and count as all missed. The first is {row.failed[0].image} "
+                f"({row.failed[0].error}). The same command tries them again."
             )
-    if len(corrupted) > 1:
-        yield Note("more failed corruptions", count=len(corrupted) - 1)
+            problems.append(_Problem(sentence, [row]))
+    if others := corruptions[1:]:
+        sentence = f"Images failed in {counted(len(others), 'more corruptions')}."
+        problems.append(_Problem(sentence, others))
+    if summary.clean_details.failed:  # every other figure is read against the clean one
+        problems.append(_Problem("", summary.rows))
     if summary.unfinished:
-        yield Note("unfinished", keys=summary.unfinished)
+        problems.append(_Problem(f"Not finished, and so left out: {listed(summary.unfinished)}."))
+    return _result("failures", problems, "Every image was scored.", "images failed")
 
 
-def _clean(summary: Summary) -> Iterator[Note]:
+def _clean(summary: Summary) -> Check:
     """Check that the model works on the clean images, or else an attack has nothing to lower."""
-    if (ap50 := summary.clean["AP50"] or 0) >= _LEAST_CLEAN_AP50:
-        return
-    causes, scale, located = [], summary.adaptation.scale, summary.clean_details.located or 0
+    ap50 = summary.clean["AP50"]
+    if ap50 is None or len(summary.clean_details.failed) == summary.images:
+        return Check("clean", None, "No object was scored.")
+    problems = []
+    if ap50 < _LEAST_CLEAN_AP50:
+        sentence = (
+            f"The clean AP50 is only {percent(ap50)}, so the attacked figures do not show "
+            f"robustness. {' '.join(_causes_of_low_ap(summary))}"
+        )
+        problems.append(_Problem(sentence, summary.rows[1:]))
+    if_passed = "The model detects objects on the clean images."
+    return _result("clean", problems, if_passed, "the model finds next to nothing on clean images")
+
+
+def _causes_of_low_ap(summary: Summary) -> list[str]:
+    causes = []
     if summary.weights is None:
-        causes.append(Note("random weights"))
-    if located > 0.2:
-        causes.append(Note("cause: classes", share=located))
-    if scale <= 1 / _GREAT_RESIZE:
-        causes.append(Note("cause: shrunk", factor=1 / scale))
-    if scale >= _GREAT_RESIZE:
-        causes.append(Note("cause: enlarged", factor=scale))
-    yield Note("low clean AP", ap50=ap50)
-    yield from causes or [Note("cause: unknown")]
-
-
-def _bad_gradients(attacks: Sequence[Row]) -> Iterator[Note]:
-    for each in attacks:
-        if each.nan_gradients or each.zero_gradients:
-            counts = {
-                "count": each.gradients,
-                "nan": each.nan_gradients,
-                "zero": each.zero_gradients,
-            }
-            yield Note("gradient counts", attack=each.title, **counts)
-
-
-def _convergence(attacks: Sequence[Row]) -> Check:
-    measured = [
-        each for each in attacks if each.ap_by_step or len(each.objective_by_step or ()) > 2
+        causes.append("The weights are random.")
+    if (located := summary.clean_details.located or 0) > 0.2:
+        causes.append(
+            f"{located:.0%} of the objects have a detection of another class on them, so the "
+            "classes may be mismatched (see --classes and --label-map)."
+        )
+    scale = summary.adaptation.scale
+    if (factor := max(scale, 1 / scale)) >= _GREAT_RESIZE:
+        verb = "enlarges" if scale > 1 else "shrinks"
+        causes.append(
+            f"The model {verb} the images {factor:.0f}-fold (see --min-size and --max-size)."
+        )
+    return causes or [
+        "Look for mismatched classes, labels of other images, or other weights, another input "
+        "size or another pixel range than in training."
     ]
-    problems = (
-        Note("still improving", attack=each.title, gain=_last_gain(each))
-        for each in filter(_is_improving, measured)
+
+
+def _access(summary: Summary, jobs: Mapping[str, Job]) -> Check:
+    """Check that no attack stood in for a stronger one that the user had asked for."""
+    if not summary.attacks:
+        return Check("access", None, "No attack was run.")
+    problems = []
+    if summary.adaptation.blocked:
+        sentence = (
+            "No gradient reaches the image through the model's own code. The run fell back on "
+            "black-box attacks, and on transfer from the detector inside it (defense-unaware), so "
+            "the true figure may be far lower. Keep that code in torch, or ask for less with "
+            "--black-box and a new --out."
+        )
+        problems.append(_Problem(sentence, summary.attacks))
+    elif rows := [row for row in summary.attacks if jobs[row.key].fallback]:
+        names = listed(dict.fromkeys(row.label for row in rows))
+        sentence = (
+            f"The model does not give the gradients that AP descent needs, so the run fell back on "
+            f"{names}, and the true figure may be far lower. To accept a weaker attack, give "
+            "--black-box, or name it with --attack."
+        )
+        problems.append(_Problem(sentence, rows))
+    return _result("access", problems, "No attack fell back on a weaker one.", NO_GRADIENTS)
+
+
+def _fidelity(summary: Summary) -> Check:
+    if summary.adaptation.faithful is None:
+        return Check("fidelity", None, "No gradient was compared with the model's own call.")
+    problems = []
+    if not summary.adaptation.faithful:
+        sentence = (
+            "The pass that gradients came from does not give the model's own detections, so the "
+            "attacks aimed at something else. Write an Adapter, and try it with check_adapter."
+        )
+        problems.append(_Problem(sentence, [row for row in summary.attacks if row.gradients]))
+    if_passed = "Gradients came from a pass that gives the model's own detections."
+    return _result("fidelity", problems, if_passed, UNFAITHFUL)
+
+
+def _gradients(summary: Summary) -> Check:
+    if not any(row.gradients for row in summary.single_attacks):
+        return Check("gradients", None, "No attack took a gradient.")
+    problems = []
+    for row in summary.single_attacks:
+        if row.nan_gradients or row.zero_gradients:
+            sentence = (
+                f"{row.title} took {counted(row.gradients, 'gradients')}, {row.nan_gradients} NaN "
+                f"and {row.zero_gradients} zero, so its AP does not show robustness. Look for a "
+                "step that rounds or detaches, and try --attack square."
+            )
+            problems.append(_Problem(sentence, [row]))
+    return _result("gradients", problems, "No gradient was NaN or zero.", BAD_GRADIENTS)
+
+
+def _masking(summary: Summary) -> Check:
+    if all(row.masked is None for row in summary.single_attacks):
+        return Check("masking", None, "No gradient was compared with the objective's change.")
+    problems = []
+    for row in summary.single_attacks:
+        if row.masked:
+            sentence = (
+                f"The gradient of {row.title} is masked: a step along it did no better than noise, "
+                "or not what it predicts. That AP does not show robustness. Make the step that "
+                "hides the gradient differentiable, or use --attack square or --source-model."
+            )
+            problems.append(_Problem(sentence, [row]))
+    return _result("masking", problems, "No sign of gradient masking.", MASKED_GRADIENTS)
+
+
+def _effect(summary: Summary) -> Check:
+    if not summary.attacks:
+        return Check("effect", None, "No attack was run.")
+    problems = []
+    for row in summary.attacks:
+        if not row.has_effect:
+            sentence = (
+                f"{row.title} changed no pixel of any image with a detected object, so its AP does "
+                "not show robustness. Look for steps under half an 8-bit level, or an objective "
+                "that does no harm."
+            )
+            problems.append(_Problem(sentence, [row]))
+    return _result("effect", problems, "Every attack changed pixels.", NO_EFFECT)
+
+
+def _budget(summary: Summary) -> Check:
+    """Check for changes that had to be clipped. The figure is then that of the clipped attack."""
+    if not summary.attacks:
+        return Check("budget", None, "No attack was run.")
+    problems = [
+        _Problem(
+            f"{row.title} left its budget or the pixel range on "
+            f"{counted(row.over_budget, 'images')}, which were clipped back."
+        )
+        for row in summary.single_attacks
+        if row.over_budget
+    ]
+    return _result("budget", problems, "Every attack stayed within its budget and the pixel range.")
+
+
+def has_converged(row: Row) -> bool | None:
+    """Judge an attack with a fixed number of steps by its curve, or a suite by its best member's."""
+    if best := min(_iterative(row.members or []), key=lambda member: member.ap, default=None):
+        return best.converged and not _has_overshot(row)
+    values = row.objective_by_step or []
+    if row.ap_by_step:
+        has_levelled_off = _late_gain(row.ap_by_step) <= NOTICEABLE_AP and not _has_overshot(row)
+    elif len(values) > 2:
+        usual_gain = (values[-1] - values[0]) / (len(values) - 1)
+        has_levelled_off = not values[-1] - values[-2] > usual_gain / 2 > 0
+    else:
+        return None
+    return has_levelled_off or row.ap <= NOTICEABLE_AP
+
+
+def _convergence(summary: Summary) -> Check:
+    """Check that at each eps the strongest attack of several steps had converged."""
+    measured = [row for row in _iterative(summary.attacks) if row.converged is not None]
+    if not measured:
+        return Check("convergence", None, "This needs an attack of several steps.")
+    converged_at = {row.eps for row in measured if row.converges and row.converged}
+    problems = [
+        _Problem(_lack_of_convergence(row))
+        for row in _strongest_by_eps(measured).values()
+        if not row.converged and row.eps not in converged_at
+    ]
+    return _result(
+        "convergence", problems, "AP had stopped falling. Another attack may leave less."
     )
-    overshot = [
-        Note("was lower", attack=each.title, ap=each.ap, lowest=min(each.ap_by_step))
-        for each in measured
-        if each.ap_by_step and each.ap - min(each.ap_by_step) > _OVERSHOOT
-    ]
-    gains = [Note("last gain", attack=each.title, gain=_last_gain(each)) for each in measured]
-    return _check("convergence", [*problems, *overshot], bool(measured), gains=Note.joined(gains))
+
+
+def _lack_of_convergence(row: Row) -> str:
+    if row.converges:
+        return (
+            f"{row.title} reached its limit of steps while AP was still falling. Give it more with "
+            "--steps, such as 500."
+        )
+    if _has_overshot(row):
+        return (
+            f"{row.title} left {percent(row.ap)} AP, but had reached {percent(_lowest_ap(row))} at "
+            "an earlier step, so the true figure is at most that."
+        )
+    if row.ap_by_step:
+        points = percent(_late_gain(row.ap_by_step))
+        evidence = f": the last fifth of its steps took off {points} points of AP"
+    else:
+        evidence = " in its last steps"
+    return f"{row.title} was still improving{evidence}. More steps would leave less AP."
 
 
 def _late_gain(curve: Sequence[float]) -> float:
@@ -133,59 +271,97 @@ def _late_gain(curve: Sequence[float]) -> float:
     return max(curve[-1 - steps] - curve[-1], 0)
 
 
-def _last_gain(attack: Row) -> Note:
-    if attack.ap_by_step:
-        return Note("AP gain", gain=_late_gain(attack.ap_by_step))
-    values = attack.objective_by_step or []
-    share = (values[-1] - values[-2]) / ((values[-1] - values[0]) or 1)
-    return Note("objective gain", share=max(share, 0))
+def _lowest_ap(row: Row) -> float:
+    curves = [single.ap_by_step or [] for single in row.members or [row]]
+    return min([row.ap, *(ap for curve in curves for ap in curve)])
 
 
-def _is_improving(attack: Row) -> bool:
-    if attack.ap_by_step:
-        return _late_gain(attack.ap_by_step) > _NOTICEABLE
-    values = attack.objective_by_step or []
-    usual_gain = (values[-1] - values[0]) / (len(values) - 1)
-    return attack.ap > _NOTICEABLE and values[-1] - values[-2] > usual_gain / 2 > 0
+def _has_overshot(row: Row) -> bool:
+    return row.ap - _lowest_ap(row) > _OVERSHOOT
 
 
-def _weaker_attacks(
-    attacks: Sequence[Row], strongest: Mapping[float | None, Row], resampled: Resampled
-) -> Check:
-    rivals = [each for each in attacks if each.traits.baseline or each.unaware]
-    pairs = [(each, strongest[each.eps]) for each in rivals if each.eps in strongest]
-    problems = (
-        Note("beaten", weak=weak.title, weak_ap=weak.ap, strong=strong.label, strong_ap=strong.ap)
-        for weak, strong in pairs
-        if _beats(weak, strong, resampled)
-    )
-    names = list(dict.fromkeys(weak.label for weak, _ in pairs))
-    return _check("weaker attacks", problems, bool(pairs), attacks=names)
+def _weaker_attacks(summary: Summary, resampled: Resampled) -> Check:
+    """Check that no baseline beats the best iterative attack, which is a sign of poor gradients."""
+    # What is crafted on a source model may do little, and no gradient is to blame for that.
+    singles = [] if summary.settings.source else _scored(summary.single_attacks)
+    strongest = _strongest_by_eps(_iterative(singles))
+    rivals = [row for row in singles if row.traits.baseline or row.unaware]
+    pairs = [(weak, strongest[weak.eps]) for weak in rivals if weak.eps in strongest]
+    if not pairs:
+        needs = "This needs fgsm, noise or square beside an iterative attack; auto has them all."
+        return Check("weaker attacks", None, needs)
+    problems = []
+    for weak, strong in pairs:
+        if _beats(weak, strong, resampled):
+            sentence = (
+                f"{weak.title} left {percent(weak.ap)} AP, less than the {percent(strong.ap)} of "
+                f"{strong.label}, so the gradients mislead that attack, or it has too few steps."
+            )
+            problems.append(_Problem(sentence, [strong]))
+    names = listed(dict.fromkeys(weak.label for weak, _ in pairs))
+    if_passed = f"The iterative attack was not beaten by {names}."
+    return _result("weaker attacks", problems, if_passed, "beaten by a weaker attack")
 
 
-def _rising_eps(attacks: Sequence[Row], resampled: Resampled) -> Check:
+def _rising_eps(summary: Summary, resampled: Resampled) -> Check:
+    """Check that the strongest attack at each eps left no more AP than it did at a smaller one."""
+    attacks = [row for row in _scored(summary.attacks) if row.eps and not row.unaware]
     pairs = [
         (small, large)
-        for small, large in permutations(attacks, 2)
-        if small.label == large.label and 0 < (small.eps or 0) < (large.eps or 0)
+        for large in _strongest_by_eps(attacks).values()
+        for small in attacks
+        if small.label == large.label and (small.eps or 0) < (large.eps or 0)
     ]
-    problems = (
-        Note("rises", attack=large.title, ap=large.ap, smaller=small.budget, smaller_ap=small.ap)
-        for small, large in pairs
-        if _beats(small, large, resampled)
-    )
-    return _check("rising eps", problems, bool(pairs))
+    if not pairs or summary.settings.source:
+        return Check("rising eps", None, "This needs two values of eps, on the model itself.")
+    problems = []
+    for small, large in pairs:
+        if _beats(small, large, resampled):
+            sentence = (
+                f"{large.title} left {percent(large.ap)} AP, more than the {percent(small.ap)} at "
+                f"{small.budget}, so the attack fails at the larger budget."
+            )
+            problems.append(_Problem(sentence, [large]))
+    if_passed = "AP did not rise noticeably with eps."
+    return _result("rising eps", problems, if_passed, "more AP than at a smaller eps")
 
 
 def _repeatability(summary: Summary) -> Check:
     if (draws := summary.adaptation.scored_draws) > 1:
-        return Check("repeatability", True, Note("randomness averaged", draws=draws))
-    problems = [] if summary.clean_details.repeatable else [Note("not repeatable")]
-    return _check("repeatability", problems, len(summary.clean_details.failed) < summary.images)
+        message = f"Randomness was found, and averaged over {draws} samples."
+        return Check("repeatability", True, message)
+    if len(summary.clean_details.failed) == summary.images:
+        return Check("repeatability", None, "No image was scored.")
+    problems = []
+    if not summary.clean_details.repeatable:
+        sentence = (
+            "The model gave different detections for the same image, though it had not seemed "
+            "random, so each figure is a single sample. Look for state that it keeps between calls."
+        )
+        problems.append(_Problem(sentence, summary.rows))
+    if_passed = "The model gave the same detections twice."
+    return _result("repeatability", problems, if_passed, "detections that do not repeat")
+
+
+def _scored(rows: Sequence[Row]) -> list[Row]:
+    """Leave out crashed attacks, which leave no detections and must not pass for strong ones."""
+    return [row for row in rows if row.metrics["AP"] is not None and not row.failed]
+
+
+def _iterative(rows: Sequence[Row]) -> list[Row]:
+    """Return the attacks that follow the defended model's gradient, at one eps, for several steps."""
+    adaptive = [row for row in _scored(rows) if row.gradients and not row.unaware]
+    return [row for row in adaptive if row.eps and not row.traits.baseline]
+
+
+def _strongest_by_eps(rows: Sequence[Row]) -> dict[float | None, Row]:
+    return {row.eps: row for row in sorted(rows, key=lambda row: -row.ap)}
 
 
 def _beats(low: Row, high: Row, resampled: Resampled) -> bool:
     """Check that one row's AP is lower by a noticeable margin, and in nine of ten resamples."""
-    ours, theirs = resampled[low.key], resampled[high.key]
-    steady = len(ours) != len(theirs) or not len(ours) or np.mean(ours < theirs) >= 0.9
-    return bool(steady and high.ap - low.ap > _NOTICEABLE)
+    low_aps = resampled[low.key]
+    high_aps = resampled[high.key]
+    are_paired = len(low_aps) == len(high_aps) > 0
+    is_steady = not are_paired or np.mean(low_aps < high_aps) >= 0.9
+    return bool(is_steady and high.ap - low.ap > NOTICEABLE_AP)

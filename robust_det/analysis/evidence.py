@@ -1,5 +1,6 @@
 """Reads a run for a paired comparison, and checks whether two runs can be compared."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from msgspec.structs import asdict
 
 from robust_det.analysis.summary import summarise
 from robust_det.analysis.tally import Tally
+from robust_det.core import defaults
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.coco import id_order
 from robust_det.metrics.interval import Estimate, estimate_ap, estimate_share, mean_of
@@ -18,7 +20,6 @@ from robust_det.runs.folder import RunFolder
 from robust_det.runs.results import Row, Summary
 from robust_det.runs.schema import CLEAN, Identity, Job
 
-EFFORT_SETTINGS = ("steps", "objective", "attack_losses", "draws")
 # Runs may differ in their model and defense: that is what a comparison is for.
 _SHARED = {
     "images": "number of images",
@@ -57,7 +58,8 @@ class Run(NamedTuple):
 def read_run(path: Path, threshold: float | None = None) -> Run:
     """Read a run from its records, without writing anything."""
     folder = RunFolder(path)
-    manifest, truth = folder.manifest(), folder.truth()
+    manifest = folder.manifest()
+    truth = folder.truth()
     jobs = {job.key: job for job in (Job(CLEAN, key=CLEAN), *manifest.attacks)}
     # Two exports of one data set may number the images differently.
     in_data_order = np.argsort(id_order([image.id for image in truth.images]))
@@ -67,56 +69,73 @@ def read_run(path: Path, threshold: float | None = None) -> Run:
         if jobs[key].member:
             return
         columns = [counts.of_images(name) for name in ("objects", "hits", "false")]
-        images = np.column_stack([*columns, [each or 0 for each in tally.scores]])[in_data_order]
+        images = np.column_stack([*columns, [score or 0 for score in tally.scores]])[in_data_order]
         matches = [tally.matches[position] for position in in_data_order]
-        ap = estimate_ap(matches, average_precision(tally.matches))
-        draws[key].append(Evidence(ap, estimate_share(images[:, 1], images[:, 0]), images))
+        truths = [tally.clean.truths[position] for position in in_data_order]
+        groups = truth.frame_groups(range(len(truths)), truths)
+        ap = estimate_ap(matches, average_precision(tally.matches), groups)
+        draws[key].append(Evidence(ap, estimate_share(images[:, 1], images[:, 0], groups), images))
 
     summary = summarise(folder, export=False, threshold=threshold, watch=watch)
-    evidence = {
-        key: Evidence(
-            mean_of([e.ap for e in each]), mean_of([e.recall for e in each]), each[0].images
-        )
-        for key, each in draws.items()
-    }
+    evidence = {}
+    for key, by_draw in draws.items():
+        aps, recalls, images = zip(*by_draw, strict=True)
+        evidence[key] = Evidence(mean_of(aps), mean_of(recalls), images[0])
     rows = [Measured(row, jobs[row.key], evidence[row.key]) for row in summary.rows]
     class_ids = {category.name: category.id for category in truth.categories}
     names = [image.name for image in truth.images]
-    return Run(path, summary, rows, names, class_ids, manifest.identity or Identity())
+    return Run(path, summary, rows, names, class_ids, manifest.identity)
 
 
-def mismatches(one: Summary, other: Summary, also: Sequence[str] = ()) -> list[str]:
+def efforts(summary: Summary) -> dict[str, object]:
+    """Return the settings that decide how hard the attacks tried."""
+    names = "steps", "objective", "attack_losses", "draws"
+    settings = {name: getattr(summary.settings, name) for name in names}
+    if settings["steps"] is None:
+        converges = any(row.converges for row in summary.attacks)
+        settings["steps"] = "until converged" if converges else defaults.STEPS
+    return settings
+
+
+def mismatches(one: Summary, other: Summary, with_efforts: bool = False) -> list[str]:
     """List the settings that differ between two runs but must match for a fair comparison."""
-    ours, theirs = _facts(one), _facts(other)
-    found = []
-    for name, meaning in (_SHARED | {name: name for name in also}).items():
-        if ours[name] != theirs[name]:
-            values = f" ({ours[name] or 'none'} and {theirs[name] or 'none'})"
-            found.append(meaning if name.endswith("sha256") else meaning + values)
+    facts_a = _facts(one)
+    facts_b = _facts(other)
+    meanings = _SHARED | {name: name for name in efforts(one) if with_efforts}
+    unlike = []
+    for name, meaning in meanings.items():
+        if facts_a[name] != facts_b[name]:
+            values = f" ({facts_a[name] or 'none'} and {facts_b[name] or 'none'})"
+            unlike.append(meaning if name.endswith("sha256") else meaning + values)
     if _had_less_access(one, other) or _had_less_access(other, one):
-        found.append("attacker's knowledge (one model was a black box)")
-    return found[:1] if ours["images"] != theirs["images"] else found
+        unlike.append("attacker's knowledge (one model was a black box)")
+    return unlike[:1] if one.images != other.images else unlike
 
 
 def labels(paths: Sequence[Path]) -> list[str]:
     """Return the folders' names, or their paths where the names do not tell them apart."""
     names = [path.resolve().name for path in paths]
     if len(set(names)) < len(names):
-        names = list(map(str, paths))
+        shared = os.path.commonpath([path.resolve().parent for path in paths])
+        names = [
+            os.path.relpath(path.resolve(), shared) if path.is_absolute() else str(path)
+            for path in paths
+        ]
     is_repeated = len(set(names)) < len(names)
     return [f"{name} ({n})" if is_repeated else name for n, name in enumerate(names, 1)]
 
 
 def _had_less_access(one: Summary, other: Summary) -> bool:
     """Check whether `one` was a black box and `other` was not, which would flatter `one`."""
-    return bool(one.attacks) and one.is_black_box and any(row.gradients for row in other.attacks)
+    return bool(one.attacks) and one.black_box and any(row.gradients for row in other.attacks)
 
 
 def _facts(summary: Summary) -> dict[str, object]:
-    facts = asdict(summary.settings) | {"truth_sha256": summary.clean_details.truth_sha256}
+    facts = asdict(summary.settings) | efforts(summary)
+    facts["truth_sha256"] = summary.clean_details.truth_sha256
     source = summary.settings.source
     if source is None:
         return facts | {"source": "the model"}
     side = source.min_size or source.max_size
     size = f" at {side} px" if side else ""
-    return facts | {"source": f"{source.model} {source.weights_sha256[:8]}{size}"}
+    return facts | {"source": f"{source.model} {(source.weights_sha256 or '')[:8]}{size}"}

@@ -66,17 +66,20 @@ class Exports:
 
     def _write_labels(self, key: str, objects: dict[int, Objects]) -> None:
         """Write the saved images' ground truth, so that they can be rescored even if objects moved."""
-        images, annotations = [], list[dict[str, object]]()
-        for index, mine in objects.items():
+        images = []
+        annotations: list[dict[str, object]] = []
+        for index, truth in objects.items():
             image = self.truth.images[index]
             size = {"width": image.width, "height": image.height}
             images.append({"file_name": f"{key}/{image.png}", "id": image.id, **size})
             for box, label, crowd, area in zip(
-                mine.boxes, mine.labels, mine.crowd, mine.areas, strict=True
+                truth.boxes, truth.labels, truth.crowd, truth.areas, strict=True
             ):
                 ids = {"image_id": image.id, "category_id": self.category_ids[label]}
                 facts = {"bbox": box, "area": area, "iscrowd": int(crowd)}
                 annotations.append({"id": len(annotations) + 1, **ids, **facts})
-        categories = [{"id": each.id, "name": each.name} for each in self.truth.categories]
+        categories = [
+            {"id": category.id, "name": category.name} for category in self.truth.categories
+        ]
         document = {"images": images, "annotations": annotations, "categories": categories}
         write_json(self.folder.own("images") / f"{key}.json", {"info": {}, **document})

@@ -1,19 +1,36 @@
 """Judges a run by its gates. A gate with nothing to judge fails, as does any gate on a faulty run."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from robust_det.analysis.checks import INVALIDATING
+from robust_det.analysis.grades import grade_of_all, limits_of_all, worst_cases
+from robust_det.analysis.percent import beside_limit
 from robust_det.core.corruptions import COCO_C
 from robust_det.core.messages import listed
 from robust_det.core.registry import did_you_mean
 from robust_det.core.specs import format_eps
 from robust_det.runs.gates import OF_ALL_CORRUPTIONS, Gate, Verdict
-from robust_det.runs.notes import Note
 from robust_det.runs.results import Row, Summary
 from robust_det.runs.schema import CLEAN, Job
 
+WITHIN_INTERVAL = (
+    "The limit lies within the 95% interval, so other images could give the other verdict."
+)
+NO_LABELS = (
+    "the data has no labels, and a gate on the model's own detections cannot tell whether they are "
+    "right; give the labels as --data, or ask for such a gate with --truth clean"
+)
 _GROUPS = {"attack": "attacks", "corruption": "corruptions"}
+_PLACES = {
+    CLEAN: "on clean images",
+    "attacks": "under every attack",
+    "corruptions": "under every corruption",
+}
+
+
+class _Uncertain(Protocol):
+    @property
+    def interval(self) -> list[float] | None: ...
 
 
 class _Figure(NamedTuple):
@@ -23,40 +40,76 @@ class _Figure(NamedTuple):
 
 
 def judge(gate: Gate, summary: Summary) -> Verdict:
-    title = Note(
-        "gate",
-        figure=gate.figure,
-        at_least=gate.at_least,
-        under="COCO-C" if gate.metric in OF_ALL_CORRUPTIONS else gate.under,
-        eps=format_eps(gate.eps, summary.settings.norm),
-        threshold=summary.threshold if gate.metric in ("recall", "precision") else None,
-        skips_min_eps=not (gate.under or gate.eps) and summary.attacks != summary.ap_attacks,
-    )
-    figures = sorted(_figures(gate, summary), key=lambda each: each.value or 0)
-    short = [each for each in figures if each.value is None or each.value < gate.at_least - 1e-12]
-    reasons = [
-        Note("no figure", row=row, figure=gate.figure)
-        if value is None
-        else Note("under gate", row=row, figure=gate.figure, value=value, at_least=gate.at_least)
-        for row, value, _ in short
+    """Compare each figure that the gate covers with its limit."""
+    title = _title(gate, summary)
+    figures = sorted(_figures(gate, summary), key=lambda figure: figure.value or 0)
+    if not figures:
+        reason = f"the run has no figure for the gate: {title}"
+        return Verdict(gate, title, False, None, None, [reason], grade=grade_of_all(summary, []))
+    short = [
+        figure for figure in figures if figure.value is None or figure.value < gate.at_least - 1e-12
     ]
-    faults = invalidations(summary) if figures else [Note("nothing to judge", gate=title)]
-    if (unmatched := summary.data.unmatched) and gate.class_name is None:
-        faults.append(Note("unmatched classes", names=unmatched, first=unmatched[0]))
+    objections = [*summary.faults, *_objections_to_truth(gate, summary)]
+    reasons = [_shortfall(figure, gate) for figure in short] + objections
+    judges_attacks = gate.metric not in OF_ALL_CORRUPTIONS
+    cases = worst_cases(row for row in summary.attacks if judges_attacks and _covers(gate, row))
+    return Verdict(
+        gate,
+        title,
+        passed=not reasons,
+        value=figures[0].value,
+        row=figures[0].row,
+        reasons=reasons,
+        within_interval=not objections and is_within_interval(gate.at_least, figures, short),
+        grade=grade_of_all(summary, cases),
+        limits=limits_of_all(cases),
+    )
 
-    def is_close(figure: _Figure) -> bool:
+
+def is_within_interval(
+    limit: float, figures: Sequence[_Uncertain], short: Sequence[_Uncertain]
+) -> bool:
+    """Check whether other images could give the other verdict. `short` are the figures that fail."""
+
+    def is_close(figure: _Uncertain) -> bool:
         low, high = figure.interval or (0, 0)
-        return low < gate.at_least <= high
+        return low < limit <= high
 
-    is_unsure = not faults and (all(map(is_close, short)) if short else any(map(is_close, figures)))
-    row, lowest, _ = figures[0] if figures else (None, None, None)
-    return Verdict(gate, title, not (reasons or faults), lowest, row, reasons + faults, is_unsure)
+    return all(map(is_close, short)) if short else any(map(is_close, figures))
 
 
-def invalidations(summary: Summary, checks: Collection[str] = INVALIDATING) -> list[Note]:
-    """Return the reasons why the run's figures are invalid."""
-    failed = (check for check in summary.checks if check.passed is False)
-    return [check.message for check in failed if check.name in checks]
+def _title(gate: Gate, summary: Summary) -> str:
+    parts = [f"{gate.figure} must be at least {100 * gate.at_least:g}"]
+    if gate.under:
+        parts.append(_PLACES.get(gate.under, f"under {gate.under}"))
+    elif gate.eps:
+        parts.append(_PLACES["attacks"])
+    elif gate.metric not in OF_ALL_CORRUPTIONS:
+        parts.append("in every row" if len(summary.rows) > 1 else _PLACES[CLEAN])
+    if gate.eps:
+        parts.append(f"at {format_eps(gate.eps, summary.settings.norm)}")
+    if gate.metric in ("recall", "precision"):
+        parts.append(f"(at score {summary.threshold:g})")
+    if not (gate.under or gate.eps) and summary.attacks != summary.ap_attacks:
+        parts.append("except min-eps")
+    return " ".join(parts)
+
+
+def _shortfall(figure: _Figure, gate: Gate) -> str:
+    if figure.value is None:
+        return f"the row {figure.row} has no {gate.figure}"
+    value = beside_limit(figure.value, gate.at_least)
+    return f"the row {figure.row} has {gate.figure} {value}, under {100 * gate.at_least:g}"
+
+
+def _objections_to_truth(gate: Gate, summary: Summary) -> Iterator[str]:
+    if not (summary.data.labelled or summary.truth_asked):
+        yield NO_LABELS
+    if (unmatched := summary.data.unmatched) and gate.class_name is None:
+        yield (
+            f"the model has no class for {listed(unmatched)}, so the figure leaves out their "
+            f"objects; pair them with --label-map, or leave them out with --label-map '{unmatched[0]}='"
+        )
 
 
 def check_gate(gate: Gate, jobs: Sequence[Job], classes: Collection[str], norm: str) -> None:

@@ -1,6 +1,6 @@
 """The figures of the jobs that are not attacks at one budget: corruptions and min-eps."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from statistics import fmean
 
@@ -11,6 +11,7 @@ from robust_det.core.corruptions import COCO_C, NAMES
 from robust_det.core.instances import Instances
 from robust_det.core.specs import LEVELS
 from robust_det.metrics.ap import class_ap
+from robust_det.metrics.interval import Groups
 from robust_det.metrics.matching import found_objects, matched
 from robust_det.metrics.operating import share
 from robust_det.metrics.outcomes import confident, hidden_objects
@@ -22,27 +23,23 @@ _PATCH_SIZES = (0, 0.025, 0.05, 0.1, 0.2, 1)  # as shares of the image's longer 
 _VIEWING_ANGLES = (0, 15, 30, 45, 60, 90)
 
 
-def summarise_corruptions(
-    rows: Sequence[Row], clean_ap: float | None, clean_classes: Mapping[str, float]
-) -> Corruptions:
+def summarise_corruptions(rows: Sequence[Row], clean: Row) -> Corruptions:
     """Summarise the corruption rows. As in papers, mPC and rPC need the whole benchmark."""
     places = {name: place for place, name in enumerate(NAMES)}
     rows = sorted(rows, key=lambda row: (places.get(row.name, len(NAMES)), row.severity or 0))
     standard = [row for row in rows if (row.name, row.severity) in COCO_C]
-    faults = list(dict.fromkeys(fault for row in rows for fault in row.faults))
-    if clean_ap is None or len(standard) < len(COCO_C):
-        return Corruptions(mPC=None, rPC=None, faults=faults, rows=rows)
+    if clean.metrics["AP"] is None or len(standard) < len(COCO_C):
+        return Corruptions(mPC=None, rPC=None, rows=rows)
     per_class = {
-        name: _means([row.per_class[name] for row in standard], clean)
-        for name, clean in clean_classes.items()
+        name: _means([row.per_class[name] for row in standard], clean_ap)
+        for name, clean_ap in clean.per_class.items()
     }
     # The rows rise and fall together with the images, so their mean is no surer than they are.
     bounds = zip(*(row.interval or () for row in standard), strict=True)
     return Corruptions(
-        **asdict(_means([row.ap for row in standard], clean_ap)),
+        **asdict(_means([row.ap for row in standard], clean.ap)),
         interval=list(map(fmean, bounds)) or None,
         per_class=per_class,
-        faults=faults,
         rows=rows,
     )
 
@@ -53,7 +50,8 @@ def _means(aps: Sequence[float], clean: float) -> Means:
 
 def summarise_search(images: Iterable[tuple[str, Record, Record, Instances]]) -> Survival | None:
     """Summarise min-eps from each image's name, records and ground truth. None if all failed."""
-    endings, search = [], dict[str, float]()
+    endings = []
+    search: dict[str, float] = {}
     for name, clean, attacked, truth in images:
         search = attacked.parameters or search
         endings.append(_ending(name, clean, attacked, truth))
@@ -63,31 +61,35 @@ def summarise_search(images: Iterable[tuple[str, Record, Record, Instances]]) ->
 
 
 def summarise_patch(
-    images: Iterable[tuple[Record, Record, Instances, int]], threshold: float
+    images: Iterable[tuple[Record, Record, Instances, int]], threshold: float, groups: Groups
 ) -> PatchFigures:
     """Compute the papers' figures from each image's records, ground truth and longer side."""
-    matches, patched_labels, rows = [], set[int](), []
+    matches = []
+    patched_labels: set[int] = set()
+    rows = []
     for number, (clean, attacked, truth, longer_side) in enumerate(images):
-        found = confident(attacked.detections(), threshold)
-        matches.append(matched(found, truth))
+        detections = confident(attacked.detections(), threshold)
+        matches.append(matched(detections, truth))
         sides = np.array(attacked.patch_sides or [0] * len(truth))
         patched_labels.update(truth.labels[sides > 0].tolist())
         counted = (sides > 0) & found_objects(clean.detections(), truth, threshold)
         angle = abs(attacked.parameters.get("viewing_angle", np.nan))
-        is_gone = hidden_objects(found, truth)[counted]
+        is_gone = hidden_objects(detections, truth)[counted]
         for side, is_hidden in zip(sides[counted], is_gone, strict=True):
             rows.append((number, is_hidden, side / longer_side, angle))
     image_of, hidden, sizes, angles = np.reshape(rows, (-1, 4)).T
 
     def hidden_share(values: np.ndarray, low: float, high: float) -> HiddenShare:
         inside = (low <= values) & (values < high)
-        own = image_of[inside].astype(int)
-        estimate = share(np.bincount(own, hidden[inside]), np.bincount(own))
-        return HiddenShare(low, high, len(own), *estimate)
+        owners = image_of[inside].astype(int)
+        if groups is not None:
+            owners = groups[owners]
+        estimate = share(np.bincount(owners, hidden[inside]), np.bincount(owners))
+        return HiddenShare(low, high, len(owners), *estimate)
 
     def by_range(values: np.ndarray, edges: Sequence[float]) -> list[HiddenShare]:
         ranges = (hidden_share(values, *pair) for pair in pairwise(edges))
-        return [each for each in ranges if each.objects]
+        return [part for part in ranges if part.objects]
 
     aps = [ap[0, 0] for label, ap in class_ap(matches).items() if label in patched_labels]
     whole = hidden_share(sizes, 0, np.inf)
@@ -108,7 +110,8 @@ def _ending(name: str, clean: Record, attacked: Record, truth: Instances) -> Ima
         return ImageEps(name, "without_objects")
     search = attacked.parameters
     before, after = (
-        found_objects(each.detections(), truth, search["threshold"]) for each in (clean, attacked)
+        found_objects(record.detections(), truth, search["threshold"])
+        for record in (clean, attacked)
     )
     if not before.any():
         return ImageEps(name, "wrong_when_clean")

@@ -1,37 +1,37 @@
 """Computes a run's figures from its records, with neither the model nor the data."""
 
+import hashlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
-from robust_det.analysis.checks import self_checks
-from robust_det.analysis.cutoff import CutOff
+from robust_det.analysis import notes
+from robust_det.analysis.checks import has_converged, self_checks
 from robust_det.analysis.exports import Exports
 from robust_det.analysis.gates import judge
+from robust_det.analysis.grades import grade_run
 from robust_det.analysis.job_kinds import summarise_corruptions, summarise_patch, summarise_search
-from robust_det.analysis.score_file import cap_in_use, cap_note
 from robust_det.analysis.tally import EFFORT, Tally, mean_of_draws, widened
-from robust_det.core.instances import CONFIDENT
-from robust_det.core.messages import counted
-from robust_det.core.specs import LEVELS, format_eps, whole_levels
+from robust_det.core.instances import Instances
+from robust_det.core.messages import counted, listed
 from robust_det.metrics.ap import average_precision, class_ap
 from robust_det.metrics.coco import id_order
 from robust_det.metrics.errors import error_costs
-from robust_det.metrics.interval import NOTABLE_BIAS, interval
+from robust_det.metrics.interval import interval
 from robust_det.metrics.operating import Counts
 from robust_det.metrics.selection import View, choose
 from robust_det.runs.folder import RunFolder, json_digest
-from robust_det.runs.notes import Note
 from robust_det.runs.records import Location, Records
 from robust_det.runs.results import CleanDetails, Failure, Figures, PatchFigures, Row, Summary
 from robust_det.runs.schema import CLEAN, IDLE_DEFAULTS, Job, Settings
 
 WORST_SHOWN = 4
-_FEWEST_L2_LEVELS = 100  # squared; under this, an L2 budget moves next to nothing
+_HASH_OF_NO_WEIGHTS = hashlib.sha256().hexdigest()
 Watcher = Callable[[str, Tally, Counts], None]
 
 
@@ -41,7 +41,7 @@ def summarise(
     threshold: float | None = None,
     watch: Watcher | None = None,
 ) -> Summary:
-    """Compute all the figures of a run.
+    """Compute all the figures of a run, check them and grade them.
 
     Args:
         export: also write the COCO files, and drop the previews that are not needed.
@@ -54,230 +54,226 @@ def summarise(
     return summary
 
 
+class _Single(NamedTuple):
+    """One attack's row, with what a suite needs to choose among such attacks."""
+
+    row: Row
+    locations: list[Location]
+    views: list[View]
+
+
 class _Summariser:
     def __init__(
         self, folder: RunFolder, export: bool, threshold: float | None, watch: Watcher | None
     ) -> None:
-        self.manifest, truth = folder.manifest(), folder.truth()
+        truth = folder.truth()
+        self.manifest = folder.manifest()
         self.settings = self.manifest.settings
         self.threshold = self.manifest.threshold if threshold is None else threshold
-        self.cutoff, self.watch = CutOff(self.settings.model_options), watch
+        self.watch = watch
         self.records = Records(folder, self.manifest).refresh()
         self.exports = Exports(folder, truth) if export else None
+        self.jobs = {job.key: job for job in self.manifest.attacks}
         self.images = truth.images
         self.order = id_order([image.id for image in truth.images])
         self.names = {category.label: category.name for category in truth.categories}
         # Every attack is scored on the same resamples, so that differences can be judged too.
         self.resampled: dict[str, np.ndarray] = {}
+        self.lowest_score = math.inf
+        self.detections = 0
+
         locations = self.records.places(CLEAN)
         if len(locations) < len(self.order):
-            cause = "".join(f" ({each})" for each in self.records.rejected[:1])
+            cause = "".join(f" ({problem})" for problem in self.records.rejected[:1])
             raise ValueError(
                 f"{folder.path} has {len(locations)} of {counted(len(self.order), 'images')} so far"
                 f"{cause}; run its evaluate command again to finish"
             )
-        truths = [truth.objects(index) for index in self.order]
         self.clean_locations = self._ordered(locations)
-        self.clean = self._tally(CLEAN, self.clean_locations, truths)
+        self.clean = self._tally(CLEAN, self.clean_locations, list(map(truth.objects, self.order)))
         self.clean_metrics = self.clean.metrics()
+        self.groups = truth.frame_groups(self.order, self.clean.truths)
 
     def summary(self) -> Summary:
-        clean = asdict(self._figures(CLEAN, self.clean))
-        jobs = [job for job in self.manifest.attacks if not job.member]
-        finished = [job for job in jobs if all(map(self._is_finished, self._members(job) or [job]))]
-        entries = [self._suite(job) if job.suite else self._single(job)[0] for job in finished]
-        unfinished = [job.key for job in jobs if job not in finished]
-        asked = unfinished if self.manifest.asked is None else self.manifest.asked
-        dropped = [key for key in unfinished if key not in asked]
-        launches = self.manifest.launches
-        located = float(np.mean(self.clean.located)) if self.clean.located else None
+        manifest = self.manifest
+        clean_details = self._clean_details()
+        jobs = [job for job in manifest.attacks if not job.member]
+        finished = [job for job in jobs if job.key not in manifest.dropped and self._is_done(job)]
+        rows = [self._suite(job) if job.suite else self._single(job).row for job in finished]
+        left_out = [job.key for job in jobs if job not in finished]
+        commands = [launch.command for launch in manifest.launches if launch.command]
+        last_launch = asdict(manifest.launches[-1])
         summary = Summary(
-            format=self.manifest.format,
+            format=manifest.format,
             images=len(self.order),
-            boxes=self.manifest.data.boxes,
+            boxes=manifest.data.boxes,
             clean=self.clean_metrics,
-            clean_details=CleanDetails(
-                **clean,
-                repeatable=self.clean.repeatable,
-                located=located,
-                truth_sha256=self._truth_digest(),
-            ),
-            attacks=[entry for entry in entries if entry.kind != "corruption"],
-            unfinished=[key for key in unfinished if key in asked],
+            clean_details=clean_details,
+            attacks=[row for row in rows if row.kind != "corruption"],
+            unfinished=[key for key in left_out if key in manifest.asked],
             settings=self._effective_settings(),
-            data=self.manifest.data,
-            notes=list(filter(None, self._notes(dropped))),
-            commands=list(dict.fromkeys(each.command for each in launches if each.command)),
+            data=manifest.data,
+            commands=list(dict.fromkeys(commands)),
             checks=[],
             threshold=self.threshold,
-            adaptation=self.manifest.adaptation,
-            **{name: value for name, value in asdict(launches[-1]).items() if name != "command"},
+            adaptation=manifest.adaptation,
+            black_box=manifest.is_black_box and self.settings.source is None,
+            truth_asked=manifest.truth_asked,
+            **{name: last_launch[name] for name in last_launch.keys() & Summary.__struct_fields__},
         )
-        if summary.is_black_box:
+        if summary.black_box:
             for row in summary.attacks:
                 # A suite also queries the model with each member's result, to choose among them.
                 row.queries += len(row.members or ()) * summary.images
-        if rows := [entry for entry in entries if entry.kind == "corruption"]:
-            before = summary.clean["AP"], summary.clean_details.per_class
-            summary.corruptions = summarise_corruptions(rows, *before)
-        summary.checks = self_checks(summary, self.resampled, self.records.rejected)
-        summary.gates = [judge(gate, summary) for gate in self.manifest.gates]
+        if corrupted := [row for row in rows if row.kind == "corruption"]:
+            summary.corruptions = summarise_corruptions(corrupted, summary.clean_row)
+        dropped = [key for key in left_out if key not in manifest.asked]
+        summary.notes = list(filter(None, self._notes(summary, dropped)))
+        summary.checks = self_checks(summary, self.jobs, self.resampled)
+        grade_run(summary, self.jobs)
+        summary.gates = [judge(gate, summary) for gate in manifest.gates]
         return summary
+
+    def _clean_details(self) -> CleanDetails:
+        """Compute the clean figures. Without labels, also hash the detections that stand in for them."""
+        digest = None
+        if not self.manifest.data.labelled:
+            truths = self.clean.truths
+            objects = [(truth.boxes.round().tolist(), truth.labels.tolist()) for truth in truths]
+            digest = json_digest(sorted(objects))
+        return CleanDetails(
+            **asdict(self._figures(CLEAN, self.clean)),
+            repeatable=self.clean.repeatable,
+            located=float(np.mean(self.clean.located)) if self.clean.located else None,
+            truth_sha256=digest,
+        )
 
     def _effective_settings(self) -> Settings:
         """Return the settings, with each option that no attack used reset to its default."""
         used = {option for job in self.manifest.attacks for option in job.uses}
-        idle = {name: usual for name, usual in IDLE_DEFAULTS.items() if name not in used}
-        return replace(self.settings, **idle)
+        changes = {name: usual for name, usual in IDLE_DEFAULTS.items() if name not in used}
+        if self.settings.weights_sha256 == _HASH_OF_NO_WEIGHTS:  # a service
+            changes["weights_sha256"] = None
+        return replace(self.settings, **changes)
 
-    def _notes(self, dropped: list[str]) -> Iterator[Note | None]:
-        cap, adaptation = self.settings.max_detections, self.manifest.adaptation
-        yield from self.manifest.notes
-        yield from (cap_note(self.clean.truths, cap), self._unstated_cap(), cap_in_use(cap))
-        if self.clean_metrics["AP"] is None:
-            yield Note("no objects")
-        if not self.manifest.data.labelled:
-            yield Note("own detections", score=CONFIDENT)
-        if adaptation.approximated:
-            yield Note("approximated", steps="; ".join(adaptation.approximated))
-        if adaptation.scored_draws > 1:
-            yield Note("random model", draws=adaptation.scored_draws)
-        if adaptation.gradient_draws > 1:
-            yield Note("averaged gradients", draws=adaptation.gradient_draws)
-        if adaptation.blocked:
-            yield Note("blocked gradient")
-        if adaptation.fast_layers_fault:
-            yield Note("fast layers unused", fault=adaptation.fast_layers_fault)
+    def _notes(self, summary: Summary, dropped: list[str]) -> Iterator[str | None]:
+        manifest = self.manifest
+        yield from manifest.notes
+        yield from notes.of_scoring(manifest, self.clean)
+        yield from notes.of_adaptation(manifest.adaptation)
+        if self.groups is not None:
+            blocks = self.groups.max() + 1
+            yield (
+                f"The images are frames of video, so the intervals count them as {blocks} videos "
+                "or blocks of frames."
+            )
+        if rejected := self.records.rejected:
+            yield f"{counted(len(rejected), 'records')} left out: {rejected[0]}."
         if dropped:
-            yield Note("dropped jobs", keys=dropped)
-        if self.manifest.gates and self.threshold != self.manifest.threshold:
-            yield Note("gates kept", threshold=self.manifest.threshold)
-        yield self.cutoff.note(self.threshold)
-
-    def _unstated_cap(self) -> Note | None:
-        """Note a likely cap: a round maximum number of detections, on an image with more objects."""
-        if any(note.kind == "model cap" for note in self.manifest.notes):
-            return None
-        found, objects = max((len(each.scores), len(each.objects)) for each in self.clean.matches)
-        is_capped = 0 < found < objects and found % 50 == 0
-        return Note("likely model cap", cap=found, objects=objects) if is_capped else None
-
-    def _truth_digest(self) -> str | None:
-        if self.manifest.data.labelled:
-            return None
-        objects = [
-            (each.boxes.round().tolist(), each.labels.tolist()) for each in self.clean.truths
-        ]
-        return json_digest(sorted(objects))
+            yield f"Begun earlier, no longer asked for, and left out: {listed(dropped)}."
+        if manifest.gates and self.threshold != manifest.threshold:
+            yield f"The gates stay judged at the run's own threshold of {manifest.threshold:g}."
+        yield notes.of_cutoff(self.settings, self.threshold, self.lowest_score, self.detections)
+        yield notes.of_bias([row for row in summary.rows if row.kind != "min-eps"])
 
     def _members(self, suite: Job) -> list[Job]:
-        jobs = [job for job in self.manifest.attacks if job.member and suite.suite]
-        return [
-            job for job in jobs if Job(job.parent, job.eps, digest=job.digest).work == suite.work
-        ]
+        return [job for job in self.manifest.attacks if job.suite_work == suite.work]
 
-    def _is_finished(self, job: Job) -> bool:
-        return all(len(locations) == len(self.order) for _, locations in self.records.rounds(job))
+    def _is_done(self, job: Job) -> bool:
+        parts = self._members(job) if job.suite else [job]
+        return all(len(self.records.results(part)) == len(self.order) for part in parts)
 
     def _ordered(self, locations: dict[int, Location]) -> list[Location]:
         return [locations[index] for index in self.order]
 
-    def _rounds(self, job: Job) -> list[list[Location]]:
-        return [self._ordered(locations) for _, locations in self.records.rounds(job)]
-
-    def _tally(self, key: str, locations: Sequence[Location], truths: Sequence) -> Tally:
+    def _tally(
+        self, key: str, locations: Sequence[Location], truths: Sequence[Instances[np.ndarray]]
+    ) -> Tally:
+        """Read one record of each image into a tally, and export its detections."""
         draws = self.manifest.adaptation.scored_draws
-        cleans = [None] * draws if key == CLEAN else self.clean.draws
-        cap = self.settings.max_detections
-        target = next((job.target for job in self.manifest.attacks if job.key == key), None)
-        tally, *others = (Tally(cap, self.names, self.threshold, clean, target) for clean in cleans)
-        tally.other_draws = others
+        clean_draws = [None] * draws if key == CLEAN else self.clean.draws
+        target = None if key == CLEAN else self.jobs[key].target
+        tally, *other_draws = (
+            Tally(self.settings.max_detections, self.names, self.threshold, clean, target)
+            for clean in clean_draws
+        )
+        tally.other_draws = other_draws
         with self.exports.writing(key) if self.exports else nullcontext() as export:
             for record, truth in zip(self.records.read_each(locations), truths, strict=True):
                 tally.add(record, truth)
-                self.cutoff.add(record.scores)
+                self.lowest_score = min([self.lowest_score, *record.scores])
+                self.detections += len(record.scores)
                 if export:
                     export(record)
         return tally
 
-    def _single(self, job: Job) -> tuple[Row, list[View], bool]:
-        """Return one attack's row, with its tally's `views` and `blind` for a suite to choose by."""
-        *earlier, last = self._rounds(job)
-        tally = self._tally(job.key, last, self.clean.truths)
-        for record in self.records.read_each(chain(*earlier)):
-            tally.add_effort(record)
-        entry = self._entry(job, tally)
+    def _single(self, job: Job) -> _Single:
+        *earlier, last = (locations for _, locations in self.records.rounds(job))
+        locations = self._ordered(last)
+        tally = self._tally(job.key, locations, self.clean.truths)
+        for round_locations in earlier:
+            for record in self.records.read_each(round_locations.values()):
+                tally.add_effort(record)
+        row = self._row(job, tally)
+        row.converged = tally.converged if job.converges else has_converged(row)
         ranked = self._worst_first(tally)
-        entry.worst = ranked[:WORST_SHOWN]
-        entry.severity = job.severity or UNSET
+        row.worst = ranked[:WORST_SHOWN]
+        row.severity = job.severity or UNSET
         if job.kind == "min-eps":
-            self._add_search(entry, last, tally)
+            self._add_search(row, locations, tally)
         if job.traits.patch:
-            entry.patch = self._patch_figures(last)
+            row.patch = self._patch_figures(locations)
         if self.exports:
             self.exports.keep_previews(job.key, ranked, WORST_SHOWN)
-        return entry, tally.views, tally.blind
+        return _Single(row, locations, tally.views)
 
-    def _add_search(self, entry: Row, locations: Sequence[Location], tally: Tally) -> None:
+    def _add_search(self, row: Row, locations: Sequence[Location], tally: Tally) -> None:
         names = (self.images[index].name for index in self.order)
         clean = self.records.read_each(self.clean_locations)
-        images = zip(
-            names, clean, self.records.read_each(locations), self.clean.truths, strict=True
-        )
-        if search := summarise_search(images):
-            entry.min_eps = search
-            if search.failed > len({*tally.errors, *self.clean.errors}):
-                entry.faults.append(Note("no pixel changed"))
-        entry.notes = []  # they are about an AP, which this row does not show
+        attacked = self.records.read_each(locations)
+        if search := summarise_search(zip(names, clean, attacked, self.clean.truths, strict=True)):
+            row.min_eps = search
+            # An image also counts as failed if the search left it unchanged.
+            row.has_effect = search.failed <= len({*tally.errors, *self.clean.errors})
 
     def _patch_figures(self, locations: Sequence[Location]) -> PatchFigures:
         sides = [max(self.images[index].width, self.images[index].height) for index in self.order]
-
-        def of_draw(draw: int) -> PatchFigures:
-            clean, attacked = (
-                (each.draw(draw) for each in self.records.read_each(own))
-                for own in (self.clean_locations, locations)
-            )
+        draws = []
+        for draw in range(len(self.clean.draws)):
+            clean = [record.draw(draw) for record in self.records.read_each(self.clean_locations)]
+            attacked = [record.draw(draw) for record in self.records.read_each(locations)]
             images = zip(clean, attacked, self.clean.truths, sides, strict=True)
-            return summarise_patch(images, self.threshold)
-
-        return mean_of_draws(list(map(of_draw, range(len(self.clean.draws)))))
+            draws.append(summarise_patch(images, self.threshold, self.groups))
+        return mean_of_draws(draws)
 
     def _suite(self, job: Job) -> Row:
-        members = self._members(job)
-        entries, views, blind = zip(*map(self._single, members), strict=True)
-        locations = [self._rounds(member)[-1] for member in members]
-        chosen = choose(views, by_worth=(job.name, job.digest) != ("auto", "v1"))
-        picked = [locations[member][position] for position, member in enumerate(chosen)]
-        entry = self._entry(job, self._tally(job.key, picked, self.clean.truths))
+        """Return a suite's row, which takes each image from the member that harmed it most."""
+        members = list(map(self._single, self._members(job)))
+        chosen = choose([member.views for member in members], by_worth=not job.by_image_score)
+        locations = [members[number].locations[position] for position, number in enumerate(chosen)]
+        row = self._row(job, self._tally(job.key, locations, self.clean.truths))
+        row.members = [member.row for member in members]
+        for number, member in enumerate(row.members):
+            member.chosen = chosen.count(number)
+        in_data_order = sorted(zip(self.order, chosen, strict=True))
+        row.chosen_members = [row.members[number].key for _, number in in_data_order]
         for name in EFFORT:
-            setattr(entry, name, sum(getattr(member, name) for member in entries))
-        checked = [each.masked for each in entries if each.masked is not None]
-        entry.masked = max(checked, default=None)
-        entry.faults = list(dict.fromkeys(entry.faults + [f for m in entries for f in m.faults]))
-        if not all(blind) and (self.settings.source or not self.clean.repeatable):
-            entry.notes.append(Note("chosen by scored answers"))
-        members_with_counts = [
-            replace(each, chosen=chosen.count(n)) for n, each in enumerate(entries)
-        ]
-        return replace(
-            entry,
-            ap_by_step=None,
-            objective_by_step=None,
-            suite_version=job.digest,
-            members=members_with_counts,
-            chosen_members=[
-                members[member].key for _, member in sorted(zip(self.order, chosen, strict=True))
-            ],
-        )
+            setattr(row, name, sum(getattr(member, name) for member in row.members))
+        checked = [member.masked for member in row.members if member.masked is not None]
+        row.masked = max(checked, default=None)
+        row.ap_by_step = None
+        row.objective_by_step = None
+        row.suite_version = job.digest
+        row.converged = has_converged(row)
+        return row
 
-    def _entry(self, job: Job, tally: Tally) -> Row:
+    def _row(self, job: Job, tally: Tally) -> Row:
         metrics = tally.metrics()
-        before, after = self.clean_metrics["AP"], metrics["AP"]
+        clean_ap = self.clean_metrics["AP"]
         figures = asdict(self._figures(job.key, tally))
         figures.update({name: tally.effort[name] for name in EFFORT})
         uses_objective = "objective" in job.uses and job.traits.gradients and not job.suite
-        entry = Row(
+        row = Row(
             **figures,
             name=job.name,
             spec=job.spec,
@@ -286,64 +282,51 @@ class _Summariser:
             eps=job.eps,
             unaware=job.unaware,
             metrics=metrics,
-            retained=after / before if before and after is not None else None,
+            retained=metrics["AP"] / clean_ap if clean_ap and metrics["AP"] is not None else None,
             ap_by_step=tally.ap_by_step(),
             objective_by_step=tally.objective_by_step(),
             norms=tally.norms(),
-            worst=[],
             traits=job.traits,
             objective=self.settings.objective if uses_objective else None,
             masked=2 * sum(tally.masked) > len(tally.masked) if tally.masked else None,
+            converges=job.converges,
         )
-        self._qualify(entry, job, tally)
-        return entry
+        self._count_unchanged(row, job, tally)
+        if job.eps:
+            row.notes += notes.of_budget(job.eps, self.settings)
+        return row
 
-    def _qualify(self, entry: Row, job: Job, tally: Tally) -> None:
-        if entry.nan_gradients or entry.zero_gradients:
-            entry.faults.append(Note("bad gradients"))
-        if entry.masked:
-            entry.faults.append(Note("masked gradients"))
-        rows = zip(tally.sizes["linf"], tally.scores, self.clean.scores, strict=True)
-        scored = [
-            (size == 0, (before or 0) > 0) for size, score, before in rows if score is not None
-        ]
-        entry.unchanged = sum(same for same, _ in scored)
-        at_stake = [same for same, had_hits in scored if had_hits]
+    def _count_unchanged(self, row: Row, job: Job, tally: Tally) -> None:
+        """Count the images of which no pixel changed. Only those with clean hits had to change."""
+        scored = [position for position, score in enumerate(tally.scores) if score is not None]
+        unchanged = {position for position in scored if tally.sizes["linf"][position] == 0}
+        at_stake = {position for position in scored if (self.clean.scores[position] or 0) > 0}
+        row.unchanged = len(unchanged)
         # A member may leave the work to another, and the others need not change every image.
-        if job.kind == "attack" and not job.member:
-            if entry.unchanged and all(at_stake or [same for same, _ in scored]):
-                entry.faults.append(Note("no pixel changed"))
-            elif any(at_stake) and not job.traits.patch:  # which may be for one class alone
-                entry.notes.append(Note("images unchanged", count=sum(at_stake)))
-        if job.eps and self.settings.norm == "2" and (job.eps * LEVELS) ** 2 < _FEWEST_L2_LEVELS:
-            entry.notes.append(Note("small L2 budget", values=_FEWEST_L2_LEVELS))
-        if job.eps and (self.settings.norm, self.settings.threat) == ("inf", "stored"):
-            used = whole_levels(job.eps) / LEVELS
-            if (job.eps - used) * LEVELS > 0.01:
-                entry.notes.append(Note("eps on the grid", eps=format_eps(used)))
+        if job.kind != "attack" or job.member or not unchanged:
+            return
+        row.has_effect = not unchanged.issuperset(at_stake or scored)
+        spared = len(unchanged & at_stake)
+        if row.has_effect and spared and not job.traits.patch:  # which may be for one class alone
+            row.notes.append(f"The attack left {counted(spared, 'images')} unchanged.")
 
     def _figures(self, key: str, tally: Tally) -> Figures:
-        results = [self._figures_of_draw(key, draw) for draw in tally.draws]
-        draws, samples = zip(*results, strict=True)
-        self.resampled[key] = np.mean(samples, axis=0)
+        """Return the figures as the mean over the draws, and keep the AP of each resample."""
+        draws, resamples = zip(*(self._figures_of_draw(key, d) for d in tally.draws), strict=True)
+        self.resampled[key] = np.mean(resamples, axis=0)
         figures = mean_of_draws(draws)
         if len(draws) > 1:
             figures.ap_by_draw = [average_precision(draw.matches) for draw in tally.draws]
             figures.interval = figures.interval and widened(figures.interval, figures.ap_by_draw)
             if figures.operating_point and draws[0].operating_point:
                 figures.operating_point.curve = draws[0].operating_point.curve
-        if figures.failed:
-            figures.faults.append(Note("images failed"))
-        if figures.bias and figures.bias >= NOTABLE_BIAS:
-            # Rounding must not make the bias look larger than the AP itself.
-            most = max(int(100 * np.mean([*figures.per_class.values()])), 1)
-            figures.notes.append(Note("biased", points=min(round(100 * figures.bias), most)))
         return figures
 
     def _figures_of_draw(self, key: str, tally: Tally) -> tuple[Figures, np.ndarray]:
         """Return the figures, and the AP of each bootstrap resample."""
-        bounds = interval(tally.matches, self.settings.seed)
-        per_class, counts = class_ap(tally.matches), tally.counts()
+        bounds = interval(tally.matches, self.settings.seed, self.groups)
+        per_class = class_ap(tally.matches)
+        counts = tally.counts(self.groups)
         if self.watch:
             self.watch(key, tally, counts)
         point = counts.operating_point(attacked=key != CLEAN)

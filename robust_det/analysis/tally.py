@@ -1,10 +1,11 @@
 """One pass's records, read one at a time, and the figures that follow from them."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -12,9 +13,11 @@ from scipy.special import stdtrit
 
 from robust_det.core.instances import Instances
 from robust_det.core.privacy import public_error
+from robust_det.metrics import voc
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.coco import CocoMetrics
 from robust_det.metrics.errors import Errors, find_errors
+from robust_det.metrics.interval import Groups
 from robust_det.metrics.matching import Matches, class_ranks, located_objects, matched
 from robust_det.metrics.operating import Counts
 from robust_det.metrics.outcomes import Baseline, Outcomes, confident, find_changes, turned_objects
@@ -43,12 +46,13 @@ class Tally:
         self.target = target
         self.other_draws: list[Tally] = []
         self.coco = CocoMetrics(max_detections)
+        self.voc = voc.Voc07()
         self.names = names  # of the classes that the data has
         self.threshold = threshold
         self.truths: list[Instances] = []
         self.matches: list[Matches] = []
         self.views: list[View] = []
-        self.blind = True  # whether the attacker's own view was stored for each image
+        self.converged: bool | None = None  # as a converging attack has recorded it
         self.scores: list[float | None] = []  # the image score, or None after a failure
         self.errors: dict[int, str] = {}
         self.effort = Counter[str]()
@@ -69,28 +73,21 @@ class Tally:
     def draws(self) -> list["Tally"]:
         return [self, *self.other_draws]
 
-    def add(self, record: Record, truth: Instances) -> None:
+    def add(self, record: Record, truth: Instances[np.ndarray]) -> None:
+        """Add the next image. `truth` is its labels, unless the record has objects of its own."""
         for number, tally in enumerate(self.other_draws, 1):
             tally.add(record.draw(number), truth)
         truth = record.truth.instances() if record.truth else truth
-        found = record.detections()
-        self.coco.add(found, truth)
-        if self.clean is self:
-            self.located += located_objects(found, truth).tolist()
-        self._add_changes(confident(found, self.threshold), truth, record.moved)
+        matches = as_matches(record, truth.labels)
         self.truths.append(truth)
-        self.matches.append(as_matches(record, truth.labels))
-        # COCO's cap on detections belongs to AP. A deployed model has none.
-        cap, is_capped = self.coco.max_detections, len(found) > self.coco.max_detections
-        is_capped = is_capped and class_ranks(found).max() >= cap
-        self._uncapped.append(matched(found, truth, len(found)) if is_capped else self.matches[-1])
-        counted = found[class_ranks(found) < cap] if is_capped else found
-        self.error_types.append(find_errors(counted, truth))
-        self.views.append(attackers_view(record, self.matches[-1]))
-        self.blind &= bool(record.view or record.error)
+        self.matches.append(matches)
+        self.views.append(attackers_view(record, matches))
+        self._add_detections(record.detections(), truth, record.moved)
         self.scores.append(None if record.error else record.score)
         if record.error:
             self.errors[record.image] = public_error(record.error)  # earlier formats kept it all
+        if record.converged is not None:
+            self.converged = record.converged
         self.repeatable &= record.repeatable is not False
         for norm, sizes in self.sizes.items():
             sizes.append(getattr(record, norm) or 0.0)
@@ -101,6 +98,21 @@ class Tally:
         self._values.append(record.values)
         self.add_effort(record)
 
+    def _add_detections(self, detections: Instances, truth: Instances, moved: bool) -> None:
+        self.coco.add(detections, truth)
+        self.voc.add(detections, truth)
+        if self.clean is self:
+            self.located += located_objects(detections, truth).tolist()
+        self._add_changes(confident(detections, self.threshold), truth, moved)
+        # COCO's cap on detections belongs to AP. A deployed model has none.
+        cap = self.coco.max_detections
+        if len(detections) > cap and (ranks := class_ranks(detections)).max() >= cap:
+            self._uncapped.append(matched(detections, truth, len(detections)))
+            detections = detections[ranks < cap]
+        else:
+            self._uncapped.append(self.matches[-1])
+        self.error_types.append(find_errors(detections, truth))
+
     def add_effort(self, record: Record) -> None:
         for name in EFFORT:
             self.effort[name] += getattr(record, name)
@@ -108,22 +120,28 @@ class Tally:
             self.masked.append(record.masked)
 
     def metrics(self) -> dict[str, float | None]:
-        """Return COCO's 12 figures, as the mean over the draws."""
-        return mean_of_draws([draw.coco.figures() for draw in self.draws])
+        """Return COCO's 12 figures and VOC's, as the mean over the draws."""
+        return mean_of_draws(
+            [draw.coco.figures() | {voc.NAME: draw.voc.ap()} for draw in self.draws]
+        )
 
     def ap_by_step(self) -> list[float] | None:
         """Return AP after 0, 1, ... steps. An image that failed or stopped counts as at its end."""
         if not (count := max(map(len, self._steps))):
             return None
-        pairs = list(zip(self._steps, self.matches, strict=True))
-        return [
-            average_precision([steps[n] if n < len(steps) else last for steps, last in pairs])
-            for n in range(count + 1)
-        ]
+        images = list(zip(self._steps, self.matches, strict=True))
+        curve: list[float] = []
+        before: list[Matches] = []
+        for step in range(count + 1):
+            matches = [steps[step] if step < len(steps) else last for steps, last in images]
+            is_repeat = curve and all(map(operator.is_, matches, before))
+            curve.append(curve[-1] if is_repeat else average_precision(matches))
+            before = matches
+        return curve
 
     def objective_by_step(self) -> list[float] | None:
         count = max(map(len, self._values))
-        whole = [each for each in self._values if len(each) == count and None not in each]
+        whole = [values for values in self._values if len(values) == count and None not in values]
         return np.mean(np.array(whole), axis=0).tolist() if count and whole else None
 
     def norms(self) -> dict[str, dict[str, float]]:
@@ -134,25 +152,26 @@ class Tally:
             norms[norm] = {"max": float(measured.max()), "mean": float(measured.mean())}
         return norms
 
-    def counts(self) -> Counts:
+    def counts(self, groups: Groups) -> Counts:
         """Count the hits, false positives and lost objects at the threshold."""
         changed = None if self._moved else self._changes
-        return Counts(self._uncapped, changed, self.threshold, self.names)
+        return Counts(self._uncapped, changed, self.threshold, self.names, groups)
 
-    def _add_changes(self, found: Instances, truth: Instances, moved: bool) -> None:
+    def _add_changes(self, detections: Instances, truth: Instances, moved: bool) -> None:
+        """Record what became of the objects that are found on the clean image."""
         image = len(self._changes)
         if self.clean is self:
-            self._baselines.append(Baseline.of(found, truth))
+            self._baselines.append(Baseline.of(detections, truth))
         before = self.clean._baselines[image]
         if moved:
             before = before.with_every_object(truth)
         elif self.clean is not self:
             truth = self.clean.truths[image]
-        changes = find_changes(before, found, truth)
+        changes = find_changes(before, detections, truth)
         self.lost.append(changes.lost)
-        self._changes.append(changes.labels(found, truth))
+        self._changes.append(changes.labels(detections, truth))
         if target := self.target:
-            turned = turned_objects(before.is_found, found, truth, target.label, target.source)
+            turned = turned_objects(before.is_found, detections, truth, target.label, target.source)
             self._changes[-1] |= turned
         self._moved |= moved
 
@@ -177,7 +196,7 @@ def widened(bounds: Sequence[float], aps: Sequence[float]) -> list[float]:
     return [max(mean - below, 0.0), min(mean + above, 1.0)]
 
 
-def _mean(values: list[Any]) -> Any:
+def _mean(values: list) -> object:
     values = [value for value in values if value is not None]
     first = next(iter(values), None)
     if all(value == first for value in values):

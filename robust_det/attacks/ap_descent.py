@@ -9,6 +9,7 @@ from torch import Tensor
 from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.base import PASSES_PER_GRADIENT, Batch, Batched, PixelAttack
 from robust_det.attacks.batch import Outcome
+from robust_det.attacks.rounds import TELLING_STEPS, History, Round, converging_round
 from robust_det.attacks.threat import PixelSpace
 from robust_det.core import defaults
 from robust_det.core.options import Count, SmallCount
@@ -30,6 +31,8 @@ _BLUR = 0.25  # logits
 _SCHEDULE = Schedule(0, momentum=0.5, first_size=1.5, last_size=0.5)
 _SHORT_ROUND = 2  # steps
 _ONE_MORE_ROUND_FROM = 30  # steps
+_STEPS_UNTIL_CONVERGED = (0, _SHORT_ROUND, 5, TELLING_STEPS, 40, 80)  # by round
+MOST_STEPS = sum(_STEPS_UNTIL_CONVERGED)
 
 
 class APDescent(Batched, PixelAttack):
@@ -39,18 +42,22 @@ class APDescent(Batched, PixelAttack):
     attack shifts the whole ranking, so clean prices are poor, and a short round corrects them.
     Each round starts from the clean image, with the prices from the round before.
 
+    Without `steps`, ever longer rounds follow until the set's AP stops falling, or for 147
+    gradients at most. They attack only the images that can still lose AP, and the result is the
+    lowest AP that was reached.
+
     Args:
         estimator, eps, norm, quantize: as for `PixelAttack`.
-        steps: gradients per image, over all rounds.
+        steps: a fixed number of gradients per image, over all rounds.
         random_start: whether each round starts from noise.
-        restarts: runs in the last round, which share its steps.
+        restarts: runs that share the steps of the last round, or without `steps` of each long one.
         early_stop: stop on an image once none of its objects is found.
 
     Examples:
         >>> attacked = APDescent(detector, eps=4 / 255, steps=20).generate(x, y)
     """
 
-    steps: Count = defaults.STEPS
+    steps: Count | None = None
     random_start: bool = False
     restarts: SmallCount = 1
     early_stop: bool = False
@@ -59,7 +66,12 @@ class APDescent(Batched, PixelAttack):
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
-        return Traits(rounds=len(self._steps_by_round))
+        closing_rounds = 1 if self.converges else 0
+        return Traits(rounds=len(self._steps_by_round) + closing_rounds)
+
+    @property
+    def converges(self) -> bool:
+        return self.steps is None and self._given is None
 
     def generate(self, x: Images, y: Targets | None = None, **kwargs: object) -> Images:
         """Return `x` attacked so as to lower each image's own AP, or with `prices` a whole data set's AP."""
@@ -74,16 +86,23 @@ class APDescent(Batched, PixelAttack):
         return detector.with_objective("ap").with_setup(through_proposals=True)
 
     def passes(self, round_index: int) -> float:
-        return PASSES_PER_GRADIENT * self._steps_by_round[round_index]
+        return PASSES_PER_GRADIENT * [*self._steps_by_round, 0][round_index]
 
     def review(self, rounds: list[list[Matches]]) -> Prices:
         return Prices.of(rounds[-1])
 
+    def next_round(self, history: History) -> Round:
+        if self.converges and len(history) > 1:
+            return converging_round(history, self._steps_by_round)
+        return super().next_round(history)
+
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
         if not (steps := self._steps_by_round[batch.round]):
             return [Outcome(image, queries=1) for image in batch.images]
-        is_last = batch.round == self.traits.rounds - 1
-        restarts = self.restarts if is_last else 1
+        is_long = (
+            steps >= TELLING_STEPS if self.converges else batch.round == self.traits.rounds - 1
+        )
+        restarts = self.restarts if is_long else 1
         schedule = replace(
             _SCHEDULE,
             steps=steps // restarts,
@@ -91,19 +110,19 @@ class APDescent(Batched, PixelAttack):
             random_start=self.random_start,
             early_stop=self.early_stop,
         )
-        lessons = [self._given or each for each in batch.lessons]
+        prices = [self._given or lesson for lesson in batch.lessons]
         outcomes: dict[int, Outcome] = {}
-        for rows in grouped(map(id, lessons)):
-            results = _descend(
-                detector, self.spaces(batch.select(rows)), schedule, lessons[rows[0]]
-            )
+        for rows in grouped(map(id, prices)):
+            results = _descend(detector, self.spaces(batch.select(rows)), schedule, prices[rows[0]])
             outcomes |= dict(zip(rows, results, strict=True))
         return [outcomes[row] for row in sorted(outcomes)]
 
     @property
     def _steps_by_round(self) -> list[int]:
         if self._given is not None:
-            return [self.steps]
+            return [self.steps or defaults.STEPS]
+        if self.steps is None:
+            return list(_STEPS_UNTIL_CONVERGED)
         earlier = [_SHORT_ROUND] if self.steps > 2 * _SHORT_ROUND else []
         if self.steps >= _ONE_MORE_ROUND_FROM:
             earlier.append(self.steps // 6)
@@ -111,9 +130,11 @@ class APDescent(Batched, PixelAttack):
 
     def _check_params(self) -> None:
         super()._check_params()
-        if self.restarts > self._steps_by_round[-1]:
+        shared_steps = TELLING_STEPS if self.converges else self._steps_by_round[-1]
+        if self.restarts > shared_steps:
             raise ValueError(
-                f"{self.steps} steps are too few for {self.restarts} restarts; raise steps"
+                f"{self.steps or shared_steps} steps are too few for {self.restarts} restarts; "
+                "raise steps"
             )
 
 

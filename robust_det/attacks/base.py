@@ -11,8 +11,10 @@ from art.attacks.attack import EvasionAttack
 from torch import Tensor
 
 from robust_det.attacks.batch import Batch, GradientLog, Outcome
+from robust_det.attacks.rounds import History, Round, matches_of
 from robust_det.attacks.threat import Budget, PixelSpace
 from robust_det.core import defaults
+from robust_det.core.instances import Instances
 from robust_det.core.options import Positive, check_fields, check_options, parameters
 from robust_det.core.randomness import image_seed, seeded_unlocked
 from robust_det.core.specs import LEVELS, format_eps, parse_norm, parse_number
@@ -23,6 +25,8 @@ from robust_det.estimator import RobustDetector
 from robust_det.estimator.art_estimator import Targets, warn_of_ignored
 from robust_det.estimator.pixels import Images
 from robust_det.metrics.matching import Matches, matched
+from robust_det.metrics.selection import View
+from robust_det.objectives.image_score import image_score
 
 PASSES_PER_GRADIENT = 2.5  # the time of a gradient, in forward passes
 
@@ -89,6 +93,11 @@ class Attack(_Declared):
     def review(self, rounds: list[list[Matches]]) -> object:
         """Return what the next round gets in `batch.lessons`, given the earlier rounds' matches."""
         return None
+
+    def next_round(self, history: History) -> Round:
+        """Decide what the next round does. Whatever runs an attack's rounds asks this."""
+        lessons = self.review(list(map(matches_of, history))) if history else None
+        return Round(len(history), lessons)
 
     def passes(self, round_index: int) -> float:
         """Estimate the forward passes that a round takes for one image, to forecast a run's time."""
@@ -163,26 +172,37 @@ class Attack(_Declared):
 
     def run_alone(self, detector: Detector, batch: Batch) -> list[Outcome]:
         """Run every round, treating each image as its own data set, and enforce the budget."""
-        outcomes: list[Outcome] = []
-        history: list[list[list[Matches]]] = [[] for _ in batch.images]
+        histories: list[list[dict[int, View]]] = [[] for _ in batch.images]
+        outcomes_by_round: list[dict[int, Outcome]] = []
         for index in range(self.traits.rounds):
-            if index:
-                detections = detector.detect([each.image for each in outcomes], "choose")
-                for rounds, found, target in zip(history, detections, batch.targets, strict=True):
-                    rounds.append([matched(found.numpy(), target.numpy())])
-                batch = replace(batch, lessons=list(map(self.review, history)), round=index)
-            earlier, outcomes = outcomes, self.run_round(detector, batch)
-            for outcome, before in zip(outcomes, earlier, strict=False):
-                outcome.add_effort(before)
+            rounds = [self.next_round(history) for history in histories]
+            rows = [row for row, round_ in enumerate(rounds) if round_.attacks(row)]
+            batch = replace(batch, lessons=[round_.lessons for round_ in rounds], round=index)
+            outcomes = dict(zip(rows, self.run_enforced(detector, batch.select(rows)), strict=True))
+            outcomes_by_round.append(outcomes)
+            if index == self.traits.rounds - 1:
+                break
+            for history in histories:
+                history.append({})
+            images = [outcome.image for outcome in outcomes.values()]
+            answers = detector.detect(images, "choose") if images else []
+            for row, detections in zip(rows, answers, strict=True):
+                histories[row][index][row] = view_of(detections, batch.targets[row])
+        return [_result_of(row, round_, outcomes_by_round) for row, round_ in enumerate(rounds)]
+
+    def run_enforced(self, detector: Detector, batch: Batch) -> list[Outcome]:
+        """Run one round, and project its images onto the budget."""
+        outcomes = self.run_round(detector, batch)
+        if self.ball:
             for outcome, image in zip(outcomes, batch.images, strict=True):
-                if self.ball:
-                    outcome.image = self.ball.enforce(outcome.image, image)
+                outcome.image = self.ball.enforce(outcome.image, image)
         return outcomes
 
     def run_round(self, detector: Detector, batch: Batch) -> list[Outcome]:
         """Call `run` with a seed from the image, count its gradients and check its result."""
         self.check_channels(batch.images)
-        detector, outcomes = self.aim(detector), {}
+        detector = self.aim(detector)
+        outcomes = {}
         for rows in grouped(map(self.batch_key, batch.images)):
             part = batch.select(rows)
             log = self._gradient_log(part)
@@ -227,6 +247,22 @@ class Attack(_Declared):
         check_fields(self, type(self).__name__)
         if self.estimator is not None and self.traits.gradients:
             self.aim(self.estimator.detector)  # which checks the objective
+
+
+def view_of(detections: Instances, target: Instances) -> View:
+    """Score one image's detections, for an attacker who chooses among results."""
+    matches = matched(detections.numpy(), target.numpy())
+    return View(matches, float(image_score(detections, target)))
+
+
+def _result_of(row: int, last: Round, outcomes_by_round: list[dict[int, Outcome]]) -> Outcome:
+    """Return the outcome that stands for an image, with the effort of all its rounds."""
+    index = last.choices[-1][row] if last.choices else last.index
+    result = outcomes_by_round[index][row]
+    for outcomes in outcomes_by_round:
+        if row in outcomes and outcomes[row] is not result:
+            result.add_effort(outcomes[row])
+    return result
 
 
 class PixelAttack(Attack):

@@ -9,13 +9,13 @@ from typing import Any
 from art.attacks.attack import EvasionAttack
 from torch import Tensor
 
+from robust_det.attacks.ap_descent import APDescent
 from robust_det.attacks.art_classes import ArtClass, ArtInstance, art_class, unstated_traits
 from robust_det.attacks.base import Attack, Batch, PixelAttack
 from robust_det.core import defaults
 from robust_det.core.options import check_options, parameters, warn_ignored
-from robust_det.core.privacy import digest, public_spec
 from robust_det.core.registry import ATTACKS
-from robust_det.core.specs import Spec, describe, is_built_in, parse_eps
+from robust_det.core.specs import Spec, describe, parse_eps, public_spec, public_value
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
@@ -59,7 +59,8 @@ class FunctionAttack(PixelAttack):
 def resolve_attack(given: object, detector: Detector, run: Mapping[str, Any]) -> tuple[str, Attack]:
     """Return an attack's spec and object. `run` has the inherited options, for pixels in [0, 1]."""
     thing, spec = _named(given)
-    if "steps" in run and run["steps"] is None:
+    kind = thing if isinstance(thing, type) else type(thing)
+    if "steps" in run and run["steps"] is None and not issubclass(kind, APDescent):
         run = {**run, "steps": defaults.STEPS}
     if isinstance(thing, EvasionAttack):
         if spec.options:
@@ -67,7 +68,7 @@ def resolve_attack(given: object, detector: Detector, run: Mapping[str, Any]) ->
         return _built(thing, run)
     if not callable(thing):
         raise ATTACKS.unknown(given)
-    text = public_spec(given) if isinstance(given, str) else _shown(spec, is_built_in(thing))
+    text = public_spec(given) if isinstance(given, str) else _shown(spec, thing)
     options = dict(spec.options)
     if fixed := options.keys() & {"norm", "quantize"}:
         raise ValueError(f"{text}: {min(fixed)} belongs to the whole run; use --norm or --threat")
@@ -79,7 +80,7 @@ def resolve_attack(given: object, detector: Detector, run: Mapping[str, Any]) ->
     if isinstance(attack, ArtClass) and (idle := list(filter(attack.ignores, spec.options))):
         warn_ignored(", ".join(idle), f"{spec.name} does not use it")
         kept = {name: value for name, value in spec.options.items() if name not in idle}
-        return _shown(Spec(spec.name, kept), is_built_in(thing)), attack
+        return _shown(Spec(spec.name, kept), thing), attack
     return text, attack
 
 
@@ -93,16 +94,13 @@ def _named(given: object) -> tuple[object, Spec]:
     return given, Spec(_name(given), {})
 
 
-def _shown(spec: Spec, is_ours: bool) -> str:
-    """Write a spec for the results. Strings in a user's own attack may be secret, so hash them."""
-
-    def shown(value: object) -> object:
-        if isinstance(value, str | tuple) and not is_ours and "'" in repr(value):
-            return digest(str(value))
-        return value if isinstance(value, int | float | tuple | None) else _name(value)
-
-    options = {name: shown(each) for name, each in spec.options.items()}
-    return public_spec(str(Spec(spec.name, options)))
+def _shown(spec: Spec, owner: object) -> str:
+    """Write a spec for the results, with any text for the user's code hidden."""
+    options = {}
+    for name, value in spec.options.items():
+        is_plain = isinstance(value, int | float | str | tuple | None)
+        options[name] = public_value(owner, name, value) if is_plain else _name(value)
+    return str(Spec(spec.name, options))
 
 
 def _build(
@@ -148,7 +146,7 @@ def _built(attack: Any, run: Mapping[str, Any]) -> tuple[str, Attack]:
         value = getattr(attack, name, usual[name])
         if name not in _OF_THE_THREAT + _OF_NO_EFFECT and str(value) != str(usual[name]):
             options[name] = value
-    return _shown(Spec(_name(type(attack)), options), is_built_in(type(attack))), result
+    return _shown(Spec(_name(type(attack)), options), type(attack)), result
 
 
 def _name(thing: object) -> str:

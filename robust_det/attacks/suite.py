@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from robust_det.attacks.base import Attack, Batch, Batched, PixelAttack
+from robust_det.attacks.base import Attack, Batch, Batched, PixelAttack, view_of
 from robust_det.attacks.batch import Outcome
 from robust_det.attacks.resolve import resolve_attack
 from robust_det.core.instances import Instances
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
-from robust_det.metrics.matching import matched
 from robust_det.metrics.selection import View, choose
-from robust_det.objectives.image_score import image_score
 
 MEMBERS = (
     "ap-descent:steps=59,early_stop=true",
@@ -74,10 +72,9 @@ class Auto(Batched, PixelAttack):
 
 def worst_outcome(detector: Detector, outcomes: Sequence[Outcome], target: Instances) -> int:
     """Return the index of the outcome that harms one image most, as the attacker sees it."""
-
-    def view(found: Instances) -> View:
-        return View(matched(found.numpy(), target.numpy()), float(image_score(found, target)))
-
-    draws = detector.detect_draws([each.image for each in outcomes], "choose")
-    views = [[View.mean(list(map(view, own)))] for own in zip(*draws, strict=True)]
-    return choose(views, whole_set=False)[0]
+    draws = detector.detect_draws([outcome.image for outcome in outcomes], "choose")
+    members = []
+    for detections_by_draw in zip(*draws, strict=True):
+        views = [view_of(detections, target) for detections in detections_by_draw]
+        members.append([View.mean(views)])
+    return choose(members, whole_set=False)[0]

@@ -61,7 +61,6 @@ def evaluate(
 def score(command: str, data: DataOptions, options: ScoreOptions) -> int:
     from robust_det.analysis.score_file import score_file
     from robust_det.data.discover import read_dataset
-    from robust_det.report.wording import in_words
 
     dataset = read_dataset(replace(data, with_images=False))
     is_limited = bool(data.limit or data.sample or data.unlabelled_images == "skip")
@@ -70,13 +69,13 @@ def score(command: str, data: DataOptions, options: ScoreOptions) -> int:
     logger.info(dataset.summary())
     if options.json:
         for note in notes:  # on stderr, so that the JSON stays the 12 figures
-            logger.warning(in_words(note))
+            logger.warning(note)
         _print(json.dumps(figures))
         return 0
     for name, value in figures.items():
         _print(f"{name:<6}{'n/a' if value is None else format(value, '.3f'):>6}")
     for note in notes:
-        _print(f"\n{in_words(note)}")
+        _print(f"\n{note}")
     return 0
 
 

@@ -1,9 +1,9 @@
 """The defaults that both the Python calls and the command line show. No torch is imported."""
 
 ATTACK = "ap-descent"
-ROBUST_ATTACKS = ("ap-descent", "auto")  # whose figure may be called a robust mAP
 EPS = "2/255"
-STEPS = 10
+STEPS = 10  # of every attack but AP descent, which goes on until it converges
+NOTICEABLE_AP = 0.01  # one point
 NORM = "inf"
 THREAT = "stored"
 MAX_DETECTIONS = 100

@@ -9,9 +9,10 @@ from robust_det.attacks.black_box import Noise
 from robust_det.core import defaults
 from robust_det.core.settings import AttackSettings
 from robust_det.data.dataset import Dataset
-from robust_det.data.labels import ClassMatch, LabelMap, match_classes, wanted_names
+from robust_det.data.labels import ClassMatch, LabelMap, wanted_names
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.wrappers.ensemble import members_of
+from robust_det.evaluation.class_order import checked_classes
 from robust_det.runs.schema import Job
 
 _EXAMPLES = 3  # spares, in case the model fails on the first image
@@ -57,6 +58,12 @@ def is_black_box(detector: Detector) -> bool:
     return detector.capabilities == {"detect"}
 
 
+def lacks_gradients(detector: Detector) -> bool:
+    """Check for a model that should have given gradients. A service is a black box by its nature."""
+    adapter = getattr(detector.adapter, "inner", detector.adapter)
+    return "candidates" in adapter.withheld and not detector.setup.black_box
+
+
 def source_classes(
     source: Detector,
     tasks: Sequence[tuple[Job, Attack]],
@@ -65,7 +72,7 @@ def source_classes(
 ) -> ClassMatch:
     """Match the source's classes to the data. If that fails and no attack needs them, use one label."""
     try:
-        return match_classes(dataset, source.classes, source.labels, label_map)
+        return checked_classes(source, dataset, label_map)
     except ValueError:
         if reads_classes(tasks):
             raise
@@ -81,13 +88,18 @@ def _reads_classes(job: Job, attack: Attack) -> bool:
     return may_search and not (job.traits.features or isinstance(attack, Noise))
 
 
-def default_attack(attacked: Detector, objective: object = None) -> str:
-    """Choose the strongest attack that the model and the objective allow."""
+def default_attack(detector: Detector, source: Detector | None, objective: object = None) -> str:
+    """Choose the strongest attack that the models and the objective allow."""
+    attacked = source or detector
+    has_objective = objective is not None or attacked.objective != "training"
+    # An attack on a source's heads hardly moves another model.
+    if source and "features" in source.capabilities and not has_objective:
+        return "transfer"
     if len(members_of(attacked)) > 1:
         return "transfer"
     if "candidates" not in attacked.capabilities:
         return "pgd" if "losses" in attacked.capabilities else "square"
-    return defaults.ATTACK if objective is None and attacked.objective == "training" else "apgd"
+    return "apgd" if has_objective else defaults.ATTACK
 
 
 def check_job_kind(

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from robust_det.evaluation.worker import Round
+from robust_det.evaluation.worker import Pass
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.matching import Matches
 from robust_det.runs.records import as_matches
@@ -26,28 +26,31 @@ class Forecast:
     """
 
     def __init__(self, passes: Mapping[str, float], left: Mapping[str, float]) -> None:
-        self._passes, self._left = passes, dict(left)
-        self._seconds_per_pass: dict[str, deque[float]] = {
-            key: deque(maxlen=_RECENT) for key in passes
-        }
+        self._passes = passes
+        self._left = dict(left)
+        self._seconds_per_pass: dict[str, deque[float]] = {}
+        self.start_phase({})
+
+    def start_phase(self, left: Mapping[str, float]) -> None:
+        """Begin a phase, now that the number of images in each of its rounds is known."""
+        self._left |= left
         self._matches: dict[str, list[Matches]] = defaultdict(list)
-        self._ap_text, self._ap_time = "", -np.inf
+        self._ap_text = ""
+        self._ap_time = -np.inf
 
-    def start_phase(self) -> None:
-        self._matches.clear()
-        self._ap_text, self._ap_time = "", -np.inf
+    def add_time(self, key: str, images: int, seconds: float) -> None:
+        self._left[key] = max(self._left[key] - images, 0)
+        timings = self._seconds_per_pass.setdefault(key, deque(maxlen=_RECENT))
+        timings.append(seconds / images / self._passes[key])
 
-    def add_time(self, round_: Round, images: int, seconds: float) -> None:
-        self._left[round_.key] = max(self._left[round_.key] - images, 0)
-        self._seconds_per_pass[round_.key].append(seconds / images / self._passes[round_.key])
-
-    def add_result(self, round_: Round, record: Record, objects: np.ndarray) -> None:
-        if round_.key == round_.job.key and round_.job.kind == "attack" and not record.error:
+    def add_result(self, pass_: Pass, record: Record, objects: np.ndarray) -> None:
+        is_scored = pass_.key == CLEAN or (pass_.gives_results and pass_.job.kind == "attack")
+        if is_scored and pass_.round.images is None and not record.error:
             objects = record.truth.instances().labels if record.truth else objects
-            self._matches[round_.key].append(as_matches(record, objects))
+            self._matches[pass_.job.key].append(as_matches(record, objects))
 
     def seconds_left(self) -> float | None:
-        measured = {key: median(each) for key, each in self._seconds_per_pass.items() if each}
+        measured = {key: median(timings) for key, timings in self._seconds_per_pass.items()}
         if not measured:
             return None
         # The round with the most passes gives the best estimate of one pass's time.
@@ -57,9 +60,10 @@ class Forecast:
         )
 
     def ap_so_far(self) -> str:
-        """Describe the lowest AP of the attacks whose last round is under way."""
+        """Describe the lowest AP of the attacks that are under way."""
         if self._matches and time.monotonic() > self._ap_time + _SECONDS_BETWEEN_APS:
-            ap, key = min((average_precision(each), key) for key, each in self._matches.items())
+            ap, key = min((average_precision(seen), key) for key, seen in self._matches.items())
             under = "clean" if key == CLEAN else f"under {key}"
-            self._ap_text, self._ap_time = f"AP so far {100 * ap:.1f} {under}", time.monotonic()
+            self._ap_text = f"AP so far {100 * ap:.1f} {under}"
+            self._ap_time = time.monotonic()
         return self._ap_text

@@ -7,18 +7,17 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
 from msgspec.structs import asdict, replace
 
-from robust_det.analysis.gates import check_gate
+from robust_det.analysis.gates import NO_LABELS, check_gate
 from robust_det.core import defaults
 from robust_det.core.settings import AttackSettings
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch
 from robust_det.detectors.detector import Detector
 from robust_det.evaluation import access
+from robust_det.evaluation.caveats import caveats
 from robust_det.evaluation.class_order import checked_classes
-from robust_det.evaluation.pictures import save_clean_pictures
 from robust_det.evaluation.plan import Plan
 from robust_det.evaluation.provenance import data_settings, launch_facts, model_settings
 from robust_det.evaluation.resuming import Resumption, check_continues
@@ -27,7 +26,6 @@ from robust_det.evaluation.worker import Worker
 from robust_det.runs.distributed import joined
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.gates import Gate, read_gate
-from robust_det.runs.notes import Note
 from robust_det.runs.records import Records
 from robust_det.runs.schema import CLEAN, FORMAT, DataFacts, Job, Manifest, Settings
 from robust_det.runs.truth import Truth
@@ -87,11 +85,12 @@ class Evaluation:
                 self.worker, folder, records, tasks, pngs, loaders, self.options.progress
             )
             runner.run(group)
-            group.broadcast(lambda: save_clean_pictures(self.dataset, folder))
             return group.broadcast(finish)
 
     def check_gate(self, gate: Gate, folder: RunFolder | None) -> None:
         """Refuse a gate that would have nothing to judge."""
+        if not self.dataset.labelled and self.options.truth != "clean":
+            raise ValueError(NO_LABELS)
         truth = self.truth
         scored = {
             label
@@ -119,8 +118,7 @@ class Evaluation:
             check_continues(folder, stored, self._manifest(1))
             records = Records(folder, stored).refresh()
             for job in [jobs[0], *(job for job, _ in self.plan.tasks_in(stored.attacks))]:
-                for _, locations in records.rounds(job):
-                    done += sum(not location.failed for location in locations.values())
+                done += records.count_done(job)
         return passes, passes * len(self.dataset) - done
 
     def _match(self, detector: Detector) -> ClassMatch:
@@ -151,35 +149,16 @@ class Evaluation:
         facts = DataFacts(dataset.source, dataset.labelled, dataset.boxes_read, self._data_notes())
         facts.unmatched = list(self.classes.unmatched)
         launch = launch_facts(plan.detector, self.options.command, workers)
-        manifest = Manifest(FORMAT, settings, facts, [], [launch], list(self._qualifiers()))
+        manifest = Manifest(FORMAT, settings, facts, [], [launch], caveats(self.worker, truth))
         return replace(
             manifest,
             adaptation=plan.adaptation(),
+            is_black_box=access.is_black_box(plan.detector),
+            model_cap=None if plan.detector.setup.tiling else plan.detector.adapter.max_detections,
+            truth_asked=self.options.truth == "clean",
             threshold=self.options.threshold,
             gates=self.gates,
         )
-
-    def _qualifiers(self) -> Iterator[Note]:
-        """Yield the caveats that must accompany every figure."""
-        detector, adapter = self.plan.detector, self.plan.detector.adapter
-        if left_out := self.classes.left_out:
-            yield Note("classes left out", names=list(left_out), boxes=sum(left_out.values()))
-        unknown = self.worker.source_classes.left_out.keys() - left_out
-        if unknown and access.reads_classes(self.plan.tasks):
-            yield Note("source lacks classes", names=sorted(unknown))
-        most = max(image.crowd.count(False) for image in self.truth.images)
-        if tiling := detector.setup.tiling:
-            yield Note("tiled", **vars(tiling))
-        elif adapter.max_detections and most > adapter.max_detections:
-            yield Note("model cap", cap=adapter.max_detections, objects=most)
-        if {each.dtype for each in adapter.model.parameters()} & {torch.float16, torch.bfloat16}:
-            yield Note("half weights")
-        if detector.setup.about.get("weights", "given") is None:
-            yield Note("random weights")
-        if access.is_black_box(detector):
-            yield Note("black box")
-        sentences = self.classes.assumed, *self.dataset.caveats, *adapter.notes
-        yield from map(Note.text, filter(None, sentences))
 
 
 def _quietly(step: Callable[[], None]) -> None:

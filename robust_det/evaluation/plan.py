@@ -4,23 +4,30 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any
 
-import msgspec
+from msgspec.structs import replace as amended
 
+from robust_det.attacks.ap_descent import APDescent
 from robust_det.attacks.base import Attack
 from robust_det.attacks.corruption import Corruption
 from robust_det.attacks.resolve import resolve_attack
 from robust_det.core import defaults
 from robust_det.core.corruptions import corruption_attacks
+from robust_det.core.fingerprint import are_alike
 from robust_det.core.options import flag_of, warn_ignored
 from robust_det.core.registry import ATTACKS
 from robust_det.core.settings import EvaluateOptions
 from robust_det.core.specs import Spec, format_eps, parse_number
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
-from robust_det.evaluation.access import check_access, check_job_kind, default_attack
-from robust_det.evaluation.provenance import deployment, identify
+from robust_det.evaluation.access import (
+    check_access,
+    check_job_kind,
+    default_attack,
+    is_black_box,
+    lacks_gradients,
+)
+from robust_det.evaluation.provenance import deployment
 from robust_det.objectives.harms import as_targeted
 from robust_det.runs.schema import IDLE_DEFAULTS, Adaptation, Job, Target
 
@@ -44,8 +51,12 @@ class Plan:
         ]
         attacks = self.options.attacks
         if attacks is None:
-            attacks = [] if corruptions else [default_attack(self.attacked, self.options.objective)]
+            attacks = [] if corruptions else [self._default_attack]
         return [each for each in (*attacks, *corruptions) if each != "none"]
+
+    @cached_property
+    def _default_attack(self) -> str:
+        return default_attack(self.detector, self.source, self.options.objective)
 
     @property
     def attacked(self) -> Detector:
@@ -137,7 +148,13 @@ class Plan:
             yield self._job(spec, attack, unaware=True, **fields), attack
 
     def _is_blocked(self, attack: Attack) -> bool:
-        return attack.traits.gradients and self.attacked.gradient_path().is_blocked
+        if not attack.traits.gradients:
+            return False
+        if "candidates" in self.attacked.capabilities:
+            self.attacked.require(
+                "candidates", "an attack"
+            )  # which refuses a cut graph by its line
+        return self.attacked.gradient_path().is_blocked
 
     @cached_property
     def _has_inner_gradient(self) -> bool:
@@ -202,11 +219,23 @@ class Plan:
 
     def _job(self, spec: str, attack: Attack, **fields: object) -> Job:
         eps = attack.ball.eps if attack.ball and attack.traits.kind == "attack" else None
-        job = Job(spec, eps, digest=attack.digest, traits=attack.traits)
-        job = msgspec.structs.replace(job, **fields)
-        return msgspec.structs.replace(
-            job, uses=self._options_used(job, attack), target=self._target(job, attack)
+        job = amended(Job(spec, eps, digest=attack.digest, traits=attack.traits), **fields)
+        if isinstance(attack, APDescent):
+            is_ours = type(attack) is APDescent  # a subclass may do anything
+            job = amended(job, descends_ap=is_ours, steps=attack.steps, converges=attack.converges)
+        return amended(
+            job,
+            uses=self._options_used(job, attack),
+            target=self._target(job, attack),
+            fallback=self._is_fallback(job),
         )
+
+    def _is_fallback(self, job: Job) -> bool:
+        """Check whether a job is weaker than what the user asked for, by the model's doing."""
+        is_default = self.options.attacks is None and job.spec == self._default_attack
+        if is_black_box(self.attacked):
+            return lacks_gradients(self.attacked) and (is_default or job.suite)
+        return is_default and job.name == "pgd"  # the model gives only its training loss
 
     def _target(self, job: Job, attack: Attack) -> Target | None:
         """Return a targeted attack's classes, under the labels of the model that is scored."""
@@ -214,18 +243,19 @@ class Plan:
         targeted = as_targeted(attack.aim(self.attacked).objective) if is_aimed else None
         if targeted is None:
             return None
-        ours, theirs = self.detector.classes, self.attacked.classes
+        source = None if targeted.source is None else self._scored_label(targeted.source)
+        assert targeted.label is not None
+        return Target(self._scored_label(targeted.label), source)
 
-        def scored(label: Any) -> Any:
-            if label is None or self.source is None or not (ours and theirs):
-                return label
-            if theirs[label] not in ours:
-                raise ValueError(
-                    f"the scored model has no class {theirs[label]!r}; target one of its own"
-                )
-            return ours.index(theirs[label])
-
-        return Target(scored(targeted.label), scored(targeted.source))
+    def _scored_label(self, label: int) -> int:
+        """Translate a label of the model that attacks are crafted on."""
+        scored_classes = self.detector.classes
+        if not (self.source and self.source.classes and scored_classes):
+            return label
+        name = self.source.classes[label]
+        if name not in scored_classes:
+            raise ValueError(f"the scored model has no class {name!r}; target one of its own")
+        return scored_classes.index(name)
 
     def _options_used(self, job: Job, attack: Attack) -> tuple[str, ...]:
         """Return the run's options that have an effect on this job."""
@@ -310,15 +340,14 @@ def _options(attack: Attack) -> dict[str, object]:
 
 
 def _differ(one: Attack, other: Attack) -> bool:
-    def hashes(attack: Attack) -> object:
-        return identify({"": (attack_identity(attack), getattr(attack, "objective", None))})
+    def contents(attack: Attack) -> object:
+        return attack_identity(attack), getattr(attack, "objective", None)
 
-    return hashes(one) != hashes(other)
+    return not are_alike(contents(one), contents(other))
 
 
 def _alike(one: Detector, other: Detector) -> bool:
-    def hashes(detector: Detector) -> object:
-        settings = detector.objective, detector.attack_losses, detector.seed
-        return identify({"": (deployment(detector), settings)})
+    def contents(detector: Detector) -> object:
+        return deployment(detector), detector.objective, detector.attack_losses, detector.seed
 
-    return one.setup.copies is other.setup.copies or hashes(one) == hashes(other)
+    return one.setup.copies is other.setup.copies or are_alike(contents(one), contents(other))

@@ -1,37 +1,36 @@
 """Runs a plan in phases (the clean pass, then each attack round), storing each result at once."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
 
+from robust_det.attacks.base import Attack
 from robust_det.core.messages import Meter
 from robust_det.detectors.devices import check_alive, grouped
 from robust_det.evaluation.forecast import Forecast
-from robust_det.evaluation.pictures import AttackedPictures, save_png
+from robust_det.evaluation.pictures import Pictures
 from robust_det.evaluation.plan import Task
-from robust_det.evaluation.worker import Prepared, Round, Worker
+from robust_det.evaluation.worker import CLEAN_PASS, Pass, Prepared, Worker, closing_record
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import Location, Records
 from robust_det.runs.schema import CLEAN, Job, Record
 
-_CLEAN_PASS = Round(Job(CLEAN, key=CLEAN))
-Result = tuple[Record, Tensor | None]
+Result = tuple[Record, Tensor | None]  # with the image that was scored, unless it failed
+Inputs = dict[int, Prepared | Exception]
 
 
 @dataclass
 class Phase:
-    """What is left of one pass over the data."""
+    """What is left of one reading of the data, in which several attacks may each run a round."""
 
-    rounds: list[Round] = field(default_factory=list)
-    missing: dict[str, set[int]] = field(default_factory=dict)  # the images that each round lacks
+    passes: list[Pass] = field(default_factory=list)
+    missing: dict[str, set[int]] = field(default_factory=dict)  # the images that each pass lacks
     blocked: dict[tuple[str, int], str] = field(default_factory=dict)  # by an earlier round's error
-    clean: dict[int, Location] = field(default_factory=dict)
 
 
 @dataclass
@@ -45,134 +44,175 @@ class Runner:
     progress: bool
 
     def run(self, group: ProcessGroup) -> None:
-        count = max((job.traits.rounds for job, _ in self.tasks), default=0)
-        titles = [f"round {n + 1} of {count}" if count > 1 else "attacking" for n in range(count)]
-        phases = {"clean images": self._clean_phase}
-        phases |= {title: partial(self._attack_phase, n) for n, title in enumerate(titles)}
-        self._pictures = AttackedPictures(self.folder, self.worker.plan.options.threshold)
+        """Compute the missing records. The main worker plans each phase, and all share its images."""
+        self._pictures = Pictures(self.folder, self.pngs, self.worker.plan.options)
         self._forecast = group.broadcast(partial(self._work_ahead, group.size))
         meter = Meter(self.progress and group.is_main, self._forecast.seconds_left)
-        with self.records.appending() as append, meter:
-            for title, plan_phase in phases.items():
-                phase = group.broadcast(plan_phase)
-                batches = self._batches(sorted(set().union(*phase.missing.values())))
-                batches = batches[group.rank :: group.size]
-                meter.start(title, sum(map(len, batches)), "images")
-                self._forecast.start_phase()
-                for inputs in self._loaded(batches):
-                    for round_ in phase.rounds:
-                        self._run_batch(round_, phase, inputs, append)
-                    meter.advance(len(inputs), self._forecast.ap_so_far)
+        with self.records.appending() as self._append, meter:
+            self._run_phase("clean images", group.broadcast(self._clean_phase), group, meter)
+            self._clean = group.broadcast(lambda: self.records.refresh().places(CLEAN))
+            unfinished = group.broadcast(self._unfinished_keys)
+            tasks = [(job, attack) for job, attack in self.tasks if job.key in unfinished]
+            rounds = max((job.traits.rounds for job, _ in tasks), default=0)
+            for index in range(rounds):
+                phase = group.broadcast(partial(self._attack_phase, tasks, index))
+                title = f"round {index + 1}" if rounds > 1 else "attacking"
+                self._run_phase(title, phase, group, meter)
+        group.broadcast(self._finish_pictures)
 
     def _work_ahead(self, workers: int) -> Forecast:
-        passes = {CLEAN: float(self.worker.draws)}
-        lacking = {CLEAN: self._lacking(self.records.refresh().places(CLEAN))}
+        forward_passes = {CLEAN: float(self.worker.draws)}
+        images_left = {CLEAN: len(self._lacking(self.records.refresh().places(CLEAN))) / workers}
         draws = self.worker.attacked.setup.draws if self.worker.draws > 1 else 1
         for job, attack in self.tasks:
-            for index, (_, locations) in enumerate(() if job.suite else self.records.rounds(job)):
-                passes[job.round_key(index)] = attack.passes(index) * draws + self.worker.draws
-                lacking[job.round_key(index)] = self._lacking(locations)
-        return Forecast(passes, {key: len(each) / workers for key, each in lacking.items()})
+            for index, (_, locations) in enumerate(self.records.rounds(job)):
+                key = job.round_key(index)
+                forward_passes[key] = attack.passes(index) * draws + self.worker.draws
+                # Whether the long rounds of a converging attack are needed is not known yet.
+                is_certain = not job.suite and not (job.converges and index > 2)
+                images_left[key] = len(self._lacking(locations)) / workers if is_certain else 0
+        return Forecast(forward_passes, images_left)
 
     def _clean_phase(self) -> Phase:
-        return Phase([_CLEAN_PASS], {CLEAN: self._lacking(self.records.refresh().places(CLEAN))})
+        return Phase([CLEAN_PASS], {CLEAN: self._lacking(self.records.refresh().places(CLEAN))})
 
-    def _attack_phase(self, index: int) -> Phase:
-        phase = Phase(clean=dict(self.records.refresh().places(CLEAN)))
-        for job, attack in self.tasks:
-            if job.suite or index >= job.traits.rounds:
-                continue
-            *earlier, (basis, locations) = list(self.records.rounds(job))[: index + 1]
-            missing = self._lacking(locations)
-            if self.worker.plan.options.save_images and index == job.traits.rounds - 1:
-                paths = (self.folder.image_path(job.key, png) for png in self.pngs)
-                missing |= {image for image, path in enumerate(paths) if not path.exists()}
-            if not missing:
-                continue
-            seen = [self.worker.seen_matches(self.records, each) for _, each in earlier]
-            review = attack.review(seen) if index else None
-            phase.rounds.append(round_ := Round(job, index, basis, review))
-            phase.missing[round_.key] = missing
-            for image, location in earlier[-1][1].items() if earlier else ():
-                if location.failed:
-                    phase.blocked[round_.key, image] = str(self.records.read(location).error)
+    def _unfinished_keys(self) -> set[str]:
+        """Return the keys of the jobs that lack a result, or an image that is to be saved."""
+        return {
+            job.key
+            for job, _ in self.tasks
+            if not job.suite
+            and (self._lacking(self.records.results(job)) or self._pictures.unsaved(job.key))
+        }
+
+    def _attack_phase(self, tasks: list[Task], index: int) -> Phase:
+        self.records.refresh()
+        phase = Phase()
+        for job, attack in tasks:
+            if index < job.traits.rounds:
+                self._add_round(phase, job, attack, index)
         return phase
 
-    def _lacking(self, locations: dict[int, Location]) -> set[int]:
-        return {n for n in range(len(self.pngs)) if n not in locations or locations[n].failed}
+    def _add_round(self, phase: Phase, job: Job, attack: Attack, index: int) -> None:
+        """Add what is left of one round to the phase. A closing round is only copying, so do it now."""
+        *earlier, current = [locations for _, locations in self.records.rounds(job)][: index + 1]
+        pass_ = self.worker.plan_pass(self.records, job, attack, index)
+        missing = self._lacking(current)
+        if pass_.gives_results:
+            missing |= self._pictures.unsaved(pass_.key)
+        errors = {
+            image: str(self.records.read(location).error)
+            for locations in earlier
+            for image, location in locations.items()
+            if location.failed
+        }
+        if pass_.round.choices:
+            for image in sorted(missing):
+                self._close(pass_, image, earlier, errors.get(image))
+        elif missing := set(filter(pass_.round.attacks, missing)):
+            phase.passes.append(pass_)
+            phase.missing[pass_.key] = missing
+            phase.blocked |= {(pass_.key, image): error for image, error in errors.items()}
 
-    def _run_batch(
-        self,
-        round_: Round,
-        phase: Phase,
-        inputs: dict[int, Prepared | Exception],
-        append: Callable[[Record], None],
+    def _close(
+        self, pass_: Pass, image: int, earlier: list[dict[int, Location]], error: str | None
     ) -> None:
-        started, results = time.perf_counter(), 0
-        for record, image in self._results(round_, phase, inputs):
+        """Store the result that stands for an image under the job's own key."""
+        self._pictures.remove(pass_.key, image)
+        if error is None:
+            locations = {index: held[image] for index, held in enumerate(earlier) if image in held}
+            by_round = dict(zip(locations, self.records.read_each(locations.values()), strict=True))
+            record = closing_record(pass_, image, by_round)
+            self._pictures.copy(by_round[pass_.round.choices[-1][image]].attack, pass_.key, image)
+        else:
+            record = Record.failure(pass_.key, image, error)
+        record.basis = pass_.basis
+        self._append(record)
+
+    def _lacking(self, locations: dict[int, Location]) -> set[int]:
+        done = {image for image, location in locations.items() if not location.failed}
+        return set(range(len(self.pngs))) - done
+
+    def _run_phase(self, title: str, phase: Phase, group: ProcessGroup, meter: Meter) -> None:
+        images = sorted(set().union(*phase.missing.values()))
+        batches = self._batches(images)[group.rank :: group.size]
+        meter.start(title, sum(map(len, batches)), "images")
+        images_left = {key: len(missing) / group.size for key, missing in phase.missing.items()}
+        self._forecast.start_phase(images_left)
+        for inputs in self._loaded(batches):
+            for pass_ in phase.passes:
+                self._run_batch(pass_, phase, inputs)
+            meter.advance(len(inputs), self._forecast.ap_so_far)
+
+    def _run_batch(self, pass_: Pass, phase: Phase, inputs: Inputs) -> None:
+        started = time.perf_counter()
+        results = self._results(pass_, phase, inputs)
+        for record, attacked in results:
             prepared = inputs[record.image]
-            record.basis = round_.basis
-            results += 1
-            if round_.key == round_.job.key != CLEAN:
-                self._save_pictures(record, phase.clean[record.image], prepared, image)
-            append(record)  # last, so that a record implies that its pictures exist
+            record.basis = pass_.basis
+            if pass_.gives_results:
+                self._save_pictures(record, prepared, attacked)
+            self._append(record)  # last, so that a record implies that its pictures exist
             if self.progress and isinstance(prepared, Prepared):
-                self._forecast.add_result(round_, record, prepared.scored.truth.labels)
+                self._forecast.add_result(pass_, record, prepared.scored.truth.labels)
         if results:
-            self._forecast.add_time(round_, results, time.perf_counter() - started)
+            self._forecast.add_time(pass_.key, len(results), time.perf_counter() - started)
 
-    def _results(
-        self, round_: Round, phase: Phase, inputs: dict[int, Prepared | Exception]
-    ) -> Iterator[Result]:
+    def _results(self, pass_: Pass, phase: Phase, inputs: Inputs) -> list[Result]:
+        failures: list[Result] = []
         ready = []
-        for index in filter(phase.missing[round_.key].__contains__, inputs):
-            prepared = phase.blocked.get((round_.key, index), inputs[index])
-            if isinstance(prepared, Prepared):
-                ready.append(prepared)
+        for image, prepared in inputs.items():
+            if image not in phase.missing[pass_.key]:
+                continue
+            if error := phase.blocked.get((pass_.key, image)):
+                failures.append((Record.failure(pass_.key, image, error), None))
+            elif isinstance(prepared, Exception):
+                failures.append((Record.failure(pass_.key, image, prepared), None))
             else:
-                yield Record.failure(round_.key, index, prepared), None
-        if ready:
-            yield from self._isolated(round_, ready)
+                ready.append(prepared)
+        return failures + (self._isolated(pass_, ready) if ready else [])
 
-    def _isolated(self, round_: Round, inputs: list[Prepared]) -> list[Result]:
+    def _isolated(self, pass_: Pass, inputs: list[Prepared]) -> list[Result]:
         """Run a batch, and retry each image alone on failure, so that only the faulty one is lost."""
         try:
-            if round_.key == CLEAN:
+            if pass_.key == CLEAN:
                 return list(self.worker.clean(inputs))
-            attack = next(attack for job, attack in self.tasks if job.key == round_.job.key)
-            return list(self.worker.attack(round_, attack, inputs))
+            attack = next(attack for job, attack in self.tasks if job.key == pass_.job.key)
+            return list(self.worker.attack(pass_, attack, inputs))
         except Exception as error:
             check_alive(self.worker.scoring.device)
             if len(inputs) == 1:
-                return [(Record.failure(round_.key, inputs[0].index, error), None)]
-        return [result for prepared in inputs for result in self._isolated(round_, [prepared])]
+                return [(Record.failure(pass_.key, inputs[0].index, error), None)]
+        return [result for prepared in inputs for result in self._isolated(pass_, [prepared])]
 
     def _batches(self, images: list[int]) -> list[list[int]]:
         """Split the images into batches, grouping by padded size first so that batches are full."""
-        detector, samples = self.worker.plan.attacked, self.worker.dataset.samples
+        detector = self.worker.plan.attacked
+        samples = [self.worker.dataset.samples[image] for image in images]
+        groups = grouped(detector.batch_key(sample.height, sample.width) for sample in samples)
         size = detector.batching.limit
-        groups = grouped(detector.batch_key(samples[n].height, samples[n].width) for n in images)
         return [
             [images[position] for position in group[start : start + size]]
             for group in groups
             for start in range(0, len(group), size)
         ]
 
-    def _loaded(self, batches: list[list[int]]) -> Iterator[dict[int, Prepared | Exception]]:
+    def _loaded(self, batches: list[list[int]]) -> Iterator[Inputs]:
         """Yield each batch's prepared images, while threads decode the next batch."""
         read = self.worker.dataset.image
         with ThreadPoolExecutor(max(self.loaders, 1)) as pool:
 
-            def start(batch: list[int]) -> dict[int, Callable[[], Tensor]]:
-                if not self.loaders:
-                    return {index: partial(read, index) for index in batch}
-                futures: dict[int, Future] = {index: pool.submit(read, index) for index in batch}
-                return {index: future.result for index, future in futures.items()}
+            def start_reading(batch: list[int]) -> dict[int, Callable[[], Tensor]]:
+                if self.loaders:
+                    return {image: pool.submit(read, image).result for image in batch}
+                return {image: partial(read, image) for image in batch}
 
-            ahead = deque(map(start, batches[:1]))
-            for following in [*batches[1:], []] if batches else ():
-                ahead.append(start(following))
-                yield {index: self._prepare(index, get) for index, get in ahead.popleft().items()}
+            started = map(start_reading, batches)
+            current = next(started, None)
+            while current:
+                following = next(started, None)
+                yield {image: self._prepare(image, get) for image, get in current.items()}
+                current = following
 
     def _prepare(self, index: int, get_image: Callable[[], Tensor]) -> Prepared | Exception:
         try:
@@ -182,11 +222,17 @@ class Runner:
             return error
 
     def _save_pictures(
-        self, record: Record, clean: Location, prepared: Prepared | Exception, image: Tensor | None
+        self, record: Record, prepared: Prepared | Exception, attacked: Tensor | None
     ) -> None:
-        png = self.folder.image_path(record.attack, self.pngs[record.image])
-        png.unlink(missing_ok=True)  # one from an earlier launch is of another result
-        if image is not None and isinstance(prepared, Prepared):
-            if self.worker.plan.options.save_images:
-                save_png(image, png)
-            self._pictures.add(self.records.read(clean), record, prepared, image)
+        self._pictures.remove(record.attack, record.image)
+        if attacked is not None and isinstance(prepared, Prepared):
+            clean = self.records.read(self._clean[record.image])
+            self._pictures.add(clean, record, prepared, attacked)
+
+    def _finish_pictures(self) -> None:
+        self.records.refresh()
+        unfinished = self._unfinished_keys()
+        for job, _ in self.tasks:
+            if job.converges and job.key not in unfinished:
+                self._pictures.remove_rounds(job)
+        self._pictures.finish(self.worker.dataset)

@@ -4,16 +4,18 @@ import math
 import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
+from operator import attrgetter
 
 import numpy as np
 import torch
 from msgspec.structs import replace as amended
 from torch import Tensor
 
-from robust_det.analysis.tally import MOST_TRACED
+from robust_det.analysis.tally import EFFORT, MOST_TRACED
 from robust_det.attacks.base import Attack, Batch
 from robust_det.attacks.batch import Outcome
+from robust_det.attacks.rounds import Round
 from robust_det.attacks.threat import Budget
 from robust_det.core import defaults
 from robust_det.core.instances import CONFIDENT, Instances, from_xywh, to_xywh
@@ -26,7 +28,8 @@ from robust_det.detectors.family import Family
 from robust_det.detectors.inspection import misleads, missed_objects
 from robust_det.detectors.transform import scale_boxes
 from robust_det.evaluation.plan import Plan
-from robust_det.metrics.matching import Matches, match
+from robust_det.metrics.matching import match
+from robust_det.metrics.selection import View
 from robust_det.objectives.image_score import image_score
 from robust_det.runs.records import Location, Records, as_matches, attackers_view
 from robust_det.runs.schema import CLEAN, AttackersView, Job, Record, Scored
@@ -58,17 +61,28 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Round:
-    """One pass of one attack over the data."""
+class Pass:
+    """One round of one job over the data."""
 
     job: Job
-    index: int = 0
-    basis: str = ""
-    review: object = None
+    round: Round = Round()
+    basis: str = ""  # the digest of the earlier rounds
 
     @property
     def key(self) -> str:
-        return self.job.round_key(self.index)
+        return self.job.round_key(self.round.index)
+
+    @property
+    def is_last(self) -> bool:
+        return self.key == self.job.key
+
+    @property
+    def gives_results(self) -> bool:
+        """Whether its attacked images may be the job's results, and not just inform a later round."""
+        return self.round.index > 0 if self.job.converges else self.is_last and self.key != CLEAN
+
+
+CLEAN_PASS = Pass(Job(CLEAN, key=CLEAN))
 
 
 class Worker:
@@ -77,7 +91,8 @@ class Worker:
     ) -> None:
         self.plan = plan
         self.dataset = dataset
-        self.classes, self.source_classes = classes, source_classes
+        self.classes = classes
+        self.source_classes = source_classes
         self.scoring = plan.detector.with_setup(resizes=plan.options.threat == "stored")
         self.attacked = plan.source or self.scoring
         self.draws = defaults.SCORED_DRAWS if self.scoring.is_random else 1
@@ -86,6 +101,7 @@ class Worker:
             for index in range(len(dataset))
             if not dataset.labelled or len(dataset.objects(index, source_classes))
         )
+        self._replayed_passes: dict[tuple[str, int, str], Pass] = {}
         self.probed = list(islice(with_objects, _SLOPE_CHECKED))
 
     def retry_failed_calls(self) -> None:
@@ -95,53 +111,46 @@ class Worker:
             self.attacked = self.plan.source or self.scoring
 
     def prepare(self, index: int, stored: Tensor) -> Prepared:
-        image, size = stored.to(self.scoring.device, self.scoring.dtype), tuple(stored.shape[1:])
+        """Put an image on the device as the threat model sees it, with its ground truth."""
+        image = stored.to(self.scoring.device, self.scoring.dtype)
+        size = tuple(stored.shape[1:])
         if not self.scoring.setup.resizes:
             image = self.scoring.adapter.resize(image).clamp(0, 1)
 
         def labelled(detector: Detector, classes: ClassMatch) -> Labelled:
-            own = image.to(detector.device, detector.dtype)
+            on_device = image.to(detector.device, detector.dtype)
             if self.dataset.labelled:
                 truth = self.dataset.objects(index, classes)
             else:
-                # Against its own detections, a defense that harms the model would seem to help.
-                undefended = detector.with_setup(defenses=())
-                found = _as_stored(undefended.detect([own], "score")[0], image, size)
-                has_area = (to_xywh(found.boxes)[:, 2:] > 0.01).all(1)
-                found = found[(found.scores >= CONFIDENT) & has_area]
-                truth = Instances(found.boxes, found.labels)
+                truth = _confident_detections(detector, on_device, size)
             (target,) = detector.targets([truth])
-            return Labelled(own, truth, _rescaled(target, size, image.shape[1:]))
+            return Labelled(on_device, truth, _rescaled(target, size, image.shape[1:]))
 
         scored = labelled(self.scoring, self.classes)
         attacked = labelled(self.attacked, self.source_classes) if self.plan.source else scored
         return Prepared(index, image, size, scored, attacked)
 
     def clean(self, inputs: list[Prepared]) -> list[tuple[Record, Tensor]]:
-        draws = self.scoring.detect_draws(
-            [prepared.image for prepared in inputs], "score", self.draws
-        )
+        """Score the clean images. Return each one's record and image."""
+        images = [prepared.image for prepared in inputs]
         results = []
-        for prepared, (found, *others) in zip(inputs, zip(*draws, strict=True), strict=True):
-            record = self._record(CLEAN, prepared, found)
-            record.draws = [self._record(CLEAN, prepared, each) for each in others]
+        for prepared, draws in zip(inputs, self._detect(images), strict=True):
+            record, *other_draws = (self._record(CLEAN, prepared, draw) for draw in draws)
+            record.draws = other_draws
             if prepared.index < _ASKED_TWICE:
                 (again,) = self.scoring.detect([prepared.image], "again")
-                same = len(again) == len(found)
-                record.repeatable = same and torch.allclose(again.scores, found.scores, atol=1e-3)
+                record.repeatable = _have_same_scores(draws[0], again)
             results.append((record, prepared.image))
         return results
 
     def attack(
-        self, round_: Round, attack: Attack, inputs: list[Prepared]
+        self, pass_: Pass, attack: Attack, inputs: list[Prepared]
     ) -> list[tuple[Record, Tensor]]:
-        detector = self._undefended if round_.job.unaware else self.attacked
-        clean = [prepared.attacked.image for prepared in inputs]
-        targets = [prepared.attacked.target for prepared in inputs]
-        batch = Batch.of(clean, targets, attack.ball and self.plan.options.mask)
-        batch = replace(batch, lessons=[round_.review] * len(inputs), round=round_.index)
+        """Attack the images, and score them. Return each one's record and attacked image."""
+        job = pass_.job
+        detector = self._undefended if job.unaware else self.attacked
         started = time.perf_counter()
-        outcomes = attack.run_round(detector, batch)
+        outcomes = attack.run_round(detector, self._batch(pass_, attack, inputs))
         seconds = round((time.perf_counter() - started) / len(inputs), 4)
 
         images = []
@@ -150,64 +159,98 @@ class Worker:
             if outcome.target is not None:
                 outcome.target = outcome.target.to(prepared.image.device, prepared.image.dtype)
             images.append(self._allowed(outcome.image, prepared.image, attack.ball))
-        detections = self.scoring.detect_draws(images, "score", self.draws)
-        sees_the_score = detector is self.scoring and not detector.is_random
-        chooses = round_.job.member or round_.index < round_.job.traits.rounds - 1
-        views = []
-        if chooses and not sees_the_score:
-            seen = [image.to(detector.device, detector.dtype) for image in images]
-            views = detector.detect_draws(seen, "choose", self.draws if detector.is_random else 1)
+        scored_draws = self._detect(images)
+        seen_draws = self._seen_by_attacker(pass_, detector, images)
+        is_traced = pass_.is_last and detector is self.scoring
+        is_traced &= not job.member or len(self.dataset) <= MOST_TRACED
 
-        records = []
-        for n, (prepared, outcome, image) in enumerate(zip(inputs, outcomes, images, strict=True)):
-            moved = outcome.target if round_.job.traits.moves_boxes else None
-            draws = [self._record(round_.key, prepared, each[n], moved) for each in detections]
-            for draw, view in zip(draws, cycle(views), strict=False):
-                draw.view = self._view(view[n], prepared)
-            effort = _effort(outcome, image, prepared.image, attack.ball)
-            record = amended(draws[0], draws=draws[1:], seconds=seconds, **effort)
+        results = []
+        for row, (prepared, outcome, image) in enumerate(
+            zip(inputs, outcomes, images, strict=True)
+        ):
+            moved = outcome.target if job.traits.moves_boxes else None
+            draws = [self._record(pass_.key, prepared, draw, moved) for draw in scored_draws[row]]
+            for draw, seen in zip(draws, cycle(seen_draws[row]), strict=False):
+                draw.view = self._view(seen, prepared)
+            record = amended(draws[0], draws=draws[1:], seconds=seconds)
+            _add_effort(record, outcome, image, prepared.image, attack.ball)
             if prepared.attacked is prepared.scored:  # a source model may have other objects
                 record.patch_sides = outcome.patch_sides
-            is_traced = not round_.job.member or len(self.dataset) <= MOST_TRACED
-            if is_traced and detector is self.scoring and round_.key == round_.job.key:
+            if is_traced:
                 record.steps = self._steps(outcome.trace, prepared)
-            is_probed = prepared.index in self.probed and not round_.job.traits.features
-            if outcome.gradients and is_probed and not round_.job.unaware:
-                record.masked = self._is_masked(attack.aim(detector), prepared)
-            records.append(record)
-        return list(zip(records, images, strict=True))
+            is_probed = prepared.index in self.probed and not job.traits.features
+            if outcome.gradients and is_probed and not job.unaware:
+                record.masked = self.is_masked(attack, prepared)
+            results.append((record, image))
+        return results
+
+    def plan_pass(self, records: Records, job: Job, attack: Attack, index: int) -> Pass:
+        """Ask the attack what its round is to do, given the stored records of the earlier ones."""
+        *earlier, (basis, _) = islice(records.rounds(job), index + 1)
+        history = [self._stored_views(records, locations) for _, locations in earlier]
+        return Pass(job, attack.next_round(history), basis)
 
     def replay(self, records: Records, job: Job, attack: Attack, record: Record) -> Record:
         """Attack and score the image of a stored record again, as in that record's round."""
-        index = list(map(job.round_key, range(job.traits.rounds))).index(record.attack)
-        earlier = list(records.rounds(job))[:index]
-        seen = [self.seen_matches(records, locations) for _, locations in earlier]
-        round_ = Round(job, index, record.basis, attack.review(seen) if index else None)
+        index = record.from_round
+        if index is None:
+            index = list(map(job.round_key, range(job.traits.rounds))).index(record.attack)
+        key = job.key, index, record.basis
+        if key not in self._replayed_passes:
+            self._replayed_passes[key] = self.plan_pass(records, job, attack, index)
         prepared = self.prepare(record.image, self.dataset.image(record.image))
-        return self.attack(round_, attack, [prepared])[0][0]
+        ((again, _),) = self.attack(self._replayed_passes[key], attack, [prepared])
+        return again
 
-    def seen_matches(self, records: Records, locations: dict[int, Location]) -> list[Matches]:
-        """Return the matches that the attacker saw in a round, independent of the data's order."""
-        seen = []
-        for image in sorted(locations, key=lambda image: locations[image].digest):
-            if not locations[image].failed:
-                record = records.read(locations[image])
-                own = record.truth
-                truth = own.instances() if own else self.dataset.objects(image, self.classes)
-                seen += attackers_view(record, as_matches(record, truth.labels)).draws
-        return seen
-
-    @cached_property
-    def _undefended(self) -> Detector:
-        return self.attacked.undefended()
-
-    def _is_masked(self, detector: Detector, prepared: Prepared) -> bool | None:
-        detector = checked_objective(detector)
+    def is_masked(self, attack: Attack, prepared: Prepared) -> bool | None:
+        """Check whether the gradient fails to predict the change of the attack's objective."""
+        detector = checked_objective(attack.aim(self.attacked))
         name = describe(detector.objective), getattr(detector.objective, "__code__", None)
         if name not in prepared.masked:
             attacked = prepared.attacked
             prepared.masked[name] = _is_masked(detector, attacked.image, attacked.target)
         return prepared.masked[name]
+
+    @cached_property
+    def _undefended(self) -> Detector:
+        return self.attacked.undefended()
+
+    def _batch(self, pass_: Pass, attack: Attack, inputs: list[Prepared]) -> Batch:
+        images = [prepared.attacked.image for prepared in inputs]
+        targets = [prepared.attacked.target for prepared in inputs]
+        batch = Batch.of(images, targets, attack.ball and self.plan.options.mask)
+        return replace(batch, lessons=[pass_.round.lessons] * len(inputs), round=pass_.round.index)
+
+    def _detect(self, images: list[Tensor]) -> list[tuple[Instances, ...]]:
+        """Return each image's scored detections, in every draw."""
+        return list(zip(*self.scoring.detect_draws(images, "score", self.draws), strict=True))
+
+    def _seen_by_attacker(
+        self, pass_: Pass, detector: Detector, images: list[Tensor]
+    ) -> list[tuple[Instances, ...]]:
+        """Return each image's detections as the attacker gets them, if a choice needs those.
+
+        An attacker cannot see the answers of another model, or the draws that are scored.
+        """
+        sees_the_score = detector is self.scoring and not detector.is_random
+        is_chosen_among = pass_.job.member or not pass_.is_last
+        if sees_the_score or not is_chosen_among:
+            return [()] * len(images)
+        images = [image.to(detector.device, detector.dtype) for image in images]
+        draws = detector.detect_draws(images, "choose", self.draws if detector.is_random else 1)
+        return list(zip(*draws, strict=True))
+
+    def _stored_views(self, records: Records, locations: dict[int, Location]) -> dict[int, View]:
+        """Return what the attacker saw in a round, in an order that does not depend on the data's."""
+        succeeded = [location for location in locations.values() if not location.failed]
+        views = {}
+        for record in records.read_each(sorted(succeeded, key=attrgetter("digest"))):
+            if record.truth:
+                labels = record.truth.instances().labels
+            else:
+                labels = self.dataset.objects(record.image, self.classes).labels
+            views[record.image] = attackers_view(record, as_matches(record, labels))
+        return views
 
     def _allowed(self, attacked: Tensor, image: Tensor, ball: Budget | None) -> Tensor:
         attacked = (ball.enforce(attacked, image) if ball else attacked).detach().clamp(0, 1)
@@ -219,9 +262,9 @@ class Worker:
     def _record(
         self, key: str, prepared: Prepared, detections: Instances, moved: Instances | None = None
     ) -> Record:
-        found = _as_stored(detections, prepared.image, prepared.stored_size)
+        stored = _as_stored(detections, prepared.image, prepared.stored_size)
         truth = prepared.scored.truth
-        if not (np.isfinite(found.boxes).all() and np.isfinite(found.scores).all()):
+        if not (np.isfinite(stored.boxes).all() and np.isfinite(stored.scores).all()):
             raise ValueError("the model's detections hold NaN or infinity")
         objects = None if self.dataset.labelled else Objects.of(truth)
         if moved is not None:
@@ -230,20 +273,22 @@ class Worker:
             truth = objects.instances()
         target = prepared.scored.target if moved is None else moved
         return Record(
-            *self._matched(found, truth),
+            *self._matched(stored, truth),
             attack=key,
             image=prepared.index,
-            boxes=to_xywh(found.boxes).round(3).tolist(),
+            boxes=to_xywh(stored.boxes).round(3).tolist(),
             score=float(image_score(detections, target)),
             truth=objects,
             moved=moved is not None,
         )
 
     def _view(self, detections: Instances, prepared: Prepared) -> AttackersView:
-        found = _as_stored(detections, prepared.image, prepared.stored_size)
+        stored = _as_stored(detections, prepared.image, prepared.stored_size)
         known = prepared.attacked
         score = float(image_score(detections, known.target))
-        return AttackersView(*self._matched(found, known.truth), known.truth.labels.tolist(), score)
+        return AttackersView(
+            *self._matched(stored, known.truth), known.truth.labels.tolist(), score
+        )
 
     def _steps(self, trace: list[Instances], prepared: Prepared) -> list[Scored | None]:
         """Score the detections before each step; None repeats the entry before it.
@@ -255,14 +300,52 @@ class Worker:
             if detections is before:
                 steps.append(None)
                 continue
-            found = _as_stored(detections, prepared.image, prepared.stored_size)
-            found = found[np.isfinite(found.scores)]
-            steps.append(Scored(*self._matched(found, prepared.scored.truth)))
+            stored = _as_stored(detections, prepared.image, prepared.stored_size)
+            finite = stored[np.isfinite(stored.scores)]
+            steps.append(Scored(*self._matched(finite, prepared.scored.truth)))
         return steps
 
-    def _matched(self, found: Instances, truth: Instances) -> tuple[list, list, list]:
-        bits = match(found, truth, self.plan.options.max_detections)
-        return found.labels.tolist(), found.scores.tolist(), bits.tolist()
+    def _matched(
+        self, detections: Instances, truth: Instances
+    ) -> tuple[list[int], list[float], list[int]]:
+        """Return the fields of `Scored`: the labels, the scores and how COCO matches them."""
+        bits = match(detections, truth, self.plan.options.max_detections)
+        return detections.labels.tolist(), detections.scores.tolist(), bits.tolist()
+
+
+def closing_record(pass_: Pass, image: int, by_round: dict[int, Record]) -> Record:
+    """Copy the record that stands for an image, with the results that stood before each step."""
+    *before, chosen = (choice[image] for choice in pass_.round.choices)
+    steps: list[Scored | None] = []
+    for previous, index in pairwise([-1, *before]):
+        record = by_round[index]
+        is_repeat = index == previous
+        steps.append(None if is_repeat else Scored(record.labels, record.scores, record.matches))
+    return amended(
+        by_round[chosen],
+        attack=pass_.key,
+        from_round=chosen,
+        converged=pass_.round.converged,
+        steps=steps,
+        masked=None,
+        **(dict.fromkeys(EFFORT, 0) | {"over_budget": False}),  # the rounds' records count these
+    )
+
+
+def _confident_detections(
+    detector: Detector, image: Tensor, size: tuple[int, ...]
+) -> Instances[np.ndarray]:
+    """Return the detections that stand in for labels."""
+    # Against its own detections, a defense that harms the model would seem to help.
+    (detections,) = detector.with_setup(defenses=()).detect([image], "score")
+    stored = _as_stored(detections, image, size)
+    has_area = (to_xywh(stored.boxes)[:, 2:] > 0.01).all(1)
+    confident = stored[(stored.scores >= CONFIDENT) & has_area]
+    return Instances(confident.boxes, confident.labels)
+
+
+def _have_same_scores(one: Instances, other: Instances) -> bool:
+    return len(one) == len(other) and torch.allclose(one.scores, other.scores, atol=1e-3)
 
 
 def _rescaled(objects: Instances, old: tuple[int, ...], new: tuple[int, ...]) -> Instances:
@@ -274,25 +357,25 @@ def _as_stored(
 ) -> Instances[np.ndarray]:
     """Rescale and round detections as records store them, so that figures match the stored numbers."""
     exact = detections.to(torch.device("cpu"), torch.float64)
-    found = _rescaled(exact, image.shape[1:], size).numpy()
-    boxes = from_xywh(to_xywh(found.boxes).round(3))
-    return Instances.from_arrays(boxes, found.labels, found.scores.round(9))
+    rescaled = _rescaled(exact, image.shape[1:], size).numpy()
+    boxes = from_xywh(to_xywh(rescaled.boxes).round(3))
+    return Instances.from_arrays(boxes, rescaled.labels, rescaled.scores.round(9))
 
 
-def _effort(outcome: Outcome, attacked: Tensor, image: Tensor, ball: Budget | None) -> dict:
-    change = attacked.double() - image.double()
-    over_budget = outcome.image.amin() < -1e-4 or outcome.image.amax() > 1 + 1e-4
-    if ball is not None:
-        limit = max(ball.eps, ball.radius) * (1 + 1e-3) + 1e-6
-        over_budget = over_budget or ball.size(outcome.image - image) > limit
-    copied = "gradients", "nan_gradients", "zero_gradients", "queries", "parameters"
-    return {
-        "linf": float(change.abs().amax()),
-        "l2": float(change.norm()),
-        "over_budget": bool(over_budget),
-        "values": [value if math.isfinite(value) else None for value in outcome.values],
-        **{name: getattr(outcome, name) for name in copied},
-    }
+def _add_effort(
+    record: Record, outcome: Outcome, attacked: Tensor, clean: Tensor, budget: Budget | None
+) -> None:
+    """Add what the attack took to its record, with the size of the change as it is measured here."""
+    change = attacked.double() - clean.double()
+    record.linf = float(change.abs().amax())
+    record.l2 = float(change.norm())
+    record.over_budget = bool(outcome.image.amin() < -1e-4 or outcome.image.amax() > 1 + 1e-4)
+    if budget is not None:
+        limit = max(budget.eps, budget.radius) * (1 + 1e-3) + 1e-6
+        record.over_budget |= bool(budget.size(outcome.image - clean) > limit)
+    record.values = [value if math.isfinite(value) else None for value in outcome.values]
+    for name in ("gradients", "nan_gradients", "zero_gradients", "queries", "parameters"):
+        setattr(record, name, getattr(outcome, name))
 
 
 def checked_objective(detector: Detector) -> Detector:

@@ -49,7 +49,7 @@ class Explorer:
         self._photo = widgets.Dropdown(options=self._album.names, description="Photo")
         self._upload = Upload(partial(self._later, self._add_upload), self._complain)
         self._controls = Controls(
-            attacks, self._source, default_attack(models.source or models.detector)
+            attacks, self._source, default_attack(models.detector, models.source)
         )
         self._viewer = Viewer(self._history, album.classes)
         self._attack_button = widgets.Button(description="Attack", button_style="primary")
@@ -99,8 +99,8 @@ class Explorer:
             >>> explorer.run("cat.jpg", "pgd", eps="4/255", defense="jpeg:quality=50")
         """
         source = self._source if on_source else None
-        attacked = (source and self._models.source) or self._models.detector
-        attack = attack or default_attack(attacked, objective)
+        source_model = self._models.source if on_source else None
+        attack = attack or default_attack(self._models.detector, source_model, objective)
         settings = Settings(spec_of(attack), eps, steps, objective, defense, source)
         self._stop.clear()
         try:

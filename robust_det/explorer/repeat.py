@@ -4,7 +4,7 @@ import hashlib
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from robust_det.core import defaults
 from robust_det.core.files import write_json, write_text
 from robust_det.core.instances import Instances, to_xywh
 from robust_det.core.options import flag_of
-from robust_det.core.privacy import public_spec
+from robust_det.core.specs import public_spec
 from robust_det.detectors.detector import Detector
 from robust_det.explorer.photos import Photo
 from robust_det.explorer.settings import SHARED, Models, Settings, short_name
@@ -68,7 +68,7 @@ class Reproduction:
                 lines.append(f"classes = read_classes({classes!r})")
                 arguments.append("classes=classes")
             lines.append(f"{role} = RobustDetector({', '.join(arguments + _keywords(given))})")
-        given = {"attacks": self.settings.attack, **self._shared, "save_images": True}
+        given = {"attacks": self._public.attack, **self._shared, "save_images": True}
         arguments = ["detector", repr(self._data), *_keywords(given)]
         arguments += ["source=source"] if self.models.source else []
         return "\n".join([*imports, "", *lines, f"evaluate({', '.join(arguments)})"])
@@ -82,7 +82,7 @@ class Reproduction:
         if source and (_shared_by_models(source) != _shared_by_models(flags) or _MAINS & {*source}):
             return None
         flags = flags | {f"source_{name}": source[name] for name in _OWN if name in source}
-        flags |= {"data": self._data, "attack": self.settings.attack, **self._shared}
+        flags |= {"data": self._data, "attack": self._public.attack, **self._shared}
         words = ["robust-det", "evaluate"]
         for name, value in flags.items():
             words.append(flag_of(name))
@@ -94,15 +94,11 @@ class Reproduction:
 
     def write(self, figures: Mapping[str, object]) -> Path:
         names = {"photo": self.photo.name, "model": self.models.detector.name}
-        settings = {
-            name: public_spec(each) if isinstance(each, str) else each
-            for name, each in vars(self.settings).items()
-        }
-        trial = names | {"settings": settings, "figures": figures}
+        trial = names | {"settings": vars(self._public), "figures": figures}
         write_json(self.folder / "trial.json", trial, indent=1)
         for name, text in ("repeat.sh", self.command), ("repeat.py", self.python):
             if text is not None:
-                write_text(self.folder / name, public_spec(text) + "\n")
+                write_text(self.folder / name, text + "\n")
         save_image(self.attacked, self.folder / "attacked.png")
         save_image(self.photo.image, self.folder / "clean.png")
         for role, classes in self._classes.items():
@@ -113,9 +109,16 @@ class Reproduction:
         return self.folder
 
     @cached_property
+    def _public(self) -> Settings:
+        """The settings, with any text for the user's code hidden."""
+        specs = {name: getattr(self.settings, name) for name in ("attack", "objective", "defense")}
+        hidden = {name: public_spec(spec) for name, spec in specs.items() if isinstance(spec, str)}
+        return replace(self.settings, **hidden)
+
+    @cached_property
     def _flags(self) -> dict[str, Flags | None]:
         """The flags that rebuild the detector and any source model."""
-        flags = {"detector": _named(self.models.detector, self.settings.defense)}
+        flags = {"detector": _named(self.models.detector, self._public.defense)}
         if self.models.source:
             flags["source"] = _named(self.models.source, None)
         for role in self._classes:
@@ -131,7 +134,7 @@ class Reproduction:
 
     @property
     def _shared(self) -> dict[str, object]:
-        values = {name: getattr(self.settings, name) for name in SHARED}
+        values = {name: getattr(self._public, name) for name in SHARED}
         return {name: value for name, value in values.items() if value is not None}
 
     @property

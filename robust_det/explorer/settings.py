@@ -57,11 +57,14 @@ class Settings:
 
     def effective(self, models: Models) -> "Settings":
         """Return the settings with defaults filled in, and those that have no effect set to None."""
-        used, plan = self.used(models), self.plan(models)
+        used = self.used(models)
+        plan = self.plan(models)
+        job, _ = main_task(plan)
+        steps = plan.options.steps or (None if job.converges else defaults.STEPS)
         return replace(
             self,
             eps=_spelled(plan.options.budgets[0]) if "eps" in used else None,
-            steps=plan.options.steps if "steps" in used else None,
+            steps=steps if "steps" in used else None,
             objective=self.objective if "objective" in used else None,
         )
 

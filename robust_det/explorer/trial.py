@@ -1,7 +1,7 @@
 """One attack on one photo, and the harm that it did."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,20 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
+from robust_det.analysis import checks
+from robust_det.analysis.grades import grade_of, limits_of
+from robust_det.attacks.ap_descent import MOST_STEPS
 from robust_det.attacks.base import Attack, Batch
+from robust_det.attacks.batch import Outcome
 from robust_det.attacks.suite import worst_outcome
 from robust_det.core.instances import CONFIDENT, Instances
-from robust_det.core.messages import counted
+from robust_det.core.messages import counted, printable
 from robust_det.data.dataset import as_tensor
 from robust_det.detectors.detector import Detector
+from robust_det.evaluation.access import is_black_box
 from robust_det.evaluation.launch import Evaluation
+from robust_det.evaluation.plan import Task
+from robust_det.evaluation.worker import Prepared, Worker
 from robust_det.explorer import repeat
 from robust_det.explorer.photos import Photo
 from robust_det.explorer.settings import Models, Settings, main_task
@@ -25,8 +32,10 @@ from robust_det.explorer.steps import Frame, Recorder, as_picture, detect
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.matching import matched
 from robust_det.metrics.outcomes import OUTCOMES, changes_at
+from robust_det.report import answer
 from robust_det.report.plots.marks import Names
 from robust_det.report.plots.pictures import plot_attack
+from robust_det.runs.gates import Grade
 
 Progress = Callable[[str, int | None, int], None]
 """Gets a suite's current member, the number of steps where it is known, and the steps so far."""
@@ -45,6 +54,7 @@ class Trial:
         truth: the photo's ground truth, or without labels the undefended model's confident detections.
         moved: the same objects afterwards, if the attack moves them.
         parameters: what the attack reports, such as an angle, or a suite's worst member.
+        faults, limits: why its `grade` is "faulty", or only "limited".
 
     Examples:
         >>> trial = explore(detector).run("cat.jpg", "apgd", eps="4/255")
@@ -64,6 +74,8 @@ class Trial:
     parameters: dict[str, float | str]
     frames: list[Frame]
     failed_gradients: int
+    faults: list[str]
+    limits: list[str]
 
     @property
     def clean(self) -> Image.Image:
@@ -80,21 +92,24 @@ class Trial:
         return _ap(self.after, self.truth if self.moved is None else self.moved)
 
     @property
+    def grade(self) -> Grade:
+        """What the figure is worth, by the rule that grades a run: robust, limited or faulty."""
+        return grade_of(self.faults, self.limits)
+
+    @property
     def harm(self) -> str:
         """A one-line summary. It includes counts, since AP can stay high while every score falls."""
         clean, attacked = (
             "n/a" if ap is None else f"{100 * ap:.1f}" for ap in (self.clean_ap, self.ap)
         )
-        own = " against the undefended model's detections" if self.photo.truth is None else ""
-        parts = [f"AP {clean} → {attacked}{own}" if len(self.truth) else "no objects"]
+        basis = " against the undefended model's detections" if self.photo.truth is None else ""
+        parts = [f"AP {clean} → {attacked}{basis}" if len(self.truth) else "no objects"]
         changes = changes_at(CONFIDENT, self.before, self.after, self.truth)
         if (found := int(np.isin(changes.objects, OUTCOMES).sum())) and self.moved is None:
             parts.append(f"{changes.lost} of {counted(found, 'found objects')} lost")
-        was, now = (int((each.scores >= CONFIDENT).sum()) for each in (self.before, self.after))
+        was, now = (int((side.scores >= CONFIDENT).sum()) for side in (self.before, self.after))
         parts.append(f"detections {was} → {now}")
-        if self.failed_gradients:
-            parts.append(f"FAILED: {counted(self.failed_gradients, 'gradients')} NaN or zero")
-        return ", ".join(parts)
+        return ", ".join([*parts, answer.grade(self)])
 
     def plot(self, threshold: float = CONFIDENT) -> Figure:
         """Plot this trial with `plot_attack`, showing the detections from `threshold` up."""
@@ -112,7 +127,12 @@ class Trial:
 
     def save(self) -> Path:
         """Write the images, the settings, the figures and the code, and return their folder."""
-        figures = {"clean_AP": self.clean_ap, "AP": self.ap, "summary": self.harm}
+        figures = {
+            "clean_AP": self.clean_ap,
+            "AP": self.ap,
+            "grade": self.grade,
+            "summary": self.harm,
+        }
         return self.recipe.write(figures | {"parameters": self.parameters})
 
     @property
@@ -122,7 +142,7 @@ class Trial:
         return repeat.Reproduction(self.photo, self.settings, models, self.classes, self.attacked)
 
     def __repr__(self) -> str:
-        return f"{self.photo.name}, {self.settings}: {self.harm}"
+        return printable(f"{self.photo.name}, {self.settings}: {self.harm}")
 
 
 @torch.inference_mode(False)
@@ -144,15 +164,19 @@ def run_trial(
 
     job, attack = main_task(plan)
     tasks = [task for task in plan.tasks if task[0].member] or [(job, attack)]
-    outcomes, frames = [], []
-    for number, (member, each) in enumerate(tasks, 1):
+    outcomes = []
+    frames = []
+    for number, (member, member_attack) in enumerate(tasks, 1):
         part = f"{member.name}, {number} of {len(tasks)}" if job.suite else ""
-        recorder = Recorder(each.traits, stop, partial(progress, part, _steps_of(each)))
-        outcomes += each.run_alone(worker.attacked.watched_by(recorder), batch)
+        recorder = Recorder(
+            member_attack.traits, stop, partial(progress, part, _steps_of(member_attack))
+        )
+        outcomes += member_attack.run_alone(worker.attacked.watched_by(recorder), batch)
         frames.append(recorder.frames)
     worst = worst_outcome(worker.attacked, outcomes, batch.targets[0]) if job.suite else 0
 
-    outcome, attacked = outcomes[worst], as_picture(outcomes[worst].image)
+    outcome = outcomes[worst]
+    attacked = as_picture(outcome.image)
     moved = outcome.target if attack.traits.moves_boxes else None
     return Trial(
         photo=photo,
@@ -167,8 +191,40 @@ def run_trial(
         moved=None if moved is None else moved.numpy(),
         parameters={"member": tasks[worst][0].spec} if job.suite else dict(outcome.parameters),
         frames=frames[worst],
-        failed_gradients=sum(each.nan_gradients + each.zero_gradients for each in outcomes),
+        failed_gradients=_failed_gradients(outcomes),
+        faults=list(_faults(worker, prepared, (job, attack), outcomes)),
+        limits=limits_of(
+            [part for part, _ in tasks],
+            black_box=is_black_box(worker.attacked) and plan.source is None,
+            source=plan.source is not None,
+            converged=outcome.gradients < MOST_STEPS if job.converges else None,
+        ),
     )
+
+
+def _failed_gradients(outcomes: list[Outcome]) -> int:
+    return sum(outcome.nan_gradients + outcome.zero_gradients for outcome in outcomes)
+
+
+def _faults(
+    worker: Worker, prepared: Prepared, task: Task, outcomes: list[Outcome]
+) -> Iterator[str]:
+    """Yield the faults that a run's self-checks would find on this photo."""
+    job, attack = task
+    adaptation = worker.plan.adaptation()
+    if job.fallback or adaptation.blocked:
+        yield checks.NO_GRADIENTS
+    if adaptation.faithful is False:
+        yield checks.UNFAITHFUL
+    if _failed_gradients(outcomes):
+        yield checks.BAD_GRADIENTS
+    is_checkable = any(outcome.gradients for outcome in outcomes)
+    is_checkable &= not (job.traits.features or adaptation.blocked)
+    if is_checkable and len(prepared.attacked.truth) and worker.is_masked(attack, prepared):
+        yield checks.MASKED_GRADIENTS
+    is_unchanged = all(torch.equal(outcome.image, prepared.image) for outcome in outcomes)
+    if is_unchanged and job.kind == "attack":
+        yield checks.NO_EFFECT
 
 
 def _ap(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> float | None:

@@ -4,17 +4,17 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from robust_det import api
 from robust_det.core.files import write_text
 from robust_det.core.messages import USER_ERRORS, counted, shown
-from robust_det.core.privacy import public_spec
 from robust_det.evaluation.launch import Evaluation
 from robust_det.plans.file import PlanFile, PlannedRun
 from robust_det.report.formats import Table, as_text
 from robust_det.report.leaderboard import Contender, publish, publish_error, withdraw
-from robust_det.report.results import Results
+from robust_det.report.results import Results, rebuild
 from robust_det.runs.distributed import ProcessGroup, joined
 from robust_det.runs.folder import PLAN_COPY, RunFolder, file_name
 
@@ -79,15 +79,16 @@ def run_plan(
                 return PlanOutcome(folder)
             if not is_resumed:
                 group.broadcast(lambda: _take_over(folder, held))
-            group.broadcast(lambda: write_text(folder / PLAN_COPY, public_spec(plan.text)))
+            group.broadcast(lambda: write_text(folder / PLAN_COPY, plan.text))
             contenders = []
             for number, run in enumerate(plan.runs, 1):
                 if group.is_main:
                     logger.info("\nRun %d of %d: %s", number, len(plan.runs), run.name)
                 results = api.run_evaluation(_loaded(run, folder, command))
+                results = group.broadcast(partial(_without_dropped_rows, results))
                 contenders.append(Contender(run.name, run.model_name, run.data_name, results))
         passed, verdict = group.broadcast(lambda: publish(plan.title, contenders, folder))
-    return PlanOutcome(folder, passed, {each.name: each.results for each in contenders}, verdict)
+    return PlanOutcome(folder, passed, {run.name: run.results for run in contenders}, verdict)
 
 
 def _check_folder(folder: Path) -> None:
@@ -116,9 +117,21 @@ def _loaded(run: PlannedRun, folder: Path, command: str | None = None) -> Evalua
     return api.load_evaluation(run.model, run.sources, run.data, options)
 
 
+def _without_dropped_rows(results: Results) -> Results:
+    """Leave out the rows that an earlier version of the plan asked for. Their records are kept."""
+    folder = RunFolder(results.path)
+    manifest = folder.manifest()
+    manifest.dropped = [job.key for job in manifest.attacks if job.key not in manifest.asked]
+    if not manifest.dropped:
+        return results
+    folder.save(manifest)
+    return rebuild(results.path)
+
+
 def _log_work_ahead(plan: PlanFile, path: Path, folder: Path, group: ProcessGroup) -> None:
     """Load and check every run, and then say how much of each is left to do."""
-    rows, left, total = [], 0, 0
+    rows = []
+    left = total = 0
     for run in plan.runs:
         with _checking(f"{path}: {run.place} ({run.name})"):
             evaluation = _loaded(run, folder)
@@ -126,10 +139,11 @@ def _log_work_ahead(plan: PlanFile, path: Path, folder: Path, group: ProcessGrou
             passes, missing = evaluation.work_ahead(run_folder)
         for place, gate in run.gates.items():
             with _checking(f"{path}: {place} ({run.name})"):
-                evaluation.check_gate(gate, run_folder)
+                evaluation.check_gate(gate, None)  # not by the rows of an earlier plan
         images = len(evaluation.dataset)
         rows.append([run.name, *map(str, (images, passes, missing, len(run.gates)))])
-        left, total = left + missing, total + images * passes
+        left += missing
+        total += images * passes
     summary = (
         f"{counted(len(rows), 'runs')} in {folder}. A pass is the clean one, a corruption, or a "
         f"round of an attack at one eps. Counting each image once per pass, {left} of {total} are to do."

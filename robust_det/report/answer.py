@@ -1,17 +1,19 @@
 """Words for a run's main result: the figures to quote, the threat model and the caveats."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from robust_det.analysis.gates import WITHIN_INTERVAL
+from robust_det.analysis.grades import FEWEST_STEPS
+from robust_det.analysis.percent import beside_limit, percent
 from robust_det.core import defaults
 from robust_det.core.messages import counted, listed
 from robust_det.core.specs import format_eps
+from robust_det.core.traits import PastedPatch
 from robust_det.metrics.survival import Survival
-from robust_det.report.wording import beside_limit, describe_patch, in_words, percent
-from robust_det.runs.gates import Verdict
-from robust_det.runs.notes import Note
+from robust_det.runs.gates import Grade, Verdict
 from robust_det.runs.results import Row, Summary, strongest
 
 UPPER_BOUND = (
@@ -20,11 +22,15 @@ UPPER_BOUND = (
 )
 _WORTH_A_STRONGER_ATTACK = 0.1  # of the clean AP
 _FEW_IMAGES = 30
-_FAULTY = "FAULTY, do not quote"
-_RUN_FAULTS = {
-    "clean": "the model finds next to nothing on clean images",
-    "fidelity": "the gradients are not those of the model's own call",
-}
+
+
+class Graded(Protocol):
+    @property
+    def grade(self) -> Grade | None: ...
+    @property
+    def faults(self) -> list[str]: ...
+    @property
+    def limits(self) -> list[str]: ...
 
 
 class Headline(NamedTuple):
@@ -33,8 +39,7 @@ class Headline(NamedTuple):
     heading: str
     figure: str
     details: list[str]
-    doubt: str = ""  # why it must not be quoted
-    is_robust: bool = False
+    doubt: str = ""  # why it must not be quoted, or not as a robust mAP
 
     def __str__(self) -> str:
         details = f" ({'; '.join(self.details)})" if self.details else ""
@@ -43,14 +48,15 @@ class Headline(NamedTuple):
 
 def subject(summary: Summary) -> str:
     """Name the model, its checkpoint and its defenses."""
-    name, weights = summary.settings.model, summary.weights
+    name = summary.settings.model
+    weights = summary.weights
     if weights is None:
         name += " (random weights)"
     elif weights != "DEFAULT":
         path = PureWindowsPath(weights)  # which splits at either slash
         is_telling = path.stem not in ("weights", "model", "best", "last", "checkpoint")
         name += f" ({path.name if is_telling else '/'.join(path.parts[-2:])})"
-    defenses = [each.partition("(")[0] for each in summary.settings.defenses]
+    defenses = [defense.partition("(")[0] for defense in summary.settings.defenses]
     return f"{name}, behind {' and '.join(defenses)}" if defenses else name
 
 
@@ -64,7 +70,9 @@ def threat_model(summary: Summary) -> str:
 
 
 def attacker(summary: Summary) -> str:
-    settings, sentences = summary.settings, []
+    """Say what the attacker knows, and may do."""
+    settings = summary.settings
+    sentences = []
     powers = {
         row.traits.power or f"run {row.name}"
         for row in summary.attacks
@@ -79,7 +87,7 @@ def attacker(summary: Summary) -> str:
         else:
             powers.add(f"change the {image} by up to {amounts} in the L2 norm")
     knows = f"knows only {settings.source.model}" if settings.source else "knows the model"
-    if summary.is_black_box:
+    if summary.black_box:
         knows = "can only query the model"
     elif all(row.unaware or not row.traits.gradients for row in summary.attacks):
         knows += " but not its defense" if any(row.unaware for row in summary.attacks) else ""
@@ -87,40 +95,81 @@ def attacker(summary: Summary) -> str:
         sentences.append(f"The attacker {knows} and may {', or '.join(sorted(powers))}.")
     controls = list(map(summary.random_control, summary.attacks))
     patches = (row.traits.patch for row in summary.attacks if row not in controls)
-    sentences += dict.fromkeys(map(describe_patch, filter(None, patches)))
+    sentences += dict.fromkeys(map(_describe_patch, filter(None, patches)))
     if summary.corruption_rows:
         sentences.append(f"Scored under {counted(len(summary.corruption_rows), 'corruptions')}.")
     return " ".join(sentences) or "Not attacked."
 
 
+def _describe_patch(patch: PastedPatch) -> str:
+    """Say what is pasted where, how large, and under which distortions."""
+    placed = patch.placement
+    size = f"{patch.width}x{patch.height} pixels"
+    subject = {
+        "file": f"A stored patch of {size}",
+        "noise": f"A random patch of {size}",
+        "optimised": f"A patch of {size}, optimised for each image,",
+    }[patch.origin]
+    objects = f"each {' or '.join(map(str, placed.classes)) or 'object'}"
+    if placed.at:
+        where = f"at ({placed.at[0]:g}, {placed.at[1]:g}) of each image"
+        length = "the image's shorter side"
+    else:
+        where = f"on the {placed.placement} of {objects}"
+        length = (
+            "the box's diagonal" if placed.placement == "chest" else "the root of the box's area"
+        )
+    jitter = f"with a jitter of {placed.jitter:g}" if placed.jitter else "without jitter"
+    sentence = (
+        f"{subject} is pasted {where}, with a side of {placed.scale:g} of {length}, {jitter}."
+    )
+    if not placed.physical:
+        return sentence
+    simulated = f"Printing and the camera are simulated, at a strength of {placed.physical:g}"
+    return f"{sentence} {simulated}; nothing was printed or photographed."
+
+
 def headlines(summary: Summary) -> list[Headline]:
     """Return the figures to quote. The clean AP comes last."""
-    found = [_of_worst_attack(summary, row) for row in summary.worst_attacks]
     controls = list(map(summary.random_control, summary.attacks))
-    for row in summary.unbudgeted_attacks:
-        if row not in controls:
-            found.append(_of_ap(f"AP under {row.label}", row, _cost(summary, row)))
-    found += [
-        _of_patch(summary, row) for row in summary.attacks if row.patch and row not in controls
+    unbudgeted = [row for row in summary.unbudgeted_attacks if row not in controls]
+    return [
+        *(_of_worst_attack(summary, row) for row in summary.worst_attacks),
+        *(_of_ap(f"AP under {row.label}", row, _cost(summary, row)) for row in unbudgeted),
+        *(_of_patch(summary, row) for row in summary.attacks if row.patch and row not in controls),
+        *_of_targeted_attacks(summary),
+        *(_of_search(row, search) for row, search in summary.searches),
+        *_of_corruptions(summary),
+        _of_ap("Clean mAP", summary.clean_row, []),
     ]
-    found += _of_targeted_attacks(summary)
-    found += [_of_search(row, search) for row, search in summary.searches]
-    found += _of_corruptions(summary)
-    return [*found, _of_ap("Clean mAP", summary.clean_row, [])]
+
+
+def grade(row: Graded) -> str:
+    """Write a grade with its reasons. A sound row that is no attack has none."""
+    if row.grade == "faulty":
+        return f"FAULTY ({', '.join(row.faults)})"
+    return f"limited ({', '.join(row.limits)})" if row.grade == "limited" else row.grade or ""
+
+
+def short_grade(graded: Graded) -> str:
+    return "FAULTY" if graded.grade == "faulty" else graded.grade or ""
+
+
+def limited_attack(limits: Sequence[str]) -> str:
+    reasons = ", ".join(dict.fromkeys(limits))
+    return f"The attack was limited ({reasons}), so a stronger one may leave far less AP."
 
 
 def trust(summary: Summary) -> tuple[bool, str]:
     """Say in one line whether the figures can be trusted as they stand."""
     ran = [check for check in summary.checks if check.passed is not None]
-    failed = [check.name for check in ran if not check.passed]
-    if any(each.doubt.startswith(_FAULTY) for each in headlines(summary)):
+    failed = [check for check in ran if not check.passed]
+    if summary.grade == "faulty":
         return False, "Do not quote these figures: the run is faulty, as the warnings explain."
+    if summary.grade == "limited":
+        return False, f"This is not a robust mAP. {limited_attack(summary.limits)}"
     if failed:
         return False, f"Read the warnings first: {len(failed)} of {len(ran)} self-checks failed."
-    if any(each.doubt for each in headlines(summary)):
-        return False, "This is not a robust mAP: a stronger attack may leave far less."
-    if summary.is_black_box and summary.attacks:
-        return False, "The attack is black-box. An attacker with the weights may leave far less AP."
     if summary.images < _FEW_IMAGES:
         passed = f"All {len(ran)} self-checks passed"
         return True, f"{passed}, but so few images give only a rough figure."
@@ -128,45 +177,52 @@ def trust(summary: Summary) -> tuple[bool, str]:
 
 
 def fault_mark(row: Row) -> str:
-    """Return what follows the name of a row that does not show robustness."""
-    return f" (FAULTY: {', '.join(map(in_words, row.faults))})" if row.faults else ""
+    """Return what follows the name of a faulty row, in a table that has no column for grades."""
+    return f" (FAULTY: {', '.join(row.faults)})" if row.faults else ""
 
 
 def gate(verdict: Verdict) -> str:
-    sentence = f"Gate {'passed' if verdict.passed else 'FAILED'}: {in_words(verdict.title)}"
+    """Give a gate's verdict, together with whatever makes a pass worth less."""
+    sentence = f"Gate {'passed' if verdict.passed else 'FAILED'}: {verdict.title}"
     if verdict.value is not None:
         sentence += f" (the lowest is {beside_limit(verdict.value, verdict.gate.at_least)})"
-    doubt = in_words(Note("within interval")) if verdict.within_interval else ""
-    return f"{sentence}. {doubt}".strip()
+    sentences = [f"{sentence}."]
+    if verdict.grade == "faulty":
+        sentences.append("The run is FAULTY.")
+    elif verdict.passed and verdict.limits:
+        sentences.append(limited_attack(verdict.limits))
+    if verdict.within_interval:
+        sentences.append(WITHIN_INTERVAL)
+    return " ".join(sentences)
 
 
 def notes(summary: Summary) -> list[str]:
-    """Return whatever qualifies the figures, apart from the self-checks."""
-    rows = [row for row in summary.rows if row.kind != "min-eps"]
-    by_kind: dict[Note, list[str]] = defaultdict(list)
-    biases = [note.values["points"] for row in rows for note in row.notes if note.kind == "biased"]
-    for row in rows:
+    """Return whatever qualifies the figures, apart from the grades and the self-checks."""
+    titles_by_note: dict[str, list[str]] = defaultdict(list)
+    for row in summary.rows:
         for note in row.notes:
-            if note.kind == "biased":  # there may be 75 rows, each with its own number
-                least, most = min(biases), max(biases)
-                note = note if least == most else Note("biases", least=least, most=most)
-            by_kind[note].append(row.title)
-    of_rows = []
-    for note, names in by_kind.items():
-        is_of_all = len(rows) > 1 and len(names) == len(rows)
-        of_rows.append(in_words(note) if is_of_all else f"{listed(names, 3)}: {in_words(note)}")
-    return [*map(in_words, summary.notes), *of_rows]
+            titles_by_note[note].append(row.title)
+    of_rows = [f"{listed(titles, 3)}: {note}" for note, titles in titles_by_note.items()]
+    return [*summary.notes, *of_rows]
 
 
 def warnings(summary: Summary) -> list[str]:
-    return [f"Warning: {in_words(each.message)}" for each in summary.checks if each.passed is False]
+    return [f"Warning: {check.message}" for check in summary.checks if check.passed is False]
 
 
 def caveats(summary: Summary) -> list[str]:
     """Return all that must go with the run's figures when they are shown elsewhere."""
     medians = [str(_of_search(row, search)) for row, search in summary.searches]
-    said = [threat_model(summary), *medians, *search_counts(summary), *map(gate, summary.gates)]
-    return [*said, *notes(summary), *warnings(summary)]
+    graded = [*summary.worst_attacks, *summary.unbudgeted_attacks]
+    return [
+        threat_model(summary),
+        *(f"The figure of {row.title} is {grade(row)}." for row in graded),
+        *medians,
+        *search_counts(summary),
+        *map(gate, summary.gates),
+        *notes(summary),
+        *warnings(summary),
+    ]
 
 
 def corruption_means(summary: Summary) -> list[str]:
@@ -211,38 +267,25 @@ def _of_ap(heading: str, row: Row, details: list[str]) -> Headline:
 
 
 def _of_worst_attack(summary: Summary, row: Row) -> Headline:
-    rivals = [each for each in summary.attacks if each.eps == row.eps]
-    # The attack that would have been the worst may be the one that broke down.
-    faults = [fault for each in rivals for fault in each.faults]
-    failed = [check.name for check in summary.checks if check.passed is False]
-    doubt = _doubt(faults, [_RUN_FAULTS[name] for name in failed if name in _RUN_FAULTS])
-    if not doubt and summary.adaptation.blocked:
-        doubt = "No gradient could be taken, so the true figure may be far lower."
-    if not doubt and all(each.traits.baseline for each in rivals):
-        doubt = "Only baselines were run, so the true figure may be far lower."
-    is_strong = any(_is_robust_attack(summary, each) for each in rivals)
-    if not (is_strong or faults) and (row.retained or 0) > _WORTH_A_STRONGER_ATTACK:
-        doubt = f"{doubt} {_way_to_robust_map(summary)}".strip()
-    is_robust = is_strong and not doubt
+    is_robust = row.grade == "robust"
     details = [f"by {row.label}"] if is_robust else []
-    if len(rivals) > 1:
-        details.append(f"the worst of {len(rivals)} attacks")
+    if (rivals := sum(rival.eps == row.eps for rival in summary.attacks)) > 1:
+        details.append(f"the worst of {rivals} attacks")
     name = "Robust mAP" if is_robust else f"AP under {row.label}"
     headline = _of_ap(f"{name} at {row.budget}", row, details + _cost(summary, row))
-    return headline._replace(doubt=doubt, is_robust=is_robust)
-
-
-def _is_robust_attack(summary: Summary, row: Row) -> bool:
-    """Check that the attack is one of our strongest, and had the scored model's own gradients."""
-    is_white_box = row.gradients and not (row.unaware or summary.settings.source)
-    return bool(is_white_box) and row.name in defaults.ROBUST_ATTACKS
+    if row.grade != "limited":
+        return headline
+    advice = _way_to_robust_map(summary) if (row.retained or 0) > _WORTH_A_STRONGER_ATTACK else ""
+    return headline._replace(doubt=f"{limited_attack(row.limits)} {advice}".strip())
 
 
 def _way_to_robust_map(summary: Summary) -> str:
-    if summary.is_black_box or summary.adaptation.blocked:
+    if summary.black_box or any(row.converges for row in summary.attacks):
         return ""
     if summary.settings.source:
         return "For the robust mAP, attack the model itself, without a source model."
+    if (summary.settings.steps or FEWEST_STEPS) < FEWEST_STEPS:
+        return f"For the robust mAP, run {defaults.ATTACK} without --steps, in a new folder."
     if not summary.commands:
         return f'For the robust mAP, evaluate with attacks="{defaults.ATTACK}".'
     if not summary.commands[-1].startswith("robust-det evaluate"):
@@ -268,7 +311,8 @@ def _of_patch(summary: Summary, row: Row) -> Headline:
         f"AP50 from score {summary.threshold:g} is {percent(row.patch.AP50)}",
     ]
     if (control := summary.random_control(row)) and control.patch and control.patch.objects:
-        hidden, ap50 = percent(control.patch.hidden, 0), percent(control.patch.AP50)
+        hidden = percent(control.patch.hidden, 0)
+        ap50 = percent(control.patch.AP50)
         details.append(f"a random patch hides {hidden}% and leaves AP50 {ap50}")
     figure = "-" if row.patch.hidden is None else f"{percent(row.patch.hidden, 0)}%"
     return Headline(f"Objects hidden by {row.label}", figure, details, _doubt(row.faults))
@@ -310,6 +354,5 @@ def _interval(bounds: list[float] | None) -> list[str]:
     return [f"95% interval {percent(bounds[0])} to {percent(bounds[1])}"] if bounds else []
 
 
-def _doubt(faults: Iterable[Note], others: Sequence[str] = ()) -> str:
-    causes = dict.fromkeys([*map(in_words, faults), *others])
-    return f"{_FAULTY}: {', '.join(causes)}." if causes else ""
+def _doubt(faults: Sequence[str]) -> str:
+    return f"FAULTY, do not quote: {', '.join(faults)}." if faults else ""

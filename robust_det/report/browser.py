@@ -3,11 +3,9 @@
 import base64
 import gzip
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
 import msgspec
 import numpy as np
@@ -23,27 +21,32 @@ from robust_det.report.plots.pictures import magnified_change
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import Records
 from robust_det.runs.results import Row, Summary
-from robust_det.runs.schema import CLEAN, Record
+from robust_det.runs.schema import CLEAN, Job, Record
+from robust_det.runs.sharing import address, without_folders
 
 MOST_ATTACKED_PICTURES = 80
 _MOST_CHANGE_PICTURES = 4
 _MOST_ENTRIES = 60_000  # rows times images, of which the worst three rows are always shown
 _MOST_WEAK_BOXES = 300_000  # in the whole page
-_WEAK_PER_IMAGE, _LEAST_SCORE = 40, 0.05
+_WEAK_PER_IMAGE = 40
+_LEAST_SCORE = 0.05
 _KINDS = [*STYLES, "not found when clean"]
 
 
-def browser_data(summary: Summary, folder: RunFolder, address: str) -> dict[str, Any]:
-    """Return what browser.js shows. `address` leads from the page to the run folder."""
-    return _Browser(summary, folder, address).data()
+def browser_data(summary: Summary, folder: RunFolder, place: Path) -> dict[str, object]:
+    """Return what browser.js shows, for a page in the folder `place`."""
+    return _Browser(summary, folder, place).data()
 
 
 class _Browser:
-    def __init__(self, summary: Summary, folder: RunFolder, address: str) -> None:
-        self.summary, self.folder, self.address = summary, folder, address
-        self.manifest, self.truth = folder.manifest(), folder.truth()
-        self.records = Records(folder, self.manifest).refresh()
-        self.jobs = {job.key: job for job in self.manifest.attacks}
+    def __init__(self, summary: Summary, folder: RunFolder, place: Path) -> None:
+        manifest = folder.manifest()
+        self.summary = summary
+        self.folder = folder
+        self.place = place
+        self.truth = folder.truth()
+        self.records = Records(folder, manifest).refresh()
+        self.jobs = {job.key: job for job in (Job(CLEAN, key=CLEAN), *manifest.attacks)}
         self.labels = [category.label for category in self.truth.categories]
         self.every_row = sorted(
             [*summary.attacks, *summary.corruption_rows],
@@ -54,7 +57,7 @@ class _Browser:
         self.most_weak = min(_MOST_WEAK_BOXES // entries, _WEAK_PER_IMAGE)
         self.baselines: list[Baseline] = []
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         rows = [self._row(row) for row in (self.summary.clean_row, *self.rows)]
         return {
             "threshold": self.summary.threshold,
@@ -64,20 +67,18 @@ class _Browser:
             "errorTypes": ERROR_TYPES,
             "mostWeak": self.most_weak,
             "rowsLeftOut": len(self.every_row) - len(self.rows),
-            "images": [[image.name, image.width, image.height] for image in self.truth.images],
+            "images": [
+                [without_folders(image.name), image.width, image.height]
+                for image in self.truth.images
+            ],
             "rows": rows,
             "pictures": dict(self._pictures()),
         }
 
     def _records(self, row: Row) -> Iterator[Record]:
         """Yield each image's record. For a suite, that is the record of the chosen member."""
-        locations = {}
-        for key in [each.key for each in row.members or [row]]:
-            rounds = [self.records.places(CLEAN)]
-            if key != CLEAN:
-                rounds = [each for _, each in self.records.rounds(self.jobs[key])]
-            locations[key] = rounds[-1]
         keys = row.chosen_members or [row.key] * self.summary.images
+        locations = {key: self.records.results(self.jobs[key]) for key in set(keys)}
         return self.records.read_each(locations[key][image] for image, key in enumerate(keys))
 
     def _row(self, row: Row) -> dict[str, object]:
@@ -94,15 +95,15 @@ class _Browser:
         """Describe one image under one attack. Boxes end in a label, a kind and an error type."""
         objects = record.truth.instances() if record.truth else self.truth.objects(record.image)
         every = record.detections()
-        found = confident(every, self.summary.threshold)
+        shown = confident(every, self.summary.threshold)
         if record.attack == CLEAN:
-            self.baselines.append(Baseline.of(found, objects))
+            self.baselines.append(Baseline.of(shown, objects))
         before = self.baselines[record.image]
         if record.moved or len(before.is_found) != len(objects):
             before = before.with_every_object(objects)
-        changes = find_changes(before, found, objects, self.labels)
-        errors = find_errors(found, objects)
-        is_scored = np.isin(found.labels, self.labels) | (errors.fixed_labels >= 0)
+        changes = find_changes(before, shown, objects, self.labels)
+        errors = find_errors(shown, objects)
+        is_scored = np.isin(shown.labels, self.labels) | (errors.fixed_labels >= 0)
         is_error = ~errors.in_crowd & is_scored
         weak = every[~reach(every.scores, self.summary.threshold) & (every.scores >= _LEAST_SCORE)]
         weak = weak[np.argsort(-weak.scores)[: self.most_weak]]
@@ -112,7 +113,7 @@ class _Browser:
             "failed": record.error is not None,
             "score": round(record.score, 4),
             "objects": _boxes(objects, changes.objects, missed),
-            "found": _boxes(found, changes.detections, np.where(is_error, errors.types, HIT)),
+            "found": _boxes(shown, changes.detections, np.where(is_error, errors.types, HIT)),
             "weak": _boxes(weak, ["ignored"] * len(weak), [HIT] * len(weak)),
         }
 
@@ -120,9 +121,9 @@ class _Browser:
         """Yield each picture's name and URL. Where a name repeats, the later picture is the better."""
         sources = read_json(self.folder.sources_path) if self.folder.sources_path.exists() else []
         for image, source in enumerate(msgspec.convert(sources, list[str | None])):
-            if source is not None:
-                yield f"{CLEAN}/{image}", self._address(source)
-        keys = [each.key for row in self.rows for each in row.members or [row]]
+            if link := source and address(self.folder.path / source, self.place):
+                yield f"{CLEAN}/{image}", link
+        keys = [single.key for row in self.rows for single in row.members or [row]]
         in_turns = chain(*zip_longest(*map(self._previews, keys)))
         embedded = islice(filter(None, in_turns), MOST_ATTACKED_PICTURES)
         for number, (key, image) in enumerate(embedded):
@@ -139,24 +140,25 @@ class _Browser:
                 yield f"{CLEAN}/{image}", _data_address(path.read_bytes())
         for key in filter(lambda key: (self.folder.path / "images" / key).is_dir(), keys):
             for image, stored in enumerate(self.truth.images):
-                if self.folder.image_path(key, stored.png).exists():
-                    yield f"{key}/{image}/saved", self._address(f"images/{key}/{stored.png}")
+                path = self.folder.image_path(key, stored.png)
+                if path.exists() and (link := address(path, self.place)):
+                    yield f"{key}/{image}/saved", link
 
     def _previews(self, key: str) -> list[tuple[str, int]]:
         names = (path.stem.rpartition("-") for path in self.folder.own("previews").glob("*.png"))
-        images = {int(number) for own, _, number in names if own == key and number.isdecimal()}
+        images = {int(number) for name, _, number in names if name == key and number.isdecimal()}
         rows = (*self.summary.single_attacks, *self.summary.corruption_rows)
         worst = next(row.worst for row in rows if row.key == key)
         return [
             (key, image) for image in dict.fromkeys([*worst, *sorted(images)]) if image in images
         ]
 
-    def _address(self, path: str) -> str:
-        """Return the address of a file. Quoting keeps a name from being read as another host."""
-        return f"{self.address}/{quote(Path(path).as_posix(), errors='replace')}"
 
-
-def _boxes(boxes: Instances[np.ndarray], kinds: Any, error_types: Any) -> list[list[float]]:
+def _boxes(
+    boxes: Instances[np.ndarray],
+    kinds: Sequence[str] | np.ndarray,
+    error_types: Sequence[int] | np.ndarray,
+) -> list[list[float]]:
     """Return rows of x, y, width, height, the score in thousandths, label, kind and error type."""
     scores = np.ones(len(boxes)) if boxes.scores is None else boxes.scores
     columns = scores * 1000, boxes.labels, list(map(_KINDS.index, kinds)), error_types

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from robust_det.analysis.percent import percent
+from robust_det.core.defaults import NOTICEABLE_AP
 from robust_det.metrics.errors import ERROR_TYPES
 from robust_det.metrics.outcomes import OUTCOMES
 from robust_det.report import answer
 from robust_det.report.formats import Table
-from robust_det.report.wording import percent
 from robust_det.runs.results import Row, Summary, strongest
 
 ERRORS = {
@@ -23,7 +24,6 @@ LEGEND = (
     + " ".join(f"{name.capitalize()}: {words}." for name, words in ERRORS.items())
 )
 _SIZES = {"APs": "small", "APm": "medium", "APl": "large"}
-_NOTICEABLE = 0.01  # one point of AP
 _TELLING_SHARE = 0.15  # of the fall of AP50, that an error type must explain to be named
 _UNEVEN = 0.15  # the difference between two shares of AP retained that is worth a sentence
 _BECAME = {
@@ -36,13 +36,14 @@ _BECAME = {
 def sentences(summary: Summary) -> list[str]:
     """Name the largest causes under the strongest attack, or else the worst corruption."""
     attacks = [row for row in summary.headline_rows if row.kind == "attack"]
-    row, clean = strongest(attacks or summary.headline_rows), summary.clean_row
-    if row is None or row.faults or clean.ap - row.ap < _NOTICEABLE:
+    row = strongest(attacks or summary.headline_rows)
+    clean = summary.clean_row
+    if row is None or row.faults or clean.ap - row.ap < NOTICEABLE_AP:
         return []
     under = f" under {row.title}" if len(summary.rows) > 2 else ""
     cause = _main_cause(clean, row)
-    found = [f"Main cause{under}: {cause}."] if cause else []
-    return found + list(_uneven_falls(clean, row))[:1]
+    main = [f"Main cause{under}: {cause}."] if cause else []
+    return [*main, *_uneven_falls(clean, row)]
 
 
 def error_table(summary: Summary) -> Table | None:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from robust_det.analysis.evidence import EFFORT_SETTINGS, labels, mismatches, read_run
+from robust_det.analysis.evidence import labels, mismatches, read_run
 from robust_det.report import answer, formats, page, tables
 from robust_det.report.results import Results
 from robust_det.report.verdict import LEGEND, Comparison
 from robust_det.runs.folder import RunFolder
+from robust_det.runs.sharing import address
 
 _WRITERS = {"text": formats.as_text, "markdown": formats.as_markdown, "latex": formats.as_latex}
 
@@ -17,7 +18,7 @@ def differences(runs: Sequence[Results]) -> list[str]:
     return [
         f"Not comparable: {runs[0].path} and {run.path} differ in their {', '.join(unlike)}."
         for run in runs[1:]
-        if (unlike := mismatches(runs[0].summary, run.summary, also=EFFORT_SETTINGS))
+        if (unlike := mismatches(runs[0].summary, run.summary, with_efforts=True))
     ]
 
 
@@ -25,13 +26,14 @@ def verdicts(runs: Sequence[Results]) -> list[Comparison | str]:
     """Compare each later run with the first, or say why there is no verdict."""
     if len(runs) < 2:
         return []
-    first, found = read_run(runs[0].path, runs[0]["threshold"]), list[Comparison | str]()
+    first = read_run(runs[0].path, runs[0]["threshold"])
+    comparisons: list[Comparison | str] = []
     for run in runs[1:]:
         try:
-            found.append(Comparison(first, read_run(run.path, run["threshold"])))
+            comparisons.append(Comparison(first, read_run(run.path, run["threshold"])))
         except ValueError as refusal:
-            found.append(f"No verdict: {refusal}")
-    return found
+            comparisons.append(f"No verdict: {refusal}")
+    return comparisons
 
 
 def comparison(
@@ -44,17 +46,18 @@ def comparison(
         folder: where the page will be saved, for its links.
     """
     unlike = differences(runs)
+    names = labels([run.path for run in runs])
+    labelled = dict(zip(names, runs, strict=True))
     if kind == "csv":
-        return formats.as_csv([row for run in runs for row in _records(run, unlike)])
+        records = [row for name, run in labelled.items() for row in _records(name, run, unlike)]
+        return formats.as_csv(records)
     if len(runs) == 1 and kind == "html":
         return page.run_page(runs[0].summary, RunFolder(runs[0].path), folder)
     if len(runs) == 1 and metric is None:
         closing = [*answer.corruption_means(runs[0].summary), *answer.caveats(runs[0].summary)]
         return _WRITERS[kind](tables.every_table(runs[0].summary), closing)
-    names = labels([run.path for run in runs])
     summaries = [run.summary for run in runs]
     table, caption = tables.paper_table(summaries, names, metric or "AP", not unlike)
-    labelled = dict(zip(names, runs, strict=True))
     notes = [
         f"{name}: {note}" for name, run in labelled.items() for note in answer.caveats(run.summary)
     ]
@@ -74,11 +77,14 @@ def comparison(
 
 def link(run: Path, folder: Path) -> str | None:
     """Return the link from a page in `folder` to a run's report, if it has one."""
-    return page.address(run / "report.html", folder) if (run / "report.html").is_file() else None
+    return address(run / "report.html", folder) if (run / "report.html").is_file() else None
 
 
-def _records(run: Results, unlike: list[str]) -> list[dict[str, object]]:
-    names = {"run": str(run.path), "model": run["settings"]["model"]}
+def _records(label: str, run: Results, unlike: list[str]) -> list[dict[str, object]]:
+    names = {
+        "run": label if run.path.is_absolute() else str(run.path),
+        "model": run["settings"]["model"],
+    }
     return [
         names | row | {"notes": "; ".join(filter(None, [str(row["notes"]), *unlike]))}
         for row in tables.records(run.summary)

@@ -2,16 +2,19 @@
 
 import csv
 import io
+import json
 import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import msgspec
 from tabulate import tabulate
 
 from robust_det.core.messages import printable
+from robust_det.runs.sharing import without_folders
 
 WIDTH = 100
 _BOLD = {"pipe": "**{}**", "latex_raw": r"\textbf{{{}}}"}
@@ -60,6 +63,22 @@ class Table(NamedTuple):
         return tabulate(rows, header, style, colalign=self.alignment, disable_numparse=True)
 
 
+class JsonMapping(Mapping[str, Any]):
+    """A typed result, exposed as a read-only mapping of its JSON data."""
+
+    def __init__(self, result: msgspec.Struct) -> None:
+        self._stored = json.loads(json.dumps(msgspec.to_builtins(result)))
+
+    def __getitem__(self, key: str) -> Any:
+        return self._stored[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+
 def wrapped(text: str, indent: int = 0) -> str:
     """Wrap a paragraph for the terminal. A path or a command's word is never split."""
     options = {"break_on_hyphens": False, "break_long_words": False}
@@ -85,26 +104,33 @@ def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
 
 
 def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
-    def inert(value: object) -> object:  # a spreadsheet would run these as formulas
-        is_formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))
-        return f"'{value}" if is_formula else value
+    def inert(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        text = without_folders(printable(value))
+        is_formula = text.lstrip().startswith(tuple("=+-@"))  # which a spreadsheet would run
+        return f"'{text}" if is_formula else text
 
     buffer = io.StringIO()
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    writer = csv.DictWriter(buffer, columns, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
+    writer = csv.writer(buffer, lineterminator="\n")
+    writer.writerow(map(inert, columns))
+    writer.writerows([inert(row.get(name)) for name in columns] for row in rows)
     return buffer.getvalue()
 
 
 def _markdown(text: str) -> str:
     """Escape inline markup, and whatever would start a heading, a list or a link."""
-    text = re.sub(r"([\\`*_\[\]<>|&$~#@]|:(?=//|\w+:)|(?<=www)\.)", r"\\\1", _one_line(text))
+    text = re.sub(r"([\\`*_\[\]<>|&$~#@]|:(?=//|\w+:)|(?<=www)\.)", r"\\\1", _shared(text))
     return re.sub(r"^(\d*)([-+.)])(?= .)", r"\1\\\2", text)
 
 
 def _latex(text: str) -> str:
-    return "".join(_LATEX.get(char, char) for char in _one_line(text))
+    return "".join(_LATEX.get(char, char) for char in _shared(text))
+
+
+def _shared(text: str) -> str:
+    return without_folders(_one_line(text))
 
 
 def _one_line(text: str) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
-from robust_det.analysis.gates import invalidations
+from robust_det.analysis.gates import WITHIN_INTERVAL
+from robust_det.analysis.percent import percent
 from robust_det.core.files import write_json, write_text
 from robust_det.core.messages import counted, printable
 from robust_det.core.privacy import public_error
@@ -13,10 +14,17 @@ from robust_det.report import answer, page
 from robust_det.report.comparison import differences, link, verdicts
 from robust_det.report.results import Results
 from robust_det.report.tables import paper_table
-from robust_det.report.wording import in_words, percent
 from robust_det.runs.folder import RunFolder, file_name
 from robust_det.runs.gates import Verdict
 from robust_det.runs.results import Row, Summary, strongest
+from robust_det.runs.sharing import without_folders
+
+
+class Test(NamedTuple):
+    run: str
+    title: str
+    reasons: list[str]  # none if it passed
+    verdict: Verdict | None = None  # of a gate
 
 
 class Contender(NamedTuple):
@@ -28,66 +36,54 @@ class Contender(NamedTuple):
     results: Results
 
     @property
-    def tests(self) -> list["Test"]:
+    def summary(self) -> Summary:
+        return self.results.summary
+
+    @property
+    def tests(self) -> list[Test]:
         """A test for each gate, and one that the run is sound."""
-        summary = self.results.summary
-        gates = [
-            Test(self.name, in_words(each.title), list(map(in_words, each.reasons)), each)
-            for each in summary.gates
-        ]
-        faults = list(map(in_words, invalidations(summary)))
-        return [*gates, Test(self.name, "no image may fail, and every attack must work", faults)]
+        gates = [Test(self.name, gate.title, gate.reasons, gate) for gate in self.summary.gates]
+        title = "no image may fail, and every attack must work"
+        return [*gates, Test(self.name, title, self.summary.faults)]
+
+    @property
+    def passed(self) -> bool:
+        return not any(test.reasons for test in self.tests)
 
     @property
     def status(self) -> str:
-        if any(row.faults for row in self.results.summary.rows):
-            return "FAULTY"
-        if any(test.reasons for test in self.tests):
+        if not self.passed:
             return "FAILED"
-        return "passed" if self.results.summary.gates else "no gate"
-
-
-class Test(NamedTuple):
-    run: str
-    title: str
-    reasons: list[str]  # none if it passed
-    verdict: Verdict | None = None  # of a gate
+        return "passed" if self.summary.gates else "no gate"
 
 
 def publish(title: str, contenders: Sequence[Contender], out: Path) -> tuple[bool, str]:
     """Write the page, the cards and the XML. Return whether the plan passed, and the verdict."""
-    tests = [test for each in contenders for test in each.tests]
-    failed = [test for test in tests if test.reasons]
-    for model in dict.fromkeys(each.model for each in contenders):
-        own = [_card(each, out) for each in contenders if each.model == model]
-        card = {"name": model, "plan": title, "passed": all(run["passed"] for run in own)}
-        write_json(out / "cards" / f"{file_name(model)}.json", card | {"runs": own}, indent=1)
+    for model in dict.fromkeys(run.model for run in contenders):
+        runs = [run for run in contenders if run.model == model]
+        card = {"name": model, "plan": title, "passed": all(run.passed for run in runs)}
+        card["runs"] = [_shareable(_card(run, out)) for run in runs]
+        write_json(out / "cards" / f"{file_name(model)}.json", card, indent=1)
     _write_junit(title, contenders, out)
-    boards = [
-        _board(data, [each for each in contenders if each.data == data])
-        for data in dict.fromkeys(each.data for each in contenders)
-    ]
-    gates = [test for test in tests if test.verdict]
-    met = sum(not test.reasons for test in gates)
-    verdict = f"{met} of {counted(len(gates), 'gates')} met." if gates else "the plan has no gates."
-    names = ", ".join(dict.fromkeys(test.run for test in failed))
-    verdict = f"FAILED for {names}: {verdict}" if failed else f"PASSED: {verdict}"
-    values = {
-        "title": title,
-        "verdict": verdict,
-        "failed": failed,
-        "tests": tests,
-        "boards": boards,
-    }
-    links = {each.name: link(each.results.path, out) for each in contenders}
-    write_text(out / "index.html", page.render("index.html", **values, links=links))
-    lines = [f"  {test.run}: {test.reasons[0]}" for test in failed]
-    lines += [
-        f"  {test.run}: {answer.gate(test.verdict)}"
-        for test in gates
-        if test.verdict and test.verdict.within_interval
-    ]
-    return not failed, printable("\n".join([verdict, *lines]))
+
+    tests = [test for run in contenders for test in run.tests]
+    failed = [test for test in tests if test.reasons]
+    verdict = _verdict(contenders)
+    data_sets = dict.fromkeys(run.data for run in contenders)
+    index = page.render(
+        "index.html",
+        title=title,
+        verdict=verdict,
+        failed=failed,
+        tests=tests,
+        boards=[
+            _board(data, [run for run in contenders if run.data == data]) for data in data_sets
+        ],
+        links={run.name: link(run.results.path, out) for run in contenders},
+    )
+    write_text(out / "index.html", index)
+    reasons = [f"  {test.run}: {test.reasons[0]}" for test in failed]
+    return not failed, printable("\n".join([verdict, *reasons]))
 
 
 def withdraw(out: Path) -> None:
@@ -103,68 +99,92 @@ def publish_error(error: BaseException, out: Path) -> None:
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", counts, name="plan")
     case = ElementTree.SubElement(suite, "testcase", classname="plan", name="the plan must run")
-    ElementTree.SubElement(
-        case, "error", type=type(error).__name__, message=public_error(str(error))
-    )
+    message = public_error(str(error))
+    ElementTree.SubElement(case, "error", type=type(error).__name__, message=message)
     _write_xml(root, out)
 
 
+def _verdict(contenders: Sequence[Contender]) -> str:
+    """Say whether the plan passed, and in the same place what a pass is worth."""
+    gates = [gate for run in contenders for gate in run.summary.gates]
+    met = sum(gate.passed for gate in gates)
+    tally = f"{met} of {counted(len(gates), 'gates')} met." if gates else "the plan has no gates."
+    failed = ", ".join(run.name for run in contenders if not run.passed)
+    sentences = [f"FAILED for {failed}: {tally}" if failed else f"PASSED: {tally}"]
+    if not failed:
+        limits = [limit for gate in gates for limit in gate.limits]
+        limits += [limit for run in contenders for limit in run.summary.limits]
+        if limits:
+            sentences.append(answer.limited_attack(limits))
+        elif not any(run.summary.attacks for run in contenders):
+            sentences.append("No attack was run.")
+    if any(gate.within_interval for gate in gates):
+        sentences.append(WITHIN_INTERVAL)
+    return " ".join(sentences)
+
+
 def _board(data: str, contenders: Sequence[Contender]) -> dict[str, object]:
-    figures = {each.name: dict(_ranked_figures(each.results.summary)) for each in contenders}
-    columns = list(dict.fromkeys(name for own in figures.values() for name in own))
-    # The first column is the hardest test that every contender has had.
-    columns.sort(key=lambda name: any(name not in own for own in figures.values()))
+    """Rank the runs on one data set."""
+    figures = {run.name: dict(_ranked_figures(run.summary)) for run in contenders}
+    columns = list(dict.fromkeys(name for by_column in figures.values() for name in by_column))
+    # The first column is the hardest test that every sound contender has had.
+    sound = [figures[run.name] for run in contenders if run.summary.grade != "faulty"]
+    columns.sort(key=lambda name: any(name not in by_column for by_column in sound))
 
-    def rank(contender: Contender) -> tuple[float, ...]:
-        own = figures[contender.name]
-        return contender.status == "FAULTY", *(-round(own.get(name) or 0, 3) for name in columns)
+    def rank(run: Contender) -> tuple[float, ...]:
+        values = (-round(figures[run.name].get(name) or 0, 3) for name in columns)
+        return run.summary.grade == "faulty", *values
 
-    runs = [each.results for each in contenders]
-    summaries = {each.name: each.results.summary for each in contenders}
+    results = [run.results for run in contenders]
+    summaries = {run.name: run.summary for run in contenders}
+    are_comparable = not differences(results)
     return {
         "data": data,
         "columns": columns,
         "rows": [
-            (each, [percent(figures[each.name].get(name)) for name in columns])
-            for each in sorted(contenders, key=rank)
+            (run, [percent(figures[run.name].get(name)) for name in columns])
+            for run in sorted(contenders, key=rank)
         ],
-        "verdicts": verdicts(runs),
-        "attacks": paper_table(
-            list(summaries.values()), list(summaries), "AP", not differences(runs)
-        ),
+        "verdicts": verdicts(results),
+        "attacks": paper_table(list(summaries.values()), list(summaries), "AP", are_comparable),
         "runs": summaries,
     }
 
 
 def _ranked_figures(summary: Summary) -> Iterator[tuple[str, float | None]]:
-    access = ", black-box" if summary.is_black_box else ""  # another threat model, so other columns
-    for row in reversed(summary.worst_attacks):
-        yield f"mAP at {row.budget}{access}", row.metrics["AP"]
-    for row in summary.unbudgeted_attacks:
-        yield f"mAP under {row.label}{access}", row.metrics["AP"]
-    if summary.corruptions and summary.corruptions.mPC is not None:
-        yield from {"mPC": summary.corruptions.mPC, "rPC": summary.corruptions.rPC}.items()
-    elif worst := strongest(summary.corruption_rows):
-        yield "mAP, worst corruption", worst.metrics["AP"]
+    """Yield a run's sound figures by column. Only those of one attack and grade share a column."""
+    for row in [*reversed(summary.worst_attacks), *summary.unbudgeted_attacks]:
+        rivals = [rival for rival in summary.attacks if row.eps and rival.eps == row.eps]
+        labels = sorted(rival.label for rival in rivals if not rival.unaware)
+        attacks = " and ".join(labels) or row.label.removesuffix(" (defense-unaware)")
+        if row.grade == "robust":
+            yield f"robust mAP at {row.budget}, by {attacks}", row.metrics["AP"]
+        elif row.grade == "limited":
+            where = f" at {row.budget}" if row.eps else ""
+            yield f"AP under {attacks}{where}, {answer.grade(row)}", row.metrics["AP"]
+    if summary.corruptions and not summary.corruptions.faults:
+        if summary.corruptions.mPC is not None:
+            yield from {"mPC": summary.corruptions.mPC, "rPC": summary.corruptions.rPC}.items()
+        elif worst := strongest(summary.corruption_rows):
+            yield "mAP, worst corruption", worst.metrics["AP"]
     yield "clean mAP", summary.clean["AP"]
     yield f"clean recall at {summary.threshold:g}", summary.clean_row.figure("recall")[0]
 
 
-def _card(contender: Contender, out: Path) -> dict[str, Any]:
-    summary = contender.results.summary
+def _card(contender: Contender, out: Path) -> dict[str, object]:
+    summary = contender.summary
 
     def figures(row: Row) -> dict[str, object]:
-        values = {
-            name: row.figure(name)[0] for name in ("AP", "precision", "recall", "false_alarms")
-        }
-        return values | {"interval": row.interval, "faults": list(map(in_words, row.faults))}
+        names = "AP", "precision", "recall", "false_alarms"
+        return {name: row.figure(name)[0] for name in names} | picked(row, "interval", "faults")
 
     def picked(source: object, *names: str) -> dict[str, object]:
         return {name: getattr(source, name, None) for name in names}
 
     return {
         "name": contender.name,
-        "passed": not any(test.reasons for test in contender.tests),
+        "passed": contender.passed,
+        "grade": summary.grade,
         "folder": contender.results.path.relative_to(out).as_posix(),
         **picked(summary.settings, "model", "weights_sha256", "defenses", "images"),
         "data": summary.data.source,
@@ -172,7 +192,8 @@ def _card(contender: Contender, out: Path) -> dict[str, Any]:
         "threshold": summary.threshold,
         "clean": figures(summary.clean_row),
         "worst_attacks": [
-            picked(row, "eps", "norm", "spec", "unaware", "gradients") | figures(row)
+            picked(row, "eps", "norm", "spec", "unaware", "gradients", "grade", "limits")
+            | figures(row)
             for row in summary.worst_attacks
         ],
         **picked(summary.corruptions, "mPC", "rPC"),
@@ -182,30 +203,46 @@ def _card(contender: Contender, out: Path) -> dict[str, Any]:
     }
 
 
+def _shareable(value: object) -> object:
+    """Return JSON data without the folders of its absolute paths."""
+    if isinstance(value, dict):
+        return {key: _shareable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_shareable, value))
+    return without_folders(value) if isinstance(value, str) else value
+
+
 def _write_junit(title: str, contenders: Sequence[Contender], out: Path) -> None:
     def counts(tests: Sequence[Test]) -> dict[str, str]:
-        failures = sum(bool(each.reasons) for each in tests)
+        failures = sum(bool(test.reasons) for test in tests)
         return {"tests": str(len(tests)), "failures": str(failures), "errors": "0"}
 
-    every_test = [test for each in contenders for test in each.tests]
+    every_test = [test for run in contenders for test in run.tests]
     root = ElementTree.Element("testsuites", counts(every_test), name=title)
-    for each in contenders:
+    for run in contenders:
         suite = ElementTree.SubElement(
-            root, "testsuite", counts(each.tests), name=each.name, skipped="0"
+            root, "testsuite", counts(run.tests), name=run.name, skipped="0"
         )
-        for test in each.tests:
-            case = ElementTree.SubElement(suite, "testcase", classname=each.name, name=test.title)
+        if run.summary.grade:
+            properties = ElementTree.SubElement(suite, "properties")
+            ElementTree.SubElement(properties, "property", name="grade", value=run.summary.grade)
+        for test in run.tests:
+            case = ElementTree.SubElement(suite, "testcase", classname=run.name, name=test.title)
             if test.reasons:
                 failure = ElementTree.SubElement(
                     case, "failure", type="gate", message=test.reasons[0]
                 )
                 failure.text = "\n".join(test.reasons)
-        caveats = answer.caveats(each.results.summary)
-        ElementTree.SubElement(suite, "system-out").text = "\n".join(caveats)
+            elif test.verdict:
+                ElementTree.SubElement(case, "system-out").text = answer.gate(test.verdict)
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(answer.caveats(run.summary))
     _write_xml(root, out)
 
 
 def _write_xml(root: ElementTree.Element, out: Path) -> None:
     ElementTree.indent(root)
+    for element in root.iter():
+        element.text = element.text and without_folders(element.text)
+        element.attrib = {name: without_folders(text) for name, text in element.attrib.items()}
     text = printable(ElementTree.tostring(root, "unicode"))  # XML allows no control codes
     write_text(out / "junit.xml", f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n')

@@ -2,14 +2,13 @@
 
 import base64
 import contextlib
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import quote
 
 import jinja2
 import msgspec
+from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from robust_det.report import answer, causes, tables
@@ -17,18 +16,25 @@ from robust_det.report.browser import browser_data
 from robust_det.report.plots import charts
 from robust_det.report.plots.canvas import Canvas
 from robust_det.report.terminal import VERDICTS
-from robust_det.report.wording import in_words, percent
 from robust_det.runs.folder import PLAN_COPY, RunFolder
 from robust_det.runs.results import Summary
+from robust_det.runs.sharing import address, without_folders
+
+
+def _shareable(value: object) -> object:
+    """Take the absolute paths out of any value that a template shows."""
+    is_finished = isinstance(value, Markup) or str(value).startswith("data:image/")
+    return value if is_finished else without_folders(str(value))
+
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("robust_det.report"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
+    finalize=_shareable,
 )
 _TEMPLATES.globals.update(answer=answer, causes=causes, tables=tables, VERDICTS=VERDICTS)
-_TEMPLATES.filters.update(words=in_words, percent=percent)
 _CHARTS = {
     "AP against eps": charts.plot_ap_by_eps,
     "Precision against recall": charts.plot_precision_recall,
@@ -58,19 +64,11 @@ def run_page(summary: Summary, folder: RunFolder, place: Path) -> str:
         name=folder.path.resolve().name,
         plan=(plan.name, address(plan / "index.html", place)) if is_in_plan else None,
         charts=drawn,
-        browser=browser_data(summary, folder, address(folder.path, place)),
+        browser=browser_data(summary, folder, place),
         classes=tables.class_table(summary),
         launch={name: getattr(summary, name) for name in shown} | summary.versions,
         settings=msgspec.to_builtins(summary.settings),
     )
-
-
-def address(target: Path, place: Path) -> str:
-    """Return the link to a file from a page in the folder `place`."""
-    target, place = target.resolve(), place.resolve()
-    if target.anchor != place.anchor:  # on another drive
-        return target.as_uri()
-    return quote(Path(os.path.relpath(target, place)).as_posix(), errors="replace")
 
 
 def _source(figure: Figure, dpi: int) -> str:

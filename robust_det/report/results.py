@@ -9,12 +9,12 @@ from robust_det.analysis.gates import judge
 from robust_det.analysis.summary import summarise
 from robust_det.core.files import write_text
 from robust_det.report import page, tables
+from robust_det.report.formats import JsonMapping
 from robust_det.report.terminal import run_text
 from robust_det.report.verdict import Comparison
-from robust_det.report.wording import JsonMapping, as_json, in_words
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.gates import Gate
-from robust_det.runs.notes import Note
+from robust_det.runs.migration import is_ungraded
 from robust_det.runs.results import Summary
 
 if TYPE_CHECKING:
@@ -35,8 +35,9 @@ class Results(JsonMapping):
     def __init__(self, path: str | Path, _summary: Summary | None = None) -> None:
         self.path = Path(path)
         self.summary = _summary or RunFolder(self.path).summary()
-        self._stored, kinds = as_json(self.summary)
-        self._stored["note_kinds"] = kinds
+        if is_ungraded(self.summary):
+            self.summary = summarise(RunFolder(self.path), False, self.summary.threshold)
+        super().__init__(self.summary)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Return a row for the clean pass, each attack and each corruption, with figures as fractions."""
@@ -55,11 +56,11 @@ class Results(JsonMapping):
                 raise ValueError(
                     f"the gate is a fraction here; for {least_ap:g} AP pass {least_ap / 100:g}"
                 )
-            return list(map(in_words, judge(Gate("AP", least_ap), self.summary).reasons))
+            return judge(Gate("AP", least_ap), self.summary).reasons
         lost = (row for row in self.summary.rows if len(row.failed) == self.summary.images)
-        reasons = [Note("nothing scored", row=row.title) for row in lost]
+        reasons = [f"no image could be scored in the row {row.title}" for row in lost]
         reasons += [reason for verdict in self.summary.gates for reason in verdict.reasons]
-        return list(dict.fromkeys(map(in_words, reasons)))
+        return list(dict.fromkeys(reasons))
 
     def compare(
         self,

@@ -1,21 +1,26 @@
 """The tables of one run, and the table of runs by attacks that papers show."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from robust_det.analysis.percent import percent
 from robust_det.core.corruptions import SEVERITIES
 from robust_det.core.registry import did_you_mean
+from robust_det.metrics import voc
 from robust_det.metrics.coco import NAMES
 from robust_det.metrics.operating import RATES
 from robust_det.report import answer
 from robust_det.report.formats import Table
-from robust_det.report.wording import in_words, percent
+from robust_det.runs.gates import Grade
 from robust_det.runs.results import HiddenShare, Row, Summary, strongest
 
-METRICS = (*NAMES, "retained", *RATES)
+METRICS = (*NAMES, voc.NAME, "retained", *RATES)
 AP_LEGEND = (
     "AP is COCO's mAP, in percent. Its interval is for all images like these. Retained is the share "
     "of the clean AP that is left. Eps is the attacker's budget: in the L-infinity norm, the largest "
-    "change of any pixel value, where 1/255 is one 8-bit level."
+    "change of any pixel value, where 1/255 is one 8-bit level. A figure is robust if AP descent ran "
+    "on the model's own gradients until it converged, and limited under any lesser attack."
 )
 RATES_LEGEND = (
     "In percent, with 95% intervals in brackets. A hit has the right class and an IoU of 0.5. False "
@@ -34,12 +39,12 @@ _MOST_CLASSES = 300
 _RATE_ORDER = list(dict.fromkeys(["targeted_success_rate", "success_rate", "recall", *RATES]))
 
 
-def named_rows(summary: Summary, members: bool = True) -> Iterator[tuple[str, Row]]:
+def named_rows(summary: Summary) -> Iterator[tuple[str, Row]]:
     """Yield the clean pass, each attack and each member of a suite, as tables name them."""
     for row in (summary.clean_row, *summary.attacks):
         yield row.label, row
-        if members:
-            yield from ((f"{row.name}/{each.label}", each) for each in row.members or ())
+        for member in row.members or ():
+            yield f"{row.name}/{member.label}", member
 
 
 def short_corruption_rows(summary: Summary) -> list[Row]:
@@ -52,6 +57,7 @@ def ap_table(summary: Summary) -> Table:
         [
             name + answer.fault_mark(row),
             row.budget,
+            answer.short_grade(row),
             percent(row.metrics["AP"]),
             interval_of(row),
             f"{percent(row.retained, 0)}%" if row.retained is not None else "-",
@@ -65,6 +71,7 @@ def ap_table(summary: Summary) -> Table:
     header = [
         "attack",
         "eps",
+        "grade",
         "AP",
         "95% interval",
         "retained",
@@ -75,10 +82,8 @@ def ap_table(summary: Summary) -> Table:
     return Table(header, rows)
 
 
-def rates_table(summary: Summary, every_row: bool = False) -> Table | None:
-    """Tabulate the figures at the threshold. A results.json of format 1 has none."""
-    if not summary.clean_details.operating_point:
-        return None
+def rates_table(summary: Summary, every_row: bool = False) -> Table:
+    """Tabulate the figures at the threshold."""
     corrupted = summary.corruption_rows if every_row else short_corruption_rows(summary)
     rows = [
         [
@@ -129,15 +134,19 @@ def corruption_table(summary: Summary) -> Table | None:
 def hidden_tables(summary: Summary) -> Iterator[Table]:
     """Tabulate the share of objects that each patch hides, by its size and by the viewing angle."""
     patches = {row.label: row.patch for row in summary.attacks if row.patch}
-    views = (
-        ("patch side, % of the image", 100, [each.by_size for each in patches.values()]),
-        ("viewing angle, degrees", 1, [each.by_angle for each in patches.values()]),
-    )
-    for title, unit, columns in views:
-        cells = [{(each.low, each.high): _hidden(each) for each in column} for column in columns]
+    by_size = {label: patch.by_size for label, patch in patches.items()}
+    by_angle = {label: patch.by_angle for label, patch in patches.items()}
+    for title, unit, columns in (
+        ("patch side, % of the image", 100, by_size),
+        ("viewing angle, degrees", 1, by_angle),
+    ):
+        cells: dict[tuple[float, float], dict[str, str]] = defaultdict(dict)
+        for label, shares in columns.items():
+            for share in shares:
+                cells[share.low, share.high][label] = _hidden(share)
         rows = [
-            [f"{unit * low:g} to {unit * high:g}", *(each.get((low, high), "") for each in cells)]
-            for low, high in sorted({key for each in cells for key in each})
+            [f"{unit * low:g} to {unit * high:g}", *(cell.get(label, "") for label in patches)]
+            for (low, high), cell in sorted(cells.items())
         ]
         if rows:
             yield Table([title, *patches], rows).without_empty_columns()
@@ -154,32 +163,34 @@ def every_table(summary: Summary) -> list[Table]:
 def records(summary: Summary) -> list[dict[str, object]]:
     """Return every figure of each row as fractions, for CSV and pandas."""
     threat_model = answer.threat_model(summary)
-    shared = [*map(in_words, summary.notes), *answer.warnings(summary)]
+    shared = [*summary.notes, *answer.warnings(summary)]
     shared += [*map(answer.gate, summary.gates), *answer.search_counts(summary)]
-    found = []
+    table = []
     corrupted = [(row.label, row) for row in summary.corruption_rows]
     for name, row in (*named_rows(summary), *corrupted):
         figures = _figures_for_programs(row)
         if row.kind == "min-eps":  # it has no single budget, so its other figures mean nothing
             median = (row.min_eps and row.min_eps.median) or None
             figures = dict.fromkeys(row.metrics) | {"median_eps": median}
-        found.append(
+        table.append(
             {"attack": name, "norm": row.norm, "eps": row.eps, **figures}
             | {
                 "failed_images": len(row.failed),
                 "bad_gradients": row.nan_gradients + row.zero_gradients,
                 "gradients": row.gradients,
-                "faults": "; ".join(map(in_words, row.faults)),
-                "notes": "; ".join([*map(in_words, row.notes), *shared]),
+                "faults": "; ".join(row.faults),
+                "grade": row.grade,
+                "limits": "; ".join(row.limits),
+                "notes": "; ".join([*row.notes, *shared]),
                 "threat_model": threat_model,
             }
         )
-    return found
+    return table
 
 
 def check_metric(metric: str) -> str:
     """Return the metric in its usual spelling, or refuse it."""
-    known = {each.lower(): each for each in METRICS}
+    known = {name.lower(): name for name in METRICS}
     if (name := metric.lower().replace("-", "_")) not in known:
         hint = did_you_mean(name, METRICS)
         raise ValueError(f"unknown metric {metric!r}.{hint} Use {', '.join(METRICS)}.")
@@ -189,17 +200,20 @@ def check_metric(metric: str) -> str:
 def paper_table(
     runs: Sequence[Summary], labels: Sequence[str], metric: str, comparable: bool
 ) -> tuple[Table, str]:
-    """Return the table of runs by attacks, and its caption. A faulty figure is never the best."""
+    """Return the table of runs by attacks, and its caption. Only figures of one grade compete."""
     figures = [_figures_by_attack(run, metric) for run in runs]
-    columns = list(dict.fromkeys(name for own in figures for name in own))
-    rows, bold, rate = [[label] for label in labels], set(), RATES.get(metric)
+    columns = list(dict.fromkeys(name for by_column in figures for name in by_column))
+    rate = RATES.get(metric)
     best_of = min if rate and not rate.higher_is_better else max
+    rows = [[label] for label in labels]
+    bold = set()
     for column, name in enumerate(columns, 1):
-        found = [own.get(name, (None, False)) for own in figures]
-        sound = [value for value, is_faulty in found if value is not None and not is_faulty]
-        best = _cell(best_of(sound), metric) if comparable and len(sound) > 1 else None
-        for row, (value, is_faulty) in enumerate(found):
-            rows[row].append(_cell(value, metric, is_faulty))
+        cells = [by_column.get(name, _Figure(None)) for by_column in figures]
+        sound = [cell for cell in cells if cell.value is not None and cell.grade != "faulty"]
+        is_contest = comparable and len(sound) > 1 and len({cell.grade for cell in sound}) == 1
+        best = _cell(best_of(cell.value or 0 for cell in sound), metric) if is_contest else None
+        for row, cell in enumerate(cells):
+            rows[row].append(_cell(cell.value, metric, cell.grade == "faulty"))
             if rows[row][-1] == best:
                 bold.add((row + 1, column))
     unit = "per image" if rate and rate.per_image else "in percent"
@@ -225,8 +239,13 @@ def _figures_for_programs(row: Row) -> dict[str, object]:
     return figures | {f"AP[{label}]": ap for label, ap in row.per_class.items()}
 
 
-def _figures_by_attack(run: Summary, metric: str) -> dict[str, tuple[float | None, bool]]:
-    """Return each column's figure, and whether it is faulty. All of COCO-C is one column."""
+class _Figure(NamedTuple):
+    value: float | None
+    grade: Grade | None = None
+
+
+def _figures_by_attack(run: Summary, metric: str) -> dict[str, _Figure]:
+    """Return each column's figure. All of COCO-C is one column."""
 
     def value_of(row: Row) -> float | None:
         targeted = row.figure("targeted_success_rate")[0] if metric == "success_rate" else None
@@ -236,12 +255,12 @@ def _figures_by_attack(run: Summary, metric: str) -> dict[str, tuple[float | Non
     figures = {}
     for row in (run.clean_row, *run.ap_attacks, *(() if whole else run.corruption_rows)):
         name = f"{row.title} ({row.key})" if row.title in figures else row.title  # two patches, say
-        figures[name] = value_of(row), bool(row.faults)
+        figures[name] = _Figure(value_of(row), row.grade)
     if whole:
         values = [value for row in whole.rows if (value := value_of(row)) is not None]
         mean = sum(values) / len(values) if len(values) == len(whole.rows) else None
         name = {"AP": "mPC", "retained": "rPC"}.get(metric, "COCO-C mean")
-        figures[name] = mean, bool(whole.faults)
+        figures[name] = _Figure(mean, "faulty" if whole.faults else None)
     return figures
 
 

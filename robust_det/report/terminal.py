@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
+from robust_det.analysis.percent import percent
+from robust_det.core.messages import printable
 from robust_det.report import answer, causes, tables
 from robust_det.report.formats import Table, as_text, wrapped
-from robust_det.report.wording import in_words, percent
 from robust_det.runs.results import Row, Summary
 
 VERDICTS = {True: "ok", False: "WARNING", None: "not run"}
-_WIDEST_NAME = 38  # characters, beside which the other columns fit in 100
+_WIDEST_NAME = 28  # characters, beside which the other columns fit in 100
 _HIGHLIGHTS = {
     r"(?m)^(Robust mAP|Clean mAP|AP under|Objects hidden|Targeted|Median|Mean AP).*?: \S+": "bold",
     r"(?m)^Warning:|\bWARNING\b": "bold yellow",
@@ -29,7 +30,7 @@ def run_text(summary: Summary, verbose: bool = False) -> str:
     parts = [wrapped(answer.threat_model(summary)), as_text(shown, []), "\n".join(closing)]
     if verbose:
         checks = (
-            wrapped(f"  {VERDICTS[check.passed]:<9}{in_words(check.message)}", indent=11)
+            wrapped(f"  {VERDICTS[check.passed]:<9}{check.message}", indent=11)
             for check in summary.checks
             if check.passed is not None
         )
@@ -47,7 +48,7 @@ def _short_table(summary: Summary) -> Table:
 
     def name(row: Row) -> str:
         """Return a row's name, without a patch's options, which the sentence above the table gives."""
-        namesakes = {each.spec for each in summary.attacks if each.name == row.name}
+        namesakes = {other.spec for other in summary.attacks if other.name == row.name}
         is_told = row.traits.patch and len(namesakes) == 1
         return row.label.replace(row.spec, row.name) if is_told else row.label
 
@@ -57,8 +58,9 @@ def _short_table(summary: Summary) -> Table:
 
     rows = [
         [
-            f"{name(row)} (FAULTY)" if row.faults else name(row),
+            name(row),
             row.budget,
+            answer.short_grade(row),
             percent(row.metrics["AP"]),
             tables.interval_of(row),
             percent(row.metrics["AP50"]),
@@ -67,7 +69,7 @@ def _short_table(summary: Summary) -> Table:
         ]
         for row in (summary.clean_row, *summary.ap_attacks, *tables.short_corruption_rows(summary))
     ]
-    header = ["attack", "eps", "AP", "95% interval", "AP50", "recall", "objects lost"]
+    header = ["attack", "eps", "grade", "AP", "95% interval", "AP50", "recall", "objects lost"]
     return Table(header, rows, widest_name=_WIDEST_NAME).without_empty_columns()
 
 
@@ -80,7 +82,7 @@ def _closing(summary: Summary, verbose: bool) -> Iterator[str]:
     yield from answer.notes(summary)
     if verbose:
         yield from answer.corruption_means(summary)
-        if any(each.is_robust for each in headlines):
+        if any(row.grade == "robust" for row in summary.worst_attacks):
             yield answer.UPPER_BOUND
         return
     yield from (warnings := answer.warnings(summary))
@@ -90,7 +92,7 @@ def _closing(summary: Summary, verbose: bool) -> Iterator[str]:
 
 def show(text: str) -> None:
     """Print a text, with its headline figures and warnings highlighted if it goes to a terminal."""
-    styled = Text(text)
+    styled = Text(printable(text))
     for pattern, style in _HIGHLIGHTS.items():
         styled.highlight_regex(pattern, style)
     Console(soft_wrap=True, force_jupyter=False).print(styled)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from robust_det.analysis.compare import Change, Delta, compare_attacks, compare_runs
 from robust_det.analysis.evidence import Run, labels
+from robust_det.analysis.gates import WITHIN_INTERVAL
+from robust_det.analysis.percent import percent, signed
 from robust_det.report import answer, page
-from robust_det.report.formats import Table, as_text, wrapped
-from robust_det.report.wording import JsonMapping, as_json, in_words, percent, signed
-from robust_det.runs.notes import Note
+from robust_det.report.formats import JsonMapping, Table, as_text, wrapped
 
 LEGEND = (
     "Figures are in percent, and differences are B minus A. Each interval is paired: it resamples "
@@ -32,44 +34,38 @@ class Comparison(JsonMapping):
             self.changes = compare_attacks(a, b, attacks, max_drop)
         else:
             self.changes = compare_runs(a, b, max_drop)
-        changes, runs = self.changes, [a] if a is b else [a, b]
-        for name, rows in ((changes.a, changes.only_in_a), (changes.b, changes.only_in_b)):
-            if rows:
-                changes.notes.append(Note("only in", run=name, rows=rows))
+        runs = [a] if a is b else [a, b]
         self.caveats = [
             f"{label}: {caveat}"
             for label, run in zip(labels([run.path for run in runs]), runs, strict=True)
             for caveat in answer.caveats(run.summary)
         ]
-        self._stored = as_json(changes)[0]
-        self._stored["notes"] += self.caveats
+        super().__init__(replace(self.changes, notes=self.changes.notes + self.caveats))
 
     def row_table(self) -> Table:
-        scores = " and ".join(dict.fromkeys(f"{each:g}" for each in self.changes.thresholds))
+        scores = " and ".join(dict.fromkeys(f"{score:g}" for score in self.changes.thresholds))
         header = ["row", "AP: A", "B", "difference", "B is"]
         header += [f"recall at {scores}: A", "B", "difference", "B is"]
         headline = self.changes.headline
-        changes = [*headline, *(each for each in self.changes.rows if each not in headline)]
-        rows = [
-            [_row_name(each), *_delta_cells(each), *_delta_cells(each.recall)] for each in changes
-        ]
+        changes = [*headline, *(row for row in self.changes.rows if row not in headline)]
+        rows = [[_row_name(row), *_delta_cells(row), *_delta_cells(row.recall)] for row in changes]
         return Table(header, rows)
 
     def moved_tables(self) -> Iterator[Table]:
         """Yield tables of the classes and images that changed most, for each headline row."""
         for change in self.changes.headline:
             classes = [
-                [each.name, percent(each.a), percent(each.b), signed(each.b - each.a)]
-                for each in change.classes
+                [moved.name, percent(moved.a), percent(moved.b), signed(moved.b - moved.a)]
+                for moved in change.classes
             ]
             images = [
                 [
-                    each.name,
-                    f"{each.found[0]} to {each.found[1]} of {each.objects}",
-                    " to ".join(map(str, each.false_alarms)),
-                    " to ".join(f"{score:.2f}" for score in each.score),
+                    image.name,
+                    f"{image.found[0]} to {image.found[1]} of {image.objects}",
+                    " to ".join(map(str, image.false_alarms)),
+                    " to ".join(f"{score:.2f}" for score in image.score),
                 ]
-                for each in change.images
+                for image in change.images
             ]
             if classes:
                 yield Table([f"classes: {change.row}", "AP: A", "B", "difference"], classes)
@@ -79,13 +75,23 @@ class Comparison(JsonMapping):
 
     def __repr__(self) -> str:
         changes = self.changes
-        parts = [wrapped(in_words(note)) for note in changes.verdict]
+        parts = list(map(wrapped, changes.verdict))
         parts.append(wrapped(f"A is {changes.a}, and B is {changes.b}. {LEGEND}"))
         parts += [as_text([self.row_table(), *self.moved_tables()], self["notes"])]
         if changes.max_drop is not None:
-            word = "PASSED" if changes.passed else "FAILED"
-            parts.append(f"{word}: no row may lose more than {100 * changes.max_drop:g} AP.")
+            parts.append(wrapped(self._banner(changes.max_drop)))
         return "\n\n".join(parts)
+
+    def _banner(self, max_drop: float) -> str:
+        changes = self.changes
+        word = "PASSED" if changes.passed else "FAILED"
+        sentences = [f"{word}: no row may lose more than {100 * max_drop:g} AP."]
+        limits = [limit for change in changes.headline for limit in change.limits]
+        if changes.passed and limits:
+            sentences.append(answer.limited_attack(limits))
+        if changes.within_interval:
+            sentences.append(WITHIN_INTERVAL)
+        return " ".join(sentences)
 
     def _repr_html_(self) -> str:
         return page.render("verdict.html", comparison=self, legend=LEGEND)

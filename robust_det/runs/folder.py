@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -16,14 +15,7 @@ from msgspec.structs import replace
 from robust_det.core.files import unreserved, write_json, write_text
 from robust_det.core.specs import format_eps
 from robust_det.data.text import read_json
-from robust_det.runs.migration import (
-    is_same_setting,
-    migrate,
-    migrate_summary,
-    read_note,
-    with_current_identity,
-)
-from robust_det.runs.notes import Note
+from robust_det.runs.migration import is_same_setting, read_manifest
 from robust_det.runs.results import Summary
 from robust_det.runs.schema import CLEAN, FORMAT, Job, Manifest, validated
 from robust_det.runs.truth import Truth
@@ -60,12 +52,10 @@ class RunFolder:
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")
         stored = _read_ours(self.path / "run.json")
         seal = stored.pop("seal", None)
-        manifest = validated(
-            with_current_identity(stored), Manifest, self.path / "run.json", read_note
-        )
+        manifest = read_manifest(stored, self.path / "run.json")
         if seal != json_digest(stored) and (seal or manifest.format > 1):
             raise _edited(self.path / "run.json")
-        return migrate(manifest)
+        return manifest
 
     def was_attacked_as_black_box(self) -> bool:
         if not self.started:
@@ -81,7 +71,7 @@ class RunFolder:
         return truth
 
     def save(self, manifest: Manifest) -> None:
-        contents = msgspec.to_builtins(manifest, enc_hook=Note.stored)
+        contents = msgspec.to_builtins(manifest)
         write_json(self.path / "run.json", contents | {"seal": json_digest(contents)}, indent=1)
 
     def summary(self) -> Summary:
@@ -91,7 +81,7 @@ class RunFolder:
                 f"the run in {self.path} has not finished; repeat its command with the same --out"
             )
         stored = _read_ours(path)
-        summary = read_summary(stored, path)
+        summary = validated(stored, Summary, path)
         if (seal := self.path / "results.seal").exists():
             intact = seal.read_bytes().strip() == _summary_seal(manifest, stored).encode()
         else:
@@ -155,16 +145,16 @@ class RunFolder:
         return self.own("previews") / "sources.json"
 
 
-def read_summary(stored: Mapping[str, Any], path: Path | str) -> Summary:
-    """Convert the contents of results.json. Its `note_kinds` hold the note behind each sentence."""
-    kinds = stored.get("note_kinds", {})
-    summary = validated(stored, Summary, path, lambda text: read_note(kinds.get(text, text)))
-    return migrate_summary(summary)
-
-
 def with_jobs(known: Sequence[Job], wanted: Sequence[Job], norm: str) -> list[Job]:
     """Return the known jobs, followed by the new wanted ones, each given a key and an id."""
-    jobs = list(known)
+    # Whether a job is a fallback depends on what the latest launch asked for.
+    fallbacks = [(job.work, job.fallback) for job in wanted]
+    jobs = [
+        replace(job, fallback=not job.fallback)
+        if (job.work, not job.fallback) in fallbacks
+        else job
+        for job in known
+    ]
     several_eps = len({job.eps for job in wanted} - {None}) > 1
     for job in wanted:
         if all(job.work != each.work for each in jobs):

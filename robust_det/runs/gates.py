@@ -7,9 +7,9 @@ from msgspec import Struct, field
 
 from robust_det.core.options import NonNegative, Positive, check_value
 from robust_det.core.specs import parse_eps
-from robust_det.runs.notes import Note
 
-GateMetric = Literal["AP", "AP50", "AP75", "recall", "precision", "mPC", "rPC"]
+GateMetric = Literal["AP", "AP50", "AP75", "VOC07_AP50", "recall", "precision", "mPC", "rPC"]
+Grade = Literal["robust", "limited", "faulty"]
 OF_ALL_CORRUPTIONS = ("mPC", "rPC")
 
 
@@ -36,7 +36,7 @@ class Gate(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"the gate is a fraction here; {fix}")
         if self.metric in OF_ALL_CORRUPTIONS and (self.under or self.eps):
             raise ValueError(f"{self.metric} covers all corruptions; drop `under` and `eps`")
-        if self.metric in ("AP50", "AP75") and self.class_name:
+        if self.metric in ("AP50", "AP75", "VOC07_AP50") and self.class_name:
             raise ValueError(f"a class has no {self.metric}; use AP, recall or precision")
 
     @property
@@ -53,9 +53,11 @@ def read_gate(given: object, norm: str) -> Gate:
 
 class Verdict(Struct):
     gate: Gate
-    title: Note
+    title: str
     passed: bool
     value: float | None  # the lowest among the gate's rows
     row: str | None  # the row with that value
-    reasons: list[Note]  # why it failed
+    reasons: list[str]  # why it failed
     within_interval: bool = False  # other images of the same kind could give the other verdict
+    grade: Grade | None = None  # of the figures that it judged; None if no attack is among them
+    limits: list[str] = []  # why that grade is only "limited"

@@ -1,4 +1,4 @@
-"""Converts the run.json and results.json of earlier formats to the current one."""
+"""Converts what earlier formats stored to the current one. Nothing else knows of old formats."""
 
 import hashlib
 import re
@@ -9,17 +9,27 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from robust_det.core.privacy import DIGEST, hidden_values, public_description, public_spec
+from robust_det.core.files import sha256
+from robust_det.core.messages import listed
+from robust_det.core.privacy import DIGEST, hidden_values, public_error
 from robust_det.core.traits import Traits
 from robust_det.runs.identity import REVISION
-from robust_det.runs.notes import Note
 from robust_det.runs.results import Summary
-from robust_det.runs.schema import FORMAT, IDLE_DEFAULTS, Identity, Job, Manifest, ModelSettings
+from robust_det.runs.schema import (
+    FORMAT,
+    IDLE_DEFAULTS,
+    Identity,
+    Job,
+    Manifest,
+    ModelSettings,
+    validated,
+)
 
 S = TypeVar("S", bound=ModelSettings)
+
 _BLIND = Traits(gradients=False, baseline=True)
 _PATCH = Traits(gradients=False, power="paste a patch on each image")
-_TRAITS = {
+_TRAITS_IN_FORMAT_1 = {
     "fgsm": Traits(baseline=True),
     "FastGradientMethod": Traits(baseline=True),
     "noise": _BLIND,
@@ -31,64 +41,93 @@ _TRAITS = {
     "color": Traits(power="change each image's colours within bounds"),
 }
 
-
-_NOTE_KINDS = {
-    "The model gives no gradients": "black box",
-    "The model reports at most": "model cap",
+_BLACK_BOX = "The model gives no gradients"  # how format 2's note on that began
+_NOTES_IN_FORMAT_3 = {
+    "text": "{text}",
+    "black box": _BLACK_BOX,
+    "classes left out": "Not scored: the boxes ({boxes}) of classes that the model lacks ({names}). See --label-map.",
+    "source lacks classes": "The source model lacks these classes, and so does not attack them: {names}.",
+    "model cap": "The model reports at most {cap} detections per image, but an image has {objects} objects.",
+    "tiled": "The model ran on tiles of {width}x{height} that overlap by {overlap:.0%}, and on the whole image.",
+    "half weights": "The weights are in half precision, and were run in float32.",
+    "random weights": "The weights are random.",
 }
 
 
-def migrate(manifest: Manifest) -> Manifest:
-    if manifest.format == 1:
-        manifest = _from_format_1(manifest)
-    if manifest.format <= 2:
-        settings = _without_secrets(manifest.settings)
-        settings = replace(settings, source=settings.source and _without_secrets(settings.source))
-        launches = [
-            replace(each, command=each.command and public_spec(each.command))
-            for each in manifest.launches
-        ]
-        jobs = [_with_suite(job, manifest.attacks) for job in manifest.attacks]
-        if settings.defenses:  # nothing tells that a patch of that time was trained through them
-            jobs = [replace(job, unaware=True) if job.name == "patch" else job for job in jobs]
-        elif not manifest.data.labelled:  # behind a defense, it took the defended detections
-            settings = replace(settings, truth="clean")
-        manifest = replace(manifest, settings=settings, launches=launches, attacks=jobs)
+def read_manifest(stored: dict, path: Path) -> Manifest:
+    """Convert the contents of a run.json of any format. Its `format` stays as it was stored."""
+    if stored["format"] <= 3:
+        notes = list(map(_as_sentence, stored.get("notes", [])))
+        stored = stored | {"notes": notes, "asked": stored.get("asked") or []}
+    manifest = validated(with_current_identity(stored), Manifest, path)
+    for last_format, upgrade in enumerate([_from_format_1, _from_format_2, _from_format_3], 1):
+        if manifest.format <= last_format:
+            manifest = upgrade(manifest)
     return manifest
 
 
-def read_note(stored: object) -> Note:
-    """Read a note. Formats 1 and 2 held sentences, of which two decide how runs are compared."""
-    if not isinstance(stored, str):
-        return Note.load(stored)
-    kinds = (kind for start, kind in _NOTE_KINDS.items() if stored.startswith(start))
-    return Note(next(kinds, "text"), text=stored)
+def is_ungraded(summary: Summary) -> bool:
+    """Check whether a results.json is older than grades, and so must be computed again."""
+    return summary.worst_cases is None
 
 
-def migrate_summary(summary: Summary) -> Summary:
-    """List each row's faults, which format 1 only implied by its counts."""
-    for row in (summary.clean_details, *summary.attacks, *summary.single_attacks):
-        if row.failed and not row.faults:
-            row.faults.append(Note("images failed"))
-    for row in (*summary.attacks, *summary.single_attacks):
-        if (row.nan_gradients or row.zero_gradients) and not row.faults:
-            row.faults.append(Note("bad gradients"))
-    return summary
+def is_unsealed(records: Path, manifest: Manifest) -> bool:
+    """Check whether a file of records is from format 1, which had no seals."""
+    if manifest.format == 1:
+        return True
+    return records.name in manifest.unsealed and sha256(records) == manifest.unsealed[records.name]
+
+
+def _from_format_1(manifest: Manifest) -> Manifest:
+    """Fill in what format 1 only implied by names."""
+    jobs = [
+        replace(
+            job,
+            traits=_TRAITS_IN_FORMAT_1.get(job.name, Traits()),
+            suite=job.name == "auto",
+            uses=tuple(IDLE_DEFAULTS),  # it did not record which had an effect
+        )
+        for job in manifest.attacks
+    ]
+    notes = [note for note in manifest.data.notes if note.startswith(("Left out", "The "))]
+    if manifest.settings.source and any(job.suite for job in jobs):
+        notes.append(
+            "The suite chose among its attacks by the scored detections, which the attacker cannot "
+            "see, so its AP may be too low."
+        )
+    return replace(manifest, attacks=jobs, notes=notes)
+
+
+def _from_format_2(manifest: Manifest) -> Manifest:
+    settings = _without_secrets(manifest.settings)
+    settings = replace(settings, source=settings.source and _without_secrets(settings.source))
+    launches = [
+        replace(launch, command=launch.command and public_error(launch.command))
+        for launch in manifest.launches
+    ]
+    jobs = [_with_suite(job, manifest.attacks) for job in manifest.attacks]
+    if settings.defenses:  # nothing tells that a patch of that time was trained through them
+        jobs = [replace(job, unaware=True) if job.name == "patch" else job for job in jobs]
+    elif not manifest.data.labelled:  # behind a defense, it took the defended detections
+        settings = replace(settings, truth="clean")
+    asked = [job.key for job in jobs]
+    return replace(manifest, settings=settings, launches=launches, attacks=jobs, asked=asked)
 
 
 def _with_suite(job: Job, jobs: list[Job]) -> Job:
     """Fill in a member's suite, which format 2 only implied by its eps and version."""
-    suites = (
-        each for each in jobs if each.suite and (each.eps, each.digest) == (job.eps, job.digest)
-    )
-    return replace(job, parent=next((each.spec for each in suites), "auto")) if job.member else job
+    if not job.member:
+        return job
+    suites = [other for other in jobs if other.suite and other.eps == job.eps]
+    specs = [suite.spec for suite in suites if suite.digest == job.digest]
+    return replace(job, parent=specs[0] if specs else "auto")
 
 
 def _without_secrets(settings: S) -> S:
     """Hide the strings that format 2 stored from a user's objects, so that reports omit them."""
 
     def public(text: str) -> str:
-        return public_description(text) if "'" in text else public_spec(text)
+        return re.sub(r"\(.*'.*\)", "([hidden])", public_error(text))
 
     return replace(
         settings,
@@ -98,18 +137,43 @@ def _without_secrets(settings: S) -> S:
     )
 
 
-def _from_format_1(manifest: Manifest) -> Manifest:
-    """Fill in what format 1 only implied by names."""
-    qualifiers = [
-        Note.text(note) for note in manifest.data.notes if note.startswith(("Left out", "The "))
-    ]
-    return replace(manifest, attacks=list(map(_job, manifest.attacks)), notes=qualifiers)
+def _as_sentence(note: object) -> object:
+    """Put a note of format 3, which is a kind with its values, into words."""
+    if not isinstance(note, dict) or note.get("kind") not in _NOTES_IN_FORMAT_3:
+        return note
+    return _NOTES_IN_FORMAT_3[note["kind"]].format(
+        **note | {"names": listed(note.get("names", []))}
+    )
 
 
-def _job(job: Job) -> Job:
-    traits = _TRAITS.get(job.name, Traits())
-    uses = tuple(IDLE_DEFAULTS)  # it did not record which had an effect
-    return replace(job, traits=traits, suite=job.name == "auto", uses=uses)
+def _from_format_3(manifest: Manifest) -> Manifest:
+    """Fill in what the grade needs, from the notes and the last command."""
+    command = manifest.launches[-1].command or ""
+    has_flags = command.startswith("robust-det evaluate")
+    lost_gradients = any(note.startswith("The graph gives no gradients") for note in manifest.notes)
+    jobs = []
+    for job in manifest.attacks:
+        steps = (
+            job.options.get("steps", manifest.settings.steps) if job.name == "ap-descent" else None
+        )
+        is_default = job.spec == "square" and has_flags and "square" not in command
+        jobs.append(
+            replace(
+                job,
+                descends_ap=job.name == "ap-descent",
+                steps=steps,
+                fallback=lost_gradients and (job.suite or is_default),
+                by_image_score=job.suite and job.name == "auto" and job.digest == "v1",
+            )
+        )
+    notes = [note for note in manifest.notes if not note.startswith(_BLACK_BOX)]
+    return replace(
+        manifest,
+        attacks=jobs,
+        notes=notes,
+        is_black_box=notes != manifest.notes,
+        truth_asked=not has_flags or "--truth" in command,
+    )
 
 
 # Continuing a folder of format 3, which hashed bytecode and showed more of the user's text.

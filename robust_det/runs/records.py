@@ -14,10 +14,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from robust_det.core.files import sha256
 from robust_det.metrics.matching import Matches
 from robust_det.metrics.selection import View
 from robust_det.runs.folder import RunFolder, new_id
+from robust_det.runs.migration import is_unsealed
 from robust_det.runs.schema import CLEAN, Job, Manifest, Record, Scored
 
 _SEAL = re.compile(rb',"seal":"([0-9a-f]{16})"\}')
@@ -80,14 +80,16 @@ class Records:
     def refresh(self) -> "Records":
         """Index what has been written since the last call."""
         for path in sorted(self._folder.glob("*.jsonl"), key=self._age):
-            is_old = self._is_format_1(path)
+            may_lack_seal = is_unsealed(path, self._manifest)
             offset, number = self._read_up_to[path]
             with path.open("rb") as file:
                 file.seek(offset)
                 # A last line without a newline was cut short by a kill or a full disk.
                 while (line := file.readline()).endswith(b"\n"):
                     number += 1
-                    if problem := line.strip() and self._add(line.strip(), path, offset, is_old):
+                    if problem := line.strip() and self._add(
+                        line.strip(), path, offset, may_lack_seal
+                    ):
                         self.rejected.append(f"records/{path.name}, line {number}, {problem}")
                     offset += len(line)
             self._read_up_to[path] = offset, number
@@ -104,6 +106,18 @@ class Records:
             yield basis, locations
             digests = b"".join(locations[image].digest for image in sorted(locations))
             basis = hashlib.sha256(basis.encode() + digests).hexdigest()[:16]
+
+    def results(self, job: Job) -> dict[int, Location]:
+        """Return the records of a job's last round, which are the ones that are scored."""
+        return [locations for _, locations in self.rounds(job)][-1]
+
+    def count_done(self, job: Job) -> int:
+        """Count the finished images of all rounds. A round that was not needed counts as finished."""
+        counts = [
+            sum(not location.failed for location in locations.values())
+            for _, locations in self.rounds(job)
+        ]
+        return max(sum(counts), counts[-1] * len(counts))
 
     def read(self, location: Location) -> Record:
         (record,) = self.read_each([location])
@@ -142,13 +156,7 @@ class Records:
         is_numbered = re.match(r"\d{4,}-", path.name) is not None
         return is_numbered, 0 if is_numbered else path.stat().st_mtime, path.name
 
-    def _is_format_1(self, path: Path) -> bool:
-        if self._manifest.format == 1:
-            return True
-        known = self._manifest.unsealed
-        return path.name in known and sha256(path) == known[path.name]
-
-    def _add(self, line: bytes, path: Path, offset: int, is_old: bool) -> str | None:
+    def _add(self, line: bytes, path: Path, offset: int, may_lack_seal: bool) -> str | None:
         seal = _SEAL.fullmatch(line[-_SEAL_LENGTH:])
         try:
             head = msgspec.json.decode(line, type=_Head)
@@ -156,7 +164,7 @@ class Records:
             record = None if is_ours else _DECODER.decode(line)
         except msgspec.DecodeError as error:
             return f"is damaged ({error})"
-        if record and (seal or not is_old or not self._is_plausible(record)):
+        if record and (seal or not may_lack_seal or not self._is_plausible(record)):
             return "has been edited, or is from another run"
         digest = hashlib.sha256(b"".join([head.scores, head.matches, head.view])).digest()[:8]
         location = Location(path, offset, head.score, head.error is not None, digest)

@@ -10,8 +10,7 @@ from robust_det.core.specs import format_eps
 from robust_det.core.traits import JobKind, Traits
 from robust_det.metrics.operating import OperatingPoint
 from robust_det.metrics.survival import Survival
-from robust_det.runs.gates import Verdict
-from robust_det.runs.notes import Note
+from robust_det.runs.gates import Grade, Verdict
 from robust_det.runs.schema import CLEAN, Adaptation, DataFacts, Key, Settings
 
 Metrics = dict[str, float | None]
@@ -35,8 +34,8 @@ class Figures(Struct, kw_only=True):
     errors: dict[str, float] | None = None  # the AP50 that each of TIDE's error types costs
     ap_by_iou: list[float] = []  # at the IoU thresholds 0.5, 0.55, ... 0.95
     ap_by_draw: list[float] = []  # where the model or a defense is random
-    faults: list[Note] = []  # why the figure shows nothing; each fails a gate
-    notes: list[Note] = []  # what else qualifies it
+    faults: list[str] = []  # why the figure shows nothing; each fails a gate
+    notes: list[str] = []  # what else qualifies it
 
 
 class CleanDetails(Figures, kw_only=True):
@@ -90,7 +89,12 @@ class Row(Figures, kw_only=True):
     traits: Traits = Traits()
     objective: str | None = None  # the run's, where the attack took it
     unchanged: int = 0  # images of which no pixel changed
+    has_effect: bool = True  # it changed an image that had something to lose
     masked: bool | None = None
+    converges: bool = False  # it chose its own number of steps
+    converged: bool | None = None  # None if that cannot be told, as for a single step
+    grade: Grade | None = None  # None for the clean pass and a corruption, unless they are faulty
+    limits: list[str] = []  # why the grade is only "limited"
     members: list["Row"] | UnsetType = UNSET
     chosen_members: list[Key] | UnsetType = UNSET  # for each image, in the data's order
     suite_version: str | UnsetType | None = UNSET
@@ -143,7 +147,21 @@ class Row(Figures, kw_only=True):
 
 def strongest(rows: Iterable[Row]) -> Row | None:
     """Return the row with the lowest AP. Rows with failed images, whose AP is too low, come last."""
-    return min(rows, key=lambda row: (bool(row.failed), row.ap), default=None)
+
+    def rank(row: Row) -> tuple[bool, float, bool]:
+        return bool(row.failed), row.ap, row.grade != "robust"
+
+    return min(rows, key=rank, default=None)
+
+
+class WorstCase(Struct):
+    """The lowest AP that some attacks left at one eps, graded by all of those attacks."""
+
+    key: Key  # of the attack that left it
+    eps: float | None
+    grade: Grade
+    limits: list[str]
+    faults: list[str]
 
 
 class Means(Struct, kw_only=True):
@@ -154,14 +172,16 @@ class Means(Struct, kw_only=True):
 class Corruptions(Means, kw_only=True):
     interval: list[float] | None = None  # of mPC
     per_class: dict[str, Means] = {}
-    faults: list[Note]
+    faults: list[str] = []
     rows: list[Row]
 
 
 class Check(Struct):
     name: str
     passed: bool | None  # None where the run lacks what it needs
-    message: Note
+    message: str
+    fault: str = ""  # after a failure that makes the run faulty, its cause in a few words
+    rows: list[Key] = []  # the rows that this failure makes faulty
 
 
 class Summary(Struct, kw_only=True):
@@ -174,7 +194,7 @@ class Summary(Struct, kw_only=True):
     unfinished: list[str]
     settings: Settings
     data: DataFacts
-    notes: list[Note] = []  # what qualifies every figure
+    notes: list[str] = []  # what qualifies every figure
     commands: list[str]
     started: str
     device: str
@@ -189,11 +209,17 @@ class Summary(Struct, kw_only=True):
     gates: list[Verdict] = []
     adaptation: Adaptation = field(default_factory=Adaptation)
     corruptions: Corruptions | UnsetType = UNSET
+    black_box: bool = False  # the attacker had neither the model's gradients nor a source model
+    truth_asked: bool = False  # the user chose the model's own detections as the ground truth
+    grade: Grade | None = None  # of the whole run; None for a sound run without attacks
+    limits: list[str] = []  # why that grade is only "limited"
+    worst_cases: list[WorstCase] | None = None  # for each eps; None before the run is graded
 
     @property
     def clean_row(self) -> Row:
         figures = {name: getattr(self.clean_details, name) for name in Figures.__struct_fields__}
-        return Row(**figures, name=CLEAN, spec=CLEAN, key=CLEAN, metrics=self.clean)
+        grade: Grade | None = "faulty" if self.clean_details.faults else None
+        return Row(**figures, name=CLEAN, spec=CLEAN, key=CLEAN, metrics=self.clean, grade=grade)
 
     @property
     def corruption_rows(self) -> list[Row]:
@@ -217,14 +243,16 @@ class Summary(Struct, kw_only=True):
     @property
     def single_attacks(self) -> list[Row]:
         """Every attack, with a suite's members in its place."""
-        return [each for row in self.attacks for each in row.members or [row]]
+        return [single for row in self.attacks for single in row.members or [row]]
 
     @property
     def worst_attacks(self) -> list[Row]:
-        """The strongest attack at each eps, from the smallest eps up."""
-        budgets = sorted({row.eps for row in self.attacks if row.eps})
-        worst = (strongest(row for row in self.attacks if row.eps == eps) for eps in budgets)
-        return list(filter(None, worst))
+        """The strongest attack at each eps, from the smallest eps up, graded as that eps is."""
+        rows = {row.key: row for row in self.attacks}
+        return [
+            replace(rows[case.key], grade=case.grade, limits=case.limits, faults=case.faults)
+            for case in self.worst_cases or ()
+        ]
 
     @property
     def unbudgeted_attacks(self) -> list[Row]:
@@ -234,10 +262,13 @@ class Summary(Struct, kw_only=True):
     def random_control(self, row: Row) -> Row | None:
         """Return the row of the noise that took the place of this row's patch."""
         pasted = row.traits.patch
-        noise = pasted and pasted.origin != "noise" and replace(pasted, origin="noise")
-        twins = [each for each in self.attacks if noise and each.traits.patch == noise]
-        own_options = row.spec.partition(":")[2]
-        return min(twins, key=lambda each: each.spec.partition(":")[2] != own_options, default=None)
+        if pasted is None or pasted.origin == "noise":
+            return None
+        noise = replace(pasted, origin="noise")
+        twins = [other for other in self.attacks if other.traits.patch == noise]
+        options = row.spec.removeprefix(row.name)
+        alike = [twin for twin in twins if twin.spec.removeprefix(twin.name) == options]
+        return next(iter(alike or twins), None)
 
     @property
     def headline_rows(self) -> list[Row]:
@@ -246,6 +277,6 @@ class Summary(Struct, kw_only=True):
         return [*self.worst_attacks, *self.unbudgeted_attacks, *worst_corruption]
 
     @property
-    def is_black_box(self) -> bool:
-        """Whether the attacker had neither the model's gradients nor a source model."""
-        return self.settings.source is None and any(note.kind == "black box" for note in self.notes)
+    def faults(self) -> list[str]:
+        """The messages of the failed self-checks that make the run faulty."""
+        return [check.message for check in self.checks if check.fault]

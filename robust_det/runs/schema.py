@@ -1,10 +1,11 @@
 """What a run folder's files hold. docs/run-folder.md describes each field."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,11 +19,10 @@ from robust_det.core.settings import AttackSettings
 from robust_det.core.specs import Spec
 from robust_det.core.traits import JobKind, Traits
 from robust_det.runs.gates import Gate
-from robust_det.runs.notes import Note
 from robust_det.runs.truth import Box, Objects, check_lengths
 
 T = TypeVar("T")
-FORMAT = 3
+FORMAT = 4
 CLEAN = "clean"
 Whole = Annotated[int, Meta(ge=0)]
 
@@ -30,12 +30,10 @@ Whole = Annotated[int, Meta(ge=0)]
 Key = Annotated[str, Meta(pattern=r"^\w[\w.+-]*\Z")]
 
 
-def validated(
-    stored: object, kind: type[T], path: Path | str, read_note: Callable[[Any], Note] = Note.load
-) -> T:
+def validated(stored: object, kind: type[T], path: Path | str) -> T:
     """Convert stored JSON data to its type, or refuse the file."""
     try:
-        return msgspec.convert(stored, kind, dec_hook=lambda _, note: read_note(note))
+        return msgspec.convert(stored, kind)
     except msgspec.ValidationError as error:
         raise ValueError(
             f"{path} is damaged, or is not robust_det's: {error}. Restore it, or use a new --out."
@@ -49,7 +47,7 @@ class Target(Struct, frozen=True):
     source: int | None = None
 
 
-class Job(Struct, frozen=True, forbid_unknown_fields=True):
+class Job(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     """One attack at one budget. `key` names its records and files."""
 
     spec: str
@@ -64,24 +62,39 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     target: Target | None = None
     parent: str = ""  # a member's suite, by its spec
     id: str = ""  # what its records are sealed with
+    descends_ap: bool = False  # it is robust_det's own AP descent, whatever it is called
+    steps: int | None = None  # of that attack, where they are fixed
+    converges: bool = False  # it goes on until AP stops falling
+    fallback: bool = False  # it stands in for a stronger attack, for lack of gradients
+    by_image_score: bool = False  # a suite that does not choose by the effect on the set's AP
+
+    @cached_property
+    def parsed(self) -> Spec:
+        try:
+            return Spec.parse(self.spec)
+        except ValueError:  # an object's description
+            return Spec(self.spec.partition(":")[0], {"": self.spec})
 
     @property
     def name(self) -> str:
-        return self._parsed.name
+        return self.parsed.name
 
     @property
     def options(self) -> Mapping[str, object]:
-        return self._parsed.options
+        return self.parsed.options
 
-    @property
+    @cached_property
     def work(self) -> object:
         """A value that is equal for jobs that differ only in how they were written."""
-        spec = self._parsed
         held_apart = {"eps": self.eps, "version": self.digest}
-        options = {name: value for name, value in spec.options.items() if not held_apart.get(name)}
+        options = {name: value for name, value in self.options.items() if not held_apart.get(name)}
         eps = self.eps and round(self.eps, 9)
-        suite = self.parent and Job(self.parent, self.eps, digest=self.digest).work
-        return spec.name, options, eps, self.unaware, self.digest, suite
+        return self.name, options, eps, self.unaware, self.digest, self.suite_work
+
+    @cached_property
+    def suite_work(self) -> object:
+        """The `work` of the suite that it is a member of, if any."""
+        return Job(self.parent, self.eps, digest=self.digest).work if self.parent else None
 
     @property
     def kind(self) -> JobKind:
@@ -96,19 +109,12 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
     def round_key(self, index: int) -> str:
         return self.key if index == self.traits.rounds - 1 else f"{self.key}+round{index + 1}"
 
-    @property
-    def _parsed(self) -> Spec:
-        try:
-            return Spec.parse(self.spec)
-        except ValueError:  # an object's description
-            return Spec(self.spec.partition(":")[0], {"": self.spec})
-
 
 class ModelSettings(Struct, kw_only=True):
     model: str
     min_size: int | None
     max_size: int | None
-    weights_sha256: str
+    weights_sha256: str | None  # None in the results of a service, which has no weights
     model_options: dict[str, str]
     preprocessing: str | None
     defenses: list[str]
@@ -160,9 +166,7 @@ class DataFacts(Struct):
     labelled: bool
     boxes: Whole
     notes: list[str]
-    unmatched: list[
-        str
-    ] = []  # labelled classes that are not scored, though the user did not exclude them
+    unmatched: list[str] = []  # classes that are not scored, though the user did not exclude them
 
 
 class Launch(Struct):
@@ -203,19 +207,19 @@ class Manifest(Struct, forbid_unknown_fields=True):
     data: DataFacts
     attacks: list[Job]
     launches: Annotated[list[Launch], Meta(min_length=1)]
-    notes: list[Note] = []  # what qualifies every figure
+    notes: list[str] = []  # what qualifies every figure
     id: str = ""  # what the clean records are sealed with; empty in format 1
     identity: Identity = {}
     unsealed: dict[str, str] = {}  # format 1's record files, with their hashes
     adaptation: Adaptation = field(default_factory=Adaptation)
     # No record depends on these, so each launch sets them anew.
-    asked: list[str] | None = None  # the keys of the jobs that it asked for; None before format 3
+    is_black_box: bool = False  # the scored model gave detections and nothing else
+    model_cap: int | None = None  # the most detections that the model says it reports
+    truth_asked: bool = False  # the user chose the model's own detections as the ground truth
+    asked: list[str] = []  # the keys of the jobs that it asked for
+    dropped: list[str] = []  # the keys of finished jobs that its plan file no longer has
     threshold: Share = defaults.THRESHOLD
     gates: list[Gate] = []
-
-    @property
-    def is_black_box(self) -> bool:
-        return any(note.kind == "black box" for note in self.notes)
 
 
 class Scored(Struct):
@@ -245,6 +249,8 @@ class Record(Scored, omit_defaults=True, kw_only=True):
     score: float
     error: str | None = None
     basis: str = ""  # the digest of the earlier rounds that it was computed from
+    from_round: Whole | None = None  # of a converging attack: the round that this is a copy from
+    converged: bool | None = None  # of such an attack: whether the set's AP had stopped falling
     view: AttackersView | None = None
     draws: list["Record"] = []  # the further draws of a random model or defense
     truth: Objects | None = None

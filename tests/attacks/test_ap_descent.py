@@ -18,7 +18,7 @@ def run(detector, data, out, attacks="ap-descent", **options):
 
 @pytest.mark.slow
 def test_it_leaves_less_than_apgd_where_most_hits_survive(detector, squares, tmp_path):
-    ours, apgd = run(detector, squares, tmp_path, ["ap-descent", "apgd"])
+    ours, apgd = run(detector, squares, tmp_path, ["ap-descent", "apgd"], steps=10)
     assert ours["metrics"]["AP"] < apgd["metrics"]["AP"] - 0.01
     assert not ours["faults"]
 
@@ -73,7 +73,7 @@ def test_an_empty_image_gains_false_boxes_but_not_inside_a_crowd(detector, tmp_p
     grey = torch.full((3, 48, 64), 128 / 255)
     crowd = {"boxes": [[0, 0, 64, 48]] * 2, "labels": [0, 1], "iscrowd": [1, 1]}
     data = [*zip(torch.tensor(x), y, strict=True), (grey, {"boxes": [], "labels": []}), (grey, crowd)]
-    (entry,) = run(detector, data, tmp_path, eps="5/255")
+    (entry,) = run(detector, data, tmp_path, eps="5/255", steps=10)
     found = json.loads((tmp_path / entry["detections"]).read_text())
     empty, crowded = (sum(each["image_id"] == image and each["score"] > 0.3 for each in found) for image in (2, 3))
     assert empty > 2 and crowded == 0 and not entry["failed"]

@@ -86,7 +86,7 @@ def test_a_plan_runs_its_grid_gives_a_verdict_and_resumes(plan, shell, tmp_path)
     assert card["runs"][0]["worst_attacks"][0]["AP"] == own["attacks"][1]["metrics"]["AP"]
     assert len(own["gates"]) == 2 and len(Results("out/runs/dim")["gates"]) == 1
     suites = ElementTree.parse("out/junit.xml").getroot()
-    failed = {case.get("classname") for case in suites.iter("testcase") if len(case)}
+    failed = {case.get("classname") for case in suites.iter("testcase") if case.find("failure") is not None}
     assert failed == {"../dim", "../dim+squeezing:bit_depth=7"}
     assert (suites.get("tests"), suites.get("failures")) == ("10", str(len(list(suites.iter("failure")))))
 
@@ -158,8 +158,9 @@ def test_a_model_that_is_only_asked_has_its_own_columns(plan, shell):
     path.write_text(path.read_text().replace('model = "planned_models:dim"', asked))
     assert shell("run", path, "--out=out")[0] == 0
     page = Path("out/index.html").read_text()
-    assert "mAP at 1/255, black-box<" in page and "mAP at 1/255<" in page
-    assert "can only query the model" in ElementTree.parse("out/junit.xml").findtext(".//system-out")
+    assert "AP under noise at 1/255, limited (a black box)<" in page
+    assert "AP under noise at 1/255, limited (another attack than AP descent)<" in page
+    assert "can only query the model" in ElementTree.parse("out/junit.xml").findtext("testsuite/system-out")
 
 
 def test_a_class_name_may_hold_a_comma(plan):

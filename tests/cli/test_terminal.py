@@ -3,12 +3,9 @@ import logging
 import sys
 
 import pytest
+from robust_det.analysis import notes
 from robust_det.core import messages
 from robust_det.evaluation.forecast import Forecast
-from robust_det.evaluation.worker import Round
-from robust_det.report import answer
-from robust_det.runs.notes import Note
-from robust_det.runs.schema import Job
 
 import toy
 
@@ -61,19 +58,19 @@ def test_progress_on_a_terminal_is_a_bar(clock, monkeypatch):
 
 def test_the_forecast_is_of_the_whole_run_from_the_first_image():
     forecast = Forecast({"clean": 1, "pgd": 26}, {"clean": 100, "pgd": 100})
-    forecast.add_time(Round(Job("clean", key="clean")), 1, 0.5)
+    forecast.add_time("clean", 1, 0.5)
     assert forecast.seconds_left() == pytest.approx(0.5 * (99 + 2600))
-    forecast.add_time(Round(Job("pgd", key="pgd")), 2, 10.0)
+    forecast.add_time("pgd", 2, 10.0)
     assert forecast.seconds_left() == pytest.approx(0.5 * 99 + 5 * 98)
 
 
 def test_each_rows_own_bias_is_within_what_is_said(run):
-    summary = run("apgd", eps=["1/255", "4/255"]).summary
+    rows = run("apgd", eps=["1/255", "4/255"]).summary.rows
     for points, said in [((3, 3, 3), "about 3 points too high"), ((5, 2, 3), "2 to 5 points too high")]:
-        for row, own in zip(summary.rows, points, strict=True):
-            row.notes[:] = [Note("biased", points=own)]
-        (sentence,) = [each for each in answer.notes(summary) if "Few objects" in each]
-        assert said in sentence
+        for row, bias in zip(rows, points, strict=True):
+            row.bias = bias / 100
+            row.per_class = {"red": 0.5}
+        assert said in notes.of_bias(rows)
 
 
 def test_images_in_memory_are_not_named_after_their_container(run):

@@ -69,7 +69,7 @@ def test_two_attacks_of_one_run(runs, shell):
 def test_b_cannot_pass_by_being_attacked_less(runs, options):
     found = runs.plain.compare(runs(f"less-{min(options)}", toy.Toy(), **options), max_drop=1)
     assert found["only_in_a"] == ["apgd at 2/255"] and "lacks apgd at 2/255" in found["reasons"][0]
-    assert "attacked harder" in str(found)
+    assert found["headline"][0]["finding"] == "not comparable"
 
 
 def test_failures_fail_the_gate_and_decide_nothing(runs):

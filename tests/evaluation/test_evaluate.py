@@ -18,7 +18,12 @@ import zoo
 def test_results_json_and_coco_detections(detector, squares, tmp_path):
     evaluate(detector, squares, attacks=["fgsm", "apgd"], eps=["2/255", 4 / 255], steps=3, out=tmp_path)
     stored = json.loads((tmp_path / "results.json").read_text())
-    assert (stored["format"], stored["images"], stored["boxes"], tuple(stored["clean"])) == (3, 8, 16, NAMES)
+    assert (stored["format"], stored["images"], stored["boxes"], tuple(stored["clean"])) == (
+        4,
+        8,
+        16,
+        (*NAMES, "VOC07_AP50"),
+    )
     assert stored["clean"]["AP50"] == 1 and stored["clean"]["APl"] is None
     assert len(stored["settings"]["weights_sha256"]) == 64 and stored["versions"]["torch"] in torch.__version__
     rows = [(entry["name"], entry["norm"], round(entry["eps"] * 255)) for entry in stored["attacks"]]

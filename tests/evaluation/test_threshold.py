@@ -3,15 +3,15 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from robust_det import Candidates, Results
-from robust_det.analysis.cutoff import CutOff
+from robust_det.analysis.notes import of_cutoff
 from robust_det.report.plots import charts
-from robust_det.report.wording import in_words
 
 import toy
 
@@ -63,8 +63,9 @@ def test_a_threshold_under_the_models_cut_off_is_named(run, make):
             return [Candidates(each.boxes, each.logits.masked_fill(each.logits < 1, -99)) for each in found]
 
     assert "own cut-off" in str(run("none", make(Strict()), threshold=0.3))
-    stated = CutOff({"rpn.score_thresh": "0.0", "roi_heads.score_thresh": "0.05"})
-    assert "own cut-off of 0.05" in in_words(stated.note(0.01)) and stated.note(0.05) is None
+    stated = SimpleNamespace(model_options={"rpn.score_thresh": "0.0", "roi_heads.score_thresh": "0.05"})
+    assert "own cut-off of 0.05" in of_cutoff(stated, 0.01, lowest=0.5, detections=100)
+    assert of_cutoff(stated, 0.05, lowest=0.5, detections=100) is None
     assert "cut-off" not in str(run("apgd", eps="1/255", threshold=0.3))
 
 

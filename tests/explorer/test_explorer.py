@@ -319,7 +319,7 @@ def test_a_mistake_is_explained_and_the_explorer_goes_on(explorer, monkeypatch, 
 
 def test_a_dead_gradient_is_not_shown_as_robustness(make, pair):
     blind = toy.Toy(lambda images: (images * 255).round() / 255)
-    assert "FAILED: 2 gradients" in explore(make(blind), pair).run("0.png", steps=2).harm
+    assert "FAULTY (NaN or zero gradients" in explore(make(blind), pair).run("0.png", steps=2).harm
 
 
 def test_a_model_without_gradients_and_of_other_classes_gets_the_bundled_photos(make):

@@ -23,11 +23,10 @@ from robust_det.report.plots.canvas import (
     Canvas,
     literal,
 )
-from robust_det.runs.folder import read_summary
 from robust_det.runs.results import Row, Summary, strongest
-from robust_det.runs.schema import CLEAN
+from robust_det.runs.schema import CLEAN, validated
 
-Run = Mapping[str, Any] | Summary
+Run = Mapping[str, object] | Summary
 _MOST_CURVES = 12
 _COLOURS = [BLUE, VERMILLION, GREEN, ORANGE, PINK, SKY, "black"]
 _COLOURS += ["#882255", "#999933", "#332288", "#44aa99", "#663300", "#aa4499", "#117733"]
@@ -62,7 +61,7 @@ def plot_ap_by_eps(results: Run) -> Figure:
         if all(point.interval for point in points):
             low, high = 100 * np.array([point.interval for point in points]).T
             axes.fill_between(eps, low, high, color=style["color"], alpha=0.13, linewidth=0)
-    ticks = {0.0: "clean"} | {row.eps or 0: row.budget for row in summary.worst_attacks}
+    ticks = {0.0: "clean"} | {row.eps: row.budget for row in summary.attacks if row.eps}
     axes.set_xticks(list(ticks), list(ticks.values()))
     return _finished(figure, axes)
 
@@ -224,7 +223,9 @@ def plot_corruptions(results: Run) -> Figure:
 
 
 def _summary(results: Run) -> Summary:
-    return results if isinstance(results, Summary) else read_summary(dict(results), "the results")
+    if isinstance(results, Summary):
+        return results
+    return validated(dict(results), Summary, "the results")
 
 
 def _style(summary: Summary, row: Row, **changes: object) -> dict[str, Any]:
