@@ -80,9 +80,8 @@ def _check_images(entries: list[Entry], parsed: Parsed, request: DataOptions) ->
     can_skip = len(unreadable) < len(entries)
     problems = wrong_sizes if request.skip_unreadable and can_skip else wrong_sizes + unreadable
     if problems:
-        lines = [
-            f"{len(problems)} of the {counted(len(entries), 'images')} in {parsed.source} cannot be used:"
-        ]
+        which = f"{len(problems)} of the {len(entries)} images" if len(entries) > 1 else "the image"
+        lines = [f"{which} in {parsed.source} cannot be used:"]
         lines += problems[:_SHOWN]
         if not request.with_images:
             lines.append(
@@ -137,7 +136,7 @@ def _refuse_corners(source: Path, entries: list[Entry]) -> None:
     ]
     starts, sides, sizes, areas = np.hsplit(np.reshape(rows, (-1, 7)), (2, 4, 6))
     fits_as_corners = ((starts < sides) & (sides <= sizes + 2)).all(1)
-    leaves_its_image = (starts + sides > 1.1 * sizes).any(1)
+    leaves_its_image = (starts + sides > 1.02 * sizes + 2).any(1)
     has_area_of_corners = np.isclose(areas[:, 0], (sides - starts).prod(1), rtol=0.01)
     has_area_of_corners &= sides.prod(1) > 1.1 * areas[:, 0]
     is_misfit = leaves_its_image.sum() > len(rows) / 20 or has_area_of_corners.sum() > len(rows) / 2

@@ -84,7 +84,10 @@ def _advice(text: str) -> str:
             "YOLO and Darknet labels need class names. Add a data.yaml with `val:` and `names:`, "
             "or a classes.txt with a class on each line; if there is one, give that as --data"
         )
-    return "That is of no format in docs/data.md; name it with --data-format, or export COCO JSON"
+    return (
+        "To see what is wrong, give that file as --data with its --data-format; or export the "
+        "labels in a format of docs/data.md"
+    )
 
 
 def difference(dataset: Dataset, first: Parsed, second: Parsed) -> str | None:

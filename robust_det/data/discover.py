@@ -86,7 +86,10 @@ def read_dataset(request: DataOptions) -> Dataset:
     if labels := (path.is_dir() and _labels_in(path, request)) or _labels_beside(path, request):
         return _read(labels, request)
     if request.data_format:
-        raise ValueError(f"{path} has no {request.data_format} labels; check --data-format")
+        raise ValueError(
+            f"{path} has no {request.data_format} labels; check --data-format, or give a label file "
+            "as --data to see what is wrong with it"
+        )
     refuse_unread_labels(path, [folder for home in _homes(path) for folder in _label_folders(home)])
     request.warn_if_given(["images"], f"{path} has no labels that name images")
     return _unlabelled(path, request)

@@ -56,4 +56,6 @@ def check_class_order(detector: Detector, dataset: Dataset, match: ClassMatch) -
 def _in_order(match: ClassMatch, moves: dict[int, int], labels: range) -> str:
     """Return the value of --classes that names each label for the objects that it was found on."""
     names = [match.names[moves.get(label, label)] or "" for label in labels]
+    if labels.start == 0 and not names[0]:
+        names[0] = "background"
     return shlex.quote(",".join(names))

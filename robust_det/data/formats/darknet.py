@@ -1,5 +1,6 @@
 """YOLO's text files without a data.yaml: from Darknet, CVAT, labelImg, Label Studio or Roboflow."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from robust_det.data.text import MAX_YAML_BYTES, NUMBER, JsonObject, read_text
 
 _NAMES_FILES = ("classes.txt", "labels.txt")
 _NAMES_SUFFIXES = (".names", ".labels")
+_SETTING = re.compile(r"(?m)(?:^|\r)[ \t]*(\w+)[ \t]*=[ \t]*([^#\s][^#\r\n]*)")
 _LIST = rf"(?i)\A\s*\S.*({'|'.join(sorted(SUFFIXES))})[ \t]*(\r|\n|\Z)"
 
 
@@ -79,8 +81,8 @@ def _stated_in(folder: Path) -> JsonObject:
 
 def _stated(file: Path) -> JsonObject:
     """Read the `key = value` lines of a .data file."""
-    pairs = (line.partition("=") for line in read_text(file, MAX_YAML_BYTES).splitlines())
-    return {key.strip().lower(): value.strip() for key, _, value in pairs if value.strip()}
+    pairs = _SETTING.findall(read_text(file, MAX_YAML_BYTES))
+    return {key.lower(): value.strip(" \t\"'") for key, value in pairs}
 
 
 def _splits(folder: Path) -> JsonObject:
