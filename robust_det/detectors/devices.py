@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -125,6 +125,16 @@ class Batching:
                     del waiting[: len(batch)]
                     self._grow()
         return [results[position] for position in range(len(results))]
+
+    def map(
+        self, function: Callable[..., list[T]], keys: Iterable[Hashable], *columns: Sequence
+    ) -> list[T]:
+        """Call `function` on batches of the columns' rows with equal keys, and return the results in order."""
+
+        def work(rows: list[int]) -> list[T]:
+            return function(*([column[row] for row in rows] for column in columns))
+
+        return self.run(keys, work)
 
     def _grow(self) -> None:
         """Try a larger batch now and then: one crowded image or another program may have used the memory."""
