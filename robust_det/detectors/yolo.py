@@ -25,10 +25,11 @@ from robust_det.core.settings import ModelOptions
 from robust_det.detectors.adapter import by_image
 from robust_det.detectors.family import Family, Weights, boxes_only, takes_grey
 from robust_det.detectors.heads import Relabelling
-from robust_det.detectors.transform import constant, luma, resize, round_up, scale_boxes
+from robust_det.detectors.transform import constant, luma, round_up, scale_boxes
 from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted, patched, runs_user_code
 from robust_det.detectors.wrappers.views import SeenImage, Watcher
+from robust_det.ops.resizing import resize
 from robust_det.ops.suppression import upright_boxes
 
 # The settings of Ultralytics' `predict`, with the threshold of its `val`, as AP needs low scores.

@@ -1,8 +1,8 @@
 """Hugging Face's `AutoModelForObjectDetection`, resized and scored as its processor does it."""
 
-import copy
 import inspect
 import logging
+import math
 import re
 import sys
 import warnings
@@ -13,34 +13,44 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_convert
 
 from robust_det.core.candidates import NEVER, Candidates
 from robust_det.core.instances import Instances
-from robust_det.core.options import warn_ignored
 from robust_det.core.padded import at_least_float32, stack
 from robust_det.core.privacy import turn_off_telemetry
+from robust_det.core.randomness import GLOBAL_STATE
 from robust_det.core.settings import ModelOptions
 from robust_det.defenses.straight_through import calling_code
-from robust_det.detectors.adapter import transformers_stages
+from robust_det.detectors.adapter import by_image
 from robust_det.detectors.devices import grouped
 from robust_det.detectors.family import Family, Weights, takes_grey
 from robust_det.detectors.heads import Relabelling, relabel_transformer
-from robust_det.detectors.transform import constant, luma, normalize, resize, scale_boxes
+from robust_det.detectors.huggingface.processor import (
+    Resampling,
+    canvas_of,
+    detection_count,
+    listed_processor,
+    processed_size,
+    resampling_of,
+    sides_of,
+    statistics_of,
+    with_sizes,
+)
+from robust_det.detectors.transform import constant, luma, normalize, scale_boxes
 from robust_det.detectors.wrappers.observer import Observer
-from robust_det.detectors.wrappers.user_code import intercepted
+from robust_det.detectors.wrappers.user_code import intercepted, patched
 from robust_det.detectors.wrappers.views import SeenImage, Watcher
+from robust_det.ops.resizing import resize
 
 if TYPE_CHECKING:
     from transformers import BaseImageProcessor, PreTrainedModel
-
-_RESAMPLING = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
+    from transformers.utils import ModelOutput
 
 
 class KeepAttached(TorchFunctionMode):
@@ -56,8 +66,10 @@ class KeepAttached(TorchFunctionMode):
 
 
 class HuggingFaceAdapter(Family):
-    library, needs = "transformers", "the hf extra"
+    library = "transformers"
+    needs = "the hf extra"
     highest_learning_rate = 1e-4
+    nms_iou = None
     priority = -1  # it takes any id, folder or model that no other family wants
     # One example of each architecture; any other id or folder of these works too.
     names: tuple[str, ...] = (
@@ -89,18 +101,16 @@ class HuggingFaceAdapter(Family):
         unnamed = all(re.fullmatch(r"LABEL_\d+", str(name)) for name in names)
         classes = [None if name == "N/A" else name for name in names]
         super().__init__(model, len(names) if unnamed else classes)
-        self.processor = _with_sizes(options.processor or _processor_of(model), options)
-        if (resample := self.processor.resample) not in _RESAMPLING:
-            raise ValueError(
-                f"the processor's resample={resample} has no gradient; use 2 (bilinear) or 3 (bicubic)"
-            )
+        self.processor = with_sizes(options.processor or _processor_of(model), options)
+        self.max_detections = self._count_detections()
+        self._resampling = self._find_resampling()
         self._grey = takes_grey(model)
-        if self._grey and any(len(set(values)) > 1 for values in self._statistics()):
+        if self._grey and any(len(set(values)) > 1 for values in statistics_of(self.processor)):
             raise ValueError(
                 "this model takes one channel, but its processor normalises three; "
                 "give the processor the one image_mean and image_std that it was trained with"
             )
-        if canvas := _canvas_of(self.processor):
+        if canvas := canvas_of(self.processor):
             self.notes = (
                 f"The processor pads images to {canvas['width']}x{canvas['height']}, so boxes are "
                 "read as fractions of that canvas, which is how transformers trains. "
@@ -108,19 +118,22 @@ class HuggingFaceAdapter(Family):
             )
         self._cached_sizes: dict[Hashable, tuple[int, int]] = {}
 
-    nms_iou = None
-
-    @property
-    def max_detections(self) -> int | None:  # type: ignore[override]
-        parameters = inspect.signature(self.processor.post_process_object_detection).parameters
-        if "top_k" in parameters and parameters["top_k"].default:
-            return parameters["top_k"].default
+    def _count_detections(self) -> int:
+        inputs = inspect.signature(self.network.forward).parameters
+        if any(name.endswith("input_ids") for name in inputs):
+            raise ValueError(
+                f"{type(self.network).__name__} takes text, and is not OWL-ViT, OWLv2 or Grounding "
+                "DINO; wrap it in a robust_det.Adapter (docs/adapters.md)"
+            )
         config = self.network.config
-        return getattr(config, "num_queries", getattr(config, "num_detection_tokens", None))
+        queries = getattr(config, "num_queries", getattr(config, "num_detection_tokens", 1))
+        return detection_count(self.processor, queries, config.num_labels)
+
+    def _find_resampling(self) -> Resampling:
+        return resampling_of(self.processor)
 
     def resize(self, image: Tensor) -> Tensor:
-        size = self._resized_size(*image.shape[1:])
-        return resize(image, *size, _RESAMPLING[self.processor.resample], antialias=True)
+        return resize(image, *self._resized_size(*image.shape[1:]), *self._resampling)
 
     def batch_key(self, height: int, width: int) -> Hashable:
         return self._padded_size(*self.resized_size(height, width))
@@ -193,7 +206,16 @@ class HuggingFaceAdapter(Family):
         watcher.views.append(SeenImage((1, 1), shown, lambda: found))
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
-        return transformers_stages(self.network, self._inputs(images))
+        inputs = self._inputs(images)
+        base = self.network.base_model
+        # transformers wraps each detector's backbone in a class of this name. YOLOS and OWL have none.
+        encoders = (part for part in base.modules() if type(part).__name__.endswith("ConvEncoder"))
+        if (encoder := next(encoders, None)) is None:
+            return by_image(
+                _token_maps(getattr(base, "vision_model", base), inputs["pixel_values"])
+            )
+        outputs = encoder(**_accepted(inputs, encoder))
+        return by_image(maps for maps in tree_leaves(outputs) if maps.ndim == 4)
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         # One image at a time, because the library normalises by the box count of the whole batch.
@@ -204,8 +226,7 @@ class HuggingFaceAdapter(Family):
         masks = "pixel_mask" in inspect.signature(self.network.forward).parameters
         losses = []
         for rows in grouped(masks or self.batch_key(*image.shape[1:]) for image in images):
-            labels = [self._labels(images[row], targets[row]) for row in rows]
-            outputs = self.model(**self._inputs([images[row] for row in rows]), labels=labels)
+            outputs = self._labelled([images[row] for row in rows], [targets[row] for row in rows])
             losses += [{"loss": outputs.loss}] * len(rows)
         return losses
 
@@ -214,7 +235,10 @@ class HuggingFaceAdapter(Family):
 
     @property
     def resizing(self) -> dict:
-        return {"size": _sides(self.processor.size), "pad_size": _canvas_of(self.processor) or None}
+        return {
+            "size": sides_of(self.processor.size),
+            "pad_size": canvas_of(self.processor) or None,
+        }
 
     def resized(self, resizing: dict) -> object:
         return self.model, type(self.processor).from_dict(self.processor.to_dict() | resizing)
@@ -223,8 +247,14 @@ class HuggingFaceAdapter(Family):
         corners = scale_boxes(target.boxes, self._extent(*image.shape[1:]), (1, 1))
         return {"class_labels": target.labels, "boxes": box_convert(corners, "xyxy", "cxcywh")}
 
+    def _labelled(self, images: list[Tensor], targets: list[Instances]) -> "ModelOutput":
+        """Run the model with labels, so that it computes its loss."""
+        labels = list(map(self._labels, images, targets))
+        with patched(self.network, _loss_function=partial(_alone, self.network.loss_function)):
+            return self.model(**self._inputs(images), labels=labels)
+
     def _loss(self, image: Tensor, target: Instances) -> dict[str, Tensor]:
-        outputs = self.model(**self._inputs([image]), labels=[self._labels(image, target)])
+        outputs = self._labelled([image], [target])
         reported = outputs.loss_dict
         terms = {name: value for name, value in reported.items() if name.startswith("loss")}
         weighted = {name: value * self._weight(name) for name, value in terms.items()}
@@ -240,27 +270,17 @@ class HuggingFaceAdapter(Family):
 
     def _inputs(self, images: list[Tensor]) -> dict[str, Tensor]:
         pixels, masks = zip(*map(self._prepare, images), strict=True)
-        inputs = {"pixel_values": stack(pixels)}
-        if "pixel_mask" in inspect.signature(self.network.forward).parameters:
-            inputs["pixel_mask"] = stack(masks)
-        return inputs
+        return _accepted({"pixel_values": stack(pixels), "pixel_mask": stack(masks)}, self.network)
 
     def _prepare(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """Return the normalised, padded pixels, and a mask that is 0 on the padding."""
-        gain = 255 * (self.processor.rescale_factor if self.processor.do_rescale else 1)
-        pixels = self.resize(luma(image) if self._grey else image) * gain
+        pixels = self.resize(luma(image) if self._grey else image)
         channels, height, width = pixels.shape
-        mean, std = self._statistics()
+        mean, std = statistics_of(self.processor)
         pixels = normalize(pixels, mean[:channels], std[:channels])
         rows, columns = self._padded_size(height, width)
         padding = (0, columns - width, 0, rows - height)
         return F.pad(pixels, padding), F.pad(torch.ones_like(pixels[0], dtype=torch.int64), padding)
-
-    def _statistics(self) -> tuple[list[float], list[float]]:
-        if not self.processor.do_normalize:
-            return [0.0], [1.0]
-        mean, std = self.processor.image_mean, self.processor.image_std
-        return np.ravel(mean).tolist(), np.ravel(std).tolist()
 
     def _extent(self, height: int, width: int) -> list[float]:
         """Return the padded canvas's size in the image's pixels. The model's boxes are fractions of it."""
@@ -275,13 +295,10 @@ class HuggingFaceAdapter(Family):
         return self._processed_size(height, width, without="do_resize")
 
     def _processed_size(self, height: int, width: int, without: str) -> tuple[int, int]:
-        """Run the processor on a blank image to get its output size, since each rounds and pads differently."""
         key = height, width, without
         if key not in self._cached_sizes:
-            skipped = {without: False, "do_normalize": False, "do_rescale": False}
-            with torch.device("cpu"):
-                outputs = self.processor(images=Image.new("RGB", (width, height)), **skipped)
-            self._cached_sizes[key] = tuple(outputs["pixel_values"][0].shape[-2:])
+            skipped = {without: False}
+            self._cached_sizes[key] = processed_size(self.processor, height, width, **skipped)
         return self._cached_sizes[key]
 
     def _postprocess(self, logits: Tensor, boxes: Tensor, extent: list[float]) -> Sequence[Tensor]:
@@ -290,6 +307,37 @@ class HuggingFaceAdapter(Family):
         (found,) = decode(outputs, threshold=0.0, target_sizes=constant(extent, boxes)[None])
         order = found["scores"].argsort(descending=True, stable=True)
         return found["boxes"][order], found["labels"][order], found["scores"][order]
+
+
+def _accepted(inputs: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
+    """Leave out the padding mask for a module that takes none."""
+    if "pixel_mask" in inspect.signature(module.forward).parameters:
+        return inputs
+    return {"pixel_values": inputs["pixel_values"]}
+
+
+def _token_maps(tower: "PreTrainedModel", pixels: Tensor) -> list[Tensor]:
+    """Return a ViT's patch tokens as maps after each quarter of its depth, since it has no stages."""
+    states = tower(pixel_values=pixels, output_hidden_states=True).hidden_states
+    rows, columns = (side // tower.config.patch_size for side in pixels.shape[2:])
+    depths = {math.ceil((len(states) - 1) * quarter / 4) for quarter in range(1, 5)}
+    patches = (states[depth][:, 1 : 1 + rows * columns] for depth in sorted(depths))
+    return [tokens.mT.unflatten(2, (rows, columns)) for tokens in patches]
+
+
+def _alone(loss_function: Callable, *args: object, **kwargs: object) -> object:
+    """Call a loss of transformers as if there were no other workers.
+
+    It would average its count of boxes over them, and so wait for a worker that has finished its share.
+    """
+    from transformers.loss import loss_for_object_detection
+
+    with (
+        GLOBAL_STATE,
+        patched(torch.distributed, is_initialized=lambda: False),
+        patched(loss_for_object_detection, is_accelerate_available=lambda: False),
+    ):
+        return loss_function(*args, **kwargs)
 
 
 def load(
@@ -349,7 +397,7 @@ def _check_keys(name: str, report: dict) -> None:
         warnings.warn(f"{message}; check that the config is the checkpoint's own", stacklevel=2)
 
 
-def _processor_of(model: "PreTrainedModel") -> object:
+def _processor_of(model: "PreTrainedModel") -> "BaseImageProcessor":
     import transformers
 
     if model.name_or_path:
@@ -359,56 +407,4 @@ def _processor_of(model: "PreTrainedModel") -> object:
             raise ValueError(
                 f"{model.name_or_path} has no image processor; pass the pair (model, processor)"
             ) from error
-    family = type(model).__name__.removesuffix("ForObjectDetection")
-    family = {"DFine": "RTDetr", "RTDetrV2": "RTDetr"}.get(family, family)
-    if not hasattr(transformers, f"{family}ImageProcessor"):
-        raise ValueError(
-            f"cannot tell the image processor of {family}; pass the pair (model, processor)"
-        )
-    return getattr(transformers, f"{family}ImageProcessor")()
-
-
-def _canvas_of(processor: "BaseImageProcessor") -> dict[str, int]:
-    return (
-        _sides(getattr(processor, "pad_size", None)) if getattr(processor, "do_pad", False) else {}
-    )
-
-
-def _sides(size: dict | None) -> dict[str, int]:
-    return {name: side for name, side in dict(size or {}).items() if side}
-
-
-def _with_sizes(processor: "BaseImageProcessor", options: ModelOptions) -> "BaseImageProcessor":
-    processor = copy.deepcopy(processor)
-    min_size, max_size = options.min_size, options.max_size
-    if not (min_size or max_size):
-        return processor
-    if not processor.do_resize:
-        warn_ignored("min_size" if min_size else "max_size", "the processor does not resize")
-        return processor
-    size, canvas = _sides(processor.size), _canvas_of(processor)
-    if canvas:  # it scales with the image, which then fills as much of it as in training
-        factor = _factor(sorted(size.values()), min_size, max_size)
-        size = {name: round(side * factor) for name, side in size.items()}
-        canvas = {name: round(side * factor) for name, side in canvas.items()}
-    elif "shortest_edge" in size:
-        size["shortest_edge"] = min_size or size["shortest_edge"]
-        size["longest_edge"] = max_size or size.get("longest_edge", 1333)
-        if min_size and max_size and min_size > max_size:
-            warn_ignored("min_size", "it is over max_size")
-    else:
-        size = dict.fromkeys(size, min_size or max_size or 0)
-        if min_size and max_size and min_size != max_size:
-            warn_ignored("max_size", "min_size sets both sides for this processor")
-    changes = {"size": size, "pad_size": canvas or None}
-    return type(processor).from_dict(processor.to_dict() | changes)
-
-
-def _factor(sides: list[int], min_size: int | None, max_size: int | None) -> float:
-    """Return the largest scale that keeps the ascending `sides` within the limits."""
-    factors = {"min_size": (min_size or 0) / sides[0], "max_size": (max_size or 0) / sides[-1]}
-    factor = min(each for each in factors.values() if each)
-    for option, wanted in factors.items():
-        if wanted > factor * 1.01:
-            warn_ignored(option, "the canvas keeps its shape and the other limit is tighter")
-    return factor
+    return listed_processor(model.config.model_type)

@@ -24,8 +24,10 @@ from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.family import Names, Weights
 from robust_det.detectors.frozen import FrozenCopies
 from robust_det.detectors.huggingface.adapter import HuggingFaceAdapter, KeepAttached, load
-from robust_det.detectors.transform import normalize, resize, scale_boxes
+from robust_det.detectors.huggingface.processor import Resampling, statistics_of
+from robust_det.detectors.transform import normalize, scale_boxes
 from robust_det.detectors.wrappers.user_code import patched, runs_user_code
+from robust_det.ops.resizing import resize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -40,7 +42,6 @@ class OpenVocabulary(HuggingFaceAdapter):
     takes = ("prompt",)
     model_type: str
     usual_prompt: str
-    max_detections = _BEST  # type: ignore[assignment]
     losses = Adapter.losses  # the library has none for OWL
 
     @classmethod
@@ -74,6 +75,9 @@ class OpenVocabulary(HuggingFaceAdapter):
         self.classes, self._count, self.notes = None, 0, ()
         if options.classes and not isinstance(options.classes, str):
             self._set_classes(options.classes)
+
+    def _count_detections(self) -> int:
+        return _BEST
 
     def asked_for(self, names: Names) -> Adapter:
         if self.classes is not None:
@@ -174,6 +178,9 @@ class Owlv2Adapter(OwlAdapter):
     model_type = "owlv2"
     names = ("google/owlv2-base-patch16-ensemble",)
 
+    def _find_resampling(self) -> Resampling:
+        return Resampling("bilinear", antialias=False)  # after the blur
+
     def resize(self, image: Tensor) -> Tensor:
         height, width = self._resized_size(*image.shape[1:])
         return self._square(image)[:, :height, :width]
@@ -189,7 +196,7 @@ class Owlv2Adapter(OwlAdapter):
         return [float(max(height, width))] * 2
 
     def _prepare(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        pixels = normalize(self._square(image), *self._statistics())
+        pixels = normalize(self._square(image), *statistics_of(self.processor))
         return pixels, torch.ones_like(pixels[0], dtype=torch.int64)
 
     def _square(self, image: Tensor) -> Tensor:
@@ -198,7 +205,7 @@ class Owlv2Adapter(OwlAdapter):
         square = F.pad(image, (0, side - width, 0, side - height))
         if (sigma := (side / size - 1) / 2) > 0:
             square = gaussian_blur(square, [2 * math.ceil(3 * sigma) + 1] * 2, [sigma] * 2)
-        return resize(square, size, size)
+        return resize(square, size, size, *self._resampling)
 
 
 class GroundingDinoAdapter(OpenVocabulary):

@@ -178,7 +178,8 @@ class OnnxAdapter(QueryOnly):
         if count is not None:  # a raw head's columns are its labels
             self._count, self.may_skip_zero = count, self.output.first == 1
             self.classes = list(names) if names and len(names) == count else None
-            if names and len(names) not in (count, count - self.may_skip_zero):
+            named = sum(map(bool, names or ()))  # COCO's list has gaps, which a model may close
+            if names and {len(names), named}.isdisjoint({count, count - self.may_skip_zero}):
                 hints = {
                     -1: "; if the first is a background, add from-1 to --onnx-output",
                     1: "; is it another head?",

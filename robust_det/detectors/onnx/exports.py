@@ -6,15 +6,27 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from robust_det.core.options import MOST
+from robust_det.core.privacy import turn_off_telemetry
 from robust_det.data.text import read_json
 from robust_det.detectors.family import Names
+from robust_det.detectors.huggingface.processor import (
+    canvas_of,
+    detection_count,
+    listed_processor,
+    processed_size,
+    resampling_of,
+    sides_of,
+    statistics_of,
+)
 from robust_det.detectors.onnx.graph import Graph
 from robust_det.detectors.onnx.inputs import UNITS, Input
 from robust_det.detectors.onnx.outputs import Output
@@ -22,12 +34,14 @@ from robust_det.detectors.yolo import TASK_NOTES
 
 if TYPE_CHECKING:
     from onnx import GraphProto, ValueInfoProto
+    from transformers import BaseImageProcessor
 
 # These move or select values, and leave them as they are.
-_NEUTRAL = ("Identity", "Cast", "Split", "Squeeze", "Unsqueeze", "Gather", "Slice", "Reshape")
-_NEUTRAL += ("SplitToSequence", "SequenceAt")  # type: ignore[assignment]
-
-
+_NEUTRAL = {
+    *("Identity", "Cast", "Split", "Squeeze", "Unsqueeze", "Gather", "Slice", "Reshape"),
+    *("SplitToSequence", "SequenceAt"),
+}
+_PROBE_SIZES = (30, 41), (70, 23)
 _NAMES_KEYS = ("names", "class_names", "classes", "labels", "id2label")
 
 
@@ -115,42 +129,61 @@ def _ultralytics(metadata: dict[str, str], graph: Graph) -> Export:
 
 def _transformers(file: Path, logits: list[int]) -> Export:
     """Read the two configs that Optimum writes beside the file, or above its onnx/ folder."""
-    here, export = file.absolute().parent, Export()
-    home = here.parent if here.name == "onnx" and not (here / "config.json").exists() else here
-    if (home / "config.json").is_file():
-        config = read_json(home / "config.json")
-        names = [name for _, name in sorted((int(k), v) for k, v in config["id2label"].items())]
-        if not all(re.fullmatch(r"LABEL_\d+", name) for name in names):
-            export.classes = [None if name == "N/A" else name for name in names]
-        head = {len(names) + 1: "detr", len(names): "detr-sigmoid"}.get(logits[-1])
-        is_real_time = re.match(r"rt_detr|d_fine", config.get("model_type", ""))
-        export.output = Output(head, best=config.get("num_queries", 300) if is_real_time else 100)
-    if (home / "preprocessor_config.json").is_file():
-        export.input = _processor(read_json(home / "preprocessor_config.json"))
+    folder = file.absolute().parent
+    if folder.name == "onnx" and not (folder / "config.json").exists():
+        folder = folder.parent
+    export = Export()
+    processor = None
+    if (folder / "preprocessor_config.json").is_file():
+        with suppress(ValueError, OSError):  # the user is then asked
+            processor = _transformers_library(file).AutoImageProcessor.from_pretrained(
+                folder, trust_remote_code=False
+            )
+            export.input = _input_of(processor)
+    if not (folder / "config.json").is_file():
+        return export
+    config = read_json(folder / "config.json")
+    by_label = {int(label): name for label, name in config["id2label"].items()}
+    names = [by_label[label] for label in sorted(by_label)]
+    if not all(re.fullmatch(r"LABEL_\d+", name) for name in names):
+        export.classes = [None if name == "N/A" else name for name in names]
+    if logits[-1] == len(names) + 1:
+        export.output = Output("detr")
+    elif logits[-1] == len(names):
+        _transformers_library(file)
+        with suppress(ValueError):
+            processor = processor or listed_processor(config.get("model_type", ""))
+            queries = logits[1] or config["num_queries"]
+            best = detection_count(processor, queries, len(names))
+            export.output = Output("detr-sigmoid", best=best)
     return export
 
 
-def _processor(config: dict[str, Any]) -> Input:
-    gain = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
-    statistics = UNITS["0-1"]
-    if config.get("do_normalize", True):
-        statistics = config["image_mean"], config["image_std"]
-    mean, std = (tuple((np.ravel(each) / gain).round(9).tolist()) for each in statistics)
-    known, size = Input(mean, std, antialias=True), config.get("size")
-    if isinstance(size, int):  # as older versions wrote it
-        size = {"shortest_edge": size, "longest_edge": config.get("max_size")}
-    is_padded = config.get("pad_size") or config.get("size_divisor")
-    if is_padded or config.get("resample", 2) != 2 or not size:
-        return known
-    if not config.get("do_resize", True):
-        return replace(known, fit="as-is")
-    if size.get("shortest_edge"):
-        limits = size["shortest_edge"], size.get("longest_edge") or MOST
-        multiple = 16 if "Yolos" in config.get("image_processor_type", "") else 1
-        return replace(known, fit="within", size=limits, multiple=multiple)
-    if size.get("height"):
-        return replace(known, fit="stretch", size=(size["height"], size["width"]))
-    return known
+def _transformers_library(file: Path) -> ModuleType:
+    turn_off_telemetry("transformers")
+    try:
+        import transformers
+    except ImportError as error:
+        fix = "pip install '.[hf]' in robust_det's folder"
+        raise ImportError(f"the processor beside {file} needs the hf extra: {fix}") from error
+    return transformers
+
+
+def _input_of(processor: "BaseImageProcessor") -> Input:
+    """Describe what the processor does. The fit stays unknown unless it gives the processor's own sizes."""
+    mean, std = statistics_of(processor)
+    mode, antialias = resampling_of(processor)
+    known = Input(tuple(mean), tuple(std), antialias=antialias, bicubic=mode == "bicubic")
+    sides = sides_of(processor.size)
+    limits = sides.get("shortest_edge", MOST), sides.get("longest_edge", MOST)
+    fits = [
+        replace(known, fit="as-is"),
+        replace(known, fit="stretch", size=(sides.get("height", 1), sides.get("width", 1))),
+        *(replace(known, fit="within", size=limits, multiple=step) for step in (1, 16, 32)),
+    ]
+    theirs = [processed_size(processor, *size) for size in _PROBE_SIZES]
+    matching = (fit for fit in fits if list(starmap(fit.resized_size, _PROBE_SIZES)) == theirs)
+    return known if canvas_of(processor) else next(matching, known)
 
 
 def _torchvision(graph: "GraphProto") -> Export:

@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from robust_det.core.specs import parse_number
-from robust_det.detectors.transform import normalize, resize, round_up
+from robust_det.detectors.transform import normalize, round_up
+from robust_det.ops.resizing import resize
 
 Sides = tuple[int, int]  # height, width
 
@@ -16,6 +17,7 @@ UNITS = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 }
 FITS = ("as-is", "stretch", "letterbox", "corner", "within")
+_SWITCHES = ("bgr", "antialias", "bicubic")
 _GREY = 114 / 255
 
 
@@ -31,6 +33,7 @@ class Input:
     multiple: int = 1  # "within" rounds each side down to a multiple of this
     bgr: bool = False
     antialias: bool = False
+    bicubic: bool = False
 
     def told(self, spec: str) -> "Input":
         """Return a copy with the settings in `spec`, the value of `--onnx-input`, applied."""
@@ -41,13 +44,13 @@ class Input:
                 told = replace(told, mean=UNITS[word][0], std=UNITS[word][1])
             elif word in FITS:
                 told = replace(told, fit=word)
-            elif word in ("bgr", "antialias"):
+            elif word in _SWITCHES:
                 told = replace(told, **{word: True})  # type: ignore[arg-type]
             elif name in ("mean", "std") and values.count(":") in (0, 2):
                 numbers = tuple(map(parse_number, values.split(":")))
                 told = replace(told, **{name: numbers})  # type: ignore[arg-type]
             else:
-                known = ", ".join([*UNITS, "mean=R:G:B", "std=R:G:B", *FITS, "bgr", "antialias"])
+                known = ", ".join([*UNITS, "mean=R:G:B", "std=R:G:B", *FITS, *_SWITCHES])
                 raise ValueError(
                     f"--onnx-input has {word!r}; its words are {known} (see docs/onnx.md)"
                 )
@@ -58,7 +61,7 @@ class Input:
     def __str__(self) -> str:
         named = (name for name, pair in UNITS.items() if pair == (self.mean, self.std))
         mean, std = (":".join(f"{n:g}" for n in each or ()) for each in (self.mean, self.std))
-        flags = [name for name in ("bgr", "antialias") if getattr(self, name)]
+        flags = [name for name in _SWITCHES if getattr(self, name)]
         words = ",".join([next(named, f"mean={mean},std={std}"), str(self.fit), *flags])
         if self.size is None or self.fit == "as-is":
             return words
@@ -68,8 +71,8 @@ class Input:
         return f"{words} at {second}x{first}"
 
     def resize(self, image: Tensor) -> Tensor:
-        size = self._resized(*image.shape[1:])
-        return image if size == image.shape[1:] else resize(image, *size, antialias=self.antialias)
+        mode = "bicubic" if self.bicubic else "bilinear"
+        return resize(image, *self.resized_size(*image.shape[1:]), mode, self.antialias)
 
     def pixels(self, image: Tensor) -> tuple[Tensor, Sides, Sides]:
         """Return the graph's (3, H, W) input, the size of the image within it, and its (top, left) offset."""
@@ -85,7 +88,7 @@ class Input:
         pixels = normalize(pixels, list(self.mean or [0]), list(self.std or [1]))
         return pixels.flip(0) if self.bgr else pixels, size, (top, left)
 
-    def _resized(self, height: int, width: int) -> Sides:
+    def resized_size(self, height: int, width: int) -> Sides:
         if self.size is None or self.fit == "as-is":
             return height, width
         if self.fit == "stretch":

@@ -52,10 +52,6 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> T
 def reshape(x: Tensor, shape: list[int], allowzero: int = 0) -> Tensor:
     if not allowzero:  # a 0 then keeps that side
         shape = [side or x.shape[axis] for axis, side in enumerate(shape)]
-    if x.numel() == 0 and 0 in shape:  # torch would find a -1 ambiguous
-        known = math.prod(side for side in shape if side > 0)
-        rest = math.prod(side for side in x.shape if side) // known
-        shape = [rest if side == -1 else side for side in shape]
     return x.reshape(shape)
 
 
