@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from robust_det.core.settings import ModelOptions
 from robust_det.data import load_dataset
+from robust_det.detectors.huggingface.processor import listed_processor
 from robust_det.detectors.loading import load_adapter
-from robust_det.detectors.transform import resize
+from robust_det.ops.resizing import resize
 from torch import nn
 from torchvision.models import detection, get_model, resnet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -31,6 +32,7 @@ def target():
 
 def _settled(model, run):
     """Give batch norm real statistics, or activations would vanish or explode over fifty layers."""
+    with_biases(model)
     for name, module in model.named_modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = None
@@ -43,6 +45,16 @@ def _settled(model, run):
     with torch.no_grad():
         run()
     return model.eval()
+
+
+def with_biases(model):
+    """Replace the biases that libraries start at zero, or code that dropped a bias would go unnoticed."""
+    generator = torch.Generator().manual_seed(0)
+    for module in model.modules():
+        is_layer = isinstance(module, nn.Linear | nn.Conv2d | nn.LayerNorm | nn.GroupNorm)
+        if is_layer and module.bias is not None and not module.bias.any():
+            module.bias.data.normal_(0, 0.05, generator=generator)
+    return model
 
 
 def arranged(model):
@@ -101,34 +113,54 @@ def with_fixed_proposals(model):
     return model
 
 
+MODEL_TYPES = {
+    "yolos": "yolos",
+    "rtdetr": "rt_detr",
+    "dfine": "d_fine",
+    "conditional": "conditional_detr",
+    "deformable": "deformable_detr",
+}
+
+
 def hugging_face_model(name, **labels):
-    """The model and its processor."""
+    """The model and its processor, for a name on the hub."""
+    return transformers_model(next((kind for word, kind in MODEL_TYPES.items() if word in name), "detr"), **labels)
+
+
+def _small_config(model_type, labels):
+    """Shrink whichever of the usual sizes this kind of model has."""
+    import transformers as hf
+
+    kind = hf.CONFIG_MAPPING[model_type]
+    known = inspect.signature(kind).parameters
+    stages = {"depths": [1] * 4, "hidden_sizes": [8, 16, 32, 64], "embedding_size": 8, "out_indices": [2, 3, 4]}
+    tower = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    patches = {"image_size": 96, "patch_size": 8, "out_indices": [1, 2]}
+    if model_type == "rf_detr":
+        backbone = hf.RfDetrDinov2Config(**tower, **patches, num_windows=2)
+    elif model_type == "lw_detr":
+        backbone = hf.LwDetrViTConfig(**tower, **patches, pretrain_image_size=96, num_windows=4)
+    else:
+        backbone = (hf.RTDetrResNetConfig if "encoder_in_channels" in known else hf.ResNetConfig)(**stages)
+    sizes = tower | {"backbone_config": backbone, "image_size": [96, 160], "projector_scale_factors": [1.0]}
+    sizes |= {"d_model": 32, "encoder_hidden_dim": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    sizes |= {"encoder_in_channels": [16, 32, 64], "decoder_in_channels": [32] * 3}
+    sizes |= {"encoder_layers": 1, "decoder_layers": 2, "num_queries": 40, "num_detection_tokens": 40, "group_detr": 2}
+    sizes |= {f"{part}_attention_heads": 2 for part in ("encoder", "decoder", "decoder_self", "decoder_cross")}
+    sizes |= {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}  # for transformers 5.0
+    return kind(**{name: size for name, size in sizes.items() if name in known}, **labels or {"num_labels": 4})
+
+
+def transformers_model(model_type, **labels):
+    """The model and its processor, for one of transformers' model types."""
     import transformers as hf
 
     torch.manual_seed(0)
-    stages = {"depths": [1] * 4, "hidden_sizes": [8, 16, 32, 64], "embedding_size": 8}
-    last_three = {"out_features": ["stage2", "stage3", "stage4"]}
-    small = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 40} | (labels or {"num_labels": 4})
-    small |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
-    within, square = {"size": {"shortest_edge": 96, "longest_edge": 160}}, {"size": {"height": 96, "width": 96}}
-    real_time = small | {"encoder_hidden_dim": 32, "encoder_in_channels": [16, 32, 64], "decoder_in_channels": [32] * 3}
-    real_time |= {"backbone_config": hf.RTDetrResNetConfig(**stages, **last_three)}
-    if "yolos" in name:
-        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
-        config = hf.YolosConfig(**sizes, image_size=[96, 160], num_detection_tokens=40, num_labels=4)
-        processor = hf.YolosImageProcessor(**within)
-    elif "rtdetr" in name or "dfine" in name:
-        config = (hf.RTDetrConfig if "rtdetr" in name else hf.DFineConfig)(**real_time)
-        processor = hf.RTDetrImageProcessor(**square)
-    else:
-        family = "ConditionalDetr" if "conditional" in name else "DeformableDetr" if "deformable" in name else "Detr"
-        backbone = hf.ResNetConfig(**stages, **last_three)
-        no_named_backbone = {}
-        if "backbone" in inspect.signature(getattr(hf, f"{family}Config")).parameters:  # as in transformers 5.0
-            no_named_backbone = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
-        config = getattr(hf, f"{family}Config")(**small, backbone_config=backbone, **no_named_backbone)
-        processor = getattr(hf, f"{family}ImageProcessor")(**within)
-    model = hf.AutoModelForObjectDetection.from_config(config)
+    model = hf.AutoModelForObjectDetection.from_config(_small_config(model_type, labels))
+    listed = listed_processor(model_type)
+    is_square = "height" in dict(listed.size) or model_type in ("rf_detr", "lw_detr")
+    size = {"height": 96, "width": 96} if is_square else {"shortest_edge": 96, "longest_edge": 160}
+    processor = type(listed)(size=size)
     for module in model.modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, a=1.5)

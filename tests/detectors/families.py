@@ -2,9 +2,11 @@
 
 import copy
 import re
+from functools import partial
 
 import torch
 from robust_det import list_models
+from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES
 
 import zoo
 
@@ -14,6 +16,11 @@ MODELS = {info.name: (info.library, lambda info=info: BUILDERS[info.library](inf
 MODELS |= {build.__name__: ("torchvision", build) for build in (zoo.small_faster_rcnn, zoo.small_retinanet)}
 KINDS = ["small_retinanet", "facebook/detr-resnet-50", "yolov8n.pt"]
 HUGGING_FACE = [name for name, (library, _) in MODELS.items() if library == "transformers"]
+
+# Whatever else the installed transformers lists must work too, unless it is known to be refused.
+REFUSED_TYPES = [kind for kind in MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES if kind.startswith("pp_")]
+OTHER_TYPES = MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES.keys() - {"detr", *zoo.MODEL_TYPES.values(), *REFUSED_TYPES}
+MODELS |= {kind: ("transformers", partial(zoo.transformers_model, kind)) for kind in sorted(OTHER_TYPES)}
 
 
 def own_detections(library, model, image, folder, device="cpu"):

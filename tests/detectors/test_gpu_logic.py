@@ -11,23 +11,57 @@ from robust_det.detectors import devices, loading
 from robust_det.detectors.devices import Batching
 from robust_det.evaluation import runner
 from robust_det.ops import suppression
+from robust_det.ops.resizing import resize
+from torch.nn import functional as F
 
 import toy
 
 GPU = torch.device("cuda", 0)
 
 
-def test_the_batch_grows_back_after_running_out_of_memory():
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("CUDA error: out of memory"),
+    ],
+)
+def test_the_batch_grows_back_after_running_out_of_memory(error):
     sizes = []
 
     def work(batch):
         sizes.append(len(batch))
         if len(sizes) == 1:
-            raise torch.OutOfMemoryError
+            raise error
         return batch
 
     assert Batching(8).run([None] * 160, work) == list(range(160))
-    assert sizes[:2] == [8, 4] and sizes[-1] == 8
+    assert sizes[:2] == [8, 4]
+    assert sizes[-1] == 8
+
+
+def test_another_error_leaves_the_batch_size():
+    def work(batch):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_BAD_PARAM")
+
+    batching = Batching(8)
+    with pytest.raises(RuntimeError, match="BAD_PARAM"):
+        batching.run([None] * 8, work)
+    assert batching.size == 8
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_steep_shrink_is_left_to_the_cpu_and_keeps_its_gradient(mode, device, monkeypatch):
+    devices_seen = []
+    stock = F.interpolate
+    monkeypatch.setattr(F, "interpolate", lambda x, *a, **k: devices_seen.append(x.device.type) or stock(x, *a, **k))
+    patch = torch.rand(3, 300, 300, device=device, requires_grad=True)
+    small = resize(patch, 2, 2, mode, antialias=True)
+    assert devices_seen == ["cpu"]
+    assert small.device == patch.device
+    assert torch.autograd.grad(small.sum(), patch)[0].sum().item() == pytest.approx(small.numel())
 
 
 def test_a_sticky_error_stops_the_run_and_keeps_what_is_done(shell, squares, tmp_path, monkeypatch):

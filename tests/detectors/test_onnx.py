@@ -141,6 +141,32 @@ def test_other_graphs_by_their_flags(spec, outputs, fit, box, make, tmp_path):
     assert found["boxes"][0] == pytest.approx(box, abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "reading", "count"),
+    [
+        ("RfDetr", {"size": {"height": 40, "width": 40}}, "takes imagenet,stretch at", 150),
+        ("RTDetr", {"size": {"height": 40, "width": 40}, "resample": 3}, "takes 0-1,stretch,antialias,bicubic at", 150),
+        ("DeformableDetr", {"size": {"height": 40, "width": 40}}, "takes imagenet,stretch,antialias at", 100),
+    ],
+)
+def test_an_export_resizes_and_selects_as_the_processor_beside_it(name, settings, reading, count, make, tmp_path):
+    import transformers
+
+    model = onnx.load(constant_graph(tmp_path / "a.onnx", [np.zeros((1, 150, 2)), np.full((1, 150, 4), 0.4)]))
+    for node, output, renamed in zip(model.graph.node, model.graph.output, ("logits", "pred_boxes"), strict=True):
+        node.output[0] = renamed
+        shape = [1, 150, 2 if renamed == "logits" else 4]
+        output.CopyFrom(helper.make_tensor_value_info(renamed, TensorProto.FLOAT, shape))
+    onnx.save(model, tmp_path / "a.onnx")
+    transformers.DetrConfig(id2label={0: "a", 1: "b"}, backbone_config=transformers.ResNetConfig()).save_pretrained(
+        tmp_path
+    )
+    getattr(transformers, f"{name}ImageProcessor")(**settings).save_pretrained(tmp_path)
+    detector = make(tmp_path / "a.onnx", black_box=True)
+    assert reading in detector.detector.adapter.notes[0]
+    assert len(detector.predict([zoo.photo()])[0]["scores"]) == count
+
+
 ONE = [[[4, 12, 20, 28, 0.5, 1]]]
 TOLD = {"classes": [None, "a"], "onnx_input": "0-1,stretch", "onnx_output": "xyxy,score,label"}
 

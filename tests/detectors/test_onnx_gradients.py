@@ -7,11 +7,13 @@ import torch
 from onnx import helper
 from robust_det import RobustDetector, evaluate, train_patch
 from robust_det.data import load_dataset
+from robust_det.detectors.onnx.operators.table import OPERATORS, Operator
 from torch import nn
 from torchvision.ops import box_convert
 
 import zoo
-from detectors.test_onnx import NAMES, Detr, export
+from detectors.test_onnx import NAMES, Detr, assert_alike, export
+from detectors.test_onnx_operators import quantise
 from zoo import assert_same_detections
 
 TOLD = {"onnx_input": "0-1,stretch", "onnx_output": "xyxy,scores,nms=0.3", "classes": ["red", "green"]}
@@ -71,14 +73,28 @@ def test_each_yolo_task_and_its_export_agree_with_ultralytics(name, options, mak
     assert_same_direction(make(file), original, image)
 
 
-def test_a_detr(make, tmp_path):
-    model, processor = zoo.hugging_face_model("facebook/detr-resnet-50", id2label=dict(enumerate("abcd")))
-    example = torch.rand(1, 3, 96, 128), torch.ones(1, 64, 64, dtype=torch.int64)
+def transformers_files(folder, model_type, **options):
+    model, processor = zoo.transformers_model(model_type, id2label=dict(enumerate("abcd")))
+    example = torch.rand(1, 3, 96, 96), torch.ones(1, 96, 96, dtype=torch.int64)
     names = {"input_names": ["pixel_values", "pixel_mask"], "output_names": ["logits", "pred_boxes"]}
-    file = export(Detr(model).eval(), example, tmp_path / "model.onnx", dynamic_axes={"pixel_values": [2, 3]}, **names)
-    model.config.save_pretrained(tmp_path)
-    processor.save_pretrained(tmp_path)
-    assert_same_direction(make(file), make((model, processor)), zoo.photo(1, 144, 216))
+    model.config.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return (model, processor), export(Detr(model).eval(), example, folder / "model.onnx", **names, **options)
+
+
+def test_a_detr(make, tmp_path):
+    pair, file = transformers_files(tmp_path, "detr", dynamic_axes={"pixel_values": [2, 3]})
+    assert_same_direction(make(file), make(pair), zoo.photo(1, 144, 216))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["conditional_detr", "d_fine"])
+def test_a_transformer_of_one_size_resizes_and_selects_as_its_processor(model_type, make, tmp_path):
+    pair, file = transformers_files(tmp_path, model_type)
+    ours = make(file, onnx_input="stretch")
+    image = zoo.photo(1, 200, 200)
+    assert_alike(ours, make(pair), image)
+    assert_same_direction(ours, make(pair), image)
 
 
 @pytest.mark.slow
@@ -140,27 +156,84 @@ def as_half(file, image):
     onnx.save(convert_float_to_float16(onnx.load(tables_file(file))), file)
 
 
-def as_quantised(file, image):
-    from onnxruntime.quantization import CalibrationDataReader, quantize_static
-
-    class Images(CalibrationDataReader):
-        rest = iter([{"image": image[None].numpy()}])
-
-        def get_next(self):
-            return next(self.rest, None)
-
-    quantize_static(tables_file(file.with_name("float.onnx")), file, Images(), op_types_to_quantize=["Conv"])
-
-
 def as_bytes(file, image):
     tables_file(file, dtype=torch.uint8, prepare=lambda pixels: pixels.float() / 255)
 
 
-@pytest.mark.parametrize("write", [as_half, as_quantised, as_bytes])
+@pytest.mark.parametrize("write", [as_half, as_bytes])
 def test_other_number_formats_are_crossed(write, plain, image, make, tmp_path):
     write(tmp_path / "a.onnx", image)
     told = TOLD | {"onnx_input": "stretch"} if write is as_bytes else TOLD
     assert_same_direction(make(tmp_path / "a.onnx", **told), plain, image, least=0.9)
+
+
+def as_fractions(boxes, scores):
+    return boxes / torch.tensor([64.0, 48] * 2), scores
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_a_quantised_graph_has_its_originals_gradient_even_where_scores_round_to_zero(form, image, make, tmp_path):
+    file = tables_file(tmp_path / "a.onnx", finish=as_fractions)
+    told = TOLD | {"onnx_output": "xyxy,scores,fractions,nms=0.3"}
+    original = make(file, **told)
+    ours = make(quantise(file, form, [{"image": image[None].numpy()}]), **told)
+    assert_same_direction(ours, original, image, least=0.9)
+    assert "straight-through" in ours.detector.adapter.notes[-1]
+
+    def slope(estimator):
+        grey = torch.full_like(image, 0.5).to(estimator.device).requires_grad_()
+        (candidates,) = estimator.detector.candidates([grey])
+        return torch.autograd.grad(candidates.logits[:, 0].sum(), grey)[0]
+
+    torch.testing.assert_close(slope(ours), slope(original), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize(("form", "differing"), [(None, "scores"), ("QOperator", "detections")])
+def test_a_conversion_that_differs_from_onnx_runtime_is_not_used(form, differing, make, tmp_path, monkeypatch):
+    file = tables_file(tmp_path / "a.onnx", finish=as_fractions)
+    if form:
+        file = quantise(file, form, [{"image": zoo.photo(0, 48, 64)[None].numpy()}], op_types_to_quantize=["Conv"])
+    monkeypatch.setitem(OPERATORS, "Sigmoid", Operator(lambda x: (-x).sigmoid()))
+    detector = make(file, **TOLD | {"onnx_output": "xyxy,scores,fractions"}).detector
+    assert "candidates" not in detector.capabilities
+    assert f"torch gives other {differing}" in detector.adapter.notes[-1]
+
+
+def test_a_second_device_is_compared_before_its_first_use(plain, image):
+    adapter = plain.detector.adapter
+    networks = adapter._cached_converted._networks
+    networks[torch.device("meta")] = networks.popitem()[1]  # as if it had been loaded elsewhere
+    for buffer in networks[torch.device("meta")].buffers():
+        if buffer.ndim == 4:
+            buffer.mul_(2)
+    with pytest.raises(ValueError, match="torch gives other scores"):
+        adapter.candidates([image.to(plain.device)])
+
+
+def test_an_operator_that_onnx_defines_by_others_is_expanded(plain, image, make, tmp_path):
+    model = onnx.load(file := tables_file(tmp_path / "a.onnx"))
+    next(node for node in model.graph.node if node.op_type == "Conv").input[0] = "bent"
+    model.graph.node.insert(0, helper.make_node("Selu", ["image"], ["bent"], gamma=1.0))  # the identity above 0
+    model.opset_import[0].version = 18
+    onnx.save(model, file)
+    assert "Selu" not in OPERATORS
+    assert_same_direction(make(file, **TOLD), plain, image.clamp(min=0.01))
+
+
+@pytest.mark.parametrize("kept", ["all weights apart", "behind links"])
+def test_weights_outside_the_file(kept, plain, image, make, tmp_path):
+    (folder := tmp_path / "blobs").mkdir()
+    least = 0 if kept == "all weights apart" else 1024
+    apart = {"save_as_external_data": True, "location": "a.data", "size_threshold": least, "convert_attribute": True}
+    onnx.save(onnx.load(tmp_path / "plain.onnx"), folder / "a.onnx", **apart)
+    if kept == "behind links":  # as in the cache of Hugging Face's hub
+        for name in ("a.onnx", "a.data"):
+            (tmp_path / name).symlink_to(folder / name)
+        folder = tmp_path
+    assert_same_direction(make(folder / "a.onnx", **TOLD), plain, image)
+    (folder / "a.data").unlink()
+    with pytest.raises(FileNotFoundError, match=r"a\.data; copy that file too"):
+        make(folder / "a.onnx", **TOLD)
 
 
 def test_a_graph_of_bytes_refuses_other_units(image, make, tmp_path):

@@ -56,7 +56,7 @@ def spread(model):
     for module in model.modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, a=1.5)
-    return model.eval()
+    return zoo.with_biases(model).eval()
 
 
 @pytest.mark.parametrize(("family", "size"), [("OwlViT", (96, 96)), ("Owlv2", (64, 96))])
