@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = read_options(command, flags)
         keep_freed_memory()
-        function = commands.print_patch if command == "print" else getattr(commands, command)
+        function = getattr(commands, "print_patch" if command == "print" else command)
         return function(shlex.join(["robust-det", *argv]), *options)
     except KeyboardInterrupt:
         logger.error("\nInterrupted. %s", resume)

@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, cast
 
 from msgspec import Meta
 
 from robust_det.core import defaults
-from robust_det.core.options import Option, Options, Share, flag_of, option, warn_ignored
+from robust_det.core.options import Option, Options, Share, as_list, flag_of, option, warn_ignored
 from robust_det.core.settings import (
     AttackSettings,
     DataOptions,
@@ -47,7 +47,7 @@ class ScoreOptions(Options):
 class ReportOptions(Options):
     """The report."""
 
-    runs: Any = option((), "run folders", "RUN", flag="", repeats=True)
+    runs: Sequence[str] = option((), "run folders", "RUN", flag="", repeats=True)
     format: Literal["html", "markdown", "csv", "latex"] | None = option(
         None, "the format of the table", default_text="by the ending of --out, else html"
     )
@@ -71,14 +71,14 @@ class ReportOptions(Options):
 class CompareOptions(Options):
     """The comparison."""
 
-    runs: Any = option(
+    runs: Sequence[str] = option(
         (),
         "the baseline A, and then B; or one run, with two --attack",
         "RUN",
         flag="",
         repeats=True,
     )
-    attacks: Any = option(
+    attacks: Sequence[str] = option(
         (),
         "give it twice, to compare A's first with B's second, or both within one run",
         "NAME",
@@ -166,28 +166,32 @@ def parser() -> argparse.ArgumentParser:
     return main
 
 
-def read_options(command: str, flags: Mapping[str, Any]) -> list[Any]:
+def read_options(command: str, flags: Mapping[str, object]) -> list[object]:
     """Check the flags of a command, and return them in its classes of options."""
-    kinds, left = COMMANDS[command][1], dict(flags)
-    declared = {name: each for kind in kinds for name, each in kind.declared().items()}
-    chosen: list[Any] = [
-        kind.take(left, lambda name: flag_of(declared[name].flag or name)) for kind in kinds
+    _, kinds = COMMANDS[command]
+    declared = {name: option for kind in kinds for name, option in kind.declared().items()}
+    unread = dict(flags)
+    options = [
+        kind.take(unread, lambda name: flag_of(declared[name].flag or name)) for kind in kinds
     ]
-    if command in _WITH_SOURCES:
-        sources = _each_source(left.get("sources", ()))
-        chosen.append([source_options(chosen[0], own, flag_of) for own in sources])
-    return chosen
+    if command not in _WITH_SOURCES:
+        return [*options]
+    model = cast(ModelOptions, options[0])
+    sources = _each_source(as_list(unread.get("sources", ())))
+    return [*options, [source_options(model, typed, flag_of) for typed in sources]]
 
 
 def _add_flag(add: Callable[..., object], kind: type[Options], name: str, declared: Option) -> None:
-    default, annotation = getattr(kind, name), kind.__dataclass_fields__[name].type
+    default = getattr(kind, name)
+    annotation = kind.__dataclass_fields__[name].type
     text = declared.help + ("; may repeat" if declared.repeats and declared.flag != "" else "")
     if declared.default_text or (default not in (None, (), "") and annotation is not bool):
         text += f" (default: {declared.default_text or default})"
     if declared.flag == "":
         add(name, metavar=declared.metavar, help=text, nargs="+" if declared.repeats else None)
         return
-    flag, names = flag_of(declared.flag or name), tuple(declared.metavar.split())
+    flag = flag_of(declared.flag or name)
+    names = tuple(declared.metavar.split())
     if annotation is bool:
         add(flag, dest=name, help=text, action="store_true")
     elif len(names) > 1:
@@ -233,8 +237,11 @@ def _each_source(typed: Sequence[tuple[str, object]]) -> list[dict[str, object]]
     names = [name for name, _ in typed]
     sources: list[dict[str, object]] = [{} for _ in range(names.count("model") or bool(typed))]
     for position, (name, value) in enumerate(typed):
-        before, by_order = names[:position], names.count(name) == len(sources)
-        source = sources[before.count(name) if by_order else max(before.count("model") - 1, 0)]
+        earlier = names[:position]
+        if names.count(name) == len(sources):
+            source = sources[earlier.count(name)]
+        else:
+            source = sources[max(earlier.count("model") - 1, 0)]
         if name in source:
             flag = flag_of(f"source_{name}")
             raise ValueError(f"one source has {flag} twice; put each after its --source-model")

@@ -227,7 +227,7 @@ def _module_parts(module: nn.Module) -> Iterator[tuple[str, object]]:
 
 
 def _attributes(thing: object) -> Iterator[tuple[str | None, object]]:
-    kind = type(thing)
+    kind: type = type(thing)
     is_users = isinstance(thing, _NAMESPACES) or not _is_library(kind.__module__)
     is_module = isinstance(thing, nn.Module)
     package = kind.__module__.partition(".")[0]

@@ -6,14 +6,20 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 T = TypeVar("T")
 USER_ERRORS = (ValueError, OSError, ImportError)  # their messages are written for the user
 _PLURAL = r"\b[a-z]{2,}[a-rt-z]s\b"
 _SINGULAR = {"boxes": "box", "classes": "class", "categories": "category", "queries": "query"}
 _SINGULAR |= {"batches": "batch"}
-_BAR_DELAY, _FIRST_LINE, _LONGEST_SILENCE = 1.0, 20.0, 900.0  # seconds
+# In seconds.
+_BAR_DELAY = 1.0
+_FIRST_LINE = 20.0
+_LONGEST_SILENCE = 900.0
 _BAR_TEXTS = ("title", "status")
 # What torch's CPU allocator, CUDA, cuBLAS and cuDNN say. cuDNN finds no algorithm if no workspace fits.
 _NO_MEMORY = re.compile(
@@ -24,11 +30,13 @@ _NO_MEMORY = re.compile(
 
 @contextmanager
 def shown(always: bool = False) -> Iterator[None]:
+    """Print our log messages to stderr in a block, unless the caller has set up logging."""
     logger = logging.getLogger("robust_det")
     if logger.hasHandlers() and not always:
         yield
         return
-    handler, level = _CurrentStderr(), logger.level
+    level = logger.level
+    handler = _CurrentStderr()
     handler.setFormatter(_PrintableFormatter())
     logger.addHandler(handler)
     logger.setLevel(level or logging.INFO)
@@ -50,9 +58,11 @@ class Meter:
     def __init__(
         self, shown: bool = True, seconds_left: Callable[[], float | None] | None = None
     ) -> None:
-        self._shown, self._seconds_left = shown, seconds_left or self._at_this_pace
-        self._began, self._next_line = time.monotonic(), _FIRST_LINE
-        self._bar: Any = None
+        self._shown = shown
+        self._seconds_left = seconds_left or self._at_this_pace
+        self._began = time.monotonic()
+        self._next_line = _FIRST_LINE
+        self._bar: Progress | None = None
 
     def __enter__(self) -> "Meter":
         return self
@@ -63,7 +73,10 @@ class Meter:
 
     def start(self, title: str, total: int | None, unit: str, done: int = 0) -> "Meter":
         """Begin the work, or its next phase."""
-        self._title, self._total, self._unit, self._done = title, total, unit, done
+        self._title = title
+        self._total = total
+        self._unit = unit
+        self._done = done
         self._start = time.monotonic(), done
         return self
 
@@ -101,8 +114,13 @@ class Meter:
             self._bar = Progress(title, BarColumn(16), text, console=console, transient=True)
             self._bar.add_task("", title="", status="")
             self._bar.start()
-        texts = {"title": printable(self._title), "status": printable(status)}
-        self._bar.update(self._bar.task_ids[0], total=self._total, completed=self._done, **texts)
+        self._bar.update(
+            self._bar.task_ids[0],
+            total=self._total,
+            completed=self._done,
+            title=printable(self._title),
+            status=printable(status),
+        )
 
 
 def tracked(items: Iterable[T], total: int, title: str, unit: str) -> Iterator[T]:

@@ -45,6 +45,7 @@ class Option:
         flag: its name on the command line, where that differs; "" for a positional argument.
         repeats: it takes one value or several, and holds a list.
         read: converts each value that is given, before its type is checked.
+        checked_later: its type is not checked here, since the code that uses it knows more.
         only_in: it exists only in Python, or only in flags and plan files.
         tags: what it is for, such as the training methods that use it.
     """
@@ -55,6 +56,7 @@ class Option:
     flag: str | None = None
     repeats: bool = False
     read: Callable[[Any], object] | None = None
+    checked_later: bool = False
     only_in: Literal["python", "flags"] | None = None
     tags: tuple[str, ...] = ()
 
@@ -95,16 +97,16 @@ class Options:
             if value is None and (option.repeats or getattr(cls, name) is None):
                 continue
             if option.repeats:
-                values[name] = [_read(item, Any, option, place(name)) for item in as_list(value)]
+                values[name] = [_read(item, object, option, place(name)) for item in as_list(value)]
             else:
-                annotation = cls.__dataclass_fields__[name].type
+                annotation = object if option.checked_later else cls.__dataclass_fields__[name].type
                 values[name] = _read(value, annotation, option, place(name))
         # A switch that is turned off asks for nothing.
         names = frozenset(name for name, value in values.items() if value is not False)
         return cls(**values, given=names)
 
     @classmethod
-    def take(cls, given: dict[str, Any], place: Callable[[str], str] = str) -> Self:
+    def take(cls, given: dict[str, object], place: Callable[[str], str] = str) -> Self:
         """Read this class's options, and remove them from `given`."""
         return cls.read({name: given.pop(name) for name in cls.declared() if name in given}, place)
 
@@ -112,14 +114,18 @@ class Options:
     def as_keywords(cls, function: F) -> F:
         """Show these options in the signature and the docstring of a function with `**options`."""
         signature = inspect.signature(function)
-        own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        shown = [
+            parameter
+            for parameter in signature.parameters.values()
+            if parameter.kind != parameter.VAR_KEYWORD
+        ]
         lines = []
         for name, option in cls.declared(without="flags").items():
             if name not in signature.parameters:
                 kind = inspect.Parameter.KEYWORD_ONLY
-                own.append(inspect.Parameter(name, kind, default=getattr(cls, name)))
+                shown.append(inspect.Parameter(name, kind, default=getattr(cls, name)))
                 lines.append(f"    {name}: {option.help}.")
-        function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+        function.__signature__ = signature.replace(parameters=shown)  # type: ignore[attr-defined]
         listing = "\n".join(["Keyword Args:", *lines])
         function.__doc__ = f"{inspect.getdoc(function)}\n\n{listing}"
         return function
@@ -142,9 +148,10 @@ def warn_ignored(option: str, reason: str) -> None:
     logger.warning("%s has no effect, since %s.", option, reason)
 
 
-def as_list(one_or_many: Any) -> list:
-    is_many = hasattr(one_or_many, "__iter__") and not isinstance(one_or_many, str | type | dict)
-    return list(one_or_many) if is_many else [one_or_many]
+def as_list(one_or_many: object) -> list:
+    if isinstance(one_or_many, Iterable) and not isinstance(one_or_many, str | type | dict):
+        return list(one_or_many)
+    return [one_or_many]
 
 
 def check_keys(given: Iterable[str], known: Collection[str], place: Callable[[str], str]) -> None:
@@ -156,7 +163,7 @@ def check_keys(given: Iterable[str], known: Collection[str], place: Callable[[st
 
 def check_value(value: object, kind: object, what: str) -> Any:
     """Return the value as the declared type, or refuse it and say what is allowed."""
-    if kind is Any:
+    if kind is object or kind is Any:
         return value
     value = value.item() if isinstance(value, np.generic) else value
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -183,7 +190,11 @@ def check_options(
 ) -> dict[str, Any]:
     """Check the options, and convert them to their declared types. `owner` gets `given` arguments first."""
     declared = dict(list(parameters(owner).items())[given:])
-    named = {key: each for key, each in declared.items() if each.kind != each.VAR_KEYWORD}
+    named = {
+        key: parameter
+        for key, parameter in declared.items()
+        if parameter.kind != parameter.VAR_KEYWORD
+    }
     checked = dict(options)
     for key, value in options.items():
         if isinstance(value, str) and DIGEST.fullmatch(value):
@@ -197,8 +208,9 @@ def check_options(
                 f"{name}: it has no {key!r}.{did_you_mean(key, named)} "
                 f"It takes {', '.join(named) or 'no options'}."
             )
-    for key, each in named.items():
-        if each.default is each.empty and each.kind != each.VAR_POSITIONAL and key not in options:
+    for key, parameter in named.items():
+        is_required = parameter.default is parameter.empty
+        if is_required and parameter.kind != parameter.VAR_POSITIONAL and key not in options:
             raise ValueError(f"{name} needs a value for {key}; write {name}:{key}=VALUE")
     return checked
 
@@ -213,7 +225,7 @@ def check_fields(instance: object, name: str, only: Collection[str] = ()) -> Non
 
 
 def _type_of(owner: Callable[..., object], parameter: inspect.Parameter) -> object:
-    """Return the annotation if it is plain data, else the type that the default suggests, else Any."""
+    """Return the annotation if it is plain data, else the type that the default suggests, else `object`."""
     if parameter.annotation is not parameter.empty:
         names = getattr(inspect.getmodule(owner), "__dict__", {})
         alone = SimpleNamespace(__annotations__={"it": parameter.annotation})
@@ -223,7 +235,7 @@ def _type_of(owner: Callable[..., object], parameter: inspect.Parameter) -> obje
                 return hint
     if isinstance(parameter.default, bool):
         return bool
-    return int | float if isinstance(parameter.default, int | float) else Any
+    return int | float if isinstance(parameter.default, int | float) else object
 
 
 def _read(value: object, kind: object, option: Option, place: str) -> Any:
@@ -239,7 +251,7 @@ def _allowed(kind: types.Type) -> str | None:
     """Describe the values of a simple type in words."""
     match kind:
         case types.UnionType():
-            parts = [_allowed(each) for each in kind.types if not isinstance(each, types.NoneType)]
+            parts = [_allowed(part) for part in kind.types if not isinstance(part, types.NoneType)]
             return " or ".join(map(str, parts)) if all(parts) else None
         case types.LiteralType():
             return " or ".join(map(str, kind.values))

@@ -1,8 +1,8 @@
 """The options of each job, declared once. This file does not import torch, so `--help` is fast."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -24,6 +24,9 @@ from robust_det.core.options import (
 from robust_det.core.registry import ATTACKS, DEFENSES, OBJECTIVES, READERS
 from robust_det.core.specs import parse_eps, parse_gate_level, parse_norm, parse_number
 from robust_det.core.traits import PatchPosition, PatchScale, Strength
+
+if TYPE_CHECKING:
+    import torch
 
 Side = Annotated[int, Meta(ge=1, le=10_000)]  # in pixels
 TileSide = Annotated[int, Meta(ge=16, le=10_000)]
@@ -59,7 +62,7 @@ def _corruption(given: object) -> object:
 class ModelOptions(Options):
     """The model. A source model has its own of the options tagged "source"."""
 
-    model: Any = option(
+    model: object = option(
         None, "a name from `robust-det models`, a path, or module:name", "NAME", tags=("source",)
     )
     weights: str | None = option(
@@ -70,10 +73,11 @@ class ModelOptions(Options):
         read=_weights,
         tags=("source",),
     )
-    classes: Any = option(
+    classes: str | Sequence[str | None] | None = option(
         None,
         "the model's class names in order: a,b,c, a text file, or `coco`",
         "NAMES",
+        checked_later=True,
         tags=("source",),
     )
     min_size: Side | None = option(
@@ -116,7 +120,9 @@ class ModelOptions(Options):
     tile_overlap: Annotated[float, Meta(ge=0, le=0.9)] = option(
         0.2, "the share of a tile that overlaps the next"
     )
-    device: Any = option("auto", "auto, cpu, cuda or cuda:N", "D")
+    device: "str | torch.device" = option(
+        "auto", "auto, cpu, cuda or cuda:N", "D", checked_later=True
+    )
     batch_size: SmallCount | None = option(
         None, "images per batch", default_text=f"{defaults.GPU_BATCH_SIZE} on a GPU, else 1"
     )
@@ -128,7 +134,7 @@ class ModelOptions(Options):
         "take gradients through the model's own layers, without the fast ones",
         only_in="flags",
     )
-    defense: Any = option(
+    defense: Sequence[object] = option(
         (), f"{DEFENSES.choices()}; {_WITH_OPTIONS}", "NAME", repeats=True, only_in="flags"
     )
     draws: SmallCount = option(defaults.DRAWS, "samples of a random model or defense per gradient")
@@ -191,8 +197,8 @@ class JobOptions(Options):
     out: str | None = option(
         None, "the folder to write to; one that exists is resumed", "DIR", default_text=_NEW_FOLDER
     )
-    data_classes: Any = option(
-        None, "the name of each label of a torch `Dataset`", only_in="python"
+    data_classes: Sequence[str | None] | None = option(
+        None, "the name of each label of a torch `Dataset`", checked_later=True, only_in="python"
     )
     progress: bool = option(True, "show progress, and what was read", only_in="python")
 
@@ -230,7 +236,7 @@ class AttackSettings(Options):
 class EvaluateOptions(JobOptions, AttackSettings):
     """The attacks and the scoring."""
 
-    attacks: Any = option(
+    attacks: Sequence[object] | None = option(
         None,
         f"{ATTACKS.choices()}; {_WITH_OPTIONS}. In Python, also a class, an object or a function",
         "NAME",
@@ -238,21 +244,23 @@ class EvaluateOptions(JobOptions, AttackSettings):
         flag="attack",
         repeats=True,
     )
-    eps: Any = option(
+    eps: Sequence[str | float] = option(
         (defaults.EPS,),
         "the budget: the largest change of a pixel in [0, 1]",
         "EPS",
         default_text=defaults.EPS,
         repeats=True,
     )
-    objective: Any = option(
+    objective: object = option(
         None,
         f"what attacks maximise: {OBJECTIVES.choices()}",
         "NAME",
         default_text="training for ART's attacks, else ap",
     )
-    patch: Any = option((), "an image file for the attack `patch`", "FILE", repeats=True, read=str)
-    corruptions: Any = option(
+    patch: Sequence[str] = option(
+        (), "an image file for the attack `patch`", "FILE", repeats=True, read=str
+    )
+    corruptions: Sequence[str] = option(
         (),
         f"`all` of COCO-C, or one of {', '.join(CORRUPTIONS)}; add :severity=N for one of the "
         "five. With corruptions, only the attacks that are named run",
@@ -273,12 +281,15 @@ class EvaluateOptions(JobOptions, AttackSettings):
         read=parse_gate_level,
         only_in="flags",
     )
-    gates: Any = option(
+    gates: Sequence[object] = option(
         (),
         'dicts such as {"metric": "recall", "at_least": 0.8}, perhaps with "under", "eps" and '
         '"class"; `Results.shortfalls(None)` says which failed',
         repeats=True,
         only_in="python",
+    )
+    without_defense: bool = option(
+        False, "score weights without the --defense that they were trained behind"
     )
     save_images: bool = option(False, "write the attacked images as PNG files")
     no_pictures: bool = option(
@@ -298,7 +309,7 @@ class EvaluateOptions(JobOptions, AttackSettings):
 
     @property
     def budgets(self) -> list[float]:
-        return [parse_eps(each, self.norm) for each in self.eps]
+        return [parse_eps(eps, self.norm) for eps in self.eps]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -326,7 +337,9 @@ class Recipe(Options):
         3, "for free: updates on each batch", tags=("free",)
     )
     steps: SmallCount = option(3, "steps of the inner attack", tags=("ap-descent", "pgd"))
-    objective: Any = option("training", f"for pgd: {OBJECTIVES.choices()}", "NAME", tags=("pgd",))
+    objective: object = option(
+        "training", f"for pgd: {OBJECTIVES.choices()}", "NAME", tags=("pgd",)
+    )
     clean_share: Annotated[float, Meta(ge=0, lt=1)] = option(
         0.0, "the share of images that stay clean", tags=("ap-descent", "free", "pgd")
     )
@@ -354,7 +367,12 @@ class Recipe(Options):
 class TrainOptions(JobOptions, Recipe):
     """The training."""
 
-    val: Any = option(None, "held-out data, by which the best epoch is kept", "PATH")
+    val: object = option(
+        None,
+        "held-out data, by which the best epoch is kept",
+        "PATH",
+        default_text="the split val of --data, if it has one and --split is not given",
+    )
     val_images: str | None = option(
         None, "the folder of its images, if they are not beside its labels", "DIR", only_in="flags"
     )
@@ -393,7 +411,7 @@ class PatchOptions(JobOptions):
     epochs: Count = option(10, "passes over the data")
     learning_rate: Positive = option(0.1, "Adam's learning rate")
     smoothness: NonNegative = option(0.02, "the weight of the total variation")
-    objective: Any = option(
+    objective: object = option(
         None, f"what the patch maximises: {OBJECTIVES.choices()}", "NAME", default_text="ap"
     )
 

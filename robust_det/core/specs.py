@@ -15,7 +15,7 @@ from functools import partial
 from numbers import Number
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from robust_det.core.privacy import hide
 from robust_det.core.registry import ATTACKS, DEFENSES, OBJECTIVES, Registry
@@ -159,7 +159,8 @@ def is_reference(text: str) -> bool:
 
 def resolve_reference(text: str) -> Any:
     """Import `package.module:name`, also from the working directory, as `python -m` would."""
-    module, here = text.partition(":")[0], str(Path.cwd())
+    module = text.partition(":")[0]
+    here = str(Path.cwd())
     sys.path.append(here)
     try:
         return resolve_name(text)
@@ -205,11 +206,13 @@ def public_value(owner: object, option: str, value: object) -> object:
     Our own options are shown. Text for the user's code may be a secret, so it becomes a digest unless
     it is the default or a declared choice. Numbers and booleans are always shown.
     """
-    if _has_no_text(value):
+    parameter = _parameters(owner).get(option)
+    is_text_of_digits = isinstance(value, int) and parameter and parameter.annotation in (str, str | None)
+    if _has_no_text(value) and not is_text_of_digits:
         return value
     if isinstance(value, str) and (is_built_in(owner) or _is_our_objective(option, value)):
         return public_spec(value)
-    if is_built_in(owner) or repr(value) in _declared_values(owner, option):
+    if is_built_in(owner) or repr(value) in _declared_values(parameter):
         return value
     return hide(value, option)
 
@@ -277,9 +280,8 @@ def _is_our_objective(option: str, value: str) -> bool:
     return option == "objective" and value.partition(":")[0] in (*OBJECTIVES, "training")
 
 
-def _declared_values(owner: object, option: str) -> list[str]:
+def _declared_values(parameter: inspect.Parameter | None) -> list[str]:
     """Return the `repr` of an option's default, and of each choice that its annotation declares."""
-    parameter = _parameters(owner).get(option)
     if parameter is None:
         return []
     return [repr(value) for value in (parameter.default, *choices_of(parameter.annotation))]
@@ -290,7 +292,7 @@ def choices_of(annotation: object) -> list[object]:
     if typing.get_origin(annotation) is Literal:
         return list(typing.get_args(annotation))
     if isinstance(annotation, EnumType):
-        return [member.value for member in annotation.__members__.values()]
+        return [member.value for member in cast(type[Enum], annotation)]
     return [choice for part in typing.get_args(annotation) for choice in choices_of(part)]
 
 

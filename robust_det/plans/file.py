@@ -7,7 +7,7 @@ from contextlib import chdir
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import msgspec
 
@@ -67,7 +67,7 @@ class _Table(NamedTuple):
 
     name: str
     place: str
-    values: dict[str, Any]
+    values: dict[str, object]
 
 
 class PlanFile:
@@ -81,14 +81,15 @@ class PlanFile:
             self.text = _STRING_OR_COMMENT.sub(_public_string, text)  # as it may be shared
             self.title = _text(plan.get("title", f"Robustness: {path.stem}"), "title")
             models = list(self._tables("models", "model", _MODEL_KEYS))
-            data, defenses = list(self._tables("data", "path", _DATA_KEYS)), self._defenses()
+            data = list(self._tables("data", "path", _DATA_KEYS))
+            defenses = self._defenses()
             if (count := len(models) * len(data) * len(defenses)) > _MOST_RUNS:
                 raise ValueError(
                     f"it makes {count:,} runs, and the limit is {_MOST_RUNS:,}; split it"
                 )
             runs = [
-                self._run(model, defense, each, has_several_data=len(data) > 1)
-                for each, model, defense in product(data, models, defenses)
+                self._run(model, defense, dataset, has_several_data=len(data) > 1)
+                for dataset, model, defense in product(data, models, defenses)
             ]
             _check_names(runs)
             names = {name for run in runs for name in (run.name, run.model_name)}
@@ -98,10 +99,10 @@ class PlanFile:
                         run.gates[place] = gate
         self.runs = runs
 
-    def _entries(self, key: str) -> list[tuple[str, Any]]:
+    def _entries(self, key: str) -> list[tuple[str, object]]:
         given = self._plan.get(key, [])
         if isinstance(given, list):
-            return [(f"{key}[{index}]", each) for index, each in enumerate(given)]
+            return [(f"{key}[{index}]", entry) for index, entry in enumerate(given)]
         return [(key, given)]
 
     def _tables(self, key: str, main: str, keys: Sequence[str]) -> Iterator[_Table]:
@@ -120,35 +121,35 @@ class PlanFile:
 
     def _defenses(self) -> list[list[str]]:
         """Read the defenses. Each is "none", one defense, or a list that is applied in turn."""
-        chains = [
-            [text for each in as_list(given) if (text := _text(each, place)) != "none"]
-            for place, given in self._entries("defenses")
-        ]
+        chains = []
+        for place, given in self._entries("defenses"):
+            specs = [_text(spec, place) for spec in as_list(given)]
+            chains.append([spec for spec in specs if spec != "none"])
         return chains or [[]]
 
     def _run(
         self, model: _Table, defenses: list[str], data: _Table, has_several_data: bool
     ) -> PlannedRun:
         def place(key: str) -> str:
-            tables = (each for each in (model, data) if key in each.values)
-            return next((f"{each.place}.{key}" for each in tables), key)
+            tables = (table for table in (model, data) if key in table.values)
+            return next((f"{table.place}.{key}" for table in tables), key)
 
         given = {key: value for key, value in self._plan.items() if key in _SHARED_KEYS}
         given |= data.values | model.values
         given["defense"] = [*as_list(given.get("defense", [])), *defenses]
         given = {key: _as_option(key, value, place(key)) for key, value in given.items()}
-        own = ModelOptions.take(given, place)
+        model_options = ModelOptions.take(given, place)
         source = {
             key.removeprefix("source_"): given.pop(key) for key in _SOURCE_KEYS if key in given
         }
-        name = model.name + "".join(f"+{public_spec(each)}" for each in defenses)
+        name = model.name + "".join(f"+{public_spec(spec)}" for spec in defenses)
         return PlannedRun(
             name=f"{name}@{data.name}" if has_several_data else name,
             model_name=model.name,
             data_name=data.name,
             place=f"{model.place} on {data.place}" if has_several_data else model.place,
-            model=own,
-            sources=[source_options(own, source, place)] if source else [],
+            model=model_options,
+            sources=[source_options(model_options, source, place)] if source else [],
             data=DataOptions.take(given, place),
             options=EvaluateOptions.read(given, place),
             gates={},
@@ -182,7 +183,7 @@ class PlanFile:
             yield place, gate, judged
 
 
-def _decoded(text: str) -> dict[str, Any]:
+def _decoded(text: str) -> dict[str, object]:
     try:
         plan = msgspec.toml.decode(text)
     except msgspec.DecodeError as error:
@@ -213,7 +214,7 @@ def _check_table(table: Mapping[str, object], known: Collection[str], place: str
     check_keys(table, dict.fromkeys(known), lambda key: f"{place}.{key}")
 
 
-def _as_option(key: str, value: Any, place: str) -> object:
+def _as_option(key: str, value: object, place: str) -> object:
     """Convert the values that TOML writes differently from Python, since it has no None."""
     if key in ("classes", "source_classes") and isinstance(value, list):
         return [str(name) or None for name in value]
@@ -221,7 +222,7 @@ def _as_option(key: str, value: Any, place: str) -> object:
         return {old: str(new) or None for old, new in value.items()}
     if key == "attacks" and not value:
         raise ValueError('attacks is empty; attacks = ["none"] scores clean images')
-    if any(isinstance(each, list | dict) for each in as_list(value)):
+    if any(isinstance(item, list | dict) for item in as_list(value)):
         raise ValueError(f"{place} takes texts or numbers, not a table or a list of lists")
     return value
 

@@ -15,7 +15,10 @@ from robust_det.objectives.worth import LowerWorth, PriceTable
 from robust_det.runs.distributed import ProcessGroup
 
 _RECENT = 128  # images
-_TEMPERATURE, _WIDTH, _BLUR = 0.4, 0.06, 0.25  # as at the start of the attack ap-descent
+# As at the start of the attack ap-descent.
+_TEMPERATURE = 0.4
+_WIDTH = 0.06
+_BLUR = 0.25
 _WEIGHT = 8.0  # beside the model's own training loss
 
 
@@ -28,17 +31,18 @@ class APLoss:
     """
 
     def __init__(self, labels: Sequence[int], nms_iou: float | None) -> None:
-        self.nms_iou, self.recent = nms_iou, list[Matches]()
+        self.nms_iou = nms_iou
+        self.recent: list[Matches] = []
         self._seen: list[Matches] = []
         # One unfound object of each class gives a price to the classes that recent images lack.
         nothing = np.zeros(0, np.int32)
         self._every_class = Matches(nothing, np.zeros(0), nothing, np.array(labels))
 
     def state_dict(self) -> list[list[Tensor]]:
-        return [list(map(torch.tensor, each)) for each in self.recent]
+        return [list(map(torch.tensor, matches)) for matches in self.recent]
 
     def load_state_dict(self, state: list[list[Tensor]]) -> None:
-        self.recent = [Matches(*(column.numpy() for column in each)) for each in state]
+        self.recent = [Matches(*(column.numpy() for column in columns)) for columns in state]
 
     def set_prices(self, like: Tensor) -> None:
         """Set `objective` for the next batch, on the device of `like`."""
@@ -50,13 +54,20 @@ class APLoss:
         """Store the detections that every worker made on the last batch."""
         self.recent = [*self.recent, *group.concatenate(self._seen)][-_RECENT:]
 
-    def __call__(self, found: list[Candidates], targets: list[Instances]) -> Tensor:
+    def __call__(self, candidates: list[Candidates], targets: list[Instances]) -> Tensor:
         """Return the weighted loss, as a share of the AP that the batch's objects could give."""
-        pairs = zip(found, targets, strict=True)
-        self._seen = [matched(own.detections().numpy(), target.numpy()) for own, target in pairs]
-        objects, table = InstanceBatch.of(targets), self.objective.table
+        self._seen = [
+            matched(in_image.detections().numpy(), target.numpy())
+            for in_image, target in zip(candidates, targets, strict=True)
+        ]
+        objects = InstanceBatch.of(targets)
+        table = self.objective.table
         gains, _ = table.at(objects.labels, torch.full_like(objects.boxes[..., 0], LOGITS[-1]))
         attainable = (gains.sum(2) * objects.valid).sum()
         if not attainable:
             return attainable
-        return _WEIGHT * self.objective.batch(CandidateBatch.of(found), objects).sum() / attainable
+        return (
+            _WEIGHT
+            * self.objective.batch(CandidateBatch.of(candidates), objects).sum()
+            / attainable
+        )

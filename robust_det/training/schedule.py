@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from robust_det.attacks.threat import Budget
 from robust_det.core.settings import Recipe
@@ -15,12 +15,15 @@ _RATE_TIMES_WEIGHTS = 4e3  # 1e-3 suits 4 million weights, and 1e-4 a ResNet-50 
 _LOWEST_RATE = 1e-4
 
 
-def settled(recipe: R, stored: Mapping[str, Any], has_candidates: bool) -> R:
+def settled(recipe: R, stored: Mapping[str, object], has_candidates: bool) -> R:
     """Choose the method if it was left open. A `stored` run keeps its own method and precision."""
-    best = "ap-descent" if has_candidates and not recipe.is_given("replays") else "free"
-    method: Any = recipe.method or stored.get("method") or best
-    precision = stored.get("precision", "auto") if recipe.precision == "auto" else recipe.precision
-    return replace(recipe, method=method, precision=precision)
+    choices = {}
+    if recipe.method is None:
+        best = "ap-descent" if has_candidates and not recipe.is_given("replays") else "free"
+        choices["method"] = stored.get("method", best)
+    if recipe.precision == "auto":
+        choices["precision"] = stored.get("precision", "auto")
+    return replace(recipe, **choices)  # type: ignore[arg-type]
 
 
 def unused_options(recipe: Recipe, validates: bool) -> dict[str, str]:

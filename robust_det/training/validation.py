@@ -50,12 +50,14 @@ class Epoch(msgspec.Struct):
 
 def kept_epoch(epochs: Sequence[Epoch], method: str | None) -> Epoch:
     """Return the epoch with the best robust AP (clean AP for `plain`), or else the latest."""
-    scored = [(each, each.scores) for each in reversed(epochs) if each.scores]
-    if method == "plain":
-        merits = [(scores.clean, each) for each, scores in scored]
-    else:
-        merits = [(scores.robust, each) for each, scores in scored if not scores.failed_gradients]
-    return max(merits, key=lambda pair: pair[0])[1] if merits else epochs[-1]
+    merits = {}
+    for position, epoch in enumerate(epochs):
+        if epoch.scores and method == "plain":
+            merits[position] = epoch.scores.clean
+        elif epoch.scores and not epoch.scores.failed_gradients:
+            merits[position] = epoch.scores.robust
+    # Of equally good epochs, the later one is kept.
+    return epochs[max(reversed(merits), key=merits.__getitem__, default=-1)]
 
 
 def warnings_at(epochs: Sequence[Epoch], method: str | None) -> list[str]:

@@ -72,6 +72,14 @@ def test_our_options_numbers_choices_and_defaults_are_shown(spec):
     assert public_spec(spec) == spec
 
 
+def unlock(images, pin: str):
+    return images
+
+
+def test_digits_for_an_option_that_is_declared_as_text_are_hidden():
+    assert public_spec(f"{__name__}:unlock:pin=20417").startswith(f"{__name__}:unlock:pin=#")
+
+
 def test_a_digest_is_salted():
     digests = Spec.parse(public_spec(f"{DEFENSE}:one={SECRET},two={SECRET}")).options
     assert digests["one"] != digests["two"]
