@@ -3,11 +3,11 @@
 import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -22,12 +22,13 @@ from robust_det.core.settings import (
     TrainOptions,
 )
 from robust_det.data.dataset import Dataset
-from robust_det.data.discover import as_dataset, load_dataset, read_dataset
+from robust_det.data.discover import as_dataset, read_dataset
 from robust_det.data.in_memory import PairDataset
 from robust_det.data.labels import read_label_map
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.devices import choose_device
 from robust_det.detectors.loading import load_detector
+from robust_det.detectors.trained import is_safetensors, read_info
 from robust_det.detectors.wrappers.ensemble import ensemble_of
 from robust_det.estimator import RobustDetector
 from robust_det.estimator.art_estimator import as_detector, note_weights
@@ -39,9 +40,10 @@ from robust_det.report.results import Results, rebuild
 from robust_det.report.training import write_curves
 from robust_det.runs.distributed import current_device, joined, world_size
 from robust_det.runs.folder import RunFolder
+from robust_det.runs.migration import check_continuable
 from robust_det.training.checkpoint import read_state
 from robust_det.training.patch import PatchTraining
-from robust_det.training.preparation import check_trainable, prepare
+from robust_det.training.preparation import check_trainable, is_same_data, prepare
 from robust_det.training.run import Training
 from robust_det.training.schedule import budget_at, settled, unused_options
 from robust_det.training.undo import undone_by_errors
@@ -58,7 +60,8 @@ def evaluate(
     *,
     source: Model | Sequence[Model] | None = None,
     limit: int | None = None,
-    **options: Any,
+    sample: int | None = None,
+    **options: object,
 ) -> Results:
     """Score a detector, clean and under each attack. With the same `out`, it resumes.
 
@@ -69,6 +72,7 @@ def evaluate(
             bundled photos.
         source: for transfer, the only model or models that the attacker knows.
         limit: how many images to take from the start.
+        sample: how many images to take at random, by the detector's seed.
         options: the flags of `robust-det evaluate`. An attack object keeps its own eps.
 
     Examples:
@@ -78,17 +82,18 @@ def evaluate(
     """
     chosen = _keywords(EvaluateOptions, options)
     sources = None if source is None else as_list(source)
-    return run_evaluation(check_evaluation(detector, sources, data, limit, chosen))
+    dataset = _dataset(detector, data, chosen, "val", limit, sample)
+    return run_evaluation(check_evaluation(detector, sources, dataset, chosen))
 
 
 @TrainOptions.as_keywords
 @shown()
-def train(detector: Model, data: object, **options: Any) -> Path:
+def train(detector: Model, data: object, **options: object) -> Path:
     """Train the model in place, and return its weights.safetensors. With the same `out`, it resumes.
 
     Args:
         detector: its head is replaced if it lacks a class of the data.
-        data: as for `evaluate`. Where it has splits, `train` is read.
+        data: as for `evaluate`. Where it has splits, it trains on `train` and validates on `val`.
         options: the flags of `robust-det train`.
 
     Examples:
@@ -96,7 +101,10 @@ def train(detector: Model, data: object, **options: Any) -> Path:
         >>> weights = train(detector, "train.json", eps="4/255", val="val.json", out="hardened")
         >>> evaluate(detector, "test.json", attacks="auto", eps="4/255")
     """
-    return run_training(detector, data, _keywords(TrainOptions, options))
+    chosen = _keywords(TrainOptions, options)
+    if isinstance(data, str | os.PathLike):
+        data, chosen = read_training_data(DataOptions(data=os.fspath(data)), chosen)
+    return run_training(detector, data, chosen)
 
 
 @PatchOptions.as_keywords
@@ -106,20 +114,26 @@ def train_patch(
     data: object = None,
     *,
     limit: int | None = None,
-    **options: Any,
+    sample: int | None = None,
+    **options: object,
 ) -> Path:
     """Train a universal patch and return its PNG. With the same `out`, it resumes.
 
     Args:
         detector: the model, or several models for a patch that transfers better.
-        data, limit: as for `evaluate`.
+        data, limit, sample: as for `evaluate`. Where the data has splits, `train` is read.
         options: the flags of `robust-det patch`.
 
     Examples:
         >>> patch = train_patch(detector, "train.json", epochs=5)
         >>> evaluate(detector, "test.json", attacks="patch", patch=patch)
     """
-    return run_patch_training(as_list(detector), data, limit, _keywords(PatchOptions, options))
+    chosen = _keywords(PatchOptions, options)
+    detectors = as_list(detector)
+    if not detectors:
+        raise ValueError("a patch is trained on a model, and the list of models is empty")
+    dataset = _dataset(detectors[0], data, chosen, "train", limit, sample)
+    return run_patch_training(detectors, dataset, chosen)
 
 
 def load_detectors(models: Sequence[ModelOptions]) -> list[Detector]:
@@ -137,42 +151,41 @@ def load_evaluation(
     """Load and check the evaluation that flags or a plan name. Data loads first, as it is quicker."""
     dataset = read_dataset(replace(data, seed=model.seed))
     detector, *others = load_detectors([model, *sources])
-    return check_evaluation(detector, others or None, dataset, None, options)
+    return check_evaluation(detector, others or None, dataset, options)
 
 
 @torch.inference_mode(False)
 def check_evaluation(
-    detector: Model,
-    sources: Sequence[Model] | None,
-    data: object,
-    limit: int | None,
-    options: EvaluateOptions,
+    detector: Model, sources: Sequence[Model] | None, dataset: Dataset, options: EvaluateOptions
 ) -> Evaluation:
     """Check all that can be checked before any work, and write nothing."""
     options = _checked(options)
-    given = [as_detector(each).pin() for each in (detector, *(sources or ()))]
+    scored, *source_models = (as_detector(model).pin() for model in (detector, *(sources or ())))
+    _check_channels(scored, dataset)
+    if not options.without_defense:
+        _check_trained_defenses(scored)
     if options.out and (folder := RunFolder(Path(options.out))).started:
-        if folder.was_attacked_as_black_box() and not is_black_box(given[0]):
+        stored = folder.manifest()
+        check_continuable(stored.format, folder.path)
+        if stored.attacks and options.steps is None:
+            options = replace(options, steps=stored.settings.steps)
+        if stored.attacks and stored.is_black_box and not is_black_box(scored):
             _refuse_weaker_gate(folder, options)
-            given[0] = given[0].with_setup(black_box=True)
-        manifest = folder.manifest()
-        stored = manifest.settings
-        if manifest.attacks and options.steps is None:
-            options = replace(options, steps=stored.steps)
-        given[0] = _with_stored_precision(given[0], stored.precision)
-        source_precision = (stored.source or stored).precision
-        given[1:] = [_with_stored_precision(each, source_precision) for each in given[1:]]
-    dataset = _dataset(detector, data, limit, options)
-    target, *others = (
-        replace(asked_for(each, dataset, options.label_map), threshold=options.threshold)
-        for each in given
+            scored = scored.with_setup(black_box=True)
+        scored = _with_stored_precision(scored, stored.settings.precision)
+        source_precision = (stored.settings.source or stored.settings).precision
+        source_models = [_with_stored_precision(model, source_precision) for model in source_models]
+    scored, *source_models = (
+        replace(asked_for(model, dataset, options.label_map), threshold=options.threshold)
+        for model in (scored, *source_models)
     )
     if options.truth == "clean" and dataset.labelled:
         options.warn_if_given(["label_map"], "--truth clean reads no labels")
-        dataset, options = dataset.without_labels(), replace(options, label_map=None)
-    source = None if sources is None else ensemble_of(others).pin()
-    with current_device(target.device):
-        return Evaluation(Plan(target, source, options), dataset)
+        dataset = dataset.without_labels()
+        options = replace(options, label_map=None)
+    source = None if sources is None else ensemble_of(source_models).pin()
+    with current_device(scored.device):
+        return Evaluation(Plan(scored, source, options), dataset)
 
 
 @torch.inference_mode(False)
@@ -185,6 +198,26 @@ def run_evaluation(evaluation: Evaluation) -> Results:
         return evaluation.run(RunFolder(path), lambda: rebuild(path))
 
 
+def read_training_data(request: DataOptions, options: TrainOptions) -> tuple[Dataset, TrainOptions]:
+    """Read the split `train`, and return it with the options, whose `val` may now be a data set."""
+    dataset = read_dataset(replace(request, default_split="train"))
+    if isinstance(options.val, str | os.PathLike):
+        val_request = DataOptions(
+            data=os.fspath(options.val),
+            skip_unreadable=request.skip_unreadable,
+            unlabelled_images=request.unlabelled_images,
+        )
+    elif options.val is None and dataset.has_other_split("val"):
+        val_request = replace(request, split="val", sample=None)
+    elif options.val_images or options.val_limit:
+        raise ValueError("--val-images and --val-limit need --val")
+    else:
+        return dataset, options
+    images = options.val_images or val_request.images
+    val = read_dataset(replace(val_request, images=images, limit=options.val_limit))
+    return dataset, replace(options, val=val)
+
+
 @torch.inference_mode(False)
 def run_training(detector: Model, data: object, options: TrainOptions) -> Path:
     options = _checked(options)
@@ -194,16 +227,15 @@ def run_training(detector: Model, data: object, options: TrainOptions) -> Path:
     if options.out and not stored:
         RunFolder(Path(options.out)).check_unused()
     options = settled(options, stored, "candidates" in pinned.capabilities)
-    for name, reason in unused_options(options, validates=options.val is not None).items():
+    dataset = _dataset(detector, data, options, "train").clipped()
+    val = _validation_data(detector, dataset, options, stored)
+    for name, reason in unused_options(options, validates=val is not None).items():
         options.warn_if_given([name], reason)
-    dataset = _dataset(detector, data, None, options, "train").clipped()
-    held_out = None
-    if options.val is not None:
-        held_out = _dataset(detector, options.val, None, options).clipped()
-    check_trainable(pinned, options, [dataset] if held_out is None else [dataset, held_out])
+    _check_channels(pinned, dataset)
+    check_trainable(pinned, options, [dataset] if val is None else [dataset, val])
     # Some refusals need the new head, and zero gradients show only in training.
     with current_device(pinned.device), undone_by_errors(pinned.adapter), joined() as group:
-        setup = prepare(pinned, dataset, held_out, options.label_map, options)
+        setup = prepare(pinned, dataset, val, options.label_map, options)
         folder = _folder(options)
         training = Training(setup, folder, group, options.progress)
         path = training.run(options.loaders or 1, partial(write_curves, folder))
@@ -213,19 +245,50 @@ def run_training(detector: Model, data: object, options: TrainOptions) -> Path:
 
 
 @torch.inference_mode(False)
-def run_patch_training(
-    detectors: Sequence[Model], data: object, limit: int | None, options: PatchOptions
-) -> Path:
-    if not detectors:
-        raise ValueError("a patch is trained on a model, and the list of models is empty")
-    options, pinned = _checked(options), [as_detector(each).pin() for each in detectors]
-    dataset = _dataset(detectors[0], data, limit, options, "train").clipped()
+def run_patch_training(models: Sequence[Model], dataset: Dataset, options: PatchOptions) -> Path:
+    options = _checked(options)
+    dataset = dataset.clipped()
+    detectors = [as_detector(model).pin() for model in models]
+    _check_channels(detectors[0], dataset)
     if options.out and (stored := read_state(Path(options.out)).get("settings")):
-        pinned = [_with_stored_precision(each, stored["precision"]) for each in pinned]
-    prepared = [asked_for(each, dataset, options.label_map) for each in pinned]
-    with current_device(pinned[0].device):
-        training = PatchTraining(prepared, dataset, options)
+        detectors = [_with_stored_precision(model, stored["precision"]) for model in detectors]
+    detectors = [asked_for(model, dataset, options.label_map) for model in detectors]
+    with current_device(detectors[0].device):
+        training = PatchTraining(detectors, dataset, options)
         return training.run(_folder(options), options.progress)
+
+
+def _validation_data(
+    detector: Model, dataset: Dataset, options: TrainOptions, stored: Mapping[str, object]
+) -> Dataset | None:
+    """Return the data to validate on. A `stored` training goes on with or without it, as it began."""
+    if options.val is None:
+        return None
+    val = _dataset(detector, options.val, options, "val").clipped()
+    if stored:
+        return val if options.is_given("val") or "val_images" in stored else None
+    if not is_same_data(dataset, val):
+        return val
+    if options.is_given("val"):
+        raise ValueError(
+            "--val is the training data, so it cannot tell which epoch is best; give other images, "
+            "or drop it to keep the last epoch"
+        )
+    return None  # some toy data sets list the same images under both splits
+
+
+def _check_trained_defenses(detector: Detector) -> None:
+    """Refuse weights from `train` without the defenses that they were trained behind."""
+    about = detector.setup.about
+    weights = Path(str(about.get("weights"))).expanduser()
+    if not (is_safetensors(weights) and weights.is_file()):
+        return
+    for defense in read_info(weights).defenses:
+        if defense not in about.get("defenses", ()):
+            raise ValueError(
+                f"{weights} was trained behind the defense {defense}. Give that --defense here "
+                "too, or add --without-defense to score the weights without it."
+            )
 
 
 def _refuse_weaker_gate(folder: RunFolder, options: EvaluateOptions) -> None:
@@ -242,7 +305,7 @@ def _with_stored_precision(detector: Detector, stored: str) -> Detector:
     return detector.with_setup(precision=stored) if detector.setup.chose_precision else detector
 
 
-def _keywords(kind: type[J], given: dict[str, Any]) -> J:
+def _keywords(kind: type[J], given: Mapping[str, object]) -> J:
     check_keys(given, kind.declared(without="flags"), str)
     return kind.read(given)
 
@@ -261,24 +324,34 @@ def _checked(options: J) -> J:
     return replace(options, out=str(out) if out else None, label_map=label_map)
 
 
+@torch.inference_mode(False)
 def _dataset(
-    detector: Model, data: object, limit: int | None, options: JobOptions, split: str = "val"
+    model: Model,
+    data: object,
+    options: JobOptions,
+    split: str,
+    limit: int | None = None,
+    sample: int | None = None,
 ) -> Dataset:
-    """Read any kind of data, with the channels that the model takes."""
-    channels = as_detector(detector).adapter.channels
+    """Read any kind of data. `split` is the one to take where a file or folder has several."""
+    detector = as_detector(model)
     if isinstance(data, str | os.PathLike):
-        data = load_dataset(os.fspath(data), limit=limit, default_split=split)
+        request = {"limit": limit, "sample": sample, "seed": detector.seed, "default_split": split}
+        data = read_dataset(DataOptions.read({"data": data} | request))
     elif is_art_data(data):
-        if not isinstance(detector, RobustDetector):
-            detector = RobustDetector.around(detector)
-        data = ArtPairs(detector.pixels, *data)  # type: ignore[misc]
-    dataset = as_dataset(data, limit, options.data_classes, channels)
+        estimator = model if isinstance(model, RobustDetector) else RobustDetector.around(model)
+        data = ArtPairs(estimator.pixels, *data)  # type: ignore[misc]
+    dataset = as_dataset(data, limit, options.data_classes, detector.adapter.channels)
+    return dataset if sample is None else dataset.sampled(sample, detector.seed)
+
+
+def _check_channels(detector: Detector, dataset: Dataset) -> None:
+    channels = detector.adapter.channels
     if 3 not in channels and not isinstance(dataset, PairDataset):
         raise ValueError(
             f"the model takes {max(channels)} channels, and image files are read as RGB; "
             "in Python, give the data as (image, target) pairs"
         )
-    return dataset
 
 
 def _folder(options: JobOptions) -> Path:

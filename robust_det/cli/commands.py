@@ -82,26 +82,14 @@ def score(command: str, data: DataOptions, options: ScoreOptions) -> int:
 def train(command: str, options: TrainOptions, model: ModelOptions, data: DataOptions) -> int:
     if data.data is None:
         raise ValueError("train needs labelled images; give them as --data")
-    if options.val is None and (options.val_images or options.val_limit):
-        raise ValueError("--val-images and --val-limit need --val")
     from robust_det import api
-    from robust_det.data.discover import load_dataset, read_dataset
 
-    dataset = read_dataset(replace(data, default_split="train", seed=model.seed))
-    if options.val is not None:
-        held_out = load_dataset(
-            options.val,
-            options.val_images,
-            options.val_limit,
-            skip_unreadable=data.skip_unreadable,
-            unlabelled_images=data.unlabelled_images,
-        )
-        options = replace(options, val=held_out)
+    dataset, options = api.read_training_data(replace(data, seed=model.seed), options)
     (detector,) = api.load_detectors([model])
     weights = api.run_training(detector, dataset, options)
     if _is_main_worker():
         _print(f"Saved {weights}. Curves: {weights.with_name('training.html')}")
-        defenses = [f"--defense={each}" for each in model.defense]
+        defenses = [f"--defense={spec}" for spec in model.defense]
         _suggest("--model", model.model, "--weights", weights, *defenses)
     return 0
 
@@ -118,7 +106,7 @@ def patch(
 
     dataset = read_dataset(replace(data, default_split="train", seed=model.seed))
     detectors = api.load_detectors([model, *sources])
-    path = api.run_patch_training(detectors, dataset, None, options)
+    path = api.run_patch_training(detectors, dataset, options)
     _print(f"Saved {path}.")
     _suggest("--attack", "patch", "--patch", path)
     return 0
@@ -142,14 +130,16 @@ def report(command: str, options: ReportOptions) -> int:
     from robust_det.report.results import rebuild, recompute
     from robust_det.report.tables import check_metric
 
-    paths, metric = list(map(Path, options.runs)), options.metric and check_metric(options.metric)
+    paths = [Path(run) for run in options.runs]
+    metric = options.metric and check_metric(options.metric)
     out = Path(options.out) if options.out else None
     kind = _report_format(options.format, out, paths)
     is_run_page = kind == "html" and len(paths) == 1
     if kind == "csv" or is_run_page:
         options.warn_if_given(["metric"], f"this {kind} file has no table of runs by attacks")
     if is_run_page and not out:
-        runs, out = [rebuild(paths[0], options.threshold)], paths[0] / "report.html"
+        runs = [rebuild(paths[0], options.threshold)]
+        out = paths[0] / "report.html"
     else:
         runs = [recompute(path, options.threshold) for path in paths]
         for difference in differences(runs):
@@ -216,7 +206,7 @@ def _status(reasons: list[str]) -> int:
 def _unused(path: Path) -> Path:
     """Number a file's name until it is free, since the user did not ask to replace anything."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
-    return next(each for each in chain([path], numbered) if not os.path.lexists(each))
+    return next(name for name in chain([path], numbered) if not os.path.lexists(name))
 
 
 def _report_format(given: str | None, out: Path | None, runs: list[Path]) -> str:

@@ -1,4 +1,4 @@
-"""A safetensors file of weights, with the class names and the resize in its metadata."""
+"""A safetensors file of weights, with the class names, the resize and the defenses in its metadata."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -25,17 +25,20 @@ class WeightsInfo(msgspec.Struct):
 
     classes: list[str | None] | None = None
     resize: dict[str, int | dict[str, int] | None] | None = None
+    defenses: list[str] = []  # those that the weights were trained behind
 
     @classmethod
-    def of(cls, adapter: Adapter) -> "WeightsInfo":
-        return cls(adapter.classes, adapter.resizing if isinstance(adapter, Family) else None)
+    def of(cls, adapter: Adapter, defenses: Iterable[str] = ()) -> "WeightsInfo":
+        resize = adapter.resizing if isinstance(adapter, Family) else None
+        return cls(adapter.classes, resize, list(defenses))
 
 
 def norms_without_eps(model: nn.Module) -> dict[str, FrozenBatchNorm2d]:
     """Find the frozen batch norms that run with eps 0, as under torchvision's first COCO weights."""
-    modules = model.named_modules()
     return {
-        name: each for name, each in modules if isinstance(each, FrozenBatchNorm2d) and not each.eps
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, FrozenBatchNorm2d) and not module.eps
     }
 
 
@@ -46,7 +49,8 @@ def for_any_eps(state: Mapping[str, Tensor], norms: Iterable[str]) -> dict[str, 
     """
     state = dict(state)
     for name in norms:
-        weight, variance = state[f"{name}.weight"], state[f"{name}.running_var"]
+        weight = state[f"{name}.weight"]
+        variance = state[f"{name}.running_var"]
         state[f"{name}.weight"] = weight * (_LARGE_VARIANCE / (variance + STOCK_EPS)).sqrt()
         state[f"{name}.running_var"] = torch.full_like(variance, _LARGE_VARIANCE)
     return state
@@ -65,6 +69,11 @@ def write_safetensors(path: Path, state: Mapping[str, Tensor], info: WeightsInfo
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], WeightsInfo]:
+    info = read_info(path)
+    return safetensors.torch.load_file(path), info
+
+
+def read_info(path: Path) -> WeightsInfo:
     if not path.is_file():
         raise FileNotFoundError(
             f"there is no weights file {path}; check the path given as --weights"
@@ -72,19 +81,16 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], WeightsInfo]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
     except SafetensorError as error:
         raise ValueError(
             f"{path} is damaged, or is not a safetensors file ({error}); copy it again"
         ) from error
     try:
-        ours = metadata.keys() & WeightsInfo.__struct_fields__
-        return state, msgspec.convert(
-            {name: json.loads(metadata[name]) for name in ours}, WeightsInfo
-        )
+        names = metadata.keys() & WeightsInfo.__struct_fields__
+        return msgspec.convert({name: json.loads(metadata[name]) for name in names}, WeightsInfo)
     except ValueError as error:
         raise ValueError(
-            f"cannot read the `classes` or `resize` in the metadata of {path} ({error}); "
+            f"cannot read the `classes`, `resize` or `defenses` in the metadata of {path} ({error}); "
             "save it without them, and give --classes"
         ) from error
 
@@ -99,8 +105,9 @@ def fill(path: Path, adapt: Callable[[Names | None], Adapter]) -> tuple[object, 
             unknown = [None] * len(info.classes)
             replace_head(adapter, Relabelling(info.classes, unknown, count, adapter.labels))
         _load_state(adapter, state)
-        for norm in norms_without_eps(adapter.model).values() if info != WeightsInfo() else ():
-            norm.eps = STOCK_EPS  # which `train` gave it
+        if info != WeightsInfo():  # the file is from `train`, which gave every norm the stock eps
+            for norm in norms_without_eps(adapter.model).values():
+                norm.eps = STOCK_EPS
     except (RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[:2][-1].strip()[:160]
         raise ValueError(
@@ -127,7 +134,7 @@ def replace_head(adapter: Adapter, change: Relabelling) -> None:
 
 def _load_state(adapter: Adapter, state: dict[str, Tensor]) -> None:
     """Load a state dict in which a tied weight may have only one of its names, as other tools save it."""
-    own = adapter.model.state_dict(keep_vars=True)
-    stored = {id(own[name]): tensor for name, tensor in state.items() if name in own}
-    tied = {name: stored[id(each)] for name, each in own.items() if id(each) in stored}
+    weights = adapter.model.state_dict(keep_vars=True)
+    stored = {id(weights[name]): tensor for name, tensor in state.items() if name in weights}
+    tied = {name: stored[id(weight)] for name, weight in weights.items() if id(weight) in stored}
     adapter.model.load_state_dict(tied | state)

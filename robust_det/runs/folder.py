@@ -57,12 +57,6 @@ class RunFolder:
             raise _edited(self.path / "run.json")
         return manifest
 
-    def was_attacked_as_black_box(self) -> bool:
-        if not self.started:
-            return False
-        manifest = self.manifest()
-        return bool(manifest.attacks) and manifest.is_black_box
-
     def truth(self) -> Truth:
         stored = read_json(self.path / "truth.json")
         truth = validated(stored, Truth, self.path / "truth.json")

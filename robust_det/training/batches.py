@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.ops import box_area
 from torchvision.transforms import v2
 
-from robust_det.core.instances import Instances
+from robust_det.core.instances import Instances, from_xywh
 from robust_det.core.randomness import derive_seed, seeded
 from robust_det.core.settings import Recipe
 from robust_det.data.dataset import Dataset
@@ -66,14 +67,20 @@ class Batches:
 
             ahead = read(first)
             for number in range(first, len(self)):
-                decoded, ahead = ahead, read(number + 1)
+                decoded = ahead
+                ahead = read(number + 1)
                 yield self._batch(number, list(decoded))
 
     def _batch(self, number: int, decoded: list[tuple[int, Tensor]]) -> TrainingBatch:
-        detector, group = self.detector, self.group
-        images, targets, attacked = [], [], []
+        detector = self.detector
+        group = self.group
+        images = []
+        targets = []
+        attacked = []
         for position, (row, image) in enumerate(decoded):
             objects = self.dataset.objects(row, self.classes).to(image.device, detector.dtype)
+            sample = self.classes.relabel(self.dataset.samples[row])
+            image = without_crowds(image, from_xywh(sample.boxes), sample.crowd)
             slot = position * group.size + group.rank
             with seeded(derive_seed(detector.seed, "augment", number, slot)):
                 image, objects = augmented(image, objects, self.recipe.flip, self.recipe.crop)
@@ -85,6 +92,21 @@ class Batches:
         return TrainingBatch(number, images, targets, attacked, seed)
 
 
+def without_crowds(image: Tensor, boxes: np.ndarray, is_crowd: np.ndarray) -> Tensor:
+    """Paint over the crowds, except where an object lies. Every loss would take them for background."""
+    if not is_crowd.any():
+        return image
+    is_painted = torch.zeros(image.shape[1:], dtype=torch.bool, device=image.device)
+    for paints in (True, False):
+        for left, top, right, bottom in boxes[is_crowd == paints].round().astype(int):
+            is_painted[top:bottom, left:right] = paints
+    return torch.where(is_painted, _mean_colour(image)[:, None, None], image)
+
+
+def _mean_colour(image: Tensor) -> Tensor:
+    return (image.mean((1, 2)) * 255).round() / 255
+
+
 def augmented(
     image: Tensor, objects: Instances, flip: str, crop: float
 ) -> tuple[Tensor, Instances]:
@@ -94,12 +116,11 @@ def augmented(
     perturbation of it is one that `evaluate` would allow.
     """
     height, width = image.shape[1:]
-    colour = (image.mean((1, 2)) * 255).round() / 255
     padding = [round(crop * width), round(crop * height)]
     steps = [
         v2.RandomHorizontalFlip(0.0 if flip == "none" else 0.5),
         v2.RandomVerticalFlip(0.5 if flip == "both" else 0.0),
-        v2.RandomCrop((height, width), padding, fill=colour.tolist()),
+        v2.RandomCrop((height, width), padding, fill=_mean_colour(image).tolist()),
     ]
     boxes = tv_tensors.BoundingBoxes(objects.boxes, format="XYXY", canvas_size=(height, width))
     image, boxes = v2.Compose(steps)(image, boxes)

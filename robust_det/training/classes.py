@@ -45,7 +45,8 @@ def fit_classes(detector: Detector, dataset: Dataset, label_map: LabelMap | None
 def _wanted_classes(dataset: Dataset, label_map: LabelMap) -> tuple[list[str], set[str]]:
     """Return the data's classes after renaming, in order, and the set of those that have boxes."""
     training_classes = dataset.training_classes()
-    possible_names = list(dict.fromkeys([*training_classes, *filter(None, label_map.values())]))
+    mapped_names = [str(name) for name in label_map.values() if name]
+    possible_names = list(dict.fromkeys([*training_classes, *mapped_names]))
     labels = match_classes(dataset, possible_names, range(len(possible_names)), label_map).labels
     new_names = {
         category: possible_names[label]

@@ -26,10 +26,9 @@ from robust_det.evaluation.resuming import evenly_spaced
 from robust_det.runs.truth import Truth
 from robust_det.training.checkpoint import REPLAYED_IMAGES, Checkpoint, replayed_losses
 from robust_det.training.classes import fit_classes
+from robust_det.training.distillation import spoilt_heads
 from robust_det.training.schedule import budget_at, default_rate, stored_settings
 from robust_det.training.validation import Validation
-
-_IDLE_HEADS = {"roi_heads.mask_head": "mask", "roi_heads.keypoint_head": "keypoint"}
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ def prepare(
         **_data_settings(dataset, classes),
         **stored_settings(recipe, validates=val is not None),
     }
-    warnings = [*classes.notes, *_idle_heads(model)]
+    warnings = [*classes.notes, *spoilt_heads(detector.adapter)]
     validation = None
     if val is not None:
         val_classes = match_classes(val, detector.classes, detector.labels, label_map)
@@ -190,16 +189,17 @@ def _data_settings(dataset: Dataset, classes: ClassMatch) -> dict[str, object]:
     return msgspec.to_builtins(data_settings(dataset, Truth.of(dataset, classes)))
 
 
-def _idle_heads(model: nn.Module) -> list[str]:
-    return [
-        f"Only boxes are trained, so the {_IDLE_HEADS[name]} head will no longer fit the backbone."
-        for name, _ in model.named_modules()
-        if name in _IDLE_HEADS
-    ]
-
-
 def _overlap(dataset: Dataset, val: Dataset) -> list[str]:
-    if shared := len(set(dataset.digests()) & set(val.digests())):
-        seen = counted(shared, "images")
-        return [f"The validation data shares {seen} with the training data, so its AP is too high."]
-    return []
+    shared = set(dataset.digests()) & set(val.digests())
+    if not shared:
+        return []
+    images = counted(len(shared), "images")
+    return [f"The validation data shares {images} with the training data, so its AP is too high."]
+
+
+def is_same_data(dataset: Dataset, val: Dataset) -> bool:
+    """Check whether two data sets have the same images, apart from a limit on either."""
+    training_images = set(dataset.digests())
+    val_images = set(val.digests())
+    is_part = val_images <= training_images or training_images <= val_images
+    return val_images == training_images or (is_part and val.source == dataset.source)

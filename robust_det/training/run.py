@@ -184,7 +184,9 @@ class Training:
         epochs = self.progress.epochs
         if not epochs:
             return
-        write_safetensors(self.out / WEIGHTS, self.kept, WeightsInfo.of(setup.detector.adapter))
+        defenses = setup.detector.setup.about.get("defenses", ())
+        info = WeightsInfo.of(setup.detector.adapter, defenses)
+        write_safetensors(self.out / WEIGHTS, self.kept, info)
         warnings = list(setup.warnings)
         for count in range(1, len(epochs) + 1):
             warnings += warnings_at(epochs[:count], self.recipe.method)

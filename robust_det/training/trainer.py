@@ -23,6 +23,7 @@ from robust_det.runs.distributed import ProcessGroup
 from robust_det.training.ap_loss import APLoss
 from robust_det.training.batches import TrainingBatch
 from robust_det.training.checkpoint import State
+from robust_det.training.distillation import Distillation
 from robust_det.training.preparation import Setup
 from robust_det.training.schedule import budget_at, rate_at
 
@@ -37,6 +38,21 @@ _LONGEST_STEP = 1.25
 
 class Diverged(ValueError):
     """The weights were not updated, since they would have become NaN."""
+
+
+class _BatchLoss(nn.Module):
+    """All terms of a batch's loss. They are in one module to suit DistributedDataParallel."""
+
+    def __init__(self, loss: TrainingLoss, distillation: Distillation | None) -> None:
+        super().__init__()
+        self.loss = loss
+        self.distillation = distillation
+
+    def forward(self, images: list[Tensor], batch: TrainingBatch, replay: int, rank: int) -> Tensor:
+        loss = self.loss(images, batch.targets, batch.number, replay, rank)
+        if self.distillation is None:
+            return loss
+        return loss + self.distillation(batch.images, images, batch.targets)
 
 
 class Trainer:
@@ -56,7 +72,8 @@ class Trainer:
             self.ap_loss = APLoss(setup.labels_with_objects(), detector.adapter.nms_iou)
         half_dtype = PRECISIONS[self.recipe.precision]
         loss = TrainingLoss(replace(detector, attack_losses=None), half_dtype, self.ap_loss)
-        self.loss_of = group.parallel(loss, self.device)
+        whole_loss = _BatchLoss(loss, Distillation.of(detector.adapter))
+        self.loss_of = group.parallel(whole_loss, self.device)
         self.optimizer = self._optimizer(detector.adapter.in_backbone)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=half_dtype == torch.float16)
         self.updates = 0
@@ -195,7 +212,7 @@ class Trainer:
         changed = dict(zip(batch.attacked, attacked, strict=True))
         images = [changed.get(i, image) for i, image in enumerate(batch.images)]
         self.optimizer.zero_grad()
-        loss = self.loss_of(images, batch.targets, batch.number, replay, self.group.rank)
+        loss = self.loss_of(images, batch, replay, self.group.rank)
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
         length = nn.utils.clip_grad_norm_(self.model.parameters(), _LONGEST_GRADIENT)

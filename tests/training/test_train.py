@@ -252,7 +252,7 @@ def test_bad_input_is_refused_before_any_work(model, options, message, fit, make
 
 def test_unlabelled_images_and_a_used_folder_are_refused(fit, squares, tmp_path):
     with pytest.raises(ValueError, match="no labelled objects"):
-        fit(data=squares.with_name("0.png"))
+        fit(data=load_dataset(squares).without_labels())
     (tmp_path / "weights.safetensors").write_text("someone's")
     with pytest.raises(ValueError, match="holds other files"):
         fit(out=tmp_path)
