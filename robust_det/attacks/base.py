@@ -72,8 +72,10 @@ class Attack(_Declared):
     def __post_init__(self) -> None:
         if not isinstance(self.estimator, RobustDetector | None):
             raise ValueError("an attack takes a RobustDetector; wrap the model in one")
-        self._estimator, self._targeted = self.estimator, False
-        self._summary_writer_arg, self._summary_writer = False, None
+        self._estimator = self.estimator
+        self._targeted = False
+        self._summary_writer_arg = False
+        self._summary_writer = None
         self._check_params()
 
     @classmethod
@@ -137,11 +139,11 @@ class Attack(_Declared):
         return self.aimed_at(getattr(self, "objective", None), detector)
 
     @classmethod
-    def aimed_at(cls, own: object, detector: Detector) -> Detector:
-        """Set the detector's objective to the first there is of `own`, the detector's and the default."""
-        if own is None and detector.objective != "training":
+    def aimed_at(cls, objective: object, detector: Detector) -> Detector:
+        """Set the detector's objective to the first there is of `objective`, its own and the default."""
+        if objective is None and detector.objective != "training":
             return detector
-        return detector.with_objective(cls.default_objective if own is None else own)
+        return detector.with_objective(cls.default_objective if objective is None else objective)
 
     def generate(self, x: Images, y: Targets | None = None, **kwargs: object) -> Images:
         """Return the attacked images, in the type, layout and units of `x`.
@@ -168,7 +170,7 @@ class Attack(_Declared):
                 mask = pixels.read_masks(mask, images)
             outcomes = self.run_alone(detector, Batch.of(images, targets, mask))
         self._report(outcomes)
-        return pixels.write_images([each.image for each in outcomes], x)
+        return pixels.write_images([outcome.image for outcome in outcomes], x)
 
     def run_alone(self, detector: Detector, batch: Batch) -> list[Outcome]:
         """Run every round, treating each image as its own data set, and enforce the budget."""
@@ -226,7 +228,8 @@ class Attack(_Declared):
         return GradientLog()
 
     def _outcome(self, result: object, batch: Batch, index: int, log: GradientLog) -> Outcome:
-        image, mask = batch.images[index], batch.masks[index]
+        image = batch.images[index]
+        mask = batch.masks[index]
         outcome = result
         if not isinstance(outcome, Outcome):
             outcome = Outcome(torch.as_tensor(result, device=image.device).detach().to(image))
@@ -239,7 +242,7 @@ class Attack(_Declared):
 
     def _report(self, outcomes: list[Outcome]) -> None:
         """Warn about problems that the returned images do not show."""
-        if failed := sum(each.nan_gradients + each.zero_gradients for each in outcomes):
+        if failed := sum(outcome.nan_gradients + outcome.zero_gradients for outcome in outcomes):
             message = f"{failed} gradients were NaN or zero, so these images do not show robustness"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 

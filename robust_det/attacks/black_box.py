@@ -59,11 +59,12 @@ class Square(Batched, PixelAttack):
         searches = [_SquareSearch(space, detector.seed) for space in self.spaces(batch)]
         for query in range(self.queries):
             trials = [
-                each.propose(query / self.queries) if query else each.best for each in searches
+                search.propose(query / self.queries) if query else search.best
+                for search in searches
             ]
-            detections = detector.detect(trials, draw=query, fast=True)
-            for search, trial, found in zip(searches, trials, detections, strict=True):
-                search.judge(trial, image_score(found, search.space.target))
+            answers = detector.detect(trials, draw=query, fast=True)
+            for search, trial, detections in zip(searches, trials, answers, strict=True):
+                search.judge(trial, image_score(detections, search.space.target))
         return [Outcome(search.best, queries=self.queries) for search in searches]
 
 
@@ -71,12 +72,14 @@ class _SquareSearch:
     """The search on one image. Only the signs change, so every trial spends the same budget."""
 
     def __init__(self, space: PixelSpace, seed: int) -> None:
-        self.space, self.random = space, random.Random(image_seed(space.image, seed, "square"))
+        self.space = space
+        self.random = random.Random(image_seed(space.image, seed, "square"))
         generator = image_generator(space.image, seed, "square")
         noise = torch.empty_like(space.image).normal_(generator=generator)
         self.magnitude = space.ball.direction(space.masked(noise)).abs()
         self.signs = self.trial_signs = noise[:, :1].sign().expand_as(noise)
-        self.best, self.best_score = space.image, noise.new_full((), torch.inf)
+        self.best = space.image
+        self.best_score = noise.new_full((), torch.inf)
         self.boxes = space.target.boxes.tolist() or [[0, 0, noise.shape[2], noise.shape[1]]]
         self.started = False
 
@@ -85,7 +88,8 @@ class _SquareSearch:
         if self.started:
             left, top, right, bottom = self.random.choice(self.boxes)
             half = max(math.sqrt((right - left) * (bottom - top)) / 2 ** (2 + 2 * progress), 1)
-            x, y = self.random.uniform(left, right), self.random.uniform(top, bottom)
+            x = self.random.uniform(left, right)
+            y = self.random.uniform(top, bottom)
             rows, columns = (
                 slice(max(round(at - half), 0), max(round(at + half), 0)) for at in (y, x)
             )

@@ -62,9 +62,9 @@ class Corruption(Batched, Attack):
         height, width, _ = pixels.shape
         margins = [(0, max(_LEAST_SIDE - side, 0)) for side in (height, width)]
         pixels = np.pad(pixels, [*margins, (0, 0)], "symmetric")
-        own = {"seed": seed} if self.name in _OWN_SEED else {}
+        seeding = {"seed": seed} if self.name in _OWN_SEED else {}
         with seeded(seed), redirect_stdout(io.StringIO()):  # at some sizes it prints a remark
-            pixels = _library()(pixels, self.severity, self.name, **own)
+            pixels = _library()(pixels, self.severity, self.name, **seeding)
         levels = torch.tensor(pixels[:height, :width], device="cpu")
         return (levels.permute(2, 0, 1) / LEVELS).to(image)
 

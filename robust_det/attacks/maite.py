@@ -2,15 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from robust_det.attacks.base import Attack
 from robust_det.core.instances import to_numpy
 from robust_det.core.targets import corner_boxes
 
-MaiteBatch = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]
+Image = np.ndarray | Tensor
+
+
+class MaiteTarget(Protocol):
+    @property
+    def boxes(self) -> ArrayLike: ...
+    @property
+    def labels(self) -> ArrayLike: ...
+
+
+MaiteBatch = tuple[Sequence[Image], Sequence[MaiteTarget], Sequence[object]]
 
 
 @dataclass(frozen=True)
@@ -48,21 +61,22 @@ class MaiteAugmentation:
             targets = list(map(_moved, self.attack.targets))  # type: ignore[attr-defined]
         return list(map(self._like, attacked, images)), targets, metadata
 
-    def _objects(self, target: Any) -> dict[str, np.ndarray]:
+    def _objects(self, target: MaiteTarget) -> dict[str, np.ndarray]:
         """Convert a MAITE target, dropping its scores, which data sets fill arbitrarily."""
-        boxes, labels = corner_boxes(target.boxes), to_numpy(target.labels).reshape(-1)
+        boxes = corner_boxes(target.boxes)
+        labels = to_numpy(target.labels).reshape(-1)
         if self.attack.traits.features:  # it reads no labels, so the source needs none of them
             labels = np.full(len(boxes), self.attack.estimator.labels.start)
         has_area = (boxes[:, 2:] != boxes[:, :2]).all(1)
         return {"boxes": boxes[has_area], "labels": labels[has_area]}
 
-    def _like(self, attacked: Any, image: Any) -> Any:
+    def _like(self, attacked: Image, image: Image) -> Image:
         """Restore an image's integer dtype, from which a model may infer the pixel range."""
         if to_numpy(image).dtype.kind not in "iu":
             return attacked
         if isinstance(attacked, np.ndarray):
             return attacked.round().astype(to_numpy(image).dtype)
-        return attacked.round().to(image.dtype)
+        return attacked.round().to(torch.as_tensor(image).dtype)
 
 
 def _moved(target: dict[str, np.ndarray]) -> _Target:

@@ -91,25 +91,23 @@ class MinEps(Batched, Attack):
         return option == "threshold" or (self.traits.gradients and super().uses(option))
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
-        top = whole_levels(self.max_eps)
-        detections = detector.detect(batch.images, "choose")
-        searches = list(map(self._start, batch.images, batch.targets, detections))
+        clean_detections = detector.detect(batch.images, "choose")
+        searches = list(map(self._start, batch.images, batch.targets, clean_detections))
         batch = replace(batch, targets=list(map(self._weakest, searches)))
-        while any(levels := [each.next_level(top) for each in searches]):
+        top = whole_levels(self.max_eps)
+        while any(levels := [search.next_level(top) for search in searches]):
             for rows in grouped(levels):
                 if level := levels[rows[0]]:
-                    outcomes = self._at(level, detector).run_alone(detector, batch.select(rows))
-                    detections = detector.detect([each.image for each in outcomes], "choose")
-                    for row, outcome, found in zip(rows, outcomes, detections, strict=True):
-                        after = self._found(found, searches[row].target)
-                        searches[row].add(level, outcome, after, self.share)
+                    self._try(level, detector, batch.select(rows), [searches[row] for row in rows])
         return [search.outcome for search in searches]
 
-    def _start(self, image: Tensor, target: Instances, found: Instances) -> "_Bisection":
+    def _start(self, image: Tensor, target: Instances, detections: Instances) -> "_Bisection":
+        """Begin the search on an image, with the objects that are found on it when it is clean."""
         facts = {"threshold": self.threshold, "share": self.share, "max_eps": self.max_eps}
-        scores = object_scores(found.numpy(), target.numpy())
-        rows = np.argsort(scores, kind="stable")[(~reach(scores, self.threshold)).sum() :]
-        at_stake = target[target.labels.new_tensor(rows)]
+        scores = object_scores(detections.numpy(), target.numpy())
+        missed = (~reach(scores, self.threshold)).sum()
+        found_rows = np.argsort(scores, kind="stable")[missed:]
+        at_stake = target[target.labels.new_tensor(found_rows)]
         return _Bisection(at_stake, Outcome(image, queries=1, parameters=facts))
 
     def _weakest(self, search: "_Bisection") -> Instances:
@@ -117,8 +115,15 @@ class MinEps(Batched, Attack):
         needed = must_lose(len(search.target), self.share)
         return search.target[: needed + math.ceil(needed / 2)]
 
-    def _found(self, found: Instances, target: Instances) -> np.ndarray:
-        return found_objects(found.numpy(), target.numpy(), self.threshold)
+    def _try(
+        self, level: int, detector: Detector, batch: Batch, searches: list["_Bisection"]
+    ) -> None:
+        """Attack the images at one level, and tell each search whether its image broke."""
+        outcomes = self._at(level, detector).run_alone(detector, batch)
+        answers = detector.detect([outcome.image for outcome in outcomes], "choose")
+        for search, outcome, detections in zip(searches, outcomes, answers, strict=True):
+            is_found = found_objects(detections.numpy(), search.target.numpy(), self.threshold)
+            search.add(level, outcome, is_broken(np.ones_like(is_found), is_found, self.share))
 
     def _at(self, level: int, detector: Detector) -> Attack:
         threat = {"eps": level / LEVELS, "norm": "inf", "quantize": True}
@@ -151,8 +156,8 @@ class _Bisection:
     def next_level(self, top: int) -> int | None:
         return next_level(self.tried, top) if len(self.target) else None
 
-    def add(self, level: int, attempt: Outcome, found: np.ndarray, share: float) -> None:
-        self.tried[level] = broke = is_broken(np.ones_like(found), found, share)
+    def add(self, level: int, attempt: Outcome, broke: bool) -> None:
+        self.tried[level] = broke
         self.outcome.add_effort(attempt)
         self.outcome.queries += 1
         if broke:  # after a success, only smaller levels are tried

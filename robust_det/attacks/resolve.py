@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from functools import partial
-from typing import Any
 
 from art.attacks.attack import EvasionAttack
 from torch import Tensor
@@ -56,7 +55,9 @@ class FunctionAttack(PixelAttack):
         self._arguments()
 
 
-def resolve_attack(given: object, detector: Detector, run: Mapping[str, Any]) -> tuple[str, Attack]:
+def resolve_attack(
+    given: object, detector: Detector, run: Mapping[str, object]
+) -> tuple[str, Attack]:
     """Return an attack's spec and object. `run` has the inherited options, for pixels in [0, 1]."""
     thing, spec = _named(given)
     kind = thing if isinstance(thing, type) else type(thing)
@@ -73,7 +74,7 @@ def resolve_attack(given: object, detector: Detector, run: Mapping[str, Any]) ->
     if fixed := options.keys() & {"norm", "quantize"}:
         raise ValueError(f"{text}: {min(fixed)} belongs to the whole run; use --norm or --threat")
     if "eps" in options:
-        run = {**run, "eps": parse_eps(options.pop("eps"), run["norm"])}
+        run = {**run, "eps": parse_eps(options.pop("eps"), str(run["norm"]))}
     attack = _build(thing, RobustDetector.around(detector), options, run)
     if "eps" in spec.options and not (attack.uses("eps") or isinstance(attack, PixelAttack)):
         raise ValueError(f"{text}: {spec.name} has no eps; drop it")
@@ -104,10 +105,13 @@ def _shown(spec: Spec, owner: object) -> str:
 
 
 def _build(
-    kind: Any, estimator: RobustDetector, options: dict[str, object], run: Mapping[str, Any]
+    kind: Callable[..., object],
+    estimator: RobustDetector,
+    options: dict[str, object],
+    run: Mapping[str, object],
 ) -> Attack:
     if not isinstance(kind, type):
-        ours = {"function": kind, "options": options}
+        ours: dict[str, object] = {"function": kind, "options": options}
         if "objective" in options.keys() - parameters(kind):
             ours["objective"] = options.pop("objective")
         return FunctionAttack.build(estimator, ours, run)
@@ -125,9 +129,9 @@ def _is_run_directly(kind: type[Attack]) -> bool:
     return kind.generate.__module__.startswith("robust_det.")
 
 
-def _built(attack: Any, run: Mapping[str, Any]) -> tuple[str, Attack]:
+def _built(attack: EvasionAttack, run: Mapping[str, object]) -> tuple[str, Attack]:
     """Wrap an attack that is already built. Its spec lists each option that is not the default."""
-    usual = {name: each.default for name, each in parameters(type(attack)).items()}
+    usual = {name: parameter.default for name, parameter in parameters(type(attack)).items()}
     if isinstance(attack, Attack) and _is_run_directly(type(attack)):
         usual |= {name: value for name, value in run.items() if attack.uses(name)}
         result = attack = copy.copy(attack)
@@ -135,7 +139,7 @@ def _built(attack: Any, run: Mapping[str, Any]) -> tuple[str, Attack]:
             attack.objective = run.get("objective")
     elif isinstance(attack.estimator, RobustDetector):
         usual |= {name: None for name in ("max_iter", "steps") if name in usual}
-        result = ArtInstance(attack.estimator, instance=attack, quantize=run["quantize"])
+        result = ArtInstance(attack.estimator, instance=attack, quantize=bool(run["quantize"]))
     else:
         raise ValueError(
             f"this {type(attack).__name__} is built on a {type(attack.estimator).__name__}; "

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 from robust_det.attacks.base import Attack
 from robust_det.attacks.black_box import Noise
 from robust_det.core import defaults
-from robust_det.core.settings import AttackSettings
+from robust_det.core.settings import AttackSettings, EvaluateOptions
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch, LabelMap, wanted_names
 from robust_det.detectors.detector import Detector
@@ -16,6 +17,13 @@ from robust_det.evaluation.class_order import checked_classes
 from robust_det.runs.schema import Job
 
 _EXAMPLES = 3  # spares, in case the model fails on the first image
+
+
+class Task(NamedTuple):
+    """A job, with the attack that does it."""
+
+    job: Job
+    attack: Attack
 
 
 def asked_for(detector: Detector, dataset: Dataset, label_map: LabelMap | None) -> Detector:
@@ -66,7 +74,7 @@ def lacks_gradients(detector: Detector) -> bool:
 
 def source_classes(
     source: Detector,
-    tasks: Sequence[tuple[Job, Attack]],
+    tasks: Sequence[Task],
     dataset: Dataset,
     label_map: LabelMap | None,
 ) -> ClassMatch:
@@ -79,7 +87,7 @@ def source_classes(
     return ClassMatch([source.labels.start] * len(dataset.classes), [], [])
 
 
-def reads_classes(tasks: Sequence[tuple[Job, Attack]]) -> bool:
+def reads_classes(tasks: Sequence[Task]) -> bool:
     return any(_reads_classes(*task) for task in tasks)
 
 
@@ -100,6 +108,20 @@ def default_attack(detector: Detector, source: Detector | None, objective: objec
     if "candidates" not in attacked.capabilities:
         return "pgd" if "losses" in attacked.capabilities else "square"
     return "apgd" if has_objective else defaults.ATTACK
+
+
+def check_resized_threat(
+    options: EvaluateOptions, detector: Detector, source: Detector | None
+) -> None:
+    """Refuse whatever has no single resized image to attack or to save."""
+    if options.save_images:
+        raise ValueError(
+            "a PNG cannot hold the resized float image; drop --save-images or --threat resized"
+        )
+    if detector.setup.tiling:
+        raise ValueError("each tile is resized on its own; drop --threat resized or --tile")
+    if source:
+        raise ValueError("two models resize differently, so transfer needs --threat stored")
 
 
 def check_job_kind(

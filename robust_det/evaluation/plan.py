@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 
 from msgspec.structs import replace as amended
 
@@ -21,8 +21,10 @@ from robust_det.core.specs import Spec, format_eps, parse_number
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
 from robust_det.evaluation.access import (
+    Task,
     check_access,
     check_job_kind,
+    check_resized_threat,
     default_attack,
     is_black_box,
     lacks_gradients,
@@ -31,7 +33,6 @@ from robust_det.evaluation.provenance import deployment
 from robust_det.objectives.harms import as_targeted
 from robust_det.runs.schema import IDLE_DEFAULTS, Adaptation, Job, Target
 
-Task = tuple[Job, Attack]
 _ARTS_BOOKKEEPING = ("estimator", "_estimator", "_summary_writer", "_summary_writer_arg")
 
 
@@ -46,13 +47,11 @@ class Plan:
     @cached_property
     def attacks(self) -> list[object]:
         """The attacks and the corruptions, as the user gave them."""
-        corruptions = [
-            spec for each in self.options.corruptions for spec in corruption_attacks(each)
-        ]
+        corruptions = list(chain.from_iterable(map(corruption_attacks, self.options.corruptions)))
         attacks = self.options.attacks
         if attacks is None:
             attacks = [] if corruptions else [self._default_attack]
-        return [each for each in (*attacks, *corruptions) if each != "none"]
+        return [given for given in (*attacks, *corruptions) if given != "none"]
 
     @cached_property
     def _default_attack(self) -> str:
@@ -73,20 +72,13 @@ class Plan:
 
     def check(self) -> None:
         """Refuse what cannot work, and warn of what has no effect."""
-        if self.options.objective is not None:
-            self.attacked.with_objective(self.options.objective)
-        if self.options.threat == "resized" and self.options.save_images:
-            raise ValueError(
-                "a PNG cannot hold the resized float image; drop --save-images or --threat resized"
-            )
-        if self.options.save_images and any(
-            len(image) > 4 for image in self.detector.setup.examples
-        ):
+        options = self.options
+        if options.objective is not None:
+            self.attacked.with_objective(options.objective)
+        if options.save_images and any(len(image) > 4 for image in self.detector.setup.examples):
             raise ValueError("a PNG holds four channels at most; drop --save-images")
-        if self.options.threat == "resized" and self.detector.setup.tiling:
-            raise ValueError("each tile is resized on its own; drop --threat resized or --tile")
-        if self.options.threat == "resized" and self.source:
-            raise ValueError("two models resize differently, so transfer needs --threat stored")
+        if options.threat == "resized":
+            check_resized_threat(options, self.detector, self.source)
         for job, attack in self.tasks:
             check_job_kind(job, self.options, self.detector, self.source)
             self._check_task(job, attack)
@@ -102,58 +94,67 @@ class Plan:
         spec, attack = self._resolve(given, eps, patch)
         name, colon, options = spec.partition(":")
         numbers = () if isinstance(given, str) else range(2, len(known) + 2)
-        for each in (spec, *(f"{name}-{number}{colon}{options}" for number in numbers)):
-            tasks = list(self._tasks_of(each, attack))
-            alike = [(new, old) for new in tasks for old in known if new[0].work == old[0].work]
-            if not any(_differ(new, old) for (_, new), (_, old) in alike):
-                return [task for task in tasks if all(task is not new for new, _ in alike)]
+        for candidate in (spec, *(f"{name}-{number}{colon}{options}" for number in numbers)):
+            new_tasks = []
+            for task in self._tasks_of(candidate, attack):
+                namesake = next((old for old in known if old.job.work == task.job.work), None)
+                if namesake is None:
+                    new_tasks.append(task)
+                elif _differ(task.attack, namesake.attack):
+                    break
+            else:
+                return new_tasks
         raise ValueError(f"two different attacks are both called {spec}; rename one")
 
     def _tasks_of(self, spec: str, attack: Attack) -> Iterator[Task]:
+        """Yield the tasks of one attack: a suite's members, the attack itself, and its controls."""
         members = attack.members(attack.estimator or RobustDetector.around(self.attacked))
-        job = self._job(spec, attack, suite=bool(members))
         if len(dict(members)) < len(members):
             raise ValueError(f"two members of {spec} have one name; give each its own")
+        task = self._task(spec, attack, suite=bool(members))
+        in_suite = {"member": True, "parent": spec, "digest": task.job.digest, "eps": task.job.eps}
         for name, member in members:
-            yield from self._runnable(
-                name, member, member=True, parent=spec, digest=job.digest, eps=job.eps
-            )
-        yield from [(job, attack)] if members else self._runnable(spec, attack)
-        if self._is_blocked(attack) and attack.ball and not members:
-            yield from self._tasks_of(*self._resolve("square", attack.ball.eps))
-        for control in attack.controls:
-            taken = set(ATTACKS[control].attack_params) - {"random"}
-            typed, options = (
-                {name: value for name, value in each.items() if name in taken}
-                for each in (job.options, _options(attack))
-            )
-            twin = ATTACKS[control](attack.estimator, **options)
-            own = control + spec.removeprefix(job.name)
-            yield self._job(own if typed == job.options else str(Spec(control, typed)), twin), twin
-        name, main = members[0] if members else (spec, attack)
+            yield from self._runnable(name, member, **in_suite)
+        if members:
+            yield task
+        else:
+            yield from self._runnable(spec, attack)
+            if self._is_blocked(attack) and attack.ball:
+                yield from self._tasks_of(*self._resolve("square", attack.ball.eps))
+        for name in attack.controls:
+            yield self._control(name, task)
+        main_spec, main = members[0] if members else (spec, attack)
         is_adaptive = main.traits.gradients and attack.traits.kind == "attack"
         if is_adaptive and not self._is_blocked(main) and self._is_defended:
-            yield self._job(name, main, unaware=True), main
+            yield self._task(main_spec, main, unaware=True)
+
+    def _control(self, name: str, task: Task) -> Task:
+        """Return the attack `name` with those options of a task that it takes, as its control."""
+        kind = ATTACKS[name]
+        taken = set(kind.attack_params) - {"random"}
+        options = {key: value for key, value in _options(task.attack).items() if key in taken}
+        typed = {key: value for key, value in task.job.options.items() if key in taken}
+        as_typed = name + task.job.spec.removeprefix(task.job.name)
+        spec = as_typed if typed == task.job.options else str(Spec(name, typed))
+        return self._task(spec, kind(task.attack.estimator, **options))
 
     def _runnable(self, spec: str, attack: Attack, **fields: object) -> Iterator[Task]:
         """Yield the attack's task, as a transfer from the undefended model if its gradient is blocked."""
         if not self._is_blocked(attack):
-            unaware = attack.is_unaware_of(self.detector)
-            yield self._job(spec, attack, unaware=unaware, **fields), attack
+            yield self._task(spec, attack, unaware=attack.is_unaware_of(self.detector), **fields)
         elif attack.traits.kind == "min-eps":
             raise ValueError(
                 f"no gradient reaches the image through {self.attacked.name}; use {spec}:attack=square"
             )
         elif self._has_inner_gradient:
-            yield self._job(spec, attack, unaware=True, **fields), attack
+            yield self._task(spec, attack, unaware=True, **fields)
 
     def _is_blocked(self, attack: Attack) -> bool:
         if not attack.traits.gradients:
             return False
         if "candidates" in self.attacked.capabilities:
-            self.attacked.require(
-                "candidates", "an attack"
-            )  # which refuses a cut graph by its line
+            # This refuses code that copies its results off the graph, and names the line.
+            self.attacked.require("candidates", "an attack")
         return self.attacked.gradient_path().is_blocked
 
     @cached_property
@@ -198,8 +199,9 @@ class Plan:
 
     @property
     def _fell_back(self) -> bool:
-        eps, patch = self.options.budgets[0], next(iter(self.options.patch), None)
-        asked = (self._resolve(each, eps, patch)[1] for each in self.attacks)
+        """Whether an attack that was asked for could not run, since its gradient is blocked."""
+        patch = next(iter(self.options.patch), None)
+        asked = (self._resolve(given, self.options.budgets[0], patch)[1] for given in self.attacks)
         return any(map(self._is_blocked, asked))
 
     def _resolve(self, given: object, eps: float, patch: str | None = None) -> tuple[str, Attack]:
@@ -217,18 +219,19 @@ class Plan:
             return str(Spec(name, {**options, "file": patch})), attack
         return spec, attack
 
-    def _job(self, spec: str, attack: Attack, **fields: object) -> Job:
+    def _task(self, spec: str, attack: Attack, **fields: object) -> Task:
         eps = attack.ball.eps if attack.ball and attack.traits.kind == "attack" else None
         job = amended(Job(spec, eps, digest=attack.digest, traits=attack.traits), **fields)
         if isinstance(attack, APDescent):
             is_ours = type(attack) is APDescent  # a subclass may do anything
             job = amended(job, descends_ap=is_ours, steps=attack.steps, converges=attack.converges)
-        return amended(
+        job = amended(
             job,
             uses=self._options_used(job, attack),
             target=self._target(job, attack),
             fallback=self._is_fallback(job),
         )
+        return Task(job, attack)
 
     def _is_fallback(self, job: Job) -> bool:
         """Check whether a job is weaker than what the user asked for, by the model's doing."""
@@ -306,21 +309,29 @@ class Plan:
             )
 
     def _of_no_effect(self) -> list[str]:
+        """Return the options that the user gave, and that no job uses."""
         jobs = [job for job, _ in self.tasks]
         used = {name for job in jobs for name in job.uses}
-        given = vars(self.attacked.setup) | vars(self.attacked) | vars(self.options)
-        idle = [name for name, usual in IDLE_DEFAULTS.items() if given[name] != usual]
-        idle = [name for name in idle if name not in used]
-        is_usual_eps = list(self.options.budgets) == [parse_number(defaults.EPS)]
-        if not is_usual_eps and not any(job.eps in self.options.budgets for job in jobs):
+        values = vars(self.attacked.setup) | vars(self.attacked) | vars(self.options)
+        idle = [name for name, usual in IDLE_DEFAULTS.items() if values[name] != usual]
+        # A stored run's steps are taken over without being given.
+        idle = [name for name in idle if name != "steps" or self.options.is_given(name)]
+        if self.options.is_given("eps") and not any(
+            job.eps in self.options.budgets for job in jobs
+        ):
             idle.append("eps")
         if self.source and not jobs:
             idle.append("source_model")
-        return idle
+        return [name for name in idle if name not in used]
 
     def tasks_in(self, jobs: Sequence[Job]) -> list[Task]:
         """Return the run folder's jobs that this plan asks for, each with its attack."""
-        return [(job, each) for job in jobs for new, each in self.tasks if job.work == new.work]
+        return [
+            Task(job, task.attack)
+            for job in jobs
+            for task in self.tasks
+            if job.work == task.job.work
+        ]
 
 
 def attack_identity(attack: Attack) -> dict[str, object]:

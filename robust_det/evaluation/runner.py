@@ -52,7 +52,7 @@ class Runner:
             self._run_phase("clean images", group.broadcast(self._clean_phase), group, meter)
             self._clean = group.broadcast(lambda: self.records.refresh().places(CLEAN))
             unfinished = group.broadcast(self._unfinished_keys)
-            tasks = [(job, attack) for job, attack in self.tasks if job.key in unfinished]
+            tasks = [task for task in self.tasks if task.job.key in unfinished]
             rounds = max((job.traits.rounds for job, _ in tasks), default=0)
             for index in range(rounds):
                 phase = group.broadcast(partial(self._attack_phase, tasks, index))

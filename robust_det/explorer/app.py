@@ -38,13 +38,16 @@ class Explorer:
     """
 
     def __init__(self, models: Models, album: Album, attacks: Sequence[object]) -> None:
-        self._models, self._album = models, album
+        self._models = models
+        self._album = album
         self._source = models.source.name if models.source else None
         self._used: list[str] = []
         self._history: list[Trial] = []
         self._drawn: Trial | None = None
         self._worker = ThreadPoolExecutor(1, "explorer")
-        self._stop, self._running, self._clicked = stop_event(), False, -_DOUBLE_CLICK
+        self._stop = stop_event()
+        self._running = False
+        self._clicked = -_DOUBLE_CLICK
 
         self._photo = widgets.Dropdown(options=self._album.names, description="Photo")
         self._upload = Upload(partial(self._later, self._add_upload), self._complain)
@@ -123,8 +126,8 @@ class Explorer:
         show_photo = partial(self._later, self._show_photo)
         self._photo.observe(lambda _: self._later(self._show_chosen_photo), "value")
         self._controls.observe(partial(self._later, self._check_attack), show_photo)
-        for each in self._viewer.inputs:
-            each.observe(lambda _: self._later(lambda: None), "value")
+        for widget in self._viewer.inputs:
+            widget.observe(lambda _: self._later(lambda: None), "value")
         self._attack_button.on_click(self._start)
         self._stop_button.on_click(lambda _: self._stop.set())
         self._save_button.on_click(lambda _: self._later(self._save))
@@ -153,10 +156,12 @@ class Explorer:
         settings.effective(models).plan(models).check()
 
     def _start(self, _: object) -> None:
-        now, before = time.monotonic(), self._clicked
+        now = time.monotonic()
+        before = self._clicked
         if self._running or now - before < _DOUBLE_CLICK:
             return
-        self._running, self._clicked = True, now
+        self._running = True
+        self._clicked = now
         self._stop.clear()
         self._later(self._attack, self._photo.value, self._controls.settings)
 
@@ -168,7 +173,8 @@ class Explorer:
             self._enable()
             self._bar.value = 0
             self._say("Attacking…")
-            photo, classes = self._album[name], self._album.classes
+            photo = self._album[name]
+            classes = self._album.classes
             trial = run_trial(self._models, photo, settings, classes, self._stop, self._progress)
             self._history.append(trial)
             self._viewer.show_latest()
@@ -198,11 +204,13 @@ class Explorer:
             self._show_photo()
 
     def _show_photo(self) -> None:
-        name, settings = self._photo.value, self._controls.settings
+        name = self._photo.value
+        settings = self._controls.settings
         preview = self._viewer.preview
         if preview is None or (preview.photo.name, preview.defense) != (name, settings.defense):
             self._say("Detecting…")
-            photo, detector = self._album[name], settings.applied_to(self._models).detector
+            photo = self._album[name]
+            detector = settings.applied_to(self._models).detector
             preview = Preview(photo, detect(photo.image, detector), settings.defense)
             self._say("")
         self._viewer.show_photo(preview)

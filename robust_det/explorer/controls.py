@@ -62,7 +62,8 @@ class Choice:
         first: str,
         presets: Mapping[str, str] = {},
     ) -> None:
-        self._registry, self._presets = registry, set(presets.values())
+        self._registry = registry
+        self._presets = set(presets.values())
         listed = {name: registry.summary(name) for name in registry}
         self._summaries = {**others, **dict(sorted(listed.items()))}
         names = [(short_name(name), name) for name in self._summaries] + list(presets.items())
@@ -103,9 +104,10 @@ class Choice:
         kind = Spec(name, {}).resolve(self._registry) if is_known else None
         options = _options_of(kind, self._registry) if kind else []
         listed = next(filter(_words_of, options), None)
-        typed = ",".join(_typed(each) for each in options if each is not listed)
+        typed = ",".join(_typed(option) for option in options if option is not listed)
         self._hint = "ART's options, as key=value" if hasattr(kind, "kind") else typed
-        self.options.value, self.options.placeholder = "", self._hint or "no options"
+        self.options.value = ""
+        self.options.placeholder = self._hint or "no options"
 
         words = _words_of(listed) if listed else []
         self.variant.options = [(word, f"{listed.name}={word}") for word in words if listed]
@@ -119,9 +121,9 @@ class Choice:
 
 class Controls:
     def __init__(self, own_attacks: Sequence[object], source: str | None, default: str) -> None:
-        own = {spec_of(each): _first_line(each) for each in own_attacks}
+        summaries = {spec_of(attack): _first_line(attack) for attack in own_attacks}
         corruptions = {name: f"corruption:name={name}" for name in CORRUPTIONS}
-        self.attack = Choice(ATTACKS, own, next(iter(own), default), corruptions)
+        self.attack = Choice(ATTACKS, summaries, next(iter(summaries), default), corruptions)
         self.objective = Choice(OBJECTIVES, _USUAL_OBJECTIVES, "default")
         self.defense = Choice(DEFENSES, {"none": "The detector as it was given."}, "none")
         self.eps = widgets.Text(defaults.EPS, description="Eps", layout={"width": "170px"})
@@ -148,7 +150,7 @@ class Controls:
 
     def observe(self, on_attack: Callable[[], object], on_defense: Callable[[], object]) -> None:
         choices = self.attack, self.objective
-        for widget in self.on_source, *(part for each in choices for part in each.inputs):
+        for widget in self.on_source, *(part for choice in choices for part in choice.inputs):
             widget.observe(lambda _: on_attack(), "value")
         for widget in self.defense.inputs:
             widget.observe(lambda _: on_defense(), "value")
@@ -171,19 +173,19 @@ def _first_line(attack: object) -> str:
 
 def _options_of(kind: Callable[..., object], registry: Registry) -> list[inspect.Parameter]:
     """Return the options that no other control sets."""
-    declared = [each for each in parameters(kind).values() if each.kind != each.VAR_KEYWORD]
+    declared = [option for option in parameters(kind).values() if option.kind != option.VAR_KEYWORD]
     if registry is not ATTACKS:
         return declared
     if not isinstance(kind, type):
         declared = declared[3:]  # after the detector, the images and the targets
     has_own_steps = "steps" not in getattr(kind, "inherits", ["steps"])
     set_elsewhere = _SET_ELSEWHERE - {"steps"} if has_own_steps else _SET_ELSEWHERE
-    return [each for each in declared if each.name not in set_elsewhere]
+    return [option for option in declared if option.name not in set_elsewhere]
 
 
 def _words_of(option: inspect.Parameter) -> list[str]:
     choices = get_args(option.annotation) if get_origin(option.annotation) is Literal else ()
-    return [each for each in choices if isinstance(each, str)]
+    return [word for word in choices if isinstance(word, str)]
 
 
 def _typed(option: inspect.Parameter) -> str:

@@ -3,10 +3,10 @@
 import signal
 import threading
 from functools import cache
-from typing import Any
 from weakref import WeakSet
 
 from IPython import get_ipython
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 _STOP_EVENTS: WeakSet[threading.Event] = WeakSet()
 
@@ -29,8 +29,8 @@ def _stop_all(*_: object) -> None:
 
 
 @cache
-def _listen(shell: Any) -> None:
-    def after_cell(result: Any) -> None:
+def _listen(shell: InteractiveShell) -> None:
+    def after_cell(result: ExecutionResult | None) -> None:
         if result is not None and isinstance(result.error_in_exec, KeyboardInterrupt):
             _stop_all()
 

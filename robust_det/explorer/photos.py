@@ -45,8 +45,10 @@ class Album:
             # The bundled labels are no use to a model of other things, but the photos are.
             dataset = read_folder(SAMPLE.parent)
             self._match = match_classes(dataset, *model)
-        self._dataset, self._label_map = dataset, label_map
-        self.classes, self.notes = self._match.names, self._match.notes
+        self._dataset = dataset
+        self._label_map = label_map
+        self.classes = self._match.names
+        self.notes = self._match.notes
         self._photos: dict[str, int | Photo] = {}
         for index, sample in enumerate(dataset.samples):
             self._photos[self._free(sample.name)] = index
@@ -60,7 +62,8 @@ class Album:
             raise ValueError(f"there is no photo {name!r}.{did_you_mean(name, self._photos)}")
         if isinstance(index := self._photos[name], Photo):
             return index
-        dataset, image = self._dataset, as_picture(self._dataset.image(index))
+        dataset = self._dataset
+        image = as_picture(self._dataset.image(index))
         if not dataset.labelled:
             return Photo(name, image, dataset, index)
         labels = tuple(sorted({label for label in self._match.labels if label is not None}))
@@ -73,10 +76,12 @@ class Album:
             path = Path(folder, "photo.png")  # the reader goes by the content
             path.write_bytes(content)
             try:
-                image, dataset = Image.fromarray(read_pixels(path)), read_folder(path)
+                image = Image.fromarray(read_pixels(path))
+                dataset = read_folder(path)
             except ValueError as error:
                 raise ValueError(str(error).replace(str(path), name)) from None
-        name, (width, height) = self._free(name), image.size
+        name = self._free(name)
+        (width, height) = image.size
         image.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.LANCZOS)
         self._photos[name] = Photo(name, image, dataset)
         if image.size == (width, height):
@@ -84,7 +89,8 @@ class Album:
         return name, f"Added {name}, scaled from {width}x{height} to {image.width}x{image.height}."
 
     def _free(self, name: str) -> str:
-        free, number = name, 1
+        free = name
+        number = 1
         while free in self._photos:
             number += 1
             free = f"{name} ({number})"

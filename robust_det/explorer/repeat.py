@@ -44,7 +44,7 @@ class Reproduction:
     def folder(self) -> Path:
         """The folder to save in, named by its contents so that saving never replaces another result."""
         objects = {} if self.photo.truth is None else self.photo.truth.as_dict()
-        truth = [each.tolist() for each in objects.values()]  # an array's repr has options
+        truth = [column.tolist() for column in objects.values()]  # an array's repr has options
         digest = hashlib.sha256(
             repr((self.settings, self.models.detector.setup.about, truth)).encode()
         )
@@ -56,7 +56,8 @@ class Reproduction:
     @property
     def python(self) -> str:
         """Python that repeats the attack. It loads models by name if it can, else takes the trial's."""
-        imports, lines = ["from robust_det import RobustDetector, evaluate"], []
+        imports = ["from robust_det import RobustDetector, evaluate"]
+        lines = []
         for role, flags in self._flags.items():
             if flags is None:
                 lines.append(f"{role} = trial.{role}  # of this entry of the explorer's history")
@@ -76,7 +77,8 @@ class Reproduction:
     @property
     def command(self) -> str | None:
         """The command that repeats the attack, or None if a model or the attack exists only in memory."""
-        flags, source = self._flags["detector"], self._flags.get("source", {})
+        flags = self._flags["detector"]
+        source = self._flags.get("source", {})
         if flags is None or source is None or "__main__:" in repr((self.settings, self._flags)):
             return None
         if source and (_shared_by_models(source) != _shared_by_models(flags) or _MAINS & {*source}):
@@ -111,9 +113,13 @@ class Reproduction:
     @cached_property
     def _public(self) -> Settings:
         """The settings, with any text for the user's code hidden."""
-        specs = {name: getattr(self.settings, name) for name in ("attack", "objective", "defense")}
-        hidden = {name: public_spec(spec) for name, spec in specs.items() if isinstance(spec, str)}
-        return replace(self.settings, **hidden)
+        settings = self.settings
+        return replace(
+            settings,
+            attack=public_spec(settings.attack),
+            objective=settings.objective and public_spec(settings.objective),
+            defense=settings.defense and public_spec(settings.defense),
+        )
 
     @cached_property
     def _flags(self) -> dict[str, Flags | None]:
@@ -122,8 +128,8 @@ class Reproduction:
         if self.models.source:
             flags["source"] = _named(self.models.source, None)
         for role in self._classes:
-            if own := flags[role]:
-                own["classes"] = self._path(f"{role}-classes.txt")
+            if role_flags := flags[role]:
+                role_flags["classes"] = self._path(f"{role}-classes.txt")
         return flags
 
     @property
@@ -145,7 +151,8 @@ class Reproduction:
         return (self.folder / name).as_posix()
 
     def _as_coco(self, truth: Instances[np.ndarray]) -> dict[str, object]:
-        objects, (width, height) = truth.as_dict(), self.photo.image.size
+        objects = truth.as_dict()
+        (width, height) = self.photo.image.size
         columns = to_xywh(objects["boxes"]), objects["labels"], objects["iscrowd"].astype(int)
         names = self._classes["detector"]
         rows = zip(*(column.tolist() for column in columns), strict=True)

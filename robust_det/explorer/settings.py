@@ -77,7 +77,7 @@ def main_task(plan: Plan) -> Task:
     """Return the task that was asked for, as opposed to a suite's members or the controls."""
     if not plan.tasks:
         raise ValueError("choose an attack; the clean photo is shown without one")
-    return next(task for task in plan.tasks if not task[0].member)
+    return next(task for task in plan.tasks if not task.job.member)
 
 
 def spec_of(attack: object) -> str:

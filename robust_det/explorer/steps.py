@@ -16,7 +16,9 @@ from robust_det.data.dataset import as_tensor
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.steps import Step, StepWatcher
 
-_MOST_FRAMES, _MOST_PIXELS = 40, 30_000_000  # per attack; past either, half are dropped
+# For one attack. Past either, half of its frames are dropped.
+_MOST_FRAMES = 40
+_MOST_PIXELS = 30_000_000
 
 
 class Stopped(Exception):
@@ -31,7 +33,7 @@ class Frame:
     image: Image.Image
     moved: Instances[np.ndarray] | None = None  # the objects, if the attack moves them
     heat: np.ndarray | None = None  # the gradient's size at each pixel, as a share of the largest
-    found: Instances[np.ndarray] | None = None  # filled in when the frame is first shown
+    detections: Instances[np.ndarray] | None = None  # filled in when the frame is first shown
 
 
 @dataclass
@@ -65,7 +67,8 @@ class Recorder(StepWatcher):
             heat = None if gradient is None else _heat(gradient)
             self.frames.append(Frame(self.steps + 1, as_picture(image), moved, heat))
         if len(self.frames) > max(min(_MOST_FRAMES, _MOST_PIXELS // image[0].numel()), 2):
-            self.frames, self._every = self.frames[::2], self._every * 2
+            self.frames = self.frames[::2]
+            self._every = self._every * 2
         self.steps += 1
         self.report(self.steps)
         if self.stop.is_set():
@@ -83,8 +86,8 @@ def as_input(picture: Image.Image, detector: Detector) -> Tensor:
 
 def detect(picture: Image.Image, detector: Detector) -> Instances[np.ndarray]:
     """Return the deployed model's detections, which match `predict`'s on the saved file."""
-    (found,) = detector.detect([as_input(picture, detector)], "score")
-    return found.to(torch.device("cpu"), torch.float64).numpy()
+    (detections,) = detector.detect([as_input(picture, detector)], "score")
+    return detections.to(torch.device("cpu"), torch.float64).numpy()
 
 
 def _heat(gradient: Tensor) -> np.ndarray:

@@ -163,7 +163,7 @@ def run_trial(
     batch = Batch.of([prepared.image], [prepared.attacked.target])
 
     job, attack = main_task(plan)
-    tasks = [task for task in plan.tasks if task[0].member] or [(job, attack)]
+    tasks = [task for task in plan.tasks if task.job.member] or [Task(job, attack)]
     outcomes = []
     frames = []
     for number, (member, member_attack) in enumerate(tasks, 1):
@@ -189,10 +189,10 @@ def run_trial(
         after=detect(attacked, plan.detector),
         truth=prepared.scored.truth,
         moved=None if moved is None else moved.numpy(),
-        parameters={"member": tasks[worst][0].spec} if job.suite else dict(outcome.parameters),
+        parameters={"member": tasks[worst].job.spec} if job.suite else dict(outcome.parameters),
         frames=frames[worst],
         failed_gradients=_failed_gradients(outcomes),
-        faults=list(_faults(worker, prepared, (job, attack), outcomes)),
+        faults=list(_faults(worker, prepared, Task(job, attack), outcomes)),
         limits=limits_of(
             [part for part, _ in tasks],
             black_box=is_black_box(worker.attacked) and plan.source is None,
@@ -227,8 +227,8 @@ def _faults(
         yield checks.NO_EFFECT
 
 
-def _ap(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> float | None:
-    return average_precision([matched(found, truth)]) if len(truth) else None
+def _ap(detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> float | None:
+    return average_precision([matched(detections, truth)]) if len(truth) else None
 
 
 def _steps_of(attack: Attack) -> int | None:

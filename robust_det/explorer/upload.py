@@ -49,11 +49,14 @@ class Upload(anywidget.AnyWidget):
         self, on_file: Callable[[str, bytes], object], on_refusal: Callable[[str], object]
     ) -> None:
         super().__init__()
-        self._on_file, self._on_refusal, self._received = on_file, on_refusal, bytearray()
+        self._on_file = on_file
+        self._on_refusal = on_refusal
+        self._received = bytearray()
         self.on_msg(self._receive)
 
     def _receive(self, _: object, piece: dict, buffers: list[memoryview]) -> None:
-        name, size = piece["name"], piece["size"]
+        name = piece["name"]
+        size = piece["size"]
         if size > self.limit:
             self._on_refusal(f"{name} is over {self.limit >> 20} MiB; scale it down first.")
             return

@@ -29,7 +29,7 @@ class Preview:
     """A photo before any attack."""
 
     photo: Photo
-    found: Instances[np.ndarray]
+    detections: Instances[np.ndarray]
     defense: str | None
     truth: Instances[np.ndarray] | None = None  # of the trial that it is shown beside
 
@@ -41,7 +41,8 @@ class Preview:
 
 class Pane:
     def __init__(self) -> None:
-        self.title, self.remark = widgets.HTML(), widgets.HTML()
+        self.title = widgets.HTML()
+        self.remark = widgets.HTML()
         self.picture = widgets.Image(format="jpeg", layout=_PICTURE)
         # A minimum height keeps the two pictures level.
         heading = widgets.VBox([self.title, self.remark], layout={"min_height": "44px"})
@@ -51,15 +52,18 @@ class Pane:
 
     def show(self, figure: Canvas, title: str, remark: str) -> None:
         self.picture.value = figure.encoded(_DPI)
-        self.title.value, self.remark.value = text(title, "font-weight: bold"), text(remark)
+        self.title.value = text(title, "font-weight: bold")
+        self.remark.value = text(remark)
 
 
 class Viewer:
     def __init__(self, history: list[Trial], classes: Names) -> None:
-        self._history, self._classes = history, classes
+        self._history = history
+        self._classes = classes
         self.preview: Preview | None = None
         self._stepped: Trial | None = None
-        wide, lazy = {"width": "99%"}, {"continuous_update": False}
+        wide = {"width": "99%"}
+        lazy = {"continuous_update": False}
         self.chosen = widgets.Select(description="History", rows=4, layout=wide)
         self.beside = widgets.Dropdown(description="Beside it", layout=wide)
         self.view = widgets.ToggleButtons(options=["Boxes", "Perturbation", "Gradient"])
@@ -69,7 +73,9 @@ class Viewer:
         self.step = widgets.IntSlider(0, 0, 0, description="Step", readout=False, **lazy)
         self.large = widgets.Checkbox(description="Large", indent=False)
         self.large.layout = {"width": "70px", "margin": "2px 2px 2px 24px"}
-        self.left, self.right, self.code = Pane(), Pane(), widgets.HTML()
+        self.left = Pane()
+        self.right = Pane()
+        self.code = widgets.HTML()
         self.inputs = self.chosen, self.beside, self.view, self.threshold, self.step, self.large
         self.widget = widgets.VBox([self._panes(), row(*self.inputs[2:]), self.chosen, self.beside])
         self._list()
@@ -79,7 +85,9 @@ class Viewer:
         return self._history[self.chosen.value - 1] if self.chosen.value else None
 
     def show_photo(self, preview: Preview) -> None:
-        self.preview, self.chosen.value, self.beside.value = preview, _CLEAN, _CLEAN
+        self.preview = preview
+        self.chosen.value = _CLEAN
+        self.beside.value = _CLEAN
 
     def show_latest(self) -> None:
         self._list()
@@ -87,7 +95,8 @@ class Viewer:
 
     def draw(self) -> None:
         """Draw whatever has changed. Only a step that is shown for the first time costs a prediction."""
-        trial, beside = self.trial, self.beside.value
+        trial = self.trial
+        beside = self.beside.value
         if trial is not self._stepped:
             if trial and self._stepped and trial.photo.name != self._stepped.photo.name:
                 self.beside.value = beside = _CLEAN
@@ -111,8 +120,8 @@ class Viewer:
         self.code.value = _code(trial) if trial else ""
 
     def enable(self, enabled: bool) -> None:
-        for each in self.inputs:
-            each.disabled = not enabled
+        for widget in self.inputs:
+            widget.disabled = not enabled
         if enabled:
             trial = self.trial
             self.beside.disabled = self.view.disabled = trial is None
@@ -129,29 +138,34 @@ class Viewer:
         beside = self.beside.value or _CLEAN
         self.chosen.options = [*entries, ("The chosen photo, not attacked", _CLEAN)]
         self.beside.options = [("Its clean photo", _CLEAN), *entries]
-        self.chosen.value, self.beside.value = _CLEAN, beside
+        self.chosen.value = _CLEAN
+        self.beside.value = beside
 
     def _draw_photo(self, pane: Pane, preview: Preview) -> None:
         threshold = round(self.threshold.value, 2)
         if pane.shown == (key := (preview, threshold)):
             return
-        photo, found = preview.photo, preview.found
+        photo = preview.photo
+        detections = preview.detections
         if (truth := preview.truth) is None:
-            figure = plot_detections(photo.image, found, classes=self._classes, threshold=threshold)
+            figure = plot_detections(
+                photo.image, detections, classes=self._classes, threshold=threshold
+            )
         else:
-            before = Baseline.of(confident(found, threshold), truth)
+            before = Baseline.of(confident(detections, threshold), truth)
             figure = plot_outcomes(
-                photo.image, before, found, truth, photo.labels, self._classes, threshold
+                photo.image, before, detections, truth, photo.labels, self._classes, threshold
             )
         pane.show(figure, preview.title, _about_objects(preview))
         pane.shown = key
 
     def _draw_trial(self, pane: Pane, number: int, position: int) -> None:
-        trial, threshold = self._history[number - 1], round(self.threshold.value, 2)
+        trial = self._history[number - 1]
+        threshold = round(self.threshold.value, 2)
         if pane.shown == (key := (trial, position, self.view.value, threshold)):
             return
         is_result = position == len(trial.frames)
-        result = Frame(0, trial.attacked, trial.moved, found=trial.after)
+        result = Frame(0, trial.attacked, trial.moved, detections=trial.after)
         frame = result if is_result else trial.frames[position]
         remark = _about_result(trial) if is_result else f"At step {frame.step}, on the way."
         if self.view.value == "Perturbation":
@@ -170,13 +184,17 @@ def _before(trial: Trial) -> Preview:
 
 
 def _plot_boxes(trial: Trial, frame: Frame, threshold: float) -> Canvas:
-    if frame.found is None:
-        frame.found = detect(frame.image, trial.detector)
-    before, truth = Baseline.of(confident(trial.before, threshold), trial.truth), trial.truth
+    if frame.detections is None:
+        frame.detections = detect(frame.image, trial.detector)
+    before = Baseline.of(confident(trial.before, threshold), trial.truth)
+    truth = trial.truth
     if frame.moved is not None:
-        before, truth = before.with_every_object(frame.moved), frame.moved
+        before = before.with_every_object(frame.moved)
+        truth = frame.moved
     labels = trial.photo.labels
-    return plot_outcomes(frame.image, before, frame.found, truth, labels, trial.classes, threshold)
+    return plot_outcomes(
+        frame.image, before, frame.detections, truth, labels, trial.classes, threshold
+    )
 
 
 def _plot_gradient(frame: Frame) -> Canvas:
@@ -199,7 +217,7 @@ def _about_result(trial: Trial) -> str:
 def _about_objects(preview: Preview) -> str:
     if (truth := preview.photo.truth) is not None:
         return f"It has {counted(len(truth), 'labelled objects')}."
-    if preview.defense or (preview.found.scores >= CONFIDENT).any():
+    if preview.defense or (preview.detections.scores >= CONFIDENT).any():
         return f"It has no labels. The undefended model's detections from {CONFIDENT} up stand in."
     return "The model finds nothing here, so there is nothing to lose. Try the objective fabricate."
 
@@ -210,6 +228,6 @@ def _code(trial: Trial) -> str:
     style = "white-space: pre-wrap; line-height: 1.4; user-select: all; padding: 6px; margin: 4px 0"
     style += "; background: var(--jp-layout-color2, #eee); word-break: normal"
     blocks = (
-        f'<pre style="{style}">{html.escape(each)}</pre>' for each in (recipe.python, command)
+        f'<pre style="{style}">{html.escape(code)}</pre>' for code in (recipe.python, command)
     )
     return text("After Save, either of these repeats it:") + "".join(blocks)

@@ -47,12 +47,13 @@ class Prices:
         targets: Sequence[Mapping[str, ArrayLike]],
     ) -> "Prices":
         """Compute prices from a whole set's detections, ideally on attacked images, and its targets."""
-        found, truths = map(Instances.from_dict, predictions), map(Instances.from_dict, targets)
-        return cls.of([matched(*pair) for pair in zip(found, truths, strict=True)])
+        detections = map(Instances.from_dict, predictions)
+        truths = map(Instances.from_dict, targets)
+        return cls.of([matched(*pair) for pair in zip(detections, truths, strict=True)])
 
     @classmethod
     def of(cls, matches: Sequence[Matches]) -> "Prices":
-        labels = [np.zeros(0, np.int64), *(each.objects for each in matches)]
+        labels = [np.zeros(0, np.int64), *(image.objects for image in matches)]
         objects = np.append(np.bincount(np.concatenate(labels)), 0)
         hits, false = _smoothed(_histograms(matches, len(objects)), objects)
         count = objects.clip(min=1)[:, None, None]
@@ -64,7 +65,7 @@ class Prices:
         gains = hits_down_to / rank + _below(change * (rank - hits_down_to))
 
         # Under the model's own threshold a hit is gone. The lowest score seen tells where that is.
-        lowest = min((each.scores.min() for each in matches if len(each.scores)), default=0)
+        lowest = min((image.scores.min() for image in matches if len(image.scores)), default=0)
         gains *= expit((LOGITS - _logits(np.array(lowest))) / 0.1)
         weights = (objects > 0)[:, None, None] / count
         return cls(gains * weights, costs * weights)
@@ -81,7 +82,7 @@ class Prices:
         hit, false = _outcomes(bits[rows])
         places = labels[rows], slice(None), bins[rows]
         worth[rows] = (hit * self.gains[places] - false * self.costs[places]).sum(1)
-        return np.bincount(image_indices([each.bits for each in matches]), worth, len(matches))
+        return np.bincount(image_indices([image.bits for image in matches]), worth, len(matches))
 
 
 def _detections(matches: Sequence[Matches], classes: int) -> tuple[np.ndarray, ...]:
@@ -94,8 +95,11 @@ def _detections(matches: Sequence[Matches], classes: int) -> tuple[np.ndarray, .
 def _histograms(matches: Sequence[Matches], classes: int) -> np.ndarray:
     """Count hits and false positives as (2, classes, thresholds, logits). Whole counts sum alike in any order."""
     labels, bins, bits = _detections(matches, classes)
-    places, size = labels * len(LOGITS) + bins, classes * len(LOGITS)
-    counts = [[np.bincount(places, each, size) for each in kind.T] for kind in _outcomes(bits)]
+    places = labels * len(LOGITS) + bins
+    size = classes * len(LOGITS)
+    counts = [
+        [np.bincount(places, weights, size) for weights in kind.T] for kind in _outcomes(bits)
+    ]
     return np.reshape(counts, (2, len(THRESHOLDS), classes, -1)).swapaxes(1, 2).astype(float)
 
 

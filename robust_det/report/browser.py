@@ -16,6 +16,7 @@ from robust_det.data.images import read_pixels
 from robust_det.data.text import read_json
 from robust_det.metrics.errors import ERROR_TYPES, HIT, find_errors
 from robust_det.metrics.outcomes import Baseline, confident, find_changes
+from robust_det.report.plots.canvas import data_address
 from robust_det.report.plots.marks import STYLES
 from robust_det.report.plots.pictures import magnified_change
 from robust_det.runs.folder import RunFolder
@@ -137,7 +138,7 @@ class _Browser:
         present = {path.name for path in self.folder.own("previews").glob("*.jpg")}
         for image in range(self.summary.images):
             if (path := self.folder.clean_picture_path(image)).name in present:
-                yield f"{CLEAN}/{image}", _data_address(path.read_bytes())
+                yield f"{CLEAN}/{image}", data_address(path.read_bytes())
         for key in filter(lambda key: (self.folder.path / "images" / key).is_dir(), keys):
             for image, stored in enumerate(self.truth.images):
                 path = self.folder.image_path(key, stored.png)
@@ -167,8 +168,4 @@ def _boxes(
 
 def _embedded(pixels: np.ndarray) -> str:
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=75)
-    return _data_address(file.getvalue())
-
-
-def _data_address(jpeg: bytes) -> str:
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+    return data_address(file.getvalue())

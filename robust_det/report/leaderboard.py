@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree import ElementTree
 
 from robust_det.analysis.gates import WITHIN_INTERVAL
 from robust_det.analysis.percent import percent
@@ -64,9 +63,9 @@ def publish(title: str, contenders: Sequence[Contender], out: Path) -> tuple[boo
         card = {"name": model, "plan": title, "passed": all(run.passed for run in runs)}
         card["runs"] = [_shareable(_card(run, out)) for run in runs]
         write_json(out / "cards" / f"{file_name(model)}.json", card, indent=1)
-    _write_junit(title, contenders, out)
 
     tests = [test for run in contenders for test in run.tests]
+    _write_junit(out, title=title, runs=contenders, tests=tests)
     failed = [test for test in tests if test.reasons]
     verdict = _verdict(contenders)
     data_sets = dict.fromkeys(run.data for run in contenders)
@@ -95,13 +94,7 @@ def withdraw(out: Path) -> None:
 
 def publish_error(error: BaseException, out: Path) -> None:
     """Write a JUnit file that shows CI why the plan has no verdict."""
-    counts = {"tests": "1", "failures": "0", "errors": "1"}
-    root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(root, "testsuite", counts, name="plan")
-    case = ElementTree.SubElement(suite, "testcase", classname="plan", name="the plan must run")
-    message = public_error(str(error))
-    ElementTree.SubElement(case, "error", type=type(error).__name__, message=message)
-    _write_xml(root, out)
+    _write_junit(out, error=type(error).__name__, message=public_error(str(error)))
 
 
 def _verdict(contenders: Sequence[Contender]) -> str:
@@ -212,37 +205,6 @@ def _shareable(value: object) -> object:
     return without_folders(value) if isinstance(value, str) else value
 
 
-def _write_junit(title: str, contenders: Sequence[Contender], out: Path) -> None:
-    def counts(tests: Sequence[Test]) -> dict[str, str]:
-        failures = sum(bool(test.reasons) for test in tests)
-        return {"tests": str(len(tests)), "failures": str(failures), "errors": "0"}
-
-    every_test = [test for run in contenders for test in run.tests]
-    root = ElementTree.Element("testsuites", counts(every_test), name=title)
-    for run in contenders:
-        suite = ElementTree.SubElement(
-            root, "testsuite", counts(run.tests), name=run.name, skipped="0"
-        )
-        if run.summary.grade:
-            properties = ElementTree.SubElement(suite, "properties")
-            ElementTree.SubElement(properties, "property", name="grade", value=run.summary.grade)
-        for test in run.tests:
-            case = ElementTree.SubElement(suite, "testcase", classname=run.name, name=test.title)
-            if test.reasons:
-                failure = ElementTree.SubElement(
-                    case, "failure", type="gate", message=test.reasons[0]
-                )
-                failure.text = "\n".join(test.reasons)
-            elif test.verdict:
-                ElementTree.SubElement(case, "system-out").text = answer.gate(test.verdict)
-        ElementTree.SubElement(suite, "system-out").text = "\n".join(answer.caveats(run.summary))
-    _write_xml(root, out)
-
-
-def _write_xml(root: ElementTree.Element, out: Path) -> None:
-    ElementTree.indent(root)
-    for element in root.iter():
-        element.text = element.text and without_folders(element.text)
-        element.attrib = {name: without_folders(text) for name, text in element.attrib.items()}
-    text = printable(ElementTree.tostring(root, "unicode"))  # XML allows no control codes
-    write_text(out / "junit.xml", f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n')
+def _write_junit(out: Path, **values: object) -> None:
+    text = page.render("junit.xml", **values)
+    write_text(out / "junit.xml", printable(text))  # XML allows no control codes

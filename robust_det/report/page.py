@@ -1,15 +1,13 @@
 """report.html: one file that needs neither a server nor a network."""
 
-import base64
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jinja2
 import msgspec
 from markupsafe import Markup
-from matplotlib.figure import Figure
 
 from robust_det.report import answer, causes, tables
 from robust_det.report.browser import browser_data
@@ -35,7 +33,7 @@ _TEMPLATES = jinja2.Environment(
     finalize=_shareable,
 )
 _TEMPLATES.globals.update(answer=answer, causes=causes, tables=tables, VERDICTS=VERDICTS)
-_CHARTS = {
+_CHARTS: dict[str, Callable[[Summary], Canvas]] = {
     "AP against eps": charts.plot_ap_by_eps,
     "Precision against recall": charts.plot_precision_recall,
     "AP by corruption and severity": charts.plot_corruptions,
@@ -71,12 +69,7 @@ def run_page(summary: Summary, folder: RunFolder, place: Path) -> str:
     )
 
 
-def _source(figure: Figure, dpi: int) -> str:
-    assert isinstance(figure, Canvas)
-    return f"data:{figure.mime};base64,{base64.b64encode(figure.encoded(dpi)).decode()}"
-
-
 def _charts(summary: Summary) -> Iterator[tuple[str, str]]:
     for text, plot in _CHARTS.items():
         with contextlib.suppress(charts.NothingToPlot):
-            yield text, _source(plot(summary), 130)  # type: ignore[operator]
+            yield text, plot(summary).data_address(130)

@@ -1,6 +1,5 @@
 """A training's curves, as curves.csv and as training.html."""
 
-import base64
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from robust_det.core.files import write_text
 from robust_det.core.specs import format_eps
 from robust_det.report.formats import Table, as_csv
 from robust_det.report.page import render
-from robust_det.report.plots.canvas import BLUE, GREEN, GREY, ORANGE, VERMILLION, Canvas
+from robust_det.report.plots.canvas import BLUE, GREEN, GREY, ORANGE, VERMILLION
+from robust_det.report.plots.charts import new_chart, with_legend
 from robust_det.training.run import Account
 from robust_det.training.validation import Epoch
 
@@ -55,7 +55,7 @@ def _scored(account: Account) -> list[str]:
     return [
         name
         for name in _SCORES
-        if any(getattr(each.scores, name, None) is not None for each in account.epochs)
+        if any(getattr(epoch.scores, name, None) is not None for epoch in account.epochs)
     ]
 
 
@@ -82,7 +82,8 @@ def _table(account: Account) -> Table:
 def _charts(account: Account) -> Iterator[tuple[str, str]]:
     if scored := [epoch for epoch in account.epochs if epoch.scores]:
         curves = {
-            name: [100 * getattr(e.scores, name) for e in scored] for name in _scored(account)
+            name: [100 * getattr(epoch.scores, name) for epoch in scored]
+            for name in _scored(account)
         }
         yield _chart("Validation AP", "AP (%)", scored, curves, account.kept)
     losses = {"loss": [epoch.loss for epoch in account.epochs]}
@@ -92,16 +93,12 @@ def _charts(account: Account) -> Iterator[tuple[str, str]]:
 def _chart(
     title: str, unit: str, epochs: Sequence[Epoch], curves: dict[str, list[float]], kept: Epoch
 ) -> tuple[str, str]:
-    figure = Canvas(5, 3.4)
-    axes = figure.subplots()
+    figure, axes = new_chart(title, "epoch", unit)
     numbers = [epoch.number for epoch in epochs]
     for name, values in curves.items():
         color, marker = _SCORES.get(name, (BLUE, "o"))
         axes.plot(numbers, values, marker, ls="-", ms=4.5, color=color, label=name, clip_on=False)
     axes.axvline(kept.number, color=GREY, linestyle=":", label="kept")
-    axes.set(title=title, xlabel="epoch", ylabel=unit, xlim=(0, None), ylim=(0, None))
+    axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
-    return title, f"data:{figure.mime};base64,{base64.b64encode(figure.encoded(150)).decode()}"
+    return title, with_legend(figure, axes).data_address(150)

@@ -47,7 +47,8 @@ class Location(NamedTuple):
 
 
 def as_matches(scored: Scored, objects: np.ndarray) -> Matches:
-    labels, bits = np.array(scored.labels, np.int32), np.array(scored.matches, np.int32)
+    labels = np.array(scored.labels, np.int32)
+    bits = np.array(scored.matches, np.int32)
     return Matches(labels, np.array(scored.scores, np.float64), bits, objects)
 
 
@@ -55,7 +56,8 @@ def attackers_view(record: Record, scored: Matches) -> View:
     """Return the matches as the attacker saw them in each draw, which may be as they were `scored`."""
 
     def one_draw(draw: Record) -> View:
-        view, failed = draw.view, draw.error is not None
+        view = draw.view
+        failed = draw.error is not None
         if view is not None:
             return View(as_matches(view, np.array(view.objects, np.int64)), view.score, failed)
         matches = scored if draw is record else as_matches(draw, scored.objects)

@@ -152,11 +152,14 @@ if TYPE_CHECKING:
 
 else:  # a Struct cannot have several bases with fields
     _FIELDS = [
-        (each.name, each.type, each.default)
+        (declared.name, declared.type, declared.default)
         for part in (ModelSettings, DataSettings)
-        for each in msgspec.structs.fields(part)
+        for declared in msgspec.structs.fields(part)
     ]
-    _FIELDS += [(each.name, each.type, each.default) for each in dataclasses.fields(AttackSettings)]
+    _FIELDS += [
+        (declared.name, declared.type, declared.default)
+        for declared in dataclasses.fields(AttackSettings)
+    ]
     _FIELDS.append(("source", ModelSettings | None))
     Settings = msgspec.defstruct("Settings", _FIELDS, kw_only=True, forbid_unknown_fields=True)
 

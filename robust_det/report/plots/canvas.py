@@ -1,14 +1,18 @@
 """Figures that live outside pyplot's global state, in Okabe and Ito's colours for colour-blind readers."""
 
+import base64
 import io
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-BLUE, VERMILLION, GREEN, ORANGE, PINK, SKY, YELLOW = (
-    *("#0072b2", "#d55e00", "#009e73", "#e69f00"),
-    *("#cc79a7", "#56b4e9", "#f0e442"),
-)
+BLUE = "#0072b2"
+VERMILLION = "#d55e00"
+GREEN = "#009e73"
+ORANGE = "#e69f00"
+PINK = "#cc79a7"
+SKY = "#56b4e9"
+YELLOW = "#f0e442"
 GREY = "#666666"
 
 
@@ -26,8 +30,16 @@ class Canvas(Figure):
         self.savefig(buffer, format=self.mime.removeprefix("image/"), dpi=dpi, pil_kwargs=options)
         return buffer.getvalue()
 
+    def data_address(self, dpi: int) -> str:
+        """Return the figure as a URL that a page can embed."""
+        return data_address(self.encoded(dpi), self.mime)
+
     def _repr_mimebundle_(self, **_: object) -> dict[str, bytes]:
         return {self.mime: self.encoded()}
+
+
+def data_address(contents: bytes, mime: str = "image/jpeg") -> str:
+    return f"data:{mime};base64,{base64.b64encode(contents).decode()}"
 
 
 def literal(text: object, most: int = 48) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import patheffects
@@ -59,10 +59,10 @@ class Room(NamedTuple):
 
 
 def detection_marks(
-    found: Instances[np.ndarray], classes: Names, kinds: Iterable[str] | None = None
+    detections: Instances[np.ndarray], classes: Names, kinds: Iterable[str] | None = None
 ) -> list[Mark]:
-    kinds = ["kept"] * len(found) if kinds is None else kinds
-    rows = zip(found.boxes, kinds, found.labels, found.scores, strict=True)
+    kinds = ["kept"] * len(detections) if kinds is None else kinds
+    rows = zip(detections.boxes, kinds, detections.labels, detections.scores, strict=True)
     return [
         Mark(box, kind, f"{_name(label, classes)} {score:.2f}") for box, kind, label, score in rows
     ]
@@ -70,24 +70,25 @@ def detection_marks(
 
 def change_marks(
     before: Baseline,
-    found: Instances[np.ndarray],
+    detections: Instances[np.ndarray],
     objects: Instances[np.ndarray],
     labels: Collection[int] | None,
     classes: Names,
 ) -> list[Mark]:
     """Mark each detection by what it is, and each object that has vanished."""
-    changes = find_changes(before, found, objects, labels)
+    changes = find_changes(before, detections, objects, labels)
     gone = objects[changes.objects == "vanished"]
     vanished = (
         Mark(box, "vanished", _name(label, classes))
         for box, label in zip(gone.boxes, gone.labels, strict=True)
     )
-    return [*detection_marks(found, classes, changes.detections), *vanished]
+    return [*detection_marks(detections, classes, changes.detections), *vanished]
 
 
 def add_legend(figure: Figure, marks: list[Mark], columns: int, also: Iterable[Mark] = ()) -> None:
     """Count `marks` by their kind. The kinds of the marks in `also` are listed too."""
-    counts, others = Counter(mark.kind for mark in marks), {mark.kind for mark in also}
+    counts = Counter(mark.kind for mark in marks)
+    others = {mark.kind for mark in also}
     outline = [patheffects.withStroke(linewidth=3.5, foreground="#333333")]
     handles = [
         Line2D([], [], **_line(kind), lw=2, path_effects=outline, label=f"{kind} ({counts[kind]})")
@@ -108,7 +109,7 @@ def draw(figure: Figure, panels: dict[Axes, list[Mark]], room: Room) -> None:
         _draw_in(panel, marks, room)
 
 
-def _line(kind: str) -> dict[str, Any]:
+def _line(kind: str) -> dict:
     color, dashes = STYLES[kind]
     return {"color": color, "linestyle": (0, dashes) if dashes else "-"}
 
@@ -118,7 +119,8 @@ def _name(label: int, classes: Names) -> str:
 
 
 def _remarks(marks: list[Mark], room: Room) -> str:
-    counts, remarks = Counter(mark.kind for mark in marks), []
+    counts = Counter(mark.kind for mark in marks)
+    remarks = []
     if left_out := sum(max(count - room.boxes, 0) for count in counts.values()):
         remarks.append(f"{counted(left_out, 'boxes')} of {len(marks)} not drawn")
     if counts["ignored"]:
@@ -128,7 +130,8 @@ def _remarks(marks: list[Mark], room: Room) -> str:
 
 def _draw_in(panel: Axes, marks: list[Mark], room: Room) -> None:
     """Draw one panel's marks, real objects first. A label that would overlap is moved or left out."""
-    drawn, taken = Counter[str](), list[Bbox]()
+    drawn = Counter[str]()
+    taken: list[Bbox] = []
     outline = [patheffects.withStroke(linewidth=2.6, foreground="black", alpha=0.6)]
     for mark in sorted(marks, key=lambda mark: mark.kind not in _ON_AN_OBJECT):
         drawn[mark.kind] += 1

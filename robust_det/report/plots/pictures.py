@@ -32,7 +32,8 @@ from robust_det.report.plots.marks import (
 Picture = ArrayLike | Image.Image | str | os.PathLike[str]
 Boxes = Mapping[str, ArrayLike] | Instances | Sequence[Mapping[str, ArrayLike] | Instances]
 _OFF_GRID = 0.01  # of a level; float32 is far more exact
-_SMALL, _LARGE = Room(15, 10, 8), Room(100, 40, 10)
+_SMALL = Room(boxes=15, labels=10, font_size=8)
+_LARGE = Room(boxes=100, labels=40, font_size=10)
 _WIDTH = 7.5  # inches, of a picture that stands alone
 
 
@@ -111,10 +112,10 @@ def plot_detections(
     Examples:
         >>> plot_detections("cat.jpg", detector.predict("cat.jpg"), classes=detector.classes)
     """
-    found = _confident(prediction, threshold)
-    count = counted(len(found), "detections") if len(found) else "No detections"
+    shown = _confident(prediction, threshold)
+    count = counted(len(shown), "detections") if len(shown) else "No detections"
     figure, panel = _alone(unit_pixels(image), f"{count} with a score of {threshold:g} or more")
-    draw(figure, {panel: detection_marks(found, classes)}, _LARGE)
+    draw(figure, {panel: detection_marks(shown, classes)}, _LARGE)
     return figure
 
 
@@ -150,8 +151,10 @@ def plot_attack(
         >>> before, after = detector.predict([x[0], attacked[0]])
         >>> plot_attack(x[0], attacked[0], before, after).savefig("attack.png")
     """
-    clean, attacked = unit_pixels(clean), unit_pixels(attacked)
-    was, now = _confident(before, threshold), _confident(after, threshold)
+    clean = unit_pixels(clean)
+    attacked = unit_pixels(attacked)
+    was = _confident(before, threshold)
+    now = _confident(after, threshold)
     objects = was if truth is None else read_boxes(truth)
     baseline = Baseline.of(was, objects)
     clean_marks = change_marks(baseline, was, objects, labels, classes)
@@ -225,10 +228,11 @@ def plot_heat(image: Picture, heat: np.ndarray | None, title: str) -> Canvas:
 
 
 def _confident(prediction: Boxes, threshold: float) -> Instances[np.ndarray]:
-    found = read_boxes(prediction)
-    if found.scores is None:
+    detections = read_boxes(prediction)
+    if detections.scores is None:
         raise ValueError("these boxes have no scores; give the detections that predict returned")
-    return found[np.argsort(-found.scores)[: reach(found.scores, threshold).sum()]]
+    count = reach(detections.scores, threshold).sum()
+    return detections[np.argsort(-detections.scores)[:count]]
 
 
 def _aspect(pixels: np.ndarray) -> float:

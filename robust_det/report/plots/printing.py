@@ -18,7 +18,9 @@ from robust_det.data.images import read_opacity, read_pixels
 PAPERS = {"a4": (21.0, 29.7), "letter": (21.59, 27.94)}
 _INCH = 2.54
 _MARGIN = 1.8  # holds the cut marks and the caption, beyond the edge that printers leave blank
-_MARK_GAP, _MARK_END, _RULER = 0.15, 0.6, 5.0
+_MARK_GAP = 0.15
+_MARK_END = 0.6
+_RULER = 5.0
 _PIXELS_PER_CM = (40, 120)  # the least and the most, about 100 and 300 dpi
 _MOST_SHEETS = 100
 
@@ -45,12 +47,13 @@ class Layout(NamedTuple):
 
 def write_pdf(patch: Path, width: float, paper: str, out: Path) -> Layout:
     """Write the patch at this width, in the orientation of the paper that needs the fewest sheets."""
-    colours, opacity = Image.fromarray(read_pixels(patch)), Image.fromarray(read_opacity(patch))
+    colours = Image.fromarray(read_pixels(patch))
+    opacity = Image.fromarray(read_opacity(patch))
     picture = Image.composite(colours, Image.new("RGB", colours.size, "white"), opacity)
     height = width * picture.height / picture.width
     orientations = PAPERS[paper], PAPERS[paper][::-1]
-    layouts = (Layout.of(width, height, each) for each in orientations)
-    layout = min(layouts, key=lambda each: each.sheets)
+    layouts = (Layout.of(width, height, orientation) for orientation in orientations)
+    layout = min(layouts, key=lambda orientation: orientation.sheets)
     if layout.sheets > _MOST_SHEETS:
         raise ValueError(
             f"{width:g} x {height:.1f} cm needs {layout.sheets} sheets, and the limit is "
@@ -65,7 +68,8 @@ def write_pdf(patch: Path, width: float, paper: str, out: Path) -> Layout:
 def _sheet(picture: Image.Image, layout: Layout, row: int, column: int) -> Figure:
     figure = Figure(figsize=(layout.paper[0] / _INCH, layout.paper[1] / _INCH))
     axes = figure.add_axes((0, 0, 1, 1))
-    width, height = layout.width / layout.columns, layout.height / layout.rows
+    width = layout.width / layout.columns
+    height = layout.height / layout.rows
     source_density = picture.width / layout.width
     box = np.array([column * width, row * height, (column + 1) * width, (row + 1) * height])
     box = np.minimum(box * source_density, picture.size * 2)
@@ -73,7 +77,10 @@ def _sheet(picture: Image.Image, layout: Layout, row: int, column: int) -> Figur
     density = np.clip(source_density, *_PIXELS_PER_CM)
     size = math.ceil(width * density), math.ceil(height * density)
     piece = picture.resize(size, Image.Resampling.BILINEAR, tuple(box.tolist()))
-    left, top, right, bottom = _MARGIN, _MARGIN, _MARGIN + width, _MARGIN + height
+    left = _MARGIN
+    top = _MARGIN
+    right = _MARGIN + width
+    bottom = _MARGIN + height
     axes.imshow(piece, interpolation="none", extent=(left, right, bottom, top), aspect="auto")
     corners = product([(left, -1), (right, 1)], [(top, -1), (bottom, 1)])
     for (x, outward_x), (y, outward_y) in corners:
