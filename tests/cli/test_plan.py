@@ -92,7 +92,8 @@ def test_a_plan_runs_its_grid_gives_a_verdict_and_resumes(plan, shell, tmp_path)
 
     status, text = shell("run", plan("at_least = 10", 'at_least = 10\nmodels = "toy"'), "--out=out")
     assert "0 of 28 are to do" in " ".join(text.split()) and records() == 28
-    assert status == 0 and "PASSED: 4 of 4 gates met" in Path("out/index.html").read_text()
+    assert "4 of 4 gates met" in Path("out/index.html").read_text()
+    assert status == 1 and "../dim: The clean AP50 is only 0.0" in text  # it has no gate, but is faulty
     status, text = shell("run", plan("steps = 2", "steps = 3"), "--out=out")
     assert status == 2 and "steps: was 2, now 3" in text
 

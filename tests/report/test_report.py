@@ -61,7 +61,7 @@ def test_the_top_names_the_defense_and_what_must_not_be_quoted(run, make, monkey
     page = page_of("apgd", preprocessing_defences="jpeg")
     assert "<title>Robustness of toy:Toy, behind JpegCompression</title>" in page
     assert "A defense-unaware attack is made" in page and "Retained is" in page
-    assert "Only baselines" in page_of("noise").partition("<h2>")[0]
+    assert "limited (another attack than AP descent)" in page_of("noise").partition("<h2>")[0]
     top = page_of("apgd:steps=0").partition("<h2>")[0]
     assert "FAULTY, do not quote: no pixel changed" in top and "Warning:" in top
 
