@@ -148,7 +148,7 @@ def _descend(
 
     def objective_at(progress: float) -> LowerWorth:
         temperature, width = (a * (b / a) ** progress for a, b in (_TEMPERATURES, _WIDTHS))
-        return LowerWorth(smooth, detector.adapter.nms_iou, temperature, width)
+        return LowerWorth(smooth, detector.nms_iou, temperature, width)
 
     def by_worth(step: StepBatch, moved: InstanceBatch, original: InstanceBatch) -> Tensor:
         assert step.detections is not None

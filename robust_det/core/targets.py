@@ -1,7 +1,6 @@
 """Validates and copies the caller's targets."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,7 @@ def corner_boxes(boxes: Any) -> np.ndarray:
 
 
 def _corners_of(boxes: tv_tensors.BoundingBoxes) -> Tensor:
-    plain = boxes.detach().as_subclass(Tensor).double()
+    plain = boxes.detach().as_subclass(Tensor).cpu().double()
     formats = tv_tensors.BoundingBoxFormat
     if plain.shape[-1] == 4:
         return convert_bounding_box_format(plain, boxes.format, formats.XYXY)
@@ -91,19 +90,3 @@ def _read_target(entry: Any, known: range, device: torch.device, dtype: torch.dt
         )
     objects = Instances.from_arrays(boxes[used], labels[used], crowd=crowd[used])
     return objects.to(device, dtype)
-
-
-def read_detections(output: Any, image: Tensor) -> Instances:
-    """Read what a module returned for one image in torchvision's format, best first."""
-    found = output[0] if isinstance(output, list | tuple) and len(output) == 1 else output
-    if not isinstance(found, Mapping) or not {"boxes", "labels", "scores"} <= found.keys():
-        raise ValueError("it must return a dict of boxes, labels and scores for each image")
-    boxes, labels, scores = (
-        torch.as_tensor(found[name], device=image.device).detach()
-        for name in ("boxes", "labels", "scores")
-    )
-    detections = Instances(boxes.to(image).reshape(-1, 4), labels.long(), scores.to(image))
-    if found.get("masks") is not None:
-        masks = torch.as_tensor(found["masks"], device=image.device).detach()
-        detections = replace(detections, masks=masks[:, 0] if masks.ndim == 4 else masks)
-    return detections[scores.argsort(descending=True, stable=True)]

@@ -7,9 +7,8 @@ from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyT
 from torch import Tensor, nn
 
 from robust_det.core.options import check_options
-from robust_det.core.privacy import public_spec
 from robust_det.core.registry import DEFENSES
-from robust_det.core.specs import Spec, describe
+from robust_det.core.specs import Spec, describe, public_options
 
 
 class FunctionDefense(PreprocessorPyTorch):
@@ -40,6 +39,7 @@ def read_defense(defense: object) -> Preprocessor:
         defense = spec.resolve(DEFENSES)
     if not callable(defense):
         raise DEFENSES.unknown(defense)
+    name = str(Spec(spec.name, public_options(defense, spec.options))) if spec.options else None
     if isinstance(defense, type) or spec.name in DEFENSES:
         defense = defense(**check_options(defense, spec.options, spec.name))
     elif spec.options:
@@ -50,4 +50,4 @@ def read_defense(defense: object) -> Preprocessor:
         return defense
     if not callable(defense):
         raise ValueError(f"{spec.name} must be callable on images, or be an ART preprocessor")
-    return FunctionDefense(defense, public_spec(str(spec)) if spec.options else None)
+    return FunctionDefense(defense, name)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from robust_det.ops.resizing import resize
+
 _COARSEST_SIDE, _FINEST_SIDE = 12, 96  # in pixels, of the scaled-down images that are compared
 _STEPS, _SETTLED = 8, 0.02  # at each of those sizes: the most steps, and a last one, in pixels
 _MOST_ZOOM = 4
@@ -23,8 +25,7 @@ class Region(NamedTuple):
 def placed(source: Tensor, region: Region, size: torch.Size) -> Tensor:
     """Return a (C, H, W) source resized into its region, on a canvas of zeros of this size."""
     top, left, height, width = region
-    if source.shape[1:] != (height, width):
-        source = F.interpolate(source[None], (height, width), mode="bilinear", antialias=True)[0]
+    source = resize(source, height, width, antialias=True)
     return F.pad(source, (left, size[1] - left - width, top, size[0] - top - height))
 
 

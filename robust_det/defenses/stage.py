@@ -12,7 +12,7 @@ from art.defences.preprocessor import JpegCompression
 from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyTorch
 from torch import Tensor, nn
 
-from robust_det.core.fingerprint import Fingerprint
+from robust_det.core.fingerprint import modules_in
 from robust_det.core.instances import Instances, to_numpy
 from robust_det.core.randomness import GLOBAL_STATE
 from robust_det.defenses.resemblance import rejoined, with_gradient_of
@@ -43,7 +43,7 @@ class Stage:
 
     @cached_property
     def _cached_modules(self) -> list[nn.Module]:
-        return list(Fingerprint({"defense": self.defense}, read_tensor=id).modules.values())
+        return modules_in(self.defense)
 
     def _run(self, image: Tensor, target: Instances) -> list[Sample]:
         in_torch = isinstance(self.defense, PreprocessorPyTorch)

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from robust_det.core.messages import is_out_of_memory
 from robust_det.core.randomness import saved_state
 from robust_det.defenses.resemblance import is_image, rejoined, with_gradient_of
 
@@ -36,6 +37,7 @@ _REMAINDERS = {"remainder", "fmod", "mod", "imod", "frac"}
 _ABOVE = {"gt", "ge", "greater", "greater_equal"}
 _BELOW = {"lt", "le", "less", "less_equal"}
 _CASTS = {"to", "type", "type_as", "float", "double", "half"}
+_RANGES = {"arange", "linspace"}
 _ARITHMETIC = re.compile(r"[ir]?(add|sub|mul|div|truediv)|where|lerp")
 _MOST_SOURCES = 16
 _SIGMOID_WIDTH = 0.25  # in standard deviations of what is compared
@@ -56,9 +58,9 @@ def straight_through(function: Callable[..., Any], *args: Any, **kwargs: Any) ->
     try:
         with mode.running(is_outermost=outer is None):
             result = function(*args, **kwargs)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
         # Code that runs an optimiser, say, cannot be followed. A real error is raised again.
         with mode.pausing():
             result = _call_plainly(function, args, kwargs, restore_random_state)
@@ -129,6 +131,8 @@ class _StraightThrough(TorchFunctionMode):
         # A mask, or a detached term of the user's own straight-through estimator, is meant to be a
         # constant. So these tensors lose their stand-in where they meet a true gradient.
         self._provisional = WeakIdKeyDictionary()
+        # A grid of coordinates may resemble a photo, but was not made from it.
+        self._grids = WeakIdKeyDictionary()
 
     @contextmanager
     def running(self, is_outermost: bool) -> Iterator[None]:
@@ -151,6 +155,8 @@ class _StraightThrough(TorchFunctionMode):
         """Return an image that is off the graph joined to its source, and anything else as it is."""
         if tensor.requires_grad or isinstance(tensor, nn.Parameter) or not is_image(tensor):
             return tensor
+        if tensor in self._grids:
+            return tensor
         if tensor not in self._rejoined:
             sources = [*self.sources[:1], *self.sources[1:][-_MOST_SOURCES:]]
             with torch.inference_mode(False), torch.enable_grad():
@@ -163,7 +169,7 @@ class _StraightThrough(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
     ) -> object:
-        kwargs, name = kwargs or {}, _operation(function)
+        kwargs, name = kwargs or {}, operation_name(function)
         if self._paused or not name or _is_in_custom_function():
             return function(*args, **kwargs)
         module, caller = calling_code()
@@ -191,9 +197,15 @@ class _StraightThrough(TorchFunctionMode):
             return self._smooth_step(function(*args, **kwargs), *self._comparisons[args[0]])
         attached = [each for each in _tensors((args, kwargs)) if each.requires_grad]
         if not attached:
-            return function(*args, **kwargs)
-        provisional = [each in self._provisional for each in attached]
-        if any(provisional) and not all(provisional) and _ARITHMETIC.fullmatch(name):
+            result = function(*args, **kwargs)
+            inputs = _tensors((args, kwargs))
+            if name in _RANGES or (inputs and all(tensor in self._grids for tensor in inputs)):
+                self._grids.update((tensor, True) for tensor in _tensors(result))
+            return result
+        provisional = [tensor in self._provisional for tensor in attached]
+        activations = [tensor for tensor in attached if not isinstance(tensor, nn.Parameter)]
+        meets_true_gradient = any(tensor not in self._provisional for tensor in activations)
+        if any(provisional) and meets_true_gradient and _ARITHMETIC.fullmatch(name):
             args = tree_map_only(
                 Tensor, lambda x: x.detach() if x in self._provisional else x, args
             )
@@ -215,7 +227,7 @@ class _StraightThrough(TorchFunctionMode):
             return function(*args, **kwargs)
         first = args[0]
         if name in ("detach", "data"):
-            alias = approximated(first.view_as(first), step)
+            alias = first.view_as(first)
             self._provisional[alias] = True
             return alias
         if name in ("numpy", "array"):
@@ -275,14 +287,14 @@ def _leaves_graph(result: object) -> bool:
     return any(not each.is_floating_point() for each in _tensors(result))
 
 
-def _operation(function: Callable) -> str:
+def operation_name(function: Callable) -> str:
     """Name an operation, alike for its in-place and operator forms. Reading `shape` has no name."""
     name = getattr(function, "__name__", "an operation")
     if name in ("__get__", "__set__"):
         attribute = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
         watched = ("data", "T", "mT") if name == "__get__" else ("requires_grad",)
         return attribute if attribute in watched else ""
-    return name.strip("_")
+    return name.partition(".")[0].strip("_")  # an exported graph calls `detach.default`
 
 
 def _is_in_custom_function() -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import box_iou
 
-from robust_det.core.candidates import Candidates
+from robust_det.core.candidates import NEVER, Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, ImageBatch
 
@@ -174,6 +174,7 @@ def plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor]
         iou = torch.cat(
             [box_iou(b[None], candidates.boxes_of(everyone, c).detach()) for b, c in pairs]
         )
+        iou = iou * (candidates.logits.detach().T[target.labels] > NEVER / 2)
         enough = iou.amax(1, keepdim=True).clamp(min=1e-6, max=0.5)
         overlap, objects = (iou * (iou >= enough)).max(0)
         rows = overlap.nonzero()[:, 0]

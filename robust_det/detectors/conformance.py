@@ -1,6 +1,5 @@
 """Checks that an adapter follows the protocol, and says how to fix what does not."""
 
-import copy
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,9 +10,10 @@ from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import seeded
 from robust_det.data import load_dataset
-from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.adapter import Adapter, capabilities_of
 from robust_det.detectors.frozen import FrozenCopies
 from robust_det.detectors.transform import resize
+from robust_det.detectors.wrappers.called import CalledAdapter
 
 
 def check_adapter(adapter: object, images: Sequence[Tensor] | None = None) -> list[str]:
@@ -45,10 +45,11 @@ def check_adapter(adapter: object, images: Sequence[Tensor] | None = None) -> li
         ]
     weight = next(adapter.model.parameters(), torch.empty(0, device="cpu"))
     dtype = torch.promote_types(weight.dtype, torch.float32)
-    frozen = copy.copy(adapter)
-    frozen.model = FrozenCopies(adapter.model, weight.device).stock()
-    has_candidates = type(adapter).candidates is not Adapter.candidates
-    only_detects = type(adapter).detect is not Adapter.detect and not has_candidates
+    frozen = adapter.running(FrozenCopies(adapter.model, weight.device).stock())
+    # The results of a user's module or function are checked on each call.
+    only_detects = "candidates" not in capabilities_of(adapter) or isinstance(
+        adapter, CalledAdapter
+    )
     faults = [
         f"The adapter keeps a module in self.{name}, which attacks cannot freeze or move: put it inside self.model."
         for name, value in ({} if only_detects else vars(adapter)).items()
@@ -104,6 +105,9 @@ def _faults(adapter: Adapter, image: Tensor) -> Iterator[str]:
     if not (found.boxes.isfinite().all() and found.logits.isfinite().all()):
         yield "The boxes or logits hold NaN or infinity."
         return
+    if not len(found.logits):
+        yield "There are no candidates on this image: return them before any threshold."
+        return
     yield from _meaning_faults(found, image)
     yield from _gradient_faults(found, leaf)
     with torch.no_grad():
@@ -122,9 +126,6 @@ def _box_faults(boxes: Tensor, image: Tensor) -> Iterator[str]:
 
 
 def _meaning_faults(found: Candidates, image: Tensor) -> Iterator[str]:
-    if not found.boxes.numel():
-        yield "There are no candidates: return them before any threshold."
-        return
     yield from _box_faults(found.boxes.detach().reshape(-1, 4), image)
     if found.logits.min() >= 0 and found.logits.max() <= 1:
         yield "The logits look like probabilities: give them before the sigmoid, or use Candidates.from_softmax."
@@ -154,17 +155,32 @@ def _gradient_faults(found: Candidates, leaf: Tensor) -> Iterator[str]:
 
 
 def _repeat_faults(adapter: Adapter, image: Tensor, found: Candidates) -> Iterator[str]:
-    def same(other: Candidates) -> bool:  # sorted, since near ties may swap rows
-        ours, theirs = (
-            each.logits.flatten().sort(descending=True).values[:20] for each in (found, other)
-        )
-        return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-2, atol=1e-2)
-
-    if not same(adapter.candidates([image.clone()])[0]):
+    """Compare the image's results with those of a second call, and with those in a batch."""
+    if not _have_same_best(found.logits, adapter.candidates([image.clone()])[0].logits):
         yield "Two calls on one image differ: something random runs in eval mode."
         return
     batch = adapter.candidates([image.clone(), 1 - image.flip(2) ** 2])
     if len(batch) != 2:
         yield "candidates() must return a list with one Candidates for each image."
-    elif not same(batch[0]):
-        yield "An image's candidates depend on its batch mates: use no statistics of the batch."
+        return
+    alone = found.detections()
+    in_batch = batch[0].detections()
+    if not _have_same_best(found.logits, batch[0].logits):
+        yield "An image's candidates depend on the rest of its batch: use no statistics of the batch."
+    elif not (
+        _have_same_best(alone.scores, in_batch.scores) and _have_same_first_box(alone, in_batch)
+    ):
+        yield (
+            "An image's detections differ in a batch, though its candidates do not: postprocess may "
+            "read a loop variable. Bind each image's tensors with functools.partial."
+        )
+
+
+def _have_same_best(one: Tensor, other: Tensor) -> bool:
+    """Compare the largest values, in order, since near ties may swap rows."""
+    one, other = (values.flatten().sort(descending=True).values[:20] for values in (one, other))
+    return one.shape == other.shape and torch.allclose(one, other, rtol=1e-2, atol=1e-2)
+
+
+def _have_same_first_box(one: Instances, other: Instances) -> bool:
+    return not len(one) or bool(torch.cdist(one.boxes[:1], other.boxes).min() < 1)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import GLOBAL_STATE, derive_seed, image_seed, seeded, varies
+from robust_det.data import load_dataset
 from robust_det.defenses.stage import Sample, Stage
 from robust_det.detectors.adapter import FIXES, Adapter, Capability, capabilities_of
 from robust_det.detectors.devices import Batching, without_tf32
@@ -24,9 +25,10 @@ from robust_det.detectors.inspection import (
     is_random,
     may_be_random,
 )
+from robust_det.detectors.wrappers.called import CalledAdapter
 from robust_det.detectors.wrappers.preprocessing import Steps, Transform, first_sample, preprocessed
 from robust_det.detectors.wrappers.tiles import TiledAdapter, Tiling
-from robust_det.detectors.wrappers.user_code import differentiable
+from robust_det.detectors.wrappers.user_code import differentiable, trying_user_code
 from robust_det.detectors.wrappers.views import BoxMap
 
 T = TypeVar("T")
@@ -93,9 +95,27 @@ class DefendedModel:
     @property
     def capabilities(self) -> frozenset[Capability]:
         """What the adapter supports, out of "detect", "candidates", "losses" and "features"."""
-        return frozenset(["detect"]) if self.black_box else capabilities_of(self.adapter)
+        is_called = isinstance(self.adapter, CalledAdapter) and self.adapter.may_be_service
+        if self.black_box or (is_called and self.gradient_path().is_service):
+            return frozenset(["detect"])
+        return capabilities_of(self.adapter)
+
+    @property
+    def nms_iou(self) -> float | None:
+        """The IoU above which NMS suppresses one of the candidates, or None if it suppresses none."""
+        traced_ious = self.gradient_path().nms_ious
+        return self.adapter.nms_iou if traced_ious is None else min(traced_ious, default=None)
 
     def require(self, capability: Capability, purpose: str) -> None:
+        if capability == "detect" and capability in capabilities_of(self.adapter):
+            return
+        if capability in self.capabilities and isinstance(self.adapter, CalledAdapter):
+            has_losses = getattr(self.adapter, "has_training_call", False)
+            needs_results = capability == "candidates" or (
+                capability == "losses" and not has_losses
+            )
+            if needs_results and (copied := self.gradient_path().copied_results):
+                raise ValueError(copied)
         if capability not in self.capabilities:
             problem = f"{purpose} needs the model's {capability}, which {self.name} does not give"
             causes = self.adapter.notes if self.adapter.withheld else ()
@@ -136,10 +156,10 @@ class DefendedModel:
     def gradient_path(self, images: Images = ()) -> GradientPath:
         """Return how gradients are taken. The first call probes the model to find out."""
 
-        def find(image: Tensor) -> GradientPath:
+        def find(image: Tensor) -> GradientPath | None:
             with without_tf32(self.device):
                 path = find_gradient_path(self._adapter, image, tries_fast_layers)
-            if path.fast_layers_fault:
+            if path and path.fast_layers_fault:
                 logger.warning(
                     "Compared with the model's own layers, the fast ones %s. They are not used.",
                     path.fast_layers_fault,
@@ -151,6 +171,8 @@ class DefendedModel:
         if self.black_box:
             return GradientPath()
         tries_fast_layers = self.tuned and not isinstance(self.copies, LiveModel)
+        if isinstance(self.adapter, CalledAdapter) and not (images or self.examples):
+            images = lambda: [load_dataset(limit=1).image(0).to(self.device, self.dtype)]  # noqa: E731
         name = f"gradient path, fast layers {tries_fast_layers}"
         return self.copies.remembered(name, partial(self._tried, find, images)) or GradientPath()
 
@@ -177,13 +199,11 @@ class DefendedModel:
     def _tried(self, find: Callable[[Tensor], T], images: Images) -> T | None:
         """Return the result of `find` on the first image for which it does not raise."""
         for image in chain(self.examples, islice(images() if callable(images) else images, 1)):
-            try:
-                with torch.inference_mode(False):
-                    with torch.no_grad():
-                        image = self.defend(image.detach().clone(), 0)
-                    return find(image)
-            except Exception:  # the run will hit the same error, and report it for that image
-                continue
+            with trying_user_code(), torch.inference_mode(False):
+                with torch.no_grad():
+                    image = self.defend(image.detach().clone(), 0)
+                if (result := find(image)) is not None:
+                    return result
         return None
 
     def _own_seed(self, image: Tensor, *draw: object) -> int:
@@ -257,8 +277,9 @@ class DefendedModel:
         path = path or GradientPath()
         fast = fast and self.tuned and not self.black_box and not path.fast_layers_fault
         adapter: Any = self.adapter.running(self.copies.fast(half) if fast else self.copies.stock())
-        if path.watches_call:
+        if path.traces_call:
             adapter = adapter.as_wrapper()
+        adapter.nms_ious = path.nms_ious or frozenset()
         adapter.with_masks = self.with_masks
         adapter.skips_preprocessing = path.skips_preprocessing
         adapter.through_proposals = self.through_proposals

@@ -30,7 +30,7 @@ from robust_det.detectors.inspection import (
     outputs_vary,
 )
 from robust_det.detectors.steps import Step, StepBatch, StepWatcher
-from robust_det.detectors.wrappers.adapter import WrapperAdapter
+from robust_det.detectors.wrappers.modules import ModuleAdapter
 from robust_det.objectives import Objective, read_objective, values_of
 
 T = TypeVar("T")
@@ -288,7 +288,7 @@ class Detector(DefendedModel):
         if self._overriding("predict") and replace(self, defenses=()).approximated_steps():
             return replace(self, overrides=None).undefended()
         wrapper = self._adapter(self.gradient_path())
-        if not isinstance(wrapper, WrapperAdapter):
+        if not isinstance(wrapper, ModuleAdapter):
             return replace(self, defenses=())
         adapter = self.adapter.undefended()
         return replace(self, defenses=(), adapter=adapter, copies=None, pinned=False).pin()  # type: ignore[arg-type]
@@ -297,7 +297,7 @@ class Detector(DefendedModel):
         """List the steps that the gradient crosses straight-through, as seen on the first example."""
         path = self.gradient_path()
         may_hide = self.defenses or self.preprocessing or path.has_user_code or self.overrides
-        if path.is_blocked or not may_hide:
+        if path.is_blocked or path.is_service or not may_hide:
             return []
         exact = replace(self, objective=missed_objects, draws=1, watchers=())
         (nothing,) = self.targets([{"boxes": [], "labels": []}])

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ from robust_det.core.options import warn_ignored as warn_ignored
 from robust_det.detectors.adapter import Adapter, first_conv
 from robust_det.detectors.devices import grouped
 from robust_det.detectors.heads import Relabelling
+from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import Route, follow, has_user_code
-from robust_det.detectors.wrappers.views import Watcher
 
 Names = Sequence[str | None]
 Weights = str | Path | None
@@ -76,7 +76,7 @@ class Family(Adapter):
 
     @classmethod
     def is_detector(cls, module: nn.Module) -> bool:
-        """Check whether a module inside a user's own is a whole detector that `watching` takes."""
+        """Check whether a module inside a user's own is a whole detector that can be `observed`."""
         return False
 
     @property
@@ -96,13 +96,9 @@ class Family(Adapter):
         adapter.model, adapter.route = model, route
         return adapter
 
-    def watching(self, watcher: Watcher) -> AbstractContextManager[object]:
-        """Report each image that the network sees to `watcher`, whoever calls the network."""
+    def observed(self, observer: Observer) -> AbstractContextManager[object]:
+        """Return a context in which `observer` sees the network's input and scores, whoever calls it."""
         raise NotImplementedError
-
-    def with_own_sizes(self) -> AbstractContextManager[object]:
-        """Return a context in which a network that resizes inside uses this adapter's sizes."""
-        return nullcontext()
 
     def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> Losses:
         """Return loss terms whose mean is the loss of a training batch. The images may differ in size."""

@@ -13,7 +13,7 @@ from robust_det.core.randomness import derive_seed, seeded
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.family import Family, grouped_losses
 from robust_det.detectors.frozen import LiveModel
-from robust_det.detectors.wrappers.adapter import WrapperAdapter
+from robust_det.detectors.wrappers.modules import ModuleAdapter
 from robust_det.detectors.wrappers.user_code import differentiable, set_eval
 
 FurtherLoss = Callable[[list[Candidates], list[Instances]], Tensor]
@@ -44,7 +44,7 @@ class TrainingLoss(nn.Module):
             inputs, objects = [image for image, _ in samples], [target for _, target in samples]
             autocast = torch.autocast(device.type, half, enabled=half is not None)
             with autocast, differentiable(self.model, crosses_user_code=False):
-                if isinstance(adapter, WrapperAdapter) or (
+                if isinstance(adapter, ModuleAdapter) or (
                     isinstance(adapter, Family) and images[1:]
                 ):
                     losses = adapter.batch_losses(inputs, objects)

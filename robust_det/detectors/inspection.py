@@ -1,6 +1,6 @@
 """Probes a model on real images, to learn whether it is random and how to take its gradients.
 
-Gradients come from a rebuilt forward pass, from fast layers, or from watching the user's call. Each
+Gradients come from a rebuilt forward pass, from fast layers, or from tracing the user's call. Each
 is compared with the model as the user calls it before an attack relies on it.
 """
 
@@ -20,8 +20,9 @@ from robust_det.core.randomness import image_generator, seeded, varies
 from robust_det.core.specs import LEVELS
 from robust_det.detectors.adapter import Adapter, capabilities_of
 from robust_det.detectors.family import Family
-from robust_det.detectors.wrappers.adapter import WrapperAdapter
-from robust_det.detectors.wrappers.user_code import differentiable, has_user_code
+from robust_det.detectors.wrappers.called import CalledAdapter, CopiedResults
+from robust_det.detectors.wrappers.modules import ModuleAdapter
+from robust_det.detectors.wrappers.user_code import differentiable, has_user_code, trying_user_code
 from robust_det.objectives.terms import MATCH, around, overlap
 
 _COMPARED = 10  # of the best detections
@@ -31,6 +32,7 @@ _SIZES = (1 / LEVELS, 4 / LEVELS)  # the second is for a defense that rounds sma
 _SHUFFLES = 3
 _MARGIN = 3  # by which the gradient's gain must exceed the spread among the shuffles
 _UNDERESTIMATE = 20
+_LOST = -7.0  # the logit of a score of 0.001
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,25 @@ class GradientPath:
 
     Args:
         has_user_code: the model runs user code, whose non-differentiable steps must be crossed.
-        watches_call: the rebuilt forward pass gave other detections, so the real one is watched.
+        traces_call: the rebuilt forward pass gave other detections, so the real one is traced.
         skips_preprocessing: the gradient treats all steps before the detector as the identity.
         is_blocked: no gradient reaches the image in any way.
         is_faithful: the candidates hold the model's own detections. None if it found nothing.
         fast_layers_fault: why the fast layers are not used, if they failed the comparison.
+        is_service: the image leaves torch before any weights, so the model is a black box.
+        copied_results: where the model copies its results off the graph, and what to do about it.
+        nms_ious: the thresholds of the last NMS calls in a model that is traced.
     """
 
     has_user_code: bool = False
-    watches_call: bool = False
+    traces_call: bool = False
     skips_preprocessing: bool = False
     is_blocked: bool = False
     is_faithful: bool | None = None
     fast_layers_fault: str | None = None
+    is_service: bool = False
+    copied_results: str | None = None
+    nms_ious: frozenset[float] | None = None
 
 
 Adapt = Callable[[GradientPath, bool], Adapter]
@@ -66,6 +74,7 @@ class _Measurement(NamedTuple):
 def may_be_random(adapter: Adapter) -> bool:
     """Check whether the model is anything other than a library's own network in eval mode."""
     is_network = isinstance(adapter, Family) and "candidates" in capabilities_of(adapter)
+    is_network = is_network and not isinstance(adapter, CalledAdapter)
     modules = adapter.model.modules()
     return not is_network or has_user_code(adapter.model) or any(each.training for each in modules)
 
@@ -75,8 +84,10 @@ def is_random(adapter: Adapter, image: Tensor) -> bool:
     """Check whether calls on one image differ."""
 
     def outputs() -> tuple[Instances, Tensor]:
-        if "candidates" not in capabilities_of(adapter):
-            return adapter.detect([image.clone()])[0], image.new_zeros(0)
+        if "candidates" not in capabilities_of(adapter) or isinstance(adapter, CalledAdapter):
+            (detections,) = adapter.detect([image.clone()])
+            if len(detections) or not isinstance(adapter, ModuleAdapter):
+                return detections, image.new_zeros(0)
         (candidates,) = adapter.candidates([image.clone()])
         return candidates.detections(), candidates.logits.flatten()
 
@@ -94,22 +105,53 @@ def outputs_vary(outputs: Callable[[], tuple[Instances, Tensor]], device: torch.
     return varies(summary, partial(_are_close, tolerance=1e-4), device)
 
 
-def find_gradient_path(adapt: Adapt, image: Tensor, tries_fast_layers: bool) -> GradientPath:
-    """Choose the most exact way to a gradient that agrees with the model's own call."""
+def find_gradient_path(adapt: Adapt, image: Tensor, tries_fast_layers: bool) -> GradientPath | None:
+    """Choose the most exact way to a gradient that agrees with the model's own call.
+
+    Returns None if a model that must be traced finds nothing in this image.
+    """
     adapter = adapt(GradientPath(), False)
-    path = GradientPath(has_user_code(adapter.model))
+    path = GradientPath(has_user_code(adapter.model) or isinstance(adapter, CalledAdapter))
     if not capabilities_of(adapter) & {"candidates", "losses"}:
         return path
-    with torch.no_grad(), seeded(0, image.device):
-        (real,) = adapter.detect([image.clone()])
+    if isinstance(adapter, CalledAdapter):
+        return _traced_path(adapt, path, image, tries_fast_layers)
+    real = _detect(adapter, image)
     is_stock = isinstance(adapter, Family) and not path.has_user_code
     if is_stock and _holds(real, adapt, path, tries_fast_layers, image):
         return replace(path, is_faithful=True)
-
     path = replace(path, is_faithful=_holds(real, adapt, path, False, image))
     if path.is_faithful is False and hasattr(adapter, "as_wrapper"):
-        path = replace(path, watches_call=True)
-        path = replace(path, is_faithful=_holds(real, adapt, path, False, image))
+        return _traced_path(adapt, replace(path, traces_call=True), image, tries_fast_layers)
+    return _checked_path(adapt, path, image, real, tries_fast_layers)
+
+
+def _traced_path(
+    adapt: Adapt, path: GradientPath, image: Tensor, tries_fast_layers: bool
+) -> GradientPath | None:
+    """Find the path through the detections that the model's own call returns."""
+    adapter = adapt(path, False)
+    assert isinstance(adapter, CalledAdapter)
+    try:
+        with seeded(0, image.device):
+            probe = adapter.probe(image)
+    except CopiedResults as error:
+        return replace(path, copied_results=str(error))
+    if probe is None:
+        return None
+    if probe.is_service:
+        return replace(path, is_service=True)
+    path = replace(path, nms_ious=probe.nms_ious)
+    real = _detect(adapter, image)
+    path = replace(path, is_faithful=_holds(real, adapt, path, False, image))
+    return _checked_path(adapt, path, image, real, tries_fast_layers)
+
+
+def _checked_path(
+    adapt: Adapt, path: GradientPath, image: Tensor, real: Instances, tries_fast_layers: bool
+) -> GradientPath:
+    """Choose how the gradient crosses the user's code, and compare the fast layers with the model's."""
+    adapter = adapt(path, False)
     target = _as_target(real, adapter, image)
     if isinstance(adapter, Family) and path.has_user_code:
         path = _with_best_crossing(adapt, path, image, target)
@@ -118,28 +160,29 @@ def find_gradient_path(adapt: Adapt, image: Tensor, tries_fast_layers: bool) -> 
     return path
 
 
+def _detect(adapter: Adapter, image: Tensor) -> Instances:
+    with torch.no_grad(), seeded(0, image.device):
+        return adapter.detect([image.clone()])[0]
+
+
 @torch.no_grad()
 def _holds(
     real: Instances, adapt: Adapt, path: GradientPath, fast: bool, image: Tensor
 ) -> bool | None:
     """Check that most of the model's best detections are among the candidates."""
     best = real[(real.boxes[:, 2:] - real.boxes[:, :2] > 1).all(1)][:_COMPARED]
-    try:
+    with trying_user_code():  # a rebuilt pass may not suit the user's layers
         adapter = adapt(path, fast)
         if not len(best) or "candidates" not in capabilities_of(adapter):
             return None
+        candidates = _candidates(adapter, image).each()[0] if fast else None
         with seeded(0, image.device):  # a batch breaks ties in its own way, so it gets a second try
-            found = (
-                _candidates(adapter, image).each() if fast else adapter.candidates([image.clone()])
-            )[0]
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # a rebuilt pass may not suit the user's layers
-        return False
-    # The user's code may merge boxes and change scores, but a rebuilt pass must be exact.
-    is_exact = hasattr(adapter, "as_wrapper") or fast
-    held = [_is_among(best[n : n + 1], found, is_exact) for n in range(len(best))]
-    return sum(held) >= len(held) * (0.8 if is_exact else 0.5)
+            candidates = candidates or adapter.candidates([image.clone()])[0]
+        # An adapter's postprocessing may merge boxes and change scores, but a rebuilt pass must be exact.
+        is_exact = hasattr(adapter, "as_wrapper") or fast
+        held = [_is_among(best[n : n + 1], candidates, is_exact) for n in range(len(best))]
+        return sum(held) >= len(held) * (0.8 if is_exact else 0.5)
+    return False
 
 
 def _is_among(detection: Instances, found: Candidates, is_exact: bool) -> bool:
@@ -167,17 +210,14 @@ def _with_best_crossing(
 ) -> GradientPath:
     """Choose how the gradient crosses the user's code: step by step, unless that gradient is masked."""
     trials = [path]
-    if isinstance(adapt(path, False), WrapperAdapter):
+    if getattr(adapt(path, False), "members", None):
         trials.append(replace(path, skips_preprocessing=True))
     usable = []
     for trial in trials:
         adapter = adapt(trial, False)
-        try:
+        gradient = torch.zeros_like(image)
+        with trying_user_code():  # autograd cannot undo some in-place steps
             gradient = _measure(adapter, image, target).gradient
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # such as for an in-place step that autograd cannot undo
-            continue
         if gradient.any() and gradient.isfinite().all():
             if len(trials) == 1 or not _is_masked(adapter, gradient, image, target):
                 return trial
@@ -200,12 +240,11 @@ def _fast_layers_fault(
     if next(layers) == next(layers):  # nothing was replaced
         return None
     stock = _measure(adapt(path, False), image, target)
-    try:
+    failures: list[Exception] = []
+    with trying_user_code(failures):  # it may read a layer that was replaced
         fast = _measure(adapt(path, True), image, target)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # the user's code may read a layer that was replaced
-        return f"raised {type(error).__name__}"
+    if failures:
+        return f"raised {type(failures[0]).__name__}"
     if not _are_close(stock.outputs, fast.outputs, _TOLERANCE):
         return "gave other outputs"
     error_size = (fast.gradient - stock.gradient).norm()
@@ -262,7 +301,9 @@ def missed_objects(candidates: Candidates, target: Instances) -> Tensor:
         return -candidates.logits.logsumexp((0, 1))
     rows, iou = around(candidates, target)
     logits = candidates.logits[rows, target.labels[:, None]]
-    return -(logits + F.logsigmoid((iou - MATCH) * 10)).logsumexp(1).mean()
+    evidence = (logits + F.logsigmoid((iou - MATCH) * 10)).logsumexp(1)
+    # Without a floor, the value would jump where a traced model stops returning an object's boxes.
+    return -(F.softplus(evidence - _LOST) + _LOST).mean()
 
 
 def misleads(

@@ -5,7 +5,7 @@ import inspect
 import math
 import os
 import time
-import warnings
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from robust_det.core.randomness import seeded
 from robust_det.core.registry import FAMILIES, did_you_mean
 from robust_det.core.settings import ModelOptions
 from robust_det.core.specs import describe, is_reference, resolve_reference
-from robust_det.data.labels import read_classes
+from robust_det.data.labels import class_key, coco_names, read_classes
 from robust_det.defenses import read_defense
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.detector import Detector
@@ -31,9 +31,8 @@ from robust_det.detectors.inspection import missed_objects
 from robust_det.detectors.torchvision.base import TorchvisionAdapter
 from robust_det.detectors.torchvision.weights import is_bare
 from robust_det.detectors.trained import fill, is_safetensors
-from robust_det.detectors.wrappers.adapter import Member
-from robust_det.detectors.wrappers.conventional import adapt_unknown
-from robust_det.detectors.wrappers.finding import adapt_wrapper, find_members
+from robust_det.detectors.wrappers.finding import adapt_module, find_members
+from robust_det.detectors.wrappers.modules import Member
 from robust_det.detectors.wrappers.tiles import Tiling
 from robust_det.detectors.wrappers.user_code import set_eval
 
@@ -162,7 +161,7 @@ def load_adapter(options: ModelOptions) -> Adapter:
     if names := classes or stored_names:
         known, adapter = stored_names or adapter.classes, copy.copy(adapter)
         adapter.classes = names_by_label(names, adapter)
-        _warn_of_moved(known or (), adapter.classes)
+        _refuse_moved(known or (), adapter.classes)
     return adapter
 
 
@@ -187,23 +186,30 @@ def names_by_label(names: Names, adapter: Adapter) -> list[str | None]:
     )
     if zero_is_free and len(names) == count - 1 and not is_background(names[0]):
         return [None, *names]
+    named = [name for name in names if name]
+    if list(names) == coco_names() and count - zero_is_free <= len(named) <= count:
+        return [None] * (count - len(named)) + named  # most number COCO's 80 classes without gaps
     fix = f"or of {count - 1} without the background" if zero_is_free else "from label 0 on"
     raise ValueError(
         f"{len(names)} class names for a model with {count} outputs; give a list of {count}, {fix}"
     )
 
 
-def _warn_of_moved(known: Names, given: Names) -> None:
-    """Warn if one of the model's own names is given to another label. New names may be synonyms."""
-    for label, (old, new) in enumerate(zip(known, given, strict=False)):
-        if len(known) == len(given) and new and new != old and new in known:
-            warnings.warn(
-                f"the classes that were given call label {label} {new!r}, but the model calls it "
-                f"{old!r} and has {new!r} as label {known.index(new)}. Drop --classes, unless the "
-                "model's own names are wrong.",
-                stacklevel=4,
+def _refuse_moved(known: Names, given: Names) -> None:
+    """Refuse to give one of the model's own names to another label. New names may be synonyms."""
+    if len(known) != len(given):
+        return
+    known_keys = [name and class_key(name) for name in known]
+    for label, name in enumerate(given):
+        if not name or name == known[label] or class_key(name) not in known_keys:
+            continue
+        is_respelling = class_key(name) == known_keys[label] and name not in known
+        if not is_respelling:
+            raise ValueError(
+                f"--classes calls label {label} {name!r}, but the model calls it {known[label]!r} "
+                f"and has {name!r} as label {known_keys.index(class_key(name))}. Drop --classes; "
+                "if the model's own names are wrong, pair them with --label-map"
             )
-            return
 
 
 def _families() -> list[type[Family]]:
@@ -226,6 +232,10 @@ def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
             raise ValueError(f"{name} brings its own weights; drop --weights, or give .safetensors")
         found = resolve_reference(name)
         return found if _needs_an_argument(found) else found(), None
+    if (exported := _load_export(Path(name).expanduser())) is not None:
+        if weights != "DEFAULT":
+            raise ValueError(f"{name} holds its own weights; give no others")
+        return exported, None
     for family in _families():
         if family.loads(name, weights):
             return family.load(name, weights)
@@ -235,6 +245,17 @@ def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
         )
     hint = did_you_mean(name, [info.name for info in list_models()], likeness=0.4)
     raise ValueError(f"unknown model {name!r}.{hint} `robust-det models` lists the names.")
+
+
+def _load_export(path: Path) -> nn.Module | None:
+    """Load a file from `torch.export.save` or `torch.jit.save`. Returns None for any other."""
+    if not zipfile.is_zipfile(path):
+        return None
+    if path.suffix == ".pt2":
+        return torch.export.load(path).module()
+    with zipfile.ZipFile(path) as archive:
+        is_torchscript = any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return torch.jit.load(path, map_location="cpu") if is_torchscript else None
 
 
 def _needs_an_argument(function: object) -> bool:
@@ -256,16 +277,13 @@ def _adapt(model: object, options: ModelOptions) -> Adapter:
     if family := next((each for each in _families() if each.adapts(model)), None):
         adapter = family(model, options)  # type: ignore[arg-type]
         if getattr(adapter, "is_customised", False):
-            adapter = adapt_wrapper(model, [Member((), adapter)], options)
-    elif isinstance(model, nn.Module) and (members := find_members(model, _families(), options)):
-        return adapt_wrapper(model, members, options)
-    elif isinstance(model, nn.Module) and (unknown := adapt_unknown(model, options)):
-        adapter = unknown
+            adapter = adapt_module(model, [Member((), adapter)], options)
+    elif isinstance(model, nn.Module):
+        return adapt_module(model, find_members(model, _families(), options), options)
     else:
         raise ValueError(
-            f"{type(model).__name__} is not a detector of a known family ({FAMILIES.choices()}), "
-            "and does not return boxes, labels and scores; wrap it in a robust_det.Adapter, or "
-            "use RobustDetector.from_function (docs/adapters.md)"
+            f"{type(model).__name__} is not a detector of a known family ({FAMILIES.choices()}); "
+            "give a module or a function that returns boxes, labels and scores (docs/adapters.md)"
         )
     if options.processor is not None and not hasattr(adapter, "processor"):
         warn_ignored("the processor", "this model prepares its own input")
@@ -276,7 +294,7 @@ def _unwrapped(model: Any) -> Any:
     """Drop the wrappers of torch.compile and of data parallelism, unless they carry hooks."""
     while isinstance(model, nn.Module) and not (model._forward_hooks or model._forward_pre_hooks):
         is_parallel = type(model) in (nn.DataParallel, nn.parallel.DistributedDataParallel)
-        inner = model.module if is_parallel else model._modules.get("_orig_mod")
+        inner = model.module if is_parallel else dict(model.named_children()).get("_orig_mod")
         if inner is None:
             break
         model = inner

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from robust_det.ops.resizing import resize as resize
+
 
 def resize_within(image: Tensor, min_size: int, max_size: int) -> Tensor:
     """Scale a (C, H, W) image to the size that torchvision's eager mode gives.
@@ -32,15 +34,6 @@ def _resize_to(image: Tensor, height: Tensor, width: Tensor) -> Tensor:
         torch.jit.annotate(int, width.long()[0].item()),
     ]
     return F.interpolate(image[None], size=size, mode="bilinear", align_corners=False)[0]
-
-
-def resize(
-    image: Tensor, height: int, width: int, mode: str = "bilinear", antialias: bool = False
-) -> Tensor:
-    size = [height, width]
-    if not (torch.jit.is_scripting() or torch.jit.is_tracing()) and list(image.shape[1:]) == size:
-        return image
-    return F.interpolate(image[None], size, mode=mode, align_corners=False, antialias=antialias)[0]
 
 
 def constant(values: list[float], like: Tensor) -> Tensor:

@@ -6,14 +6,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from itertools import chain
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 from torchvision.ops import box_convert, clip_boxes_to_image
 
 from robust_det.core.candidates import Candidates
@@ -28,7 +26,6 @@ from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.transform import constant, luma, round_up, scale_boxes
 from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted, patched, runs_user_code
-from robust_det.detectors.wrappers.views import SeenImage, Watcher
 from robust_det.ops.resizing import resize
 from robust_det.ops.suppression import upright_boxes
 
@@ -180,55 +177,6 @@ class YoloAdapter(Family):
             intercepted(head, "forward", leave),
         ):
             yield
-
-    @contextmanager
-    def watching(self, watcher: Watcher) -> Iterator[None]:
-        head, pixels = self.network.model[-1], list[Tensor]()
-
-        def enter(forward: Callable, images: Tensor) -> Tensor:
-            pixels.append(watcher.enter(images))
-            return forward(pixels[-1])
-
-        def leave(forward: Callable, maps: list[Tensor]) -> object:
-            own, raw = forward(maps)
-            own, prototypes = own if isinstance(own, tuple) else (own, None)
-            tables = self._decode(_widened(raw.get("one2one" if head.end2end else "one2many", raw)))
-            own = own.detach().clone()
-            for image, table in enumerate(tables):
-                part = tree_map_only(Tensor, itemgetter(slice(image, image + 1)), raw)
-                self._watch(watcher, own[image], table, part, pixels[-1].shape[2:])
-            return own if prototypes is None else (own, prototypes), raw
-
-        with (
-            intercepted(self.network.model[0], "forward", enter),
-            intercepted(head, "forward", leave),
-        ):
-            yield
-
-    def _watch(
-        self, watcher: Watcher, own: Tensor, table: Tensor, raw: dict, size: Sequence[int]
-    ) -> None:
-        """Report one image's outputs to the watcher. Planted detections overwrite `own` for the user's code."""
-        end2end = self.network.model[-1].end2end
-        logits = raw.get("one2one" if end2end else "one2many", raw)["scores"][0].T
-        found = Candidates(self._corners(table[:4].T, table[-1]), logits)
-        shown = watcher.shown(
-            Instances(*self._postprocess(own[None], lambda boxes: boxes)), size, own
-        )
-        if watcher.plant is not None:
-            rows = (own if end2end else own.T).zero_()
-            shown = shown[: len(rows)]
-            order = torch.arange(len(shown), device=own.device)
-            rows[order, :4] = box_convert(shown.boxes, "xyxy", self._box_format)
-            rows[order, 4 if end2end else 4 + shown.labels] = shown.scores
-            if end2end:
-                rows[order, 5] = shown.labels.to(own)
-        watcher.views.append(
-            SeenImage(size, shown, lambda: found, partial(self._view_loss, raw, size))
-        )
-
-    def _view_loss(self, raw: dict, size: Sequence[int], target: Instances) -> dict[str, Tensor]:
-        return self._terms(self._criterion(), raw, size, [target.boxes], [target])
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         maps = [torch.stack([self._letterbox(image)[0] for image in images])]

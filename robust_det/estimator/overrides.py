@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from robust_det.core.instances import Instances
-from robust_det.core.targets import read_detections
 from robust_det.defenses.stage import Sample
 from robust_det.defenses.straight_through import rejoin
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.wrappers.outputs import read_detections
 from robust_det.detectors.wrappers.views import BoxMap, fit_box_map, frame, in_view
 
 _ROUNDING = 1e-6  # of the conversion to the estimator's units and back

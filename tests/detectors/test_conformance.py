@@ -40,4 +40,20 @@ def test_each_fault_is_named(change, message):
 
 
 def test_batch_statistics_are_named():
-    assert "depend on its batch mates" in faults(before=lambda images: images * images.mean() * 2)
+    assert "depend on the rest of its batch" in faults(before=lambda images: images * images.mean() * 2)
+
+
+def test_no_candidates_are_not_taken_for_a_cut_gradient():
+    assert faults(lambda boxes, logits: (boxes[:0], logits[:0])).startswith("There are no candidates on this image")
+    assert "gradient" not in faults(lambda boxes, logits: (boxes[:0], logits[:0]))
+
+
+def test_a_postprocess_that_reads_a_loop_variable_is_named():
+    class Late(toy.Toy):
+        def candidates(self, images):
+            return [
+                Candidates(each.boxes, each.logits, lambda: tuple(vars(each.detections()).values())[:3])  # noqa: B023
+                for each in super().candidates(images)
+            ]
+
+    assert "loop variable" in " ".join(check_adapter(Late(), torch.tensor(toy.batch(2)[0])))

@@ -12,8 +12,9 @@ TOY = toy.adapter()
 
 
 def predict(image):
+    """The pixels leave torch, as they do on their way to a server."""
     with torch.no_grad():
-        return TOY.detect([image])[0].as_dict()
+        return TOY.detect([torch.tensor(image.numpy())])[0].as_dict()
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_auto_runs_its_black_box_members_and_says_how_often_it_asked(ask, run):
 @pytest.mark.parametrize("attack", ["apgd", "pgd", "spatial"])
 def test_an_attack_that_needs_gradients_is_refused_before_any_work(attack, ask, run, tmp_path):
     with pytest.raises(ValueError, match=r"--attack square.*--source-model"):
-        run(attack, ask(pytest.fail), out=tmp_path / "run")
+        run(attack, ask(), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -99,7 +100,7 @@ def test_lists_and_names_are_answers_too(ask):
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
-        ([GOOD], "one dict with"),
+        ([GOOD, GOOD], "one dict with"),
         (GOOD | {"scores": [0.5]}, "2 boxes, 2 labels and 1 scores"),
         (GOOD | {"scores": [25, 50]}, "scores run to 50"),
         (GOOD | {"scores": [np.nan, 1]}, "NaN"),

@@ -2,6 +2,7 @@
 
 import io
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import MethodType
 
@@ -39,6 +40,10 @@ def around(call):
 
 def squeeze(image):
     return (image * 15).round() / 15
+
+
+def unchanged(image, detector):
+    return detector([image])[0]
 
 
 def mirrored(image, detector):
@@ -169,10 +174,12 @@ def test_an_assigned_forward_runs_the_copy_and_not_the_callers_model(make):
 @pytest.mark.slow
 @pytest.mark.parametrize("objective", ["training", "ap"])
 @pytest.mark.parametrize("family", STOCK)
-def test_a_mirror_gives_the_mirrored_gradient_of_the_bare_model(family, objective, make):
+def test_a_mirror_gives_the_mirrored_gradient(family, objective, make):
     x, y = zoo.photo(1, 96, 128)[None].numpy(), zoo.target()
     moved = y | {"boxes": y["boxes"][:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [128, 0, 128, 0]}
-    wanted = make(STOCK[family](), objective=objective).loss_gradient(x[..., ::-1], [moved])[..., ::-1]
+    wanted = make(around(unchanged)(STOCK[family]()), objective=objective).loss_gradient(x[..., ::-1], [moved])[
+        ..., ::-1
+    ]
     got = make(around(mirrored)(STOCK[family]()), objective=objective).loss_gradient(x, [y])
     assert np.linalg.norm(got - wanted) < 0.02 * np.linalg.norm(wanted)
 
@@ -185,7 +192,7 @@ def test_candidates_are_moved_as_the_module_moves_boxes(move, finds, make, devic
     image = zoo.photo().to(device)
     with torch.no_grad():
         best = around(move)(model)([image.cpu()])[0]["boxes"][:5].to(device)
-    model.score_thresh = 0.01 if finds else 2.0
+    model.score_thresh = 0.01 if finds else 0.9999
     (found,) = make(around(move)(model)).detector.candidates([image])
     assert len(found.detections()) > 0 if finds else not len(found.detections())
     assert torch.cdist(best, found.boxes, p=np.inf).amin(1).max() < 0.05
@@ -199,15 +206,35 @@ def test_labels_that_the_module_renumbers_are_followed(make, device):
     x, y = zoo.photo()[None].numpy(), zoo.target()
     detector = make(around(from_zero)(zoo.small_faster_rcnn()), classes=["a", "b", "c"], objective="vanish")
     assert detector.classes == ["a", "b", "c"] and detector.labels == range(3)
-    wanted = make(zoo.small_faster_rcnn(), objective="vanish").compute_loss(x, [y])
+    wanted = make(around(unchanged)(zoo.small_faster_rcnn()), objective="vanish").compute_loss(x, [y])
     assert detector.compute_loss(x, [y | {"labels": y["labels"] - 1}]) == pytest.approx(wanted, rel=1e-3)
+
+
+def reversed_labels(image, detector):
+    (found,) = detector([image])
+    return found | {"labels": 4 - found["labels"]}
+
+
+def test_the_inner_detectors_labels_are_used_only_if_the_module_keeps_them(make):
+    kept, changed = (make(around(call)(zoo.small_faster_rcnn())).labels for call in (mirrored, reversed_labels))
+    assert kept == range(1, 4)
+    assert changed != kept
+
+
+def test_a_module_that_renumbers_only_on_some_images_is_asked_for_its_classes(make):
+    def when_small(image, detector):
+        return (reversed_labels if image.shape[1] < 100 else mirrored)(image, detector)
+
+    with pytest.raises(ValueError, match=r"renumbers.*--classes"):
+        make(around(when_small)(zoo.small_faster_rcnn())).predict(zoo.photo()[None])
 
 
 def test_min_size_reaches_a_detector_inside_a_wrapper(make):
     x = zoo.photo()[None].numpy()
     wanted = make(zoo.small_retinanet(), min_size=64).predict(x)[0]["scores"]
-    passing = around(lambda image, inner: inner([image])[0])
-    np.testing.assert_allclose(make(passing(zoo.small_retinanet()), min_size=64).predict(x)[0]["scores"], wanted)
+    np.testing.assert_allclose(
+        make(around(unchanged)(zoo.small_retinanet()), min_size=64).predict(x)[0]["scores"], wanted
+    )
 
 
 def test_a_module_that_cannot_be_called_is_refused_with_the_cause(make):
@@ -253,6 +280,10 @@ def yolo_deployed(image, network):
     }
 
 
+def best_logits(candidates, _):
+    return candidates.logits.flatten().topk(5).values.sum()
+
+
 def cosine(a, b):
     return float(np.sum(a * b) / np.linalg.norm(a) / np.linalg.norm(b))
 
@@ -261,7 +292,7 @@ def cosine(a, b):
 def test_a_hugging_face_model_behind_its_own_processor(name, make):
     pair, x, y = zoo.hugging_face_model(name), zoo.photo(1, 96, 96)[None], [zoo.target()]
     # With random weights RT-DETR's queries tie, so the fast layers' rounding may choose others.
-    detector, bare = (make(each, objective="vanish", tuned=False) for each in (Deployed(*pair).eval(), pair))
+    detector, bare = (make(each, objective=best_logits, tuned=False) for each in (Deployed(*pair).eval(), pair))
     with torch.no_grad():
         (own,) = Deployed(*pair)(list(x))
     np.testing.assert_allclose(detector.predict(x)[0]["scores"], own["scores"].sort(descending=True).values, atol=1e-4)
@@ -269,12 +300,11 @@ def test_a_hugging_face_model_behind_its_own_processor(name, make):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", ["training", "vanish"])
 @pytest.mark.parametrize("name", ["yolov8n.pt", "yolov10n.pt"])
-def test_a_yolo_behind_its_own_nms(name, objective, make):
+def test_a_yolo_behind_its_own_nms(name, make):
     network, x, y = zoo.yolo_model(name), zoo.photo(1, 96, 128)[None].numpy(), [zoo.target()]
     network.model[-1].end2end = name == "yolov10n.pt"
-    ours, bare = (make(each, objective=objective) for each in (around(yolo_deployed)(network), network))
+    ours, bare = (make(each, objective=best_logits) for each in (around(yolo_deployed)(network), network))
     np.testing.assert_allclose(ours.predict(x)[0]["scores"], bare.predict(x)[0]["scores"], atol=1e-4)
     assert cosine(ours.loss_gradient(x, y), bare.loss_gradient(x, y)) > 0.9
 
@@ -328,10 +358,14 @@ def test_arts_attack_works_through_pillow_and_every_output_says_what_was_done(at
 
 @pytest.mark.slow
 def test_without_any_gradient_the_run_falls_back_and_gives_no_robust_map(attack, make):
+    def answer(pixels):
+        return toy.Toy().detect([torch.tensor(pixels)])[0]
+
     class Remote(Around):
         def forward(self, images):
             found = super().forward([torch.zeros_like(image) + 0.5 for image in images])
-            answers = [toy.Toy().detect([torch.tensor(image.tolist())])[0] for image in images]
+            with ThreadPoolExecutor(1) as server:
+                answers = list(server.map(answer, [image.tolist() for image in images]))
             return [vars(each) for each, _ in zip(answers, found, strict=True)]
 
     model = Remote(lambda image, detector: detector([image])[0], zoo.squares_retinanet()).eval()

@@ -312,12 +312,10 @@ def test_a_module_of_no_known_family_needs_no_adapter(make):
     torch.testing.assert_close(model.state_dict(), state)
 
 
-def test_such_a_module_is_evaluated_and_told_how_to_give_candidates(make, run):
-    detector = make(Homemade().eval(), classes=toy.CLASSES)
-    results = run(None, detector, steps=4)
+@pytest.mark.parametrize("attack", ["pgd", "ap-descent"])
+def test_such_a_module_is_attacked_through_its_losses_or_its_detections(attack, make, run):
+    results = run(attack, make(Homemade().eval(), classes=toy.CLASSES), steps=4)
     assert results["attacks"][0]["metrics"]["AP50"] < 0.2 < 0.8 < results["clean"]["AP50"]
-    with pytest.raises(ValueError, match="Adapter"):
-        run("ap-descent", detector)
 
 
 @pytest.mark.parametrize("channels", [1, 4, 6])

@@ -8,6 +8,7 @@ from torchvision.ops import MultiScaleRoIAlign, poolers
 from robust_det.detectors.fast import buffers
 from robust_det.detectors.fast.buffers import empty, nonzero_rows, pixels, zeros
 from robust_det.detectors.fast.layers import Context
+from robust_det.ops.regions import FollowRegions
 
 _REGIONS = 64  # at a time, so that their bins stay in the cache
 
@@ -65,17 +66,19 @@ class GatheringRoIAlign(MultiScaleRoIAlign):
         if scales is None or mapper is None:
             canonical = self.canonical_scale, self.canonical_level
             scales, mapper = poolers._setup_scales(maps, image_shapes, *canonical)
-        level = mapper(boxes).clamp(0, len(maps) - 1)
+        corners = regions.detach()
+        level = mapper([corners]).clamp(0, len(maps) - 1)
         image = torch.repeat_interleave(level.new_tensor([len(each) for each in boxes]))
         heights, widths = level.new_tensor([each.shape[2:] for each in maps])[level].T
-        left, top, right, bottom = (regions * regions.new_tensor(scales)[level, None]).T
+        left, top, right, bottom = (corners * corners.new_tensor(scales)[level, None]).T
         y, y_weights = _taps(top, bottom, heights, self.output_size[0], self.sampling_ratio)
         x_, x_weights = _taps(left, right, widths, self.output_size[1], self.sampling_ratio)
         y = (y + (image * heights)[:, None, None]) * widths[:, None, None]
         # Both as (regions, bins, taps).
         places = (y[:, :, None, :, None] + x_[:, None, :, None]).flatten(3).flatten(1, 2)
         weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None]).reshape_as(places)
-        return _Gather.apply(level, places, weights, *maps).unflatten(2, self.output_size)
+        pooled = _Gather.apply(level, places, weights, *maps).unflatten(2, self.output_size)
+        return FollowRegions.apply(pooled, regions) if regions.requires_grad else pooled
 
 
 def _taps(start: Tensor, end: Tensor, size: Tensor, bins: int, samples: int) -> tuple[Tensor, ...]:

@@ -15,6 +15,7 @@ from robust_det.detectors.fast.layout import confine_channels_last
 from robust_det.detectors.fast.maps import LeanMaxPool, LeanPyramid
 from robust_det.detectors.fast.patterns import is_conv, is_norm, is_stock
 from robust_det.detectors.fast.regions import FrozenLinear, GatheringRoIAlign
+from robust_det.detectors.wrappers.user_code import set_eval
 
 # These hold no state of their own, so a stock module can take their class.
 _ON_THE_CPU: dict[type[nn.Module], type[nn.Module]] = {
@@ -35,9 +36,10 @@ def speed_up(twin: nn.Module, device: torch.device, dtype: torch.dtype | None) -
     leaner = [(module, _leaner(module)) for module in twin.modules() if device.type == "cpu"]
     _rewrite(twin, "", dtype if native and not double else None)
     for module, kind in leaner:
-        module.__class__ = kind or type(module)
+        if kind is not None:
+            module.__class__ = kind
     confine_channels_last(twin)
-    return twin.eval()
+    return set_eval(twin)
 
 
 def _leaner(module: nn.Module) -> type[nn.Module] | None:
@@ -47,6 +49,8 @@ def _leaner(module: nn.Module) -> type[nn.Module] | None:
 
 
 def _rewrite(parent: nn.Module, path: str, dtype: torch.dtype | None) -> None:
+    if isinstance(parent, torch.jit.ScriptModule | torch.fx.GraphModule):
+        return  # its graph reads the weights, and does not call the layers
     in_head = "head" in path or "layer_blocks" in path
     if patterns.runs_in_order(parent):
         _fuse_chain(parent, dtype, in_head)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_convert
 
-from robust_det.core.candidates import NEVER, Candidates
+from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.padded import at_least_float32, stack
 from robust_det.core.privacy import turn_off_telemetry
@@ -45,7 +45,6 @@ from robust_det.detectors.huggingface.processor import (
 from robust_det.detectors.transform import constant, luma, normalize, scale_boxes
 from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted, patched
-from robust_det.detectors.wrappers.views import SeenImage, Watcher
 from robust_det.ops.resizing import resize
 
 if TYPE_CHECKING:
@@ -175,35 +174,6 @@ class HuggingFaceAdapter(Family):
 
         with intercepted(self.network, "forward", forward):
             yield
-
-    @contextmanager
-    def watching(self, watcher: Watcher) -> Iterator[None]:
-        def forward(stock: Callable, *args: Any, **kwargs: Any) -> object:
-            inputs = inspect.signature(stock).bind(*args, **kwargs)
-            if "pixel_values" in inputs.arguments:
-                inputs.arguments["pixel_values"] = watcher.enter(inputs.arguments["pixel_values"])
-            with KeepAttached():
-                outputs = stock(*inputs.args, **inputs.kwargs)
-            for image in range(len(getattr(outputs, "pred_boxes", ()))):
-                self._watch(watcher, outputs.logits[image], outputs.pred_boxes[image])
-            return outputs
-
-        with intercepted(self.network, "forward", forward):
-            yield
-
-    def _watch(self, watcher: Watcher, logits: Tensor, boxes: Tensor) -> None:
-        """Pass one image's outputs to the watcher, which may overwrite them with probe detections."""
-        found = self._scored(box_convert(boxes, "cxcywh", "xyxy"), logits)
-        best, labels = found.logits.detach().max(1)
-        own = Instances(found.boxes.detach(), labels, best.sigmoid())
-        shown = watcher.shown(own[best.argsort(descending=True)], (1, 1), logits, boxes)
-        if watcher.plant is not None:
-            shown = shown[: len(boxes)]
-            rows = torch.arange(len(shown), device=boxes.device)
-            logits[:, : found.logits.shape[1]], logits[:, found.logits.shape[1] :] = NEVER, 0
-            logits[rows, shown.labels] = shown.scores.logit()
-            boxes[rows] = box_convert(shown.boxes, "xyxy", "cxcywh")
-        watcher.views.append(SeenImage((1, 1), shown, lambda: found))
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         inputs = self._inputs(images)

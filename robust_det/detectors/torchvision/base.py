@@ -19,7 +19,6 @@ from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored
 from robust_det.core.padded import CandidateBatch, ImageBatch
 from robust_det.core.settings import ModelOptions
-from robust_det.core.targets import read_detections
 from robust_det.detectors.adapter import Adapter, by_image
 from robust_det.detectors.family import (
     Family,
@@ -40,9 +39,10 @@ from robust_det.detectors.transform import (
     round_up,
     scale_boxes,
 )
-from robust_det.detectors.wrappers.adapter import Convention, Member, WrapperAdapter
+from robust_det.detectors.wrappers.modules import Convention, Member, ModuleAdapter
+from robust_det.detectors.wrappers.observer import Observer
+from robust_det.detectors.wrappers.outputs import read_detections
 from robust_det.detectors.wrappers.user_code import intercepted, patched, runs_user_code
-from robust_det.detectors.wrappers.views import Watcher
 
 _PLAIN_TRANSFORM = GeneralizedRCNNTransform(800, 1333, [0.0] * 3, [1.0] * 3)
 
@@ -160,8 +160,12 @@ class TorchvisionAdapter(Family):
             "function that builds it: --model module:factory."
         )
 
-    def as_wrapper(self) -> WrapperAdapter:
-        return WrapperAdapter(self.model, [Member((), self)], Convention(grey=self._grey))
+    def as_wrapper(self) -> ModuleAdapter:
+        """Return an adapter that takes gradients from the model's own call."""
+        wrapper = ModuleAdapter(self.model, [Member((), self)], Convention(grey=self._grey))
+        wrapper.take_members_labels()
+        wrapper.has_training_call = True
+        return wrapper
 
     def undefended(self) -> Adapter:
         adapter = copy.copy(self)
@@ -172,7 +176,7 @@ class TorchvisionAdapter(Family):
         if self.ignores_user_code:
             return super().detect(images)
         with ExitStack() as stack:
-            stack.enter_context(self.watching(Watcher()))
+            stack.enter_context(self.observed(Observer()))
             if "resize" in vars(self):  # the resized threat model has done that already
                 stack.enter_context(patched(self._stock_transform, resize=lambda *both: both))
             if heads := getattr(self.model, "roi_heads", None):  # only boxes are scored
@@ -182,23 +186,29 @@ class TorchvisionAdapter(Family):
         return list(map(read_detections, outputs, images))
 
     @contextmanager
-    def with_own_sizes(self) -> Iterator[None]:
-        sizes = {"min_size": self._min_size and (self._min_size,), "max_size": self._max_size}
-        with patched(self._stock_transform, **{name: size for name, size in sizes.items() if size}):
+    def observed(self, observer: Observer) -> Iterator[None]:
+        """Observe the model, which also runs at this adapter's sizes and trains on boxes alone."""
+
+        def enter(
+            forward: Callable, images: Sequence[Tensor], *args: object, **kwargs: object
+        ) -> object:
+            return forward([observer.enter(image) for image in images], *args, **kwargs)
+
+        stock = self._stock_transform
+        transform = self.model.transform if stock is _PLAIN_TRANSFORM else stock
+        heads = getattr(self.model, "roi_heads", None)
+        with ExitStack() as stack:
+            if self._min_size:
+                stack.enter_context(patched(stock, min_size=(self._min_size,)))
+            if self._max_size:
+                stack.enter_context(patched(stock, max_size=self._max_size))
+            if heads is not None and heads.training:
+                stack.enter_context(patched(heads, mask_roi_pool=None, keypoint_roi_pool=None))
+            stack.enter_context(intercepted(transform, "forward", enter))
+            stack.enter_context(self._observed_heads(observer))
             yield
 
-    @contextmanager
-    def watching(self, watcher: Watcher) -> Iterator[None]:
-        def enter(forward: Callable, images: Sequence[Tensor], *args: Any, **kwargs: Any) -> object:
-            return forward([watcher.enter(image) for image in images], *args, **kwargs)
-
-        transform = self._stock_transform
-        transform = self.model.transform if transform is _PLAIN_TRANSFORM else transform
-        entering = intercepted(transform, "forward", enter)
-        with self.with_own_sizes(), entering, self._watching_heads(watcher):
-            yield
-
-    def _watching_heads(self, watcher: Watcher) -> AbstractContextManager[None]:
+    def _observed_heads(self, observer: Observer) -> AbstractContextManager[None]:
         raise NotImplementedError
 
     def resize(self, image: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """torchvision's RetinaNet, FCOS, SSD and SSDlite."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves
 from torchvision.models import detection
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou
@@ -33,8 +33,8 @@ from robust_det.detectors.torchvision.boxes import (
     suppressed,
 )
 from robust_det.detectors.transform import scale_boxes
+from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted
-from robust_det.detectors.wrappers.views import SeenImage, Watcher
 
 
 @dataclass
@@ -47,15 +47,6 @@ class _Heads:
     outputs: dict[str, Tensor]
     anchors: Tensor
     per_level: list[int]
-
-    @classmethod
-    def of(cls, outputs: dict[str, Any], anchors: list) -> "_Heads":
-        """Read the arguments of `postprocess_detections`, which all but SSD split by level."""
-        if isinstance(anchors[0], Tensor):
-            return cls(outputs, torch.stack(anchors), [len(anchors[0])])
-        joined = {name: torch.cat(list(levels), 1) for name, levels in outputs.items()}
-        stacked = torch.stack([torch.cat(list(levels)) for levels in anchors])
-        return cls(joined, stacked, [len(level) for level in anchors[0]])
 
     def each(self) -> list["_Heads"]:
         """Split into batches of one image, as the model's own methods take them."""
@@ -88,32 +79,15 @@ class RetinaNetAdapter(TorchvisionAdapter):
     def _rebuilt(self) -> list[nn.Module]:
         return [self.model.anchor_generator]
 
-    @contextmanager
-    def _watching_heads(self, watcher: Watcher) -> Iterator[None]:
+    def _observed_heads(self, observer: Observer) -> AbstractContextManager[None]:
         def postprocess(stock: Callable, outputs: dict, anchors: list, sizes: Sizes) -> list[dict]:
-            found = stock(tree_map_only(Tensor, Tensor.detach, outputs), anchors, sizes)
-            per_image = _Heads.of(outputs, anchors).each()
-            for each, heads, size in zip(found, per_image, sizes, strict=True):
-                own = Instances(each["boxes"], each["labels"], each["scores"])
-                shown = watcher.shown(own, size, *heads.outputs.values())
-                each.update(
-                    boxes=shown.boxes.clone(),
-                    labels=shown.labels.clone(),
-                    scores=shown.scores.clone(),
-                )
-                candidates = partial(self._candidates_of_one, heads, size)
-                losses = partial(self._loss_of_one, heads)
-                watcher.views.append(SeenImage(size, shown, candidates, losses))
-            return found
+            observer.check_finite(*tree_leaves(outputs))
+            results = stock(outputs, anchors, sizes)
+            for result in results:
+                observer.report(result["scores"], result["labels"])
+            return results
 
-        with intercepted(self.model, "postprocess_detections", postprocess):
-            yield
-
-    def _candidates_of_one(self, heads: _Heads, size: Sequence[int]) -> Candidates:
-        return self._decoded(heads, [size], [size]).each()[0]
-
-    def _loss_of_one(self, heads: _Heads, target: Instances) -> dict[str, Tensor]:
-        return self._loss(heads, {"boxes": target.boxes, "labels": target.labels})
+        return intercepted(self.model, "postprocess_detections", postprocess)
 
     def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
         return self._decoded(self._heads(batch, stock), batch.image_sizes, originals)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -34,14 +33,13 @@ from robust_det.detectors.torchvision.boxes import (
 )
 from robust_det.detectors.torchvision.regions import (
     FirstStage,
-    FollowRegions,
-    WatchedStages,
     pool_regions,
 )
 from robust_det.detectors.transform import scale_boxes
-from robust_det.detectors.wrappers.user_code import intercepted
-from robust_det.detectors.wrappers.views import SeenImage, Watcher
+from robust_det.detectors.wrappers.observer import Observer
+from robust_det.detectors.wrappers.user_code import intercepted, patched
 from robust_det.objectives.terms import overlap
+from robust_det.ops.regions import FollowRegions
 
 _LEAST_SIDE = 1e-2  # of a detection, in torchvision
 
@@ -110,44 +108,23 @@ class TwoStageAdapter(TorchvisionAdapter):
         return [rpn, getattr(rpn, "anchor_generator", rpn), self.model.roi_heads]
 
     @contextmanager
-    def _watching_heads(self, watcher: Watcher) -> Iterator[None]:
+    def _observed_heads(self, observer: Observer) -> Iterator[None]:
         heads = self.model.roi_heads
-        stages = WatchedStages(self.through_proposals)
 
-        def postprocess(
-            stock: Callable, logits: Tensor, deltas: Tensor, regions: list[Tensor], sizes: Sizes
-        ) -> list[list[Tensor]]:
-            fixed = [each.detach() for each in regions]
-            boxes, scores, labels = stock(logits.detach(), deltas.detach(), fixed, sizes)
-            outputs = (each.split([*map(len, regions)]) for each in (logits, deltas))
-            for i, (*raw, size) in enumerate(zip(*outputs, regions, sizes, strict=True)):
-                shown = watcher.shown(Instances(boxes[i], labels[i], scores[i]), size, *raw)
-                boxes[i] = shown.boxes.clone()
-                labels[i] = shown.labels.clone()
-                scores[i] = shown.scores.clone()
-                losses = None
-                if stages.first is not None and len(stages.first.sizes) == len(sizes):
-                    losses = partial(self._losses_of_one, stages.first, stages.features, i)
-                watcher.views.append(
-                    SeenImage(size, shown, partial(self._decoded, raw, size), losses)
-                )
-            return [boxes, scores, labels]
+        def postprocess(stock: Callable, logits: Tensor, deltas: Tensor, *rest: object) -> object:
+            observer.check_finite(logits, deltas)
+            boxes, scores, labels = stock(logits, deltas, *rest)
+            observer.report(torch.cat(scores), torch.cat(labels))
+            return boxes, scores, labels
 
-        postprocessing = intercepted(heads, "postprocess_detections", postprocess)
-        with stages.watching(self.model.rpn, heads.box_roi_pool), postprocessing:
+        # The pooling layer would keep the scales of the first image that it sees.
+        pool = vars(heads.box_roi_pool)
+        scales = {name: pool[name] for name in ("scales", "map_levels") if name in pool}
+        with (
+            patched(heads.box_roi_pool, **scales),
+            intercepted(heads, "postprocess_detections", postprocess),
+        ):
             yield
-
-    def _decoded(self, raw: Sequence[Tensor], size: Sequence[int]) -> Candidates:
-        logits, deltas, regions = raw
-        boxes = self.model.roi_heads.box_coder.decode_single(deltas, regions).unflatten(1, (-1, 4))
-        return Candidates(clip(boxes[None], [size])[0], softmax_odds(logits, background=0))
-
-    def _losses_of_one(
-        self, first: FirstStage, features: dict[str, Tensor], image: int, target: Instances
-    ) -> dict[str, Tensor]:
-        first = replace(first.of_image(image), rpn=self._rpn(training=True))
-        features = {name: each[image : image + 1] for name, each in features.items()}
-        return self._losses(first, features, [{"boxes": target.boxes, "labels": target.labels}])[0]
 
     def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
         features, sizes = self._features(batch), batch.image_sizes

@@ -6,9 +6,11 @@ from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from robust_det.core.messages import is_out_of_memory
 from robust_det.defenses.straight_through import guard_batch_norm, straight_through
 
 Route = tuple[str | int, ...]
@@ -36,7 +38,9 @@ def submodules(model: nn.Module) -> dict[Route, nn.Module]:
 
 def _children(module: nn.Module) -> Iterator[tuple[Route, object]]:
     yield from (((name,), child) for name, child in module._modules.items())
-    for name, value in () if _is_library_class(type(module)) else vars(module).items():
+    if isinstance(module, torch.jit.ScriptModule) or _is_library_class(type(module)):
+        return
+    for name, value in vars(module).items():
         if isinstance(value, list | tuple):
             yield from (((name, index), each) for index, each in enumerate(value))
         elif isinstance(value, dict) and name != "_modules":
@@ -55,7 +59,10 @@ def runs_user_code(module: nn.Module) -> bool:
     """Check whether calling this module, apart from its children, runs any code but a library's."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return True
-    kind, attributes = type(module), vars(module)
+    if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        return True  # its class is torch's, but its code may be anyone's
+    kind = type(module)
+    attributes = vars(module)
     hooks = [hook for name in _HOOKS for hook in attributes.get(name, {}).values()]
     methods = [
         value for name, value in attributes.items() if callable(value) and hasattr(kind, name)
@@ -91,6 +98,21 @@ def _is_library(module: str) -> bool:
 
 
 @contextmanager
+def trying_user_code(failures: list[Exception] | None = None) -> Iterator[None]:
+    """Suppress whatever a trial call raises, and add it to `failures`.
+
+    Running out of memory says nothing about the model, so that error is raised.
+    """
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        if failures is not None:
+            failures.append(error)
+
+
+@contextmanager
 def patched(owner: object, **values: object) -> Iterator[None]:
     """Set attributes of one object for the length of a block."""
     attributes = vars(owner)
@@ -118,6 +140,8 @@ def differentiable(model: nn.Module, crosses_user_code: bool) -> Iterator[None]:
     """Guard the model's batch norm, and optionally cross the user's non-differentiable steps."""
     with ExitStack() as stack:
         for module in submodules(model).values() if crosses_user_code else model.modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue  # no mode can see its operations
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 stack.enter_context(intercepted(module, "_call_impl", _guarded))
             if crosses_user_code and runs_user_code(module):
@@ -139,10 +163,11 @@ def set_eval(model: nn.Module) -> nn.Module:
     kept = [each for each in dropouts if each.training and not model.training]
     with ExitStack() as stack:
         for module in modules:
-            if hasattr(module, "trainer") and hasattr(module, "predictor"):
-                # On Ultralytics' YOLO object, train() starts a training run.
+            # On Ultralytics' YOLO object train() starts a training run, and an export's raises.
+            is_yolo = hasattr(module, "trainer") and hasattr(module, "predictor")
+            if is_yolo or isinstance(module, torch.fx.GraphModule):
                 stack.enter_context(patched(module, train=partial(nn.Module.train, module)))
-        model.eval()
+        model.train(False)
     for module in kept:
         module.train()
     return model
