@@ -5,8 +5,7 @@ It departs from the paper in taking one view for each gradient, in making that v
 map, and in taking longer steps where there are too few to reach eps otherwise.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from typing import Annotated, ClassVar
 
 import torch
@@ -15,16 +14,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from robust_det import ops
-from robust_det.attacks.ascent import Schedule, ascend, last_iterate
+from robust_det.attacks.ascent import Schedule, maximise
 from robust_det.attacks.base import Batch, PixelAttack
 from robust_det.attacks.batch import Outcome
 from robust_det.attacks.threat import PixelSpace
-from robust_det.core.instances import Instances
 from robust_det.core.options import Count, NonNegative
 from robust_det.core.padded import ImageBatch, InstanceBatch
 from robust_det.core.randomness import image_generator
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.devices import without_tf32
 from robust_det.detectors.steps import StepBatch
 from robust_det.detectors.wrappers.ensemble import members_of
 
@@ -62,14 +61,14 @@ class Transfer(PixelAttack):
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
         (space,) = self.spaces(batch)
-        sources, size = members_of(detector), max(_STEP, 1 / self.steps)
+        sources = members_of(detector)
         distortion = _Distortion(self, sources, space, detector.seed)
-        settings = {field.name: getattr(detector, field.name) for field in fields(detector)}
-        climbed = _Climbed(**settings, measure=distortion)
+        size = max(_STEP, 1 / self.steps)
         schedule = replace(Schedule.constant(self.steps, size), momentum=1)
-        ((outcome, _),) = ascend(climbed, [space], schedule, last_iterate)
+        starts = [schedule.starts(space, detector.seed)]
+        ((outcome, _),) = maximise(distortion.step, [space], starts, schedule, judge=None)
         # Each step used a different view, so the values cannot be compared in a curve.
-        outcome.trace, outcome.values, outcome.queries = [], [], 0
+        outcome.values = []
         outcome.gradients *= len(sources)
         return [outcome]
 
@@ -89,17 +88,23 @@ class _Distortion:
             clean = [_maps(source, space.image) for source in sources]
         self.avoided = [[attack.amplification * each for each in maps] for maps in clean]
 
-    def __call__(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        values, gradients = [], []
+    def step(self, images: ImageBatch, targets: InstanceBatch, index: int) -> StepBatch:
+        """Return the mean distance over the sources, each on a view of its own, and its gradient."""
+        (image,) = images.pixels
+        values = []
+        gradients = []
         for source, avoided in zip(self.sources, self.avoided, strict=True):
             leaf = image.detach().requires_grad_()
-            maps = _maps(source, self._view(leaf))
-            value = torch.stack(list(map(F.mse_loss, maps, avoided))).sum().to(image)
-            (gradient,) = torch.autograd.grad(value * _LOSS_SCALE, leaf, materialize_grads=True)
+            with without_tf32(source.device), torch.autograd.set_multithreading_enabled(False):
+                maps = _maps(source, self._view(leaf))
+                value = torch.stack(list(map(F.mse_loss, maps, avoided))).sum().to(image)
+                (gradient,) = torch.autograd.grad(value * _LOSS_SCALE, leaf, materialize_grads=True)
             values.append(value.detach())
             # Sources count alike, whatever the scale of their maps.
             gradients.append(gradient / gradient.abs().mean().clamp(min=1e-30))
-        return torch.stack(values).mean(), torch.stack(gradients).mean(0)
+        return StepBatch(
+            torch.stack(values).mean()[None], torch.stack(gradients).mean(0)[None], None
+        )
 
     def _view(self, image: Tensor) -> Tensor:
         attack, generator = self.attack, self.generator
@@ -114,18 +119,3 @@ class _Distortion:
 def _maps(source: Detector, image: Tensor) -> list[Tensor]:
     (maps,) = source.features([image.to(source.device, source.dtype)])
     return [each.to(source.dtype) for each in maps]
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _Climbed(Detector):
-    """A stand-in detector for the ascent loop: a measure of one image, with no detections."""
-
-    measure: Callable[[Tensor], tuple[Tensor, Tensor]]
-
-    def step_batch(
-        self, images: ImageBatch, targets: InstanceBatch, detections: bool, gradient: bool
-    ) -> StepBatch:
-        (image,) = images.pixels
-        value, slope = self.measure(image) if gradient else (image.new_zeros(()), image * 0)
-        nothing = Instances(targets.boxes[0, :0], targets.labels[0, :0], value.new_zeros(0))
-        return StepBatch(value[None], slope[None], InstanceBatch.of([nothing]))
