@@ -12,7 +12,6 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -88,11 +87,11 @@ def report_step(args: argparse.Namespace) -> None:
         return (long - short) / STEPS
 
     timers: dict[str, Callable[[], float]] = {"our step": partial(step, detector)}
-    untuned = RobustDetector.around(replace(detector.detector, tuned=False))
+    untuned = RobustDetector.around(detector.detector.with_setup(tuned=False))
     timers["our step, --no-tuning"] = partial(step, untuned)
     if has_native_bf16(detector.device):
         for name in ("fp32", "bf16"):
-            own = RobustDetector.around(replace(detector.detector, precision=name))
+            own = RobustDetector.around(detector.detector.with_setup(precision=name))
             timers[f"our step in {name}"] = partial(step, own)
     adapter = detector.detector.adapter
     is_alone = isinstance(adapter, OnnxAdapter) or type(adapter).__name__ == "Costless"
@@ -107,7 +106,7 @@ def report_step(args: argparse.Namespace) -> None:
     for name, median in zip(timers, medians, strict=True):
         print(f"{name:<36}{median:>8.3f} s   {median / medians[0]:.2f} times our step's")
     print(
-        f"{args.model} in {detector.detector.precision}, images {x.shape}, {describe_machine(detector)}"
+        f"{args.model} in {detector.detector.setup.precision}, images {x.shape}, {describe_machine(detector)}"
     )
 
 
@@ -152,7 +151,7 @@ def report_memory(args: argparse.Namespace) -> None:
 
 def report_floor(ours: RobustDetector, x: np.ndarray, y: list[Any], fast: np.ndarray) -> None:
     detector = ours.detector
-    stock = RobustDetector.around(replace(detector, tuned=False, precision="fp32"))
+    stock = RobustDetector.around(detector.with_setup(tuned=False, precision="fp32"))
     stock.loss_gradient(x[:1], y[:1])  # the first call also checks the model, which must not count
     with FlopCounterMode(display=False) as counter:
         plain = stock.loss_gradient(x[:1], y[:1])

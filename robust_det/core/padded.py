@@ -60,6 +60,11 @@ class ImageBatch:
     def each(self) -> list[Tensor]:
         return unstack(self.pixels, self.shapes)
 
+    def first(self) -> Tensor:
+        """Return a view of the first image, without its padding."""
+        _, height, width = self.shapes[0]
+        return self.pixels[0, :, :height, :width]
+
 
 @dataclass(frozen=True, eq=False)
 class InstanceBatch:

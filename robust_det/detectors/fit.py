@@ -53,9 +53,8 @@ class TrainingLoss(nn.Module):
         loss = torch.stack(list(map(detector.total, losses))).mean()
         if self.further is None:
             return loss
-        live = replace(
-            detector, copies=LiveModel(self.model, device), seed=derive_seed(detector.seed, *draw)
-        )
+        live = replace(detector, seed=derive_seed(detector.seed, *draw))
+        live = live.with_setup(copies=LiveModel(self.model, device))
         with kept_modes(self.model):
             set_eval(self.model)
             return loss + self.further(live.candidates(images), targets)

@@ -61,6 +61,18 @@ class GradientPath:
     copied_results: str | None = None
     nms_ious: frozenset[float] | None = None
 
+    @classmethod
+    def assumed(cls, adapter: Adapter) -> "GradientPath":
+        """Return the path that follows from the model's classes, before any call."""
+        if isinstance(adapter, CalledAdapter):
+            return cls(has_user_code=True, nms_ious=frozenset())
+        return cls(has_user_code(adapter.model))
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether gradients come from the detections that the user's own call returns."""
+        return self.nms_ious is not None
+
 
 Adapt = Callable[[GradientPath, bool], Adapter]
 """Returns the adapter for a path, on the fast layers or on the stock ones."""
@@ -111,7 +123,7 @@ def find_gradient_path(adapt: Adapt, image: Tensor, tries_fast_layers: bool) -> 
     Returns None if a model that must be traced finds nothing in this image.
     """
     adapter = adapt(GradientPath(), False)
-    path = GradientPath(has_user_code(adapter.model) or isinstance(adapter, CalledAdapter))
+    path = GradientPath.assumed(adapter)
     if not capabilities_of(adapter) & {"candidates", "losses"}:
         return path
     if isinstance(adapter, CalledAdapter):
@@ -122,7 +134,9 @@ def find_gradient_path(adapt: Adapt, image: Tensor, tries_fast_layers: bool) -> 
         return replace(path, is_faithful=True)
     path = replace(path, is_faithful=_holds(real, adapt, path, False, image))
     if path.is_faithful is False and hasattr(adapter, "as_wrapper"):
-        return _traced_path(adapt, replace(path, traces_call=True), image, tries_fast_layers)
+        return _traced_path(
+            adapt, replace(path, has_user_code=True, traces_call=True), image, tries_fast_layers
+        )
     return _checked_path(adapt, path, image, real, tries_fast_layers)
 
 

@@ -28,12 +28,13 @@ from robust_det.detectors.devices import Batching, choose_device
 from robust_det.detectors.family import Family, ModelInfo, Names, Weights, is_background
 from robust_det.detectors.fast import has_native_bf16
 from robust_det.detectors.inspection import missed_objects
+from robust_det.detectors.stack.setup import DetectorSetup
+from robust_det.detectors.stack.tiles import Tiling
 from robust_det.detectors.torchvision.base import TorchvisionAdapter
 from robust_det.detectors.torchvision.weights import is_bare
 from robust_det.detectors.trained import fill, is_safetensors
 from robust_det.detectors.wrappers.finding import adapt_module, find_members
 from robust_det.detectors.wrappers.modules import Member
-from robust_det.detectors.wrappers.tiles import Tiling
 from robust_det.detectors.wrappers.user_code import set_eval
 
 _FASTEST: WeakKeyDictionary[nn.Module, dict[object, str]] = WeakKeyDictionary()
@@ -85,17 +86,16 @@ def load_detector(options: ModelOptions) -> Detector:
         "is_named": is_named,  # if so, the other entries are enough to rebuild it
     }
     batch_size = options.batch_size or (defaults.GPU_BATCH_SIZE if device.type == "cuda" else 1)
-    detector = Detector(
+    setup = DetectorSetup.of(
         adapter,
         device,
         black_box=options.black_box,
         tiling=options.tile and Tiling(*options.tile, options.tile_overlap),
-        seed=options.seed,
         tuned=not options.no_tuning,
         draws=options.draws,
         about=about,
-        batching=Batching(batch_size),
     )
+    detector = Detector(setup=setup, seed=options.seed, batching=Batching(batch_size))
     return with_precision(detector, options.precision).behind(map(read_defense, options.defense))
 
 
@@ -104,13 +104,13 @@ def with_precision(detector: Detector, name: str) -> Detector:
     if not detector.adapter.takes_half_precision and name in ("auto", "bf16", "fp16"):
         if name != "auto":
             warn_ignored(f"--precision {name}", "this model's gradients are always in fp32")
-        return replace(detector, precision="fp32")
+        return detector.with_setup(precision="fp32")
     if name != "auto":
-        return replace(detector, precision=name, chose_precision=False)
+        return detector.with_setup(precision=name, chose_precision=False)
     known = _FASTEST.setdefault(detector.adapter.model, {})
-    if (key := (detector.device, detector.tuned)) not in known:
+    if (key := (detector.device, detector.setup.tuned)) not in known:
         known[key] = _fastest_precision(detector)
-    return replace(detector, precision=known[key], chose_precision=True)
+    return detector.with_setup(precision=known[key], chose_precision=True)
 
 
 def _fastest_precision(detector: Detector) -> str:
@@ -121,13 +121,13 @@ def _fastest_precision(detector: Detector) -> str:
         return "bf16" if detector.device.type == "cuda" else "fp32"
     shape = max(detector.adapter.channels), *_TIMED_SIZE
     blank = torch.linspace(0, 1, math.prod(shape), device=detector.device, dtype=detector.dtype)
-    images = [next(iter(detector.examples), blank.view(shape))] * detector.batching.limit
+    images = [next(iter(detector.setup.examples), blank.view(shape))] * detector.batching.limit
     targets = detector.targets([{"boxes": [[0, 0, 32, 32]], "labels": [detector.labels.start]}])
-    plain = replace(detector, defenses=(), objective=missed_objects, draws=1).pin()
+    plain = replace(detector, objective=missed_objects).with_setup(defenses=(), draws=1).pin()
 
     def seconds(precision: str) -> float:
         started = time.perf_counter()
-        gradients = replace(plain, precision=precision).gradients(images, targets * len(images))
+        gradients = plain.with_setup(precision=precision).gradients(images, targets * len(images))
         gradients[-1].cpu()  # which waits for a GPU
         return time.perf_counter() - started
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robust_det.core.instances import Instances
-from robust_det.core.padded import ImageBatch, InstanceBatch, Shape, stack, unstack
+from robust_det.core.padded import InstanceBatch, Shape, stack, unstack
 
 
 class Step(NamedTuple):
@@ -31,12 +31,6 @@ class StepBatch(NamedTuple):
         values, gradients, found = zip(*steps, strict=True)
         detections = None if found[0] is None else InstanceBatch.of(found)
         return cls(torch.stack(values), stack(gradients), detections)
-
-    @classmethod
-    def without_gradient(cls, images: ImageBatch, found: Sequence[Instances]) -> "StepBatch":
-        """Return the step of a black-box model: its detections, with zero values and gradients."""
-        zeros = torch.zeros_like(images.pixels)
-        return cls(zeros[:, 0, 0, 0], zeros, InstanceBatch.of(found))
 
     @classmethod
     def mean(cls, draws: Sequence["StepBatch"]) -> "StepBatch":

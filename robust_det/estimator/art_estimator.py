@@ -21,6 +21,7 @@ from robust_det.core.settings import ModelOptions
 from robust_det.core.specs import describe
 from robust_det.core.targets import read_targets
 from robust_det.defenses import read_defense
+from robust_det.defenses.chain import Transform
 from robust_det.defenses.stage import Stage
 from robust_det.detectors.black_box import FunctionAdapter
 from robust_det.detectors.detector import Detector
@@ -28,9 +29,8 @@ from robust_det.detectors.devices import Batching
 from robust_det.detectors.fit import default_optimizer, train_epoch
 from robust_det.detectors.loading import load_detector, with_precision
 from robust_det.detectors.transform import normalize
-from robust_det.detectors.wrappers.preprocessing import Transform
 from robust_det.detectors.wrappers.user_code import DROPOUT
-from robust_det.estimator.overrides import Call, current_call, overrides_of
+from robust_det.estimator.overrides import SuperCall, current_call, overrides_of
 from robust_det.estimator.pixels import Images, Pixels
 
 Targets = Sequence[Mapping[str, object]] | np.ndarray
@@ -100,19 +100,23 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         if device_type == "cpu":
             options["device"] = "cpu"
         chosen = ModelOptions.read(options)
-        self._bare = load_detector(replace(chosen, precision="fp32"))
-        adapter, device = self._bare.adapter, self._bare.device
-        self._fixed: Detector | None = None
+        self._loaded = load_detector(replace(chosen, precision="fp32"))
+        self._serves_an_attack = False
+        adapter = self._loaded.adapter
         channels = 3 if 3 in adapter.channels else max(adapter.channels)
         self._input_shape = input_shape or (
             (channels, -1, -1) if channels_first else (-1, -1, channels)
         )
-        self._device_type = device_type or ("gpu" if device.type == "cuda" else "cpu")
+        self._device_type = device_type or ("gpu" if self.device.type == "cuda" else "cpu")
         self._loss_names: tuple[str, ...] | None = None
-        self._own: frozenset[str] = frozenset()
+        self._base_attributes: frozenset[str] = frozenset()
         self._epochs_trained = 0
-        self.objective, self.attack_losses, self.optimizer = objective, attack_losses, optimizer
-        self.seed, self.precision, self.draws = chosen.seed, chosen.precision, chosen.draws
+        self.objective = objective
+        self.attack_losses = attack_losses
+        self.optimizer = optimizer
+        self.seed = chosen.seed
+        self.precision: str = chosen.precision
+        self.draws = chosen.draws
         self.tuned = tuned
         super().__init__(
             model=adapter.model,
@@ -122,14 +126,14 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             preprocessing_defences=_read_defenses(preprocessing_defences) or None,
             postprocessing_defences=postprocessing_defences,
         )
-        self._own = frozenset(vars(self).keys() - given_before)
+        self._base_attributes = frozenset(vars(self).keys() - given_before)
         self._check_params()
 
     @classmethod
     def from_function(
         cls, predict: Callable[[Tensor], object], classes: Sequence[str | None], **options: Any
     ) -> "RobustDetector":
-        """Make a black-box detector from a function, such as a call to a service.
+        """Make a detector from a function. One that calls a service is a black box.
 
         Args:
             predict: from one (3, H, W) RGB tensor in [0, 1] on the CPU, to a dict of `boxes`
@@ -146,30 +150,23 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     def around(cls, detector: Detector, **conventions: Any) -> "RobustDetector":
         """Wrap an existing `Detector` as an estimator, with the given units, layout and input shape."""
         estimator = RobustDetector(detector.adapter, device=detector.device, **conventions)
-        estimator._fixed = detector
-        estimator.objective, estimator.attack_losses = detector.objective, detector.attack_losses
+        estimator._loaded = detector
+        estimator._serves_an_attack = True
+        estimator.objective = detector.objective
+        estimator.attack_losses = detector.attack_losses
+        estimator.seed = detector.seed
+        estimator.tuned = detector.setup.tuned
+        estimator.precision = detector.setup.precision
+        estimator.draws = detector.setup.draws
         return estimator
 
     @property
     def detector(self) -> Detector:
         """The `Detector` with the current settings, for work on tensors."""
-        if call := self._own_call:
-            return call.detector
-        fixed = self._fixed
-        overrides = fixed.overrides if fixed else overrides_of(self, RobustDetector, self._own)
-        return replace(self._plain_detector, overrides=overrides)
-
-    @property
-    def _plain_detector(self) -> Detector:
-        """The detector that the base class's methods run, so that an override does not call itself."""
-        if call := self._own_call:
-            return call.detector
-        if (fixed := self._fixed) is None:
-            return self._configured("apply_predict").with_objective(self.objective)
-        if self.objective is fixed.objective and self._attack_losses is fixed.attack_losses:
-            return fixed
-        aimed = fixed.with_objective(self.objective)  # an attack has called `set_params`
-        return replace(aimed, attack_losses=self._chosen_losses())
+        overrides = overrides_of(self, RobustDetector, self._base_attributes)
+        if overrides is None or self._running_override:
+            return self._configured()
+        return self._configured().with_setup(overrides=overrides)
 
     @property
     def attack_losses(self) -> tuple[str, ...]:
@@ -191,13 +188,13 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             self.channels_first,
             *self._range,
             self.device,
-            self._bare.dtype,
-            self._bare.adapter.channels,
+            self._loaded.dtype,
+            self._loaded.adapter.channels,
         )
 
     @property
     def device(self) -> torch.device:
-        return self._bare.device
+        return self._loaded.device
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -210,52 +207,49 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     @property
     def classes(self) -> list[str | None] | None:
         """The name of each label, if the model or the caller provides names."""
-        return self._bare.classes
+        return self._loaded.classes
 
     @property
     def labels(self) -> range:
-        return self._bare.labels
+        return self._loaded.labels
 
     def predict(
         self, x: Images, batch_size: int | None = None, **kwargs: object
     ) -> list[dict[str, np.ndarray]]:
         """Return each image's `boxes` (xyxy), `labels` and `scores`, from the model as it is deployed."""
         warn_of_ignored(kwargs, "predict")
-        detector, call = self._plain_detector, self._own_call
-        if batch_size is not None and 0 < batch_size < detector.batching.size:
-            detector = replace(detector, batching=Batching(batch_size))
-        if call:
-            draw = call.draw
-        elif self._fixed:
-            draw = "attack"
-        else:  # match the output of ART's own estimator
-            draw, detector = "score", replace(detector, restores_boxes=False, with_masks=True)
         with torch.no_grad():
             images = self.pixels.read(x)
-            found = detector.detect(images, draw)
-        if call:
-            # Copies, since the override may change the arrays that it gets in place.
-            call.predicted.extend(zip(images, copy.deepcopy(found), strict=True))
-        return [each.as_dict() for each in found]
+            if call := self._running_override:
+                # Copies, since the override may change the arrays that it gets in place.
+                return [copy.deepcopy(detections.as_dict()) for detections in call.detect(images)]
+            detector = self._configured()
+            if batch_size is not None and 0 < batch_size < detector.batching.size:
+                detector = replace(detector, batching=Batching(batch_size))
+            if self._serves_an_attack:
+                results = detector.detect(images, draw="attack")
+            else:
+                results = detector.with_setup(predicts_like_art=True).detect(images, draw="score")
+        return [detections.as_dict() for detections in results]
 
     def loss_gradient(self, x: Images, y: Targets, **kwargs: object) -> Images:
         """Return the gradient of `compute_loss` at `x`, in the type, layout and units of `x`."""
         warn_of_ignored(kwargs, "loss_gradient")
         with torch.inference_mode(False), torch.no_grad():
-            gradients = self._plain_detector.gradients(*self.read(x, y))
+            gradients = self._configured().gradients(*self.read(x, y))
             return self.pixels.write_gradients(gradients, x)
 
     def compute_loss(self, x: Images, y: Targets, **kwargs: object) -> Tensor | np.floating:
         """Return the objective summed over the images: a differentiable tensor if `x` is one, else a scalar."""
         warn_of_ignored(kwargs, "compute_loss")
-        return _summed(list(map(self._plain_detector.total, self._losses(x, y))), x)
+        return _summed(list(map(self._configured().total, self._losses(x, y))), x)
 
     def compute_losses(
         self, x: Images, y: Targets, **kwargs: object
     ) -> dict[str, Tensor | np.floating]:
         """Return each term of `compute_loss` by its name, summed over the images."""
         warn_of_ignored(kwargs, "compute_losses")
-        losses, detector = self._losses(x, y), self._plain_detector
+        losses, detector = self._losses(x, y), self._configured()
         detector.total(losses[0])  # which checks the names
         names = (detector.objective == "training" and detector.attack_losses) or losses[0]
         return {name: _summed([each[name] for each in losses], x) for name in names}
@@ -328,10 +322,10 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         return images, self._targets(y, len(images))
 
     def __repr__(self) -> str:
-        return f"Robust{self._bare!r}"
+        return f"Robust{self._loaded!r}"
 
     @property
-    def _own_call(self) -> Call | None:
+    def _running_override(self) -> SuperCall | None:
         """The call of one of this estimator's overrides that is under way, if there is one."""
         call = current_call.get()
         return call if call and call.estimator is self else None
@@ -341,7 +335,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         return float(self.clip_values[0]), float(self.clip_values[1])
 
     def _targets(self, y: Targets, count: int) -> list[Instances]:
-        targets = read_targets(y, count, self.labels, self.device, self._bare.dtype)
+        targets = read_targets(y, count, self.labels, self.device, self._loaded.dtype)
         if self.objective == "training" and not current_call.get():
             return targets  # in which the background's label is a target like any other
         return [target[target.labels >= self.labels.start] for target in targets]
@@ -353,7 +347,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
 
     def _known_losses(self) -> tuple[str, ...]:
         """Name the model's training losses. Where its family does not know them, try an image."""
-        detector = self._bare
+        detector = self._loaded
         self._loss_names = self._loss_names or detector.adapter.loss_names
         if self._loss_names is None and "losses" in detector.capabilities:
             shape = self.input_shape if self.channels_first else np.roll(self.input_shape, 1)
@@ -367,7 +361,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
                 "labels": [min(1, self.labels[-1])],
             }
             with torch.no_grad():
-                untuned = replace(detector, tuned=False)
+                untuned = detector.with_setup(tuned=False)
                 self._loss_names = tuple(untuned.losses([image], detector.targets([target]))[0])
         return self._loss_names or ()
 
@@ -378,27 +372,32 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         return None if is_default else _loss_names(names)
 
     def _losses(self, x: Images, y: Targets) -> list[dict[str, Tensor]]:
-        if not (losses := self._plain_detector.losses(*self.read(x, y))):
+        if not (losses := self._configured().losses(*self.read(x, y))):
             raise ValueError("x holds no images")
         return losses
 
-    def _configured(self, applies: str) -> Detector:
+    def _configured(self, applies: str = "apply_predict") -> Detector:
+        """Return the loaded detector under ART's parameters, which the user may set at any time.
+
+        The base class's methods run this one, so that an override does not call itself.
+        """
+        if call := self._running_override:
+            return call.detector
+        loaded = self._loaded
         defenses = _read_defenses(self.preprocessing_defences)
-        defended = self._bare.behind(defenses, self.channels_first, self._range, applies)
-        about = {
-            "objective": self.objective,
-            "preprocessing": self.preprocessing and describe(self.preprocessing),
-        }
-        configured = replace(
-            defended,
-            attack_losses=self._chosen_losses(),
-            preprocessing=self._standardisation_or_stage(applies),
-            seed=self.seed,
-            tuned=check_value(self.tuned, bool, "tuned"),
-            draws=self.draws,
-            about={**defended.about, **about},
-        )
-        return with_precision(configured, self.precision)
+        detector = loaded.behind(defenses, self.channels_first, self._range, applies)
+        about = dict(detector.setup.about)
+        if self.objective is not loaded.objective:
+            about["objective"] = self.objective
+            detector = detector.with_objective(self.objective)
+        if self.preprocessing:
+            about["preprocessing"] = describe(self.preprocessing)
+            detector = detector.with_setup(preprocessing=self._standardisation_or_stage(applies))
+        tuned = check_value(self.tuned, bool, "tuned")
+        detector = detector.with_setup(tuned=tuned, draws=self.draws, about=about)
+        if self.precision != loaded.setup.precision:
+            detector = with_precision(detector, self.precision)
+        return replace(detector, attack_losses=self._chosen_losses(), seed=self.seed)
 
     def _standardisation_or_stage(self, applies: str) -> Stage | Transform | None:
         step = self.preprocessing
@@ -411,7 +410,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
 
     def _check_params(self) -> None:
         super()._check_params()
-        if self.model is not self._bare.adapter.model:
+        if self.model is not self._loaded.adapter.model:
             raise ValueError("a RobustDetector keeps its model; make a new one for another model")
         if self.postprocessing_defences:
             raise ValueError(
@@ -424,8 +423,8 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
 
 def note_weights(estimator: RobustDetector, path: Path) -> None:
     """Record the path of the trained weights, so that reports do not name the initial ones."""
-    about = {**estimator._bare.about, "weights": str(path)}
-    estimator._bare = replace(estimator._bare, about=about)
+    about = {**estimator._loaded.setup.about, "weights": str(path)}
+    estimator._loaded = estimator._loaded.with_setup(about=about)
 
 
 def warn_of_ignored(keywords: Mapping[str, object], call: str) -> None:

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from robust_det import evaluate
-from robust_det.detectors.wrappers.tiles import Tiling
+from robust_det.detectors.stack.tiles import Tiling
 from sahi.slicing import get_slice_bboxes
 from torchvision.ops import batched_nms
 

@@ -140,25 +140,33 @@ class Padding(RobustDetector):
         return found
 
 
-def test_gradients_follow_the_image_through_the_predict_of_a_subclass(retinanet, x, y, make, device):
-    def attacks_gradient(kind):
-        detector = kind(retinanet, device=device).detector
-        return detector.gradients([torch.tensor(x[0], device=device)], detector.targets(y))[0].cpu().numpy()
-
-    oracle, boxes = make(retinanet), y[0]["boxes"]
-    wanted = oracle.loss_gradient(x[..., ::-1].copy(), [{**y[0], "boxes": mirrored(boxes, x.shape[-1])}])
-    assert distance(attacks_gradient(Mirroring), wanted[0, ..., ::-1]) < 1e-2
-    padded = np.pad(x, ((0, 0), (0, 0), (4, 0), (6, 0)), "edge")
-    wanted = oracle.loss_gradient(padded, [{**y[0], "boxes": np.add(boxes, [6, 4, 6, 4])}])
-    assert distance(attacks_gradient(Padding), wanted[0, :, 4:, 6:]) < 1e-2
+class Squeezing(RobustDetector):
+    def predict(self, x, **options):
+        found = super().predict(np.round(x[:, ::-1] * 255)[:, ::-1] / 255 + 1 / 512, **options)
+        return [{name: values[each["scores"] > 0.1] for name, values in each.items()} for each in found]
 
 
-def test_a_run_through_a_mirroring_predict_is_as_strong_and_says_what_it_did(run, device):
+def test_a_run_through_a_predict_that_preprocesses_and_filters_is_as_strong_and_says_what_it_did(run, device):
     data = toy.batch(3)
     plain = run("ap-descent", data=data)
-    through = run("ap-descent", Mirroring(toy.adapter(), device=device), data)
+    through = run("ap-descent", Squeezing(toy.adapter(), device=device), data)
     assert through["attacks"][0]["metrics"]["AP"] <= plain["attacks"][0]["metrics"]["AP"] + 0.02
-    assert "Mirroring.predict" in str(through) and "defense-unaware" in str(through)
+    assert "Squeezing.predict" in str(through)
+    assert "defense-unaware" in str(through)
+
+
+@pytest.mark.parametrize("objective", ["training", "vanish"])
+def test_the_gradient_through_such_a_predict_is_the_models(objective, make, device):
+    x, y = toy.batch(1)
+    detector = Squeezing(toy.adapter(), device=device, objective=objective).detector
+    (gradient,) = detector.gradients([torch.tensor(x[0], device=device)], detector.targets(y))
+    assert distance(gradient.cpu().numpy(), make(objective=objective).loss_gradient(x, y)[0]) < 0.1
+
+
+@pytest.mark.parametrize("kind", [Mirroring, Padding])
+def test_a_predict_that_moves_boxes_in_numpy_is_refused_before_the_run(kind, run, device):
+    with pytest.raises(ValueError, match=r"test_art_users.py, line \d+, where predict changes.*--black-box"):
+        run("ap-descent", kind(toy.adapter(), device=device))
 
 
 def test_a_random_predict_is_scored_on_several_draws(run, device):

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from robust_det.core.candidates import NEVER, Candidates
 from robust_det.core.instances import Instances
-from robust_det.core.messages import is_out_of_memory
 from robust_det.core.randomness import saved_state
 from robust_det.defenses.straight_through import straight_through
 from robust_det.detectors.family import Family
@@ -126,7 +125,9 @@ class CalledAdapter(Family):
         if len(returned) and torch.is_grad_enabled():
             _check_attached(returned, tracer)
         boxes, logits = _as_table(returned, self.labels.stop)
-        return Candidates(boxes, logits, lambda: (detections.boxes, detections.labels, detections.scores))
+        return Candidates(
+            boxes, logits, lambda: (detections.boxes, detections.labels, detections.scores)
+        )
 
     def _traced(self, image: Tensor, tracer: Tracer) -> Instances:
         """Call the model with a graph, which the tracer reads even if no gradient is wanted."""
@@ -158,7 +159,7 @@ def _check_attached(returned: Instances, tracer: Tracer) -> None:
     """Raise if the scores have no gradient, or if the boxes have lost theirs in a copy."""
     if not returned.scores.requires_grad:
         copy = _copy_of(returned.scores[0], tracer.copies) or next(iter(tracer.copies), None)
-        raise CopiedResults("scores", copy and copy.location)
+        raise CopiedResults("scores", copy.location if copy else None)
     if not returned.boxes.requires_grad:  # which is right for boxes on a fixed grid
         of_boxes = (copy for copy in tracer.copies if copy.values.shape[-1:] == (4,))
         if copy := _copy_of(returned.boxes.max(), tracer.copies) or next(of_boxes, None):

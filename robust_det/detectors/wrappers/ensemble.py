@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from robust_det.core.instances import Instances
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.detector import Detector
+from robust_det.detectors.stack.setup import DetectorSetup
 
 
 class Ensemble(Adapter):
@@ -18,7 +19,7 @@ class Ensemble(Adapter):
         super().__init__(models, members[0].classes or members[0].labels.stop)
         self.first_label = members[0].labels.start
         # What a run folder hashes; the detectors themselves also hold caches.
-        self.deployments = [(each.adapter, each.defenses, each.preprocessing) for each in members]
+        self.deployments = [(member.adapter, member.setup.chain) for member in members]
         self._cached_members = list(members)
 
     def detect(self, images: list[Tensor]) -> list[Instances]:
@@ -31,14 +32,10 @@ def ensemble_of(members: Sequence[Detector]) -> Detector:
     first = members[0]
     if len(members) == 1:
         return first
-    return Detector(
-        Ensemble(members),
-        first.device,
-        seed=first.seed,
-        precision=first.precision,
-        about={"model": " and ".join(each.name for each in members)},
-        batching=replace(first.batching),
-    )
+    ensemble = Ensemble(members)
+    about = {"model": " and ".join(member.name for member in members)}
+    setup = DetectorSetup.of(ensemble, first.device, precision=first.setup.precision, about=about)
+    return Detector(setup=setup, seed=first.seed, batching=replace(first.batching))
 
 
 def members_of(detector: Detector) -> list[Detector]:

@@ -13,8 +13,8 @@ from torchvision.ops import batched_nms, box_area, clip_boxes_to_image
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import derive_seed, seeded
-from robust_det.detectors.adapter import Adapter, capabilities_of
-from robust_det.detectors.wrappers.user_code import differentiable, has_user_code
+from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.stack.base import WrappingAdapter
 
 Window = tuple[int, int, int, int]  # left, top, right, bottom
 _MERGE_IOU = 0.5  # SAHI's NMS, which it uses for the low thresholds that AP needs
@@ -48,15 +48,12 @@ class Tiling:
         return [*tiles, (0, 0, width, height)] if tiles[1:] else tiles
 
 
-class TiledAdapter(Adapter):
+class Tiled(WrappingAdapter):
     """Runs a detector tile by tile. To save memory, the backward pass recomputes one tile at a time."""
 
-    nms_iou = _MERGE_IOU
-
     def __init__(self, inner: Adapter, tiling: Tiling) -> None:
-        super().__init__(inner.model, inner.labels.stop)
-        self.inner, self.tiling = inner, tiling
-        self.withheld = frozenset(capabilities_of(self) - capabilities_of(inner))
+        super().__init__(inner)
+        self.tiling = tiling
 
     def batch_key(self, height: int, width: int) -> Hashable:
         return object()
@@ -111,18 +108,13 @@ class TiledAdapter(Adapter):
         windows: list[Window],
     ) -> Sequence[Tensor]:
         """Concatenate the results of `work` on each tile, seeded so that both passes compute the same."""
-        kind, seed = image.device.type, int(torch.randint(2**31, (), device="cpu"))
-        autocast = partial(
-            torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        )
+        seed = int(torch.randint(2**31, (), device="cpu"))
         wants_gradient = image.requires_grad and torch.is_grad_enabled()
 
         def run(tile: Tensor, window: Window) -> Sequence[Tensor]:
             with (
                 torch.set_grad_enabled(wants_gradient),
                 seeded(derive_seed(seed, window), tile.device),
-                differentiable(self.model, has_user_code(self.model)),
-                autocast(),
             ):
                 return work(tile.clone(), window)
 

@@ -1,0 +1,1 @@
+"""The adapters that wrap a model's own, one for each concern. `building.py` puts them in order."""
