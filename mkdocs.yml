@@ -39,6 +39,7 @@ nav:
       - data.md
       - intervals.md
       - run-folder.md
+      - resuming.md
   - Measurements:
       - strength.md
       - performance.md

@@ -207,7 +207,9 @@ def public_value(owner: object, option: str, value: object) -> object:
     it is the default or a declared choice. Numbers and booleans are always shown.
     """
     parameter = _parameters(owner).get(option)
-    is_text_of_digits = isinstance(value, int) and parameter and parameter.annotation in (str, str | None)
+    is_text_of_digits = (
+        isinstance(value, int) and parameter and parameter.annotation in (str, str | None)
+    )
     if _has_no_text(value) and not is_text_of_digits:
         return value
     if isinstance(value, str) and (is_built_in(owner) or _is_our_objective(option, value)):

@@ -1,8 +1,8 @@
 """The protocol between a detector and everything else."""
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -30,10 +30,6 @@ FIXES: dict[Capability, str] = {
     "losses": _NO_GRADIENTS,
     "features": "Use a model of a built-in family, or write features() in its adapter.",
 }
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-_STAGES = 4  # as in a ResNet
 
 
 class Adapter:
@@ -190,23 +186,3 @@ def plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor]
 def by_image(stages: Iterable[Tensor]) -> list[list[Tensor]]:
     """Regroup one (B, C, H, W) tensor per stage into one list of feature maps per image."""
     return [list(maps) for maps in zip(*stages, strict=True)]
-
-
-def token_maps(states: Sequence[Tensor], pixels: Tensor, patch: int) -> list[Tensor]:
-    """Return a ViT's patch tokens as maps after each quarter of its depth, since it has no stages."""
-    rows, columns = (side // patch for side in pixels.shape[2:])
-    depths = sorted({-(-(len(states) - 1) * n // _STAGES) for n in range(1, _STAGES + 1)})
-    patches = (states[depth][:, 1 : 1 + rows * columns] for depth in depths)
-    return [each.mT.unflatten(2, (rows, columns)) for each in patches]
-
-
-def transformers_stages(
-    model: "PreTrainedModel", inputs: Mapping[str, Tensor]
-) -> list[list[Tensor]]:
-    pixels, base = inputs["pixel_values"], model.base_model
-    if hasattr(base, "backbone"):
-        encoder = getattr(base.backbone, "conv_encoder", base.backbone)
-        return by_image(maps for maps, _ in encoder(pixels, inputs["pixel_mask"]))
-    tower = getattr(base, "vision_model", base)
-    states = tower(pixel_values=pixels, output_hidden_states=True).hidden_states
-    return by_image(token_maps(states, pixels, tower.config.patch_size))
