@@ -90,7 +90,7 @@ def test_a_named_model_needs_no_other_flag(fit, make):
     assert loaded.classes == [None, "green", "red"]
     assert loaded.detector.adapter.resized_size(48, 64) == (32, 42)
     assert make(name, weights=weights, min_size=24).detector.adapter.resized_size(48, 64) == (24, 32)
-    assert detector.detector.about["weights"] == str(weights)  # or a report would call them random
+    assert detector.detector.setup.about["weights"] == str(weights)  # or a report would call them random
 
 
 def test_published_weights_without_an_eps_keep_their_function():
