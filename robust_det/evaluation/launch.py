@@ -13,8 +13,6 @@ from robust_det.analysis.gates import NO_LABELS, check_gate
 from robust_det.core import defaults
 from robust_det.core.settings import AttackSettings
 from robust_det.data.dataset import Dataset
-from robust_det.data.labels import ClassMatch
-from robust_det.detectors.detector import Detector
 from robust_det.evaluation import access
 from robust_det.evaluation.caveats import caveats
 from robust_det.evaluation.class_order import checked_classes
@@ -42,24 +40,27 @@ class Evaluation:
     dataset: Dataset
 
     def __post_init__(self) -> None:
-        self.options = options = self.plan.options
-        self.plan.check()
+        plan = self.plan
+        options = plan.options
+        self.options = options
+        plan.check()
         self.dataset.check_scorable()
-        self.classes = self._match(self.plan.detector)
-        source_classes, plan = self.classes, self.plan
+        self.classes = checked_classes(plan.detector, self.dataset, options.label_map)
+        source_classes = self.classes
         if plan.source:
             source_classes = access.source_classes(
                 plan.source, plan.tasks, self.dataset, self.options.label_map
             )
         self.worker = Worker(self.plan, self.dataset, self.classes, source_classes)
         self.truth = Truth.of(self.dataset, self.classes)
-        self.gates = [read_gate(each, options.norm) for each in options.gates]
+        self.gates = [read_gate(gate, options.norm) for gate in options.gates]
         if options.fail_under is not None:
             self.gates.append(Gate("AP", options.fail_under))
 
     def run(self, folder: RunFolder, finish: Callable[[], T]) -> T:
         """Run the missing work, then call `finish` on the main process once every worker is done."""
-        truth, loaders = self.truth, self.options.loaders
+        truth = self.truth
+        loaders = self.options.loaders
         if loaders is None:
             loaders = defaults.GPU_LOADERS if self.plan.detector.device.type == "cuda" else 0
         resumption = Resumption(folder, self.worker)
@@ -99,9 +100,9 @@ class Evaluation:
             if not is_crowd
         }
         names = [
-            each.name
-            for each in truth.categories
-            if each.label in scored or not self.dataset.labelled
+            category.name
+            for category in truth.categories
+            if category.label in scored or not self.dataset.labelled
         ]
         stored = folder.manifest().attacks if folder and folder.started else []
         check_gate(gate, [*stored, *(job for job, _ in self.plan.tasks)], names, self.options.norm)
@@ -112,7 +113,8 @@ class Evaluation:
         It refuses a folder with different settings, and writes nothing.
         """
         jobs = [Job(CLEAN, key=CLEAN), *(job for job, _ in self.plan.tasks if not job.suite)]
-        passes, done = sum(job.traits.rounds for job in jobs), 0
+        passes = sum(job.traits.rounds for job in jobs)
+        done = 0
         if folder.started:
             stored = folder.manifest()
             check_continues(folder, stored, self._manifest(1))
@@ -120,9 +122,6 @@ class Evaluation:
             for job in [jobs[0], *(job for job, _ in self.plan.tasks_in(stored.attacks))]:
                 done += records.count_done(job)
         return passes, passes * len(self.dataset) - done
-
-    def _match(self, detector: Detector) -> ClassMatch:
-        return checked_classes(detector, self.dataset, self.options.label_map)
 
     def _opening(self, folder: RunFolder) -> Iterator[str]:
         """Yield the messages to show before the work starts, which the results do not repeat."""
@@ -137,7 +136,9 @@ class Evaluation:
         return [self.dataset.summary(), *self.classes.notes]
 
     def _manifest(self, workers: int) -> Manifest:
-        plan, dataset, truth = self.plan, self.dataset, self.truth
+        plan = self.plan
+        dataset = self.dataset
+        truth = self.truth
         shared = {name: getattr(self.options, name) for name in AttackSettings.declared()}
         shared["truth"] = "labels" if dataset.labelled else "clean"
         settings = Settings(

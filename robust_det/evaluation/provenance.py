@@ -49,10 +49,7 @@ def deployment(detector: Detector) -> dict[str, object]:
 
 def identify(parts: Mapping[str, Mapping[str, object]]) -> Identity:
     """Hash the user's code and values in each part, and name the revisions of our own code."""
-    return {
-        part: _hashes(things if isinstance(things, Mapping) else {part: things})
-        for part, things in parts.items()
-    }
+    return {part: _hashes(things) for part, things in parts.items()}
 
 
 def _hashes(things: Mapping[str, object]) -> dict[str, str]:
@@ -92,7 +89,8 @@ def data_settings(dataset: Dataset, truth: Truth) -> DataSettings:
 
 def model_settings(detector: Detector, objective: object) -> ModelSettings:
     """Collect what a run folder stores about the model: its name, weight hash, sizes and defenses."""
-    model, weights = detector.adapter.model, hashlib.sha256()
+    model = detector.adapter.model
+    weights = hashlib.sha256()
     for _, tensor in sorted(model.state_dict().items()):
         if isinstance(tensor, torch.Tensor):
             weights.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
@@ -126,14 +124,15 @@ def launch_facts(detector: Detector, command: str | None = None, workers: int = 
     for package in _PACKAGES:
         if installed := next(iter(metadata.distributions(name=package)), None):
             versions[package] = installed.version
-    device, weights = detector.device, detector.setup.about.get("weights")
-    on_gpu, weights_file = device.type == "cuda", Path(str(weights))
+    device = detector.device
+    weights = detector.setup.about.get("weights")
+    weights_file = Path(str(weights))
     cores = f"{os.cpu_count()} CPU cores ({torch.backends.cpu.get_cpu_capability()})"
     return Launch(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         command=command and public_command(command),
         device=str(device),
-        hardware=torch.cuda.get_device_name(device) if on_gpu else cores,
+        hardware=torch.cuda.get_device_name(device) if device.type == "cuda" else cores,
         batch_size=detector.batching.limit,
         workers=workers,
         weights=str(weights) if weights else None,

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from robust_det.attacks.base import Attack, Batched
 from robust_det.core.files import write_json
 from robust_det.core.messages import Meter
-from robust_det.core.privacy import public_error
+from robust_det.core.privacy import public_error, without_hidden_texts
 from robust_det.evaluation.plan import Task, attack_identity
 from robust_det.evaluation.provenance import deployment, identify
 from robust_det.evaluation.worker import Worker
@@ -97,11 +97,16 @@ class Resumption:
         adaptation = replace(manifest.adaptation, scored_draws=stored.adaptation.scored_draws)
         if not any(job.traits.gradients for job, _ in self.tasks):
             adaptation = stored.adaptation
+        # A text that is hidden now must not stay in an earlier command.
+        earlier_launches = [
+            replace(launch, command=launch.command and without_hidden_texts(launch.command))
+            for launch in stored.launches
+        ]
         return replace(
             manifest,
             adaptation=adaptation,
             id=stored.id,
-            launches=stored.launches + manifest.launches,
+            launches=earlier_launches + manifest.launches,
             identity=merged(stored.identity, manifest.identity),
             unsealed=stored.unsealed,
         )
@@ -109,12 +114,11 @@ class Resumption:
     def _check_same_work(self, stored: Manifest, manifest: Manifest) -> None:
         records = Records(self.folder, stored).refresh()
         changed_value = self._compare_hashes(stored, manifest, records)
-        device_kinds = {launch.device.partition(":")[0] for launch in stored.launches}
+        launches = stored.launches + manifest.launches
         # Each kind of device draws other random numbers.
-        can_replay = not self.worker.scoring.is_random or device_kinds == {
-            self.worker.scoring.device.type
-        }
-        absent_jobs = [job for job in stored.attacks if job.key not in (manifest.asked or ())]
+        device_kinds = {launch.device.partition(":")[0] for launch in launches}
+        can_replay = len(device_kinds) == 1 or not self.worker.scoring.is_random
+        absent_jobs = [job for job in stored.attacks if job.key not in manifest.asked]
         if changed_value and (
             not can_replay or any(_finished(records, job) for job in absent_jobs)
         ):
@@ -124,7 +128,6 @@ class Resumption:
             replay = _Replay(self.folder, self.worker, records, changed_value)
             replay.check_clean()
             for job, attack in self.tasks:
-                launches = stored.launches + manifest.launches
                 replay.check_attack(job, attack, _has_same_arithmetic(launches, attack))
 
     def _compare_hashes(self, stored: Manifest, manifest: Manifest, records: Records) -> str | None:

@@ -69,7 +69,8 @@ class RunFolder:
         write_json(self.path / "run.json", contents | {"seal": json_digest(contents)}, indent=1)
 
     def summary(self) -> Summary:
-        manifest, path = self.manifest(), self.path / "results.json"
+        manifest = self.manifest()
+        path = self.path / "results.json"
         if not path.exists():
             raise FileNotFoundError(
                 f"the run in {self.path} has not finished; repeat its command with the same --out"
@@ -151,7 +152,7 @@ def with_jobs(known: Sequence[Job], wanted: Sequence[Job], norm: str) -> list[Jo
     ]
     several_eps = len({job.eps for job in wanted} - {None}) > 1
     for job in wanted:
-        if all(job.work != each.work for each in jobs):
+        if all(job.work != other.work for other in jobs):
             jobs.append(replace(job, key=_new_key(job, jobs, several_eps, norm), id=new_id()))
     return jobs
 
@@ -199,7 +200,7 @@ def _edited(path: Path) -> ValueError:
 
 def _new_key(job: Job, known: list[Job], several_eps: bool, norm: str) -> str:
     """Return a unique key: the attack's name, plus its eps and then a number if needed."""
-    taken = {CLEAN, *(each.key.lower() for each in known)}
+    taken = {CLEAN, *(other.key.lower() for other in known)}
     names = [Job(job.parent).name, job.name] if job.member else [job.name]
     parts = [
         re.sub(r"[^\w-]", "_", name.rpartition(":")[2])[:60].lstrip("-") or "attack"
@@ -210,8 +211,8 @@ def _new_key(job: Job, known: list[Job], several_eps: bool, norm: str) -> str:
     if job.severity:
         parts.append(str(job.severity))
     key = unreserved("-".join(parts))
-    at_other_eps = any(each.key == key and each.eps != job.eps for each in known)
+    at_other_eps = any(other.key == key and other.eps != job.eps for other in known)
     if job.eps is not None and (several_eps or at_other_eps):
         key += "-eps" + format_eps(job.eps, norm).replace("/", "_")
     numbered = (f"{key}-{number}" for number in range(2, len(taken) + 3))
-    return next(each for each in (key, *numbered) if each.lower() not in taken)
+    return next(name for name in (key, *numbered) if name.lower() not in taken)

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import NamedTuple
 
 import msgspec
 
 from robust_det.attacks.base import Attack, Batch
 from robust_det.attacks.resolve import resolve_attack
+from robust_det.attacks.rounds import Round, matches_of
 from robust_det.attacks.threat import Budget
 from robust_det.core import defaults
 from robust_det.data.dataset import Dataset
@@ -14,6 +17,7 @@ from robust_det.data.labels import ClassMatch
 from robust_det.detectors.detector import Detector
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.matching import Matches, matched
+from robust_det.metrics.selection import View
 from robust_det.runs.distributed import ProcessGroup
 
 _NOTICEABLE = 0.01  # a change of AP
@@ -92,56 +96,70 @@ def describe_epoch(epoch: Epoch) -> str:
     return text
 
 
+class _ImageResult(NamedTuple):
+    row: int
+    matches: Matches
+    failed_gradients: int
+
+
 @dataclass(frozen=True)
 class Validation:
+    """Held-out data, and the budget at which it is attacked."""
+
     dataset: Dataset
     classes: ClassMatch
-    ball: Budget
+    budget: Budget
 
     def scores(self, detector: Detector, group: ProcessGroup) -> Scores:
         """Score as `evaluate` would. Each worker takes its share, and all get the same figures."""
         detector = replace(detector, objective="training").pin()
-        threat = {"eps": self.ball.eps, "norm": self.ball.norm, "quantize": True}
-        threat["steps"] = defaults.STEPS
-        mine, size = range(group.rank, len(self.dataset), group.size), detector.batching.limit
-        batches = [mine[start : start + size] for start in range(0, len(mine), size)]
-
-        def one_pass(attack: Attack | None, earlier: list[list[Matches]]) -> list[Matches]:
-            review = attack.review(earlier) if attack and earlier else None
-            own = [self._match(detector, rows, attack, len(earlier), review) for rows in batches]
-            every = sorted(each for share in group.gather(own) for batch in share for each in batch)
-            failures.extend(count for _, count, _ in every)
-            return [matches for _, _, matches in every]
-
-        failures: list[int] = []
-        figures = {"clean": average_precision(one_pass(None, []))}
-        for name in (
-            ["fgsm", "pgd", "ap-descent"]
-            if "candidates" in detector.capabilities
-            else ["fgsm", "pgd"]
-        ):
-            attack, rounds = resolve_attack(name, detector, threat)[1], list[list[Matches]]()
+        options = {
+            "eps": self.budget.eps,
+            "norm": self.budget.norm,
+            "quantize": True,
+            "steps": defaults.STEPS,
+        }
+        attack_names = ["fgsm", "pgd"]
+        if "candidates" in detector.capabilities:
+            attack_names.append("ap-descent")
+        results = self._pass(detector, group, None, Round())
+        figures = {"clean": average_precision([result.matches for result in results])}
+        failed_gradients = 0
+        for name in attack_names:
+            _, attack = resolve_attack(name, detector, options)
+            history: list[dict[int, View]] = []
             for _ in range(attack.traits.rounds):
-                rounds.append(one_pass(attack, rounds))
-            figures[name.replace("-", "_")] = average_precision(rounds[-1])
-        return Scores(**figures, failed_gradients=sum(failures))
+                results = self._pass(detector, group, attack, attack.next_round(history))
+                history.append({result.row: View(result.matches, 0.0) for result in results})
+                failed_gradients += sum(result.failed_gradients for result in results)
+            figures[name.replace("-", "_")] = average_precision(matches_of(history[-1]))
+        return Scores(**figures, failed_gradients=failed_gradients)
 
-    def _match(
-        self, detector: Detector, rows: range, attack: Attack | None, round_: int, review: object
-    ) -> list[tuple[int, int, Matches]]:
-        """Return each image's row, its number of failed gradients, and its matches."""
+    def _pass(
+        self, detector: Detector, group: ProcessGroup, attack: Attack | None, round_: Round
+    ) -> list[_ImageResult]:
+        """Return the result on every image, in order, clean or after one round of an attack."""
+        rows = range(group.rank, len(self.dataset), group.size)
+        batch_size = detector.batching.limit
+        results = []
+        for start in range(0, len(rows), batch_size):
+            results += self._batch(detector, rows[start : start + batch_size], attack, round_)
+        return sorted(group.concatenate(results), key=attrgetter("row"))
+
+    def _batch(
+        self, detector: Detector, rows: range, attack: Attack | None, round_: Round
+    ) -> list[_ImageResult]:
         truths = [self.dataset.objects(row, self.classes) for row in rows]
         images = [self.dataset.image(row).to(detector.device, detector.dtype) for row in rows]
-        failed = [0] * len(rows)
+        failures = [0] * len(rows)
         if attack:
             batch = Batch.of(images, detector.targets(truths))
-            batch = replace(batch, lessons=[review] * len(rows), round=round_)
-            outcomes = attack.run_round(detector, batch)
-            images = [
-                self.ball.enforce(each.image, clean)
-                for each, clean in zip(outcomes, images, strict=True)
-            ]
-            failed = [each.nan_gradients + each.zero_gradients for each in outcomes]
-        pairs = zip(detector.detect(images, "score"), truths, strict=True)
-        matches = [matched(found.numpy(), truth) for found, truth in pairs]
-        return list(zip(rows, failed, matches, strict=True))
+            batch = replace(batch, lessons=[round_.lessons] * len(rows), round=round_.index)
+            outcomes = attack.run_enforced(detector, batch)
+            images = [outcome.image for outcome in outcomes]
+            failures = [outcome.nan_gradients + outcome.zero_gradients for outcome in outcomes]
+        matches = [
+            matched(detections.numpy(), truth)
+            for detections, truth in zip(detector.detect(images, "score"), truths, strict=True)
+        ]
+        return list(map(_ImageResult, rows, matches, failures))

@@ -60,6 +60,12 @@ def test_the_other_kinds_of_folder_resume(name, resume):
     assert status == 0, text
 
 
+def test_a_resumed_run_no_longer_shows_the_text_that_is_hidden_now(resume):
+    assert "Zq7account" in (TESTS / "format-3-resuming/run/run.json").read_text()
+    resume("format-3-resuming", "run")
+    assert [name for name in ("run.json", "report.html") if "Zq7account" in Path("run", name).read_text()] == []
+
+
 def test_a_training_resumes_to_the_same_weights(resume):
     status, text = resume("format-3-resuming", "training")
     assert status == 0, text
