@@ -97,9 +97,11 @@ class InstanceBatch:
         return stack([each.labels.unique() for each in self.given], -1)
 
     @cached_property
-    def siblings(self) -> Tensor:
-        """A (B, M, M) mask of the pairs that share a class."""
-        return (self.labels[:, :, None] == self.labels[:, None]) & self.valid[:, None]
+    def class_sizes(self) -> Tensor:
+        """For each of the (B, M) objects, the number of objects of its class in its image."""
+        in_order = self.labels.sort().values
+        first = torch.searchsorted(in_order, self.labels)
+        return torch.searchsorted(in_order, self.labels, right=True) - first
 
     def each(self) -> list[Instances]:
         if self.given:

@@ -1,11 +1,11 @@
-"""Objectives for each kind of harm, and one for all of them.
+"""Objectives that hide, add, mislabel or displace detections, and one that lowers AP in all these ways.
 
 Every term is a softplus or a hinge for one object. Its slope is at most 1, so no single box takes
 the gradient, and it falls to 0 once the attack succeeds on the object. Objects are averaged within their class and
 classes are averaged, as in AP.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -75,29 +75,56 @@ class Mislabel(BatchObjective):
             return targets.labels == self.source
         return targets.valid & (targets.labels != (-1 if self.label is None else self.label))
 
-    def successes(self, found: InstanceBatch, targets: InstanceBatch, threshold: float) -> Tensor:
+    def successes(
+        self, detections: InstanceBatch, targets: InstanceBatch, threshold: float
+    ) -> Tensor:
         """Count each image's objects that have a detection of `label` and none of their own class."""
-        on = overlap(targets.boxes[:, :, None], found.boxes[:, None]) >= MATCH
-        on &= (found.scores >= threshold)[:, None]
-        keeps_own = (on & (found.labels[:, None] == targets.labels[..., None])).any(2)
-        has_label = found.labels.eq(self.label or 0)
-        turned = on & has_label[:, None] & (self.attacked(targets) & ~keeps_own)[..., None]
-        return turned.any(2).sum(1).minimum(turned.any(1).sum(1))  # a detection turns one object
+        # These are tables of (images, objects, detections).
+        is_on_object = overlap(targets.boxes[:, :, None], detections.boxes[:, None]) >= MATCH
+        is_on_object &= (detections.scores >= threshold)[:, None]
+        is_correct = is_on_object & (detections.labels[:, None] == targets.labels[..., None])
+        is_lost = self.attacked(targets) & ~is_correct.any(2)
+        is_success = (
+            is_on_object & (detections.labels == (self.label or 0))[:, None] & is_lost[..., None]
+        )
+        # One detection counts for one object.
+        return is_success.any(2).sum(1).minimum(is_success.any(1).sum(1))
 
     @property
     def lowers_ap(self) -> bool:
         return self.label is None
 
     def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
-        rows, iou = likeliest(candidates, targets)
-        logits = candidates.logits_of(rows) + log_hit(iou.detach(), MATCH)[..., None]
-        per_class = logits.logsumexp(2)
         labels = targets.labels.clamp(min=0)[..., None]
-        own = per_class.gather(2, labels)[..., 0]
-        others = per_class.scatter(2, labels, NEVER)
-        wrong = others.amax(2) if self.label is None else per_class[..., self.label]
-        cost = F.softplus(own + _MARGIN) + F.softplus(_MARGIN - wrong) * (wrong > NEVER / 2)
+        class_logits = _class_logits(candidates, *likeliest(candidates, targets))
+        right = class_logits.gather(2, labels)[..., 0]
+        wrong = self._wrong_logits(class_logits, labels)
+        if candidates.boxes.ndim == 3:
+            # A traced model may return each class with a box of its own, and so in other rows.
+            nearby_logits = _class_logits(candidates, *self._likeliest_wrong(candidates, targets))
+            wrong = wrong.where(wrong > NEVER / 2, self._wrong_logits(nearby_logits, labels))
+        cost = F.softplus(right + _MARGIN) + F.softplus(_MARGIN - wrong) * (wrong > NEVER / 2)
         return -balanced(cost * self.attacked(targets), targets)
+
+    def _wrong_logits(self, class_logits: Tensor, labels: Tensor) -> Tensor:
+        if self.label is not None:
+            return class_logits[..., self.label]
+        return class_logits.scatter(2, labels, NEVER).amax(2)
+
+    def _likeliest_wrong(
+        self, candidates: CandidateBatch, targets: InstanceBatch
+    ) -> tuple[Tensor, Tensor]:
+        """Return the likeliest candidates on each object for the wanted class, or for any class."""
+        logits = (
+            candidates.logits.amax(2) if self.label is None else candidates.logits[..., self.label]
+        )
+        as_one_class = replace(candidates, logits=logits[..., None])
+        return likeliest(as_one_class, replace(targets, labels=torch.zeros_like(targets.labels)))
+
+
+def _class_logits(candidates: CandidateBatch, rows: Tensor, iou: Tensor) -> Tensor:
+    """Return the (B, M, classes) logits of each object, pooled over the candidates on it."""
+    return (candidates.logits_of(rows) + log_hit(iou.detach(), MATCH)[..., None]).logsumexp(2)
 
 
 def as_targeted(objective: object) -> Mislabel | None:
@@ -111,8 +138,10 @@ class Mislocalise(BatchObjective):
 
     def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
         logits, iou = _hits(candidates, targets, MATCH - 0.25)
-        shared = (logits.detach().softmax(2) * F.softplus(iou - (MATCH - 0.1), beta=20)).sum(2)
-        return -balanced(shared + 0.05 * F.softplus(1 - logits.amax(2)), targets)
+        excess_overlap = F.softplus(iou - (MATCH - 0.1), beta=20)
+        expected_excess = (logits.detach().softmax(2) * excess_overlap).sum(2)
+        lost_confidence = F.softplus(1 - logits.amax(2))
+        return -balanced(expected_excess + 0.05 * lost_confidence, targets)
 
 
 @dataclass(frozen=True)
@@ -122,14 +151,14 @@ class LowerAP(BatchObjective):
     def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
         logits, iou = _hits(candidates, targets, MATCH - 0.05)
         # Twice the usual margin, because AP still counts a hit that scores 0.01.
-        level = logits.logsumexp(2) + 2 * _MARGIN
-        shared = (logits.detach().softmax(2) * iou).sum(2) * level.detach().sigmoid()
-        hits = balanced(F.softplus(level) + _OVERLAP_WEIGHT * shared, targets)
-        # The first few false positives matter most, and must outscore the best hit of any image.
-        false, real = false_of_own_classes(candidates, targets, count=60, limit=0.4)
-        weights = real / (real.cumsum(2) + 1)
-        deficit = (weights * F.softplus(2 * _MARGIN - false)).sum((1, 2))
-        values = -hits - _FALSE_WEIGHT * (deficit / weights.sum((1, 2)).clamp(min=0.5))
+        confidence = logits.logsumexp(2) + 2 * _MARGIN
+        expected_iou = (logits.detach().softmax(2) * iou).sum(2) * confidence.detach().sigmoid()
+        true_cost = balanced(F.softplus(confidence) + _OVERLAP_WEIGHT * expected_iou, targets)
+        # The first few false positives matter most, and must outscore the best true one of any image.
+        false_logits, is_real = false_of_own_classes(candidates, targets, count=60, limit=0.4)
+        weights = is_real / (is_real.cumsum(2) + 1)
+        shortfall = (weights * F.softplus(2 * _MARGIN - false_logits)).sum((1, 2))
+        values = -true_cost - _FALSE_WEIGHT * (shortfall / weights.sum((1, 2)).clamp(min=0.5))
         if all(map(len, targets.given)):
             return values
         return torch.where(targets.valid.any(1), values, Fabricate().batch(candidates, targets))

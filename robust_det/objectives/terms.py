@@ -1,4 +1,4 @@
-"""The pieces that objectives are made of. B counts images, M objects and K their classes."""
+"""The pieces that objectives are made of. B counts images, M objects, K their classes and N boxes."""
 
 import torch
 from torch import Tensor
@@ -9,11 +9,12 @@ from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, InstanceBatch, at_least_float32, take
 from robust_det.ops.suppression import survivors
 
-MATCH = 0.5  # the IoU from which COCO counts a hit
-_PER_OBJECT = 32  # looking at few candidates keeps the backward pass sparse
-_PER_FALSE = 50  # candidates that are looked at for each false detection
-_STRIP = 2**15  # candidates that are compared with all objects at a time, to bound memory
-_MOST_PAIRS = 2**22  # of a candidate and an object, which makes the strips shorter in a crowd
+MATCH = 0.5  # the IoU from which COCO counts a true positive
+_CANDIDATES_PER_OBJECT = 32  # looking at few keeps the backward pass sparse
+_CANDIDATES_PER_FALSE = 50  # that are looked at for each false positive that is wanted
+# Boxes are compared in chunks, so that memory does not grow with boxes times objects.
+_MOST_CHUNK_BOXES = 2**15
+_MOST_CHUNK_PAIRS = 2**22
 
 
 class BatchObjective:
@@ -26,9 +27,14 @@ class BatchObjective:
         return self.batch(CandidateBatch.of([candidates]), InstanceBatch.of([target]))[0]
 
 
+def iou_thresholds(like: Tensor) -> Tensor:
+    """Return COCO's ten thresholds."""
+    return torch.linspace(MATCH, 0.95, 10, device=like.device, dtype=like.dtype)
+
+
 def balanced(costs: Tensor, targets: InstanceBatch) -> Tensor:
     """Average (B, M) costs within each class, and then over classes. An image without objects gets 0."""
-    weights = targets.valid / targets.siblings.sum(2).clamp(min=1).to(costs.dtype)
+    weights = targets.valid / targets.class_sizes.to(costs.dtype)
     return (costs * weights).sum(1) / weights.sum(1).clamp(min=0.5)
 
 
@@ -41,22 +47,30 @@ def log_hit(iou: Tensor, threshold: float) -> Tensor:
 def likeliest(
     candidates: CandidateBatch, targets: InstanceBatch, threshold: float = MATCH
 ) -> tuple[Tensor, Tensor]:
-    """Return the (B, M, 32) rows of the candidates likeliest to hit each object, and their IoU with it."""
-    truth, labels = targets.boxes[:, :, None], targets.labels
-    best, places = [], []
+    """Return the (B, M, 32) rows of the candidates likeliest to match each object, and their IoU with it."""
+    labels = targets.labels
+    object_boxes = targets.boxes[:, :, None]
+    best_rows = labels.new_zeros(*labels.shape, 0)
+    best_fits = object_boxes.new_zeros(best_rows.shape)
     with torch.no_grad():
-        strip = min(_STRIP, max(_MOST_PAIRS // labels.shape[1], _PER_OBJECT))
-        for start in range(0, candidates.logits.shape[1], strip):
-            boxes = candidates.boxes[:, start : start + strip]
+        for chunk in _chunks(candidates.logits.shape[1], labels.shape[1]):
+            boxes = candidates.boxes[:, chunk]
             boxes = boxes[:, None] if boxes.ndim == 3 else take(boxes.transpose(1, 2), labels)
-            logits = take(candidates.logits[:, start : start + strip].mT, labels)
-            discount = overlap(boxes, truth).nan_to_num_(0).sub_(threshold).div_(0.025)
-            top = (logits + discount.clamp_(max=0)).topk(min(_PER_OBJECT, logits.shape[2]))
-            best.append(top.values)
-            places.append(top.indices + start)
-        order = torch.cat(best, 2).argsort(dim=2, descending=True, stable=True)
-        rows = torch.cat(places, 2).gather(2, order[..., :_PER_OBJECT])
-    return rows, overlap(candidates.boxes_of(rows, labels[..., None]), truth)
+            logits = take(candidates.logits[:, chunk].mT, labels)
+            # A logit is discounted by 1 for each 0.025 that the IoU falls short.
+            discounts = (
+                overlap(boxes, object_boxes)
+                .nan_to_num_(0)
+                .sub_(threshold)
+                .div_(0.025)
+                .clamp_(max=0)
+            )
+            top = (logits + discounts).topk(min(_CANDIDATES_PER_OBJECT, logits.shape[2]))
+            fits = torch.cat([best_fits, top.values], 2)
+            order = fits.argsort(dim=2, descending=True, stable=True)[..., :_CANDIDATES_PER_OBJECT]
+            best_fits = fits.gather(2, order)
+            best_rows = torch.cat([best_rows, top.indices + chunk.start], 2).gather(2, order)
+    return best_rows, overlap(candidates.boxes_of(best_rows, labels[..., None]), object_boxes)
 
 
 def around(
@@ -65,6 +79,40 @@ def around(
     """Run `likeliest` on one image."""
     rows, iou = likeliest(CandidateBatch.of([candidates]), InstanceBatch.of([target]), threshold)
     return rows[0, : len(target)], iou[0, : len(target)]
+
+
+def nearest_objects(boxes: Tensor, labels: Tensor, targets: InstanceBatch) -> tuple[Tensor, Tensor]:
+    """Return each (B, N) box's highest IoU with an object of its class, and that object's index."""
+    _, objects = best_overlaps(boxes, labels, targets.boxes, targets.labels)
+    has_same_class = (targets.labels.gather(1, objects) == labels) & (labels >= 0)
+    return overlap(boxes, take(targets.boxes, objects)) * has_same_class, objects
+
+
+@torch.no_grad()
+def best_overlaps(
+    boxes: Tensor,
+    labels: Tensor,
+    other_boxes: Tensor,
+    other_labels: Tensor,
+    above: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return each (B, N) box's highest IoU with another of its label, and the first index that has it.
+
+    With `above`, an IoU counts as 1 if it is higher than that, and otherwise as 0.
+    """
+    maxima = []
+    for chunk in _chunks(labels.shape[1], other_labels.shape[1]):
+        iou = overlap(boxes[:, chunk, None], other_boxes[:, None])
+        iou = iou if above is None else (iou > above).to(iou.dtype)
+        maxima.append((iou * (labels[:, chunk, None] == other_labels[:, None])).max(2))
+    return torch.cat([best.values for best in maxima], 1), torch.cat(
+        [best.indices for best in maxima], 1
+    )
+
+
+def _chunks(box_count: int, object_count: int) -> list[slice]:
+    size = min(_MOST_CHUNK_BOXES, max(_MOST_CHUNK_PAIRS // object_count, _CANDIDATES_PER_OBJECT))
+    return [slice(start, start + size) for start in range(0, box_count, size)]
 
 
 def area(boxes: Tensor) -> Tensor:
@@ -76,7 +124,8 @@ def shared_area(a: Tensor, b: Tensor) -> Tensor:
     a_left, a_top, a_right, a_bottom = a.unbind(-1)
     b_left, b_top, b_right, b_bottom = b.unbind(-1)
     width = (a_right.minimum(b_right) - a_left.maximum(b_left)).clamp(min=0)
-    return width * (a_bottom.minimum(b_bottom) - a_top.maximum(b_top)).clamp(min=0)
+    height = (a_bottom.minimum(b_bottom) - a_top.maximum(b_top)).clamp(min=0)
+    return width * height
 
 
 def overlap(a: Tensor, b: Tensor) -> Tensor:
@@ -87,9 +136,10 @@ def overlap(a: Tensor, b: Tensor) -> Tensor:
 
 def in_crowd(boxes: Tensor, labels: Tensor, targets: InstanceBatch) -> Tensor:
     """Check which (B, N) detections lie mostly inside a crowd of their class, where COCO ignores them."""
-    boxes, crowds = boxes[:, :, None], targets.crowds
-    covered = shared_area(boxes, crowds.boxes[:, None]) > MATCH * area(boxes)
-    return (covered & (labels[..., None] == crowds.labels[:, None])).any(2)
+    crowds = targets.crowds
+    boxes = boxes[:, :, None]
+    is_covered = shared_area(boxes, crowds.boxes[:, None]) > MATCH * area(boxes)
+    return (is_covered & (labels[..., None] == crowds.labels[:, None])).any(2)
 
 
 def false_of_any_class(
@@ -100,14 +150,14 @@ def false_of_any_class(
     A box is false when its IoU with every object is under `limit`.
     """
     with torch.no_grad():
-        best = at_least_float32(candidates.logits.amax(2))
-        scores, rows = best.topk(min(_PER_FALSE * count, best.shape[1]))
+        best_logits = at_least_float32(candidates.logits.amax(2))
+        scores, rows = best_logits.topk(min(_CANDIDATES_PER_FALSE * count, best_logits.shape[1]))
         labels = candidates.logits_of(rows).argmax(2)
         boxes = candidates.boxes_of(rows, labels)
-        on_object = (overlap(boxes[:, :, None], targets.boxes[:, None]) >= limit).any(2)
-        false = ~on_object & ~in_crowd(boxes, labels, targets) & (area(boxes) > 1)
-        kept, real = survivors(boxes, scores, false, MATCH, count)
-    return candidates.logits_of(rows.gather(1, kept), labels.gather(1, kept)), real
+        is_on_object = (overlap(boxes[:, :, None], targets.boxes[:, None]) >= limit).any(2)
+        is_false = ~is_on_object & ~in_crowd(boxes, labels, targets) & (area(boxes) > 1)
+        kept, is_real = survivors(boxes, scores, is_false, MATCH, count)
+    return candidates.logits_of(rows.gather(1, kept), labels.gather(1, kept)), is_real
 
 
 def false_of_own_classes(
@@ -120,13 +170,17 @@ def false_of_own_classes(
     classes = targets.classes[..., None]
     with torch.no_grad():
         logits = at_least_float32(take(candidates.logits.mT, targets.classes))
-        scores, rows = logits.topk(min(_PER_FALSE * count, logits.shape[2]))
+        scores, rows = logits.topk(min(_CANDIDATES_PER_FALSE * count, logits.shape[2]))
         boxes = candidates.boxes_of(rows, classes)
-        members = (classes == targets.labels[:, None]).float()  # (B, K, M)
-        near = overlap(take(boxes, members.argmax(1)), targets.boxes[:, :, None]) >= limit
-        on_object = members @ near.float() > 0
-        crowded = in_crowd(boxes.flatten(1, 2), classes.expand_as(rows).flatten(1), targets)
-        false = ~on_object & ~crowded.view_as(rows) & (area(boxes) > 1) & (classes >= 0)
-        share = count // (classes >= 0).sum(1, keepdim=True).clamp(min=1)
-        kept, real = survivors(boxes, scores, false, MATCH, count, wanted=share.clamp(min=2))
-    return candidates.logits_of(rows.gather(2, kept), classes), real
+        # Each object is compared only with the boxes of its own class.
+        is_of_class = (classes == targets.labels[:, None]).float()  # (B, K, M)
+        boxes_by_object = take(boxes, is_of_class.argmax(1))
+        is_near = overlap(boxes_by_object, targets.boxes[:, :, None]) >= limit
+        is_on_object = is_of_class @ is_near.float() > 0
+        is_in_crowd = in_crowd(boxes.flatten(1, 2), classes.expand_as(rows).flatten(1), targets)
+        is_false = ~is_on_object & ~is_in_crowd.view_as(rows) & (area(boxes) > 1) & (classes >= 0)
+        per_class = count // (classes >= 0).sum(1, keepdim=True).clamp(min=1)
+        kept, is_real = survivors(
+            boxes, scores, is_false, MATCH, count, wanted=per_class.clamp(min=2)
+        )
+    return candidates.logits_of(rows.gather(2, kept), classes), is_real

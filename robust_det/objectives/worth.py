@@ -1,19 +1,31 @@
-"""An image's worth, or contribution to the whole set's AP: exact, and in a differentiable form."""
+"""Estimates how much each image adds to the data set's AP: exactly, and in a differentiable form.
+
+True positives add and false positives subtract. How much depends on the scores in all other images,
+which a table of prices sums up. B counts images, N detections or candidates, and T IoU thresholds.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from robust_det.core.candidates import NEVER
 from robust_det.core.padded import CandidateBatch, InstanceBatch, take
-from robust_det.objectives.terms import MATCH, BatchObjective, in_crowd, likeliest, overlap
+from robust_det.objectives.terms import (
+    MATCH,
+    BatchObjective,
+    best_overlaps,
+    in_crowd,
+    iou_thresholds,
+    likeliest,
+    nearest_objects,
+)
 from robust_det.ops.suppression import survivors
 
-_BEST = 300  # pairs of a candidate and a class that are looked at, wherever they lie
-_PER_OBJECT = 12  # and beside those, on each object
-_THRESHOLDS = 10
+_BEST_PAIRS = 300  # of a candidate and a class that are looked at, wherever they lie
+_PAIRS_PER_OBJECT = 12  # and beside those, on each object
 
 
 @dataclass(frozen=True)
@@ -32,40 +44,47 @@ class PriceTable:
         return cls(prices, float(logits[0]), float(logits[1] - logits[0]))
 
     def at(self, labels: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
-        """Look up the (B, N, thresholds) gains and costs, differentiably in the logits."""
-        classes, bins = self.prices.shape[:2]
-        labels = labels.clamp(max=classes - 1)
-        place = ((logits - self.first_logit) / self.step).clamp(0, bins - 1.001)
-        low = place.detach().nan_to_num(0).long()
-        below, above = self.prices[labels, low], self.prices[labels, low + 1]
-        return (below + (above - below) * (place - low)[..., None, None]).unbind(2)
+        """Look up the (B, N, T) gains of true positives and costs of false ones, differentiably in the logits."""
+        class_count, bin_count = self.prices.shape[:2]
+        labels = labels.clamp(max=class_count - 1)
+        position = ((logits - self.first_logit) / self.step).clamp(0, bin_count - 1.001)
+        lower_bin = position.detach().nan_to_num(0).long()
+        below = self.prices[labels, lower_bin]
+        above = self.prices[labels, lower_bin + 1]
+        fraction = (position - lower_bin)[..., None, None]
+        return (below + (above - below) * fraction).unbind(2)
 
-    def matters(self, classes: int) -> Tensor:
+    def classes_with_objects(self, class_count: int) -> Tensor:
         """Return a mask of the classes that have objects in the data set."""
-        labels = torch.arange(classes, device=self.prices.device)
+        labels = torch.arange(class_count, device=self.prices.device)
         return self.prices[labels.clamp(max=len(self.prices) - 1), -1, 0, 0] > 0
 
 
-def exact_worth(found: InstanceBatch, targets: InstanceBatch, table: PriceTable) -> Tensor:
-    """Compute each image's worth from its detections. Each can hit only the object that it overlaps most."""
-    order = found.scores.argsort(dim=1, descending=True, stable=True)
-    boxes, labels, scores = (
-        take(each, order) for each in (found.boxes, found.labels, found.scores)
-    )
-    margins, rivals = _nearest_objects(boxes, labels, targets)
-    hits = (margins >= 0).to(scores.dtype)
-    first = hits * (rivals.tril(-1).to(hits.dtype) @ hits == 0)
+def exact_worth(detections: InstanceBatch, targets: InstanceBatch, table: PriceTable) -> Tensor:
+    """Return what each image's detections add to the AP. Each can match only the object that it overlaps most."""
+    order = detections.scores.argsort(dim=1, descending=True, stable=True)
+    boxes = take(detections.boxes, order)
+    labels = take(detections.labels, order)
+    scores = take(detections.scores, order)
+
+    iou, objects = nearest_objects(boxes, labels, targets)
+    is_on_object = (iou[..., None] >= iou_thresholds(iou)).to(scores.dtype)
+    ranks = torch.arange(order.shape[1], device=order.device).expand_as(order)
+    is_true = is_on_object * (_sum_over_better(is_on_object, objects, ranks) == 0)
+
     gains, costs = table.at(labels, scores.logit(1e-7))
     costs = costs * ~in_crowd(boxes, labels, targets)[..., None]
-    return ((first * gains - (1 - first) * costs).sum(2) * (labels >= 0)).sum(1)
+    contributions = (is_true * gains - (1 - is_true) * costs).sum(2)
+    return (contributions * (labels >= 0)).sum(1)
 
 
 @dataclass(frozen=True)
 class LowerWorth(BatchObjective):
-    """An objective that lowers the differentiable form of each image's worth.
+    """An objective that lowers a differentiable form of what each image adds to the AP.
 
     Candidates are grouped as NMS would group them, and each group reports one member, by a softmax
-    of their logits. That keeps its gradient, since promoting a badly placed neighbour is a strong move.
+    of their logits. That keeps a gradient in the choice, since promoting a badly placed neighbour
+    is a strong move.
     """
 
     table: PriceTable
@@ -74,59 +93,86 @@ class LowerWorth(BatchObjective):
     width: float  # of the sigmoid that stands in for an IoU threshold
 
     def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
-        rows, labels, real = self._pairs(candidates, targets)
-        boxes, logits = candidates.boxes_of(rows, labels), candidates.logits_of(rows, labels)
-        leaders = self._leaders(boxes.detach(), logits.detach(), rows, labels, real)
-        behind = logits - logits.detach().gather(1, leaders)  # at most 0, except for padding
-        weights = (behind * real / self.temperature).exp() * real
-        mates = (leaders[:, :, None] == leaders[:, None]).to(weights.dtype)
-        reported = weights[..., None] / (mates @ weights[..., None]).clamp(min=1e-6)
+        rows, labels, is_real = self._best_pairs(candidates, targets)
+        boxes = candidates.boxes_of(rows, labels)
+        logits = candidates.logits_of(rows, labels)
+        groups = self._groups(boxes.detach(), logits.detach(), rows, labels, is_real)
 
-        margins, rivals = _nearest_objects(boxes, labels, targets)
-        hits = reported * (margins / self.width).sigmoid()
-        higher = rivals & (leaders[:, None] < leaders[:, :, None])
-        first = hits * (1 - higher.to(hits.dtype) @ hits).clamp(min=0)
+        # Each of these is a probability, for each pair and then for each threshold.
+        is_reported = self._softmax_within(groups, logits, is_real)[..., None]
+        iou, objects = nearest_objects(boxes, labels, targets)
+        margins = iou[..., None] - iou_thresholds(iou)
+        is_on_object = is_reported * (margins / self.width).sigmoid() * (iou[..., None] > 0)
+        object_is_free = (1 - _sum_over_better(is_on_object, objects, groups)).clamp(min=0)
+        is_true = is_on_object * object_is_free
+        is_false = is_reported - is_true
+
         gains, costs = self.table.at(labels, logits)
         costs = costs * ~in_crowd(boxes.detach(), labels, targets)[..., None]
-        return ((reported - first) * costs - first * gains).sum((1, 2))
+        return (is_false * costs - is_true * gains).sum((1, 2))
 
     @torch.no_grad()
-    def _pairs(self, candidates: CandidateBatch, targets: InstanceBatch) -> tuple[Tensor, ...]:
+    def _best_pairs(
+        self, candidates: CandidateBatch, targets: InstanceBatch
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the rows and labels to consider, best first, and a mask that drops padding and repeats."""
-        classes = candidates.logits.shape[2]
-        logits = candidates.logits.masked_fill(~self.table.matters(classes), NEVER).flatten(1)
-        best = logits.topk(min(_BEST, logits.shape[1])).indices
-        rows, _ = likeliest(candidates, targets, MATCH - 0.05)
-        near = rows[..., :_PER_OBJECT] * classes + targets.labels[..., None]
-        near = near.where(targets.valid[..., None], best[:, :1, None])
-        pairs = torch.cat([best, near.flatten(1)], 1).sort().values
-        repeats = pairs.diff(prepend=pairs[:, :1] - 1) == 0
-        distinct = logits.gather(1, pairs).masked_fill(repeats, NEVER)
-        ranked = distinct.sort(descending=True, stable=True)
+        class_count = candidates.logits.shape[2]
+        has_objects = self.table.classes_with_objects(class_count)
+        logits = candidates.logits.masked_fill(~has_objects, NEVER).flatten(1)
+        # A pair is an index into these flattened logits.
+        best_anywhere = logits.topk(min(_BEST_PAIRS, logits.shape[1])).indices
+        rows_on_objects, _ = likeliest(candidates, targets, MATCH - 0.05)
+        on_objects = (
+            rows_on_objects[..., :_PAIRS_PER_OBJECT] * class_count + targets.labels[..., None]
+        )
+        on_objects = on_objects.where(targets.valid[..., None], best_anywhere[:, :1, None])
+
+        pairs = torch.cat([best_anywhere, on_objects.flatten(1)], 1).sort().values
+        is_repeat = pairs.diff(prepend=pairs[:, :1] - 1) == 0
+        ranked = (
+            logits.gather(1, pairs).masked_fill(is_repeat, NEVER).sort(descending=True, stable=True)
+        )
         pairs = pairs.gather(1, ranked.indices)
-        return pairs // classes, pairs % classes, ranked.values > NEVER / 2
+        return pairs // class_count, pairs % class_count, ranked.values > NEVER / 2
 
-    def _leaders(
-        self, boxes: Tensor, logits: Tensor, rows: Tensor, labels: Tensor, real: Tensor
+    def _groups(
+        self, boxes: Tensor, logits: Tensor, rows: Tensor, labels: Tensor, is_real: Tensor
     ) -> Tensor:
-        """Return the position of the best member of each pair's group."""
-        if self.nms_iou is None:
-            return (rows[:, :, None] == rows[:, None]).byte().argmax(2)
+        """Return each pair's group, as the position of the group's best member."""
         count = labels.shape[1]
-        kept, found = survivors(boxes, logits, real, self.nms_iou, count, labels)
-        survives = torch.zeros_like(labels).scatter_add(1, kept, found.long()) > 0
-        near = overlap(boxes[:, :, None], boxes[:, None]) > self.nms_iou
-        suppresses = near & (labels[:, :, None] == labels[:, None]) & survives[:, None]
-        itself = torch.eye(count, dtype=torch.bool, device=labels.device)
-        return (suppresses | itself).byte().argmax(2)
+        positions = torch.arange(count, device=labels.device).expand_as(labels)
+        if self.nms_iou is None:
+            in_order = rows.sort(stable=True)
+            return in_order.indices.gather(1, torch.searchsorted(in_order.values, rows))
+        kept, is_kept = survivors(boxes, logits, is_real, self.nms_iou, count, labels)
+        kept_count = max(int(is_kept.sum(1).amax()), 1)
+        kept = kept[:, :kept_count]
+        kept_labels = labels.gather(1, kept).masked_fill(~is_kept[:, :kept_count], -1)
+        # The survivors are in order, so the first that overlaps a box enough is the one that suppressed it.
+        is_suppressed, suppressor = best_overlaps(
+            boxes, labels, take(boxes, kept), kept_labels, above=self.nms_iou
+        )
+        return torch.where(
+            is_suppressed > 0, kept.gather(1, suppressor).minimum(positions), positions
+        )
+
+    def _softmax_within(self, groups: Tensor, logits: Tensor, is_real: Tensor) -> Tensor:
+        """Return the probability that each pair is the one that its group reports."""
+        below_best = (logits - logits.detach().gather(1, groups)) * is_real
+        weights = (below_best / self.temperature).exp() * is_real
+        totals = torch.zeros_like(weights).scatter_add(1, groups, weights)
+        return weights / totals.gather(1, groups).clamp(min=1e-6)
 
 
-def _nearest_objects(
-    boxes: Tensor, labels: Tensor, targets: InstanceBatch
-) -> tuple[Tensor, Tensor]:
-    """Return each box's IoU with its nearest object minus each threshold, and which boxes share an object."""
-    same_class = (labels[..., None] == targets.labels[:, None]) & targets.valid[:, None]
-    iou, objects = (overlap(boxes[:, :, None], targets.boxes[:, None]) * same_class).max(2)
-    thresholds = torch.linspace(MATCH, 0.95, _THRESHOLDS, device=boxes.device, dtype=iou.dtype)
-    rivals = (objects[:, :, None] == objects[:, None]) & (labels[:, :, None] == labels[:, None])
-    return iou[..., None] - thresholds, rivals
+def _sum_over_better(values: Tensor, objects: Tensor, ranks: Tensor) -> Tensor:
+    """For each of N detections, sum the (B, N, T) values of those on its object with a lower rank.
+
+    A running sum over the detections, sorted by object and rank, needs no table of all pairs.
+    """
+    first_keys = objects * ranks.shape[1]
+    keys, order = (first_keys + ranks).sort()
+    running = take(values, order).cumsum(1, dtype=torch.float64)
+    running = F.pad(running, (0, 0, 1, 0))
+    before_detection = take(running, torch.searchsorted(keys, first_keys + ranks))
+    before_object = take(running, torch.searchsorted(keys, first_keys))
+    return (before_detection - before_object).to(values.dtype)

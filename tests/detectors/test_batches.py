@@ -162,7 +162,7 @@ def test_the_image_score_ignores_batch_mates_and_padding(device):
 
 def test_strips_change_nothing_of_what_is_around_an_object(device, monkeypatch):
     (found, *_), (target, *_) = scenes(device)
-    monkeypatch.setattr(terms, "_STRIP", 48)
+    monkeypatch.setattr(terms, "_MOST_CHUNK_BOXES", 48)
     rows, iou = terms.around(found, target)
     every = box_iou(target.boxes, found.boxes)
     likely = found.logits.T[target.labels] + ((every - 0.5) / 0.025).clamp(max=0)

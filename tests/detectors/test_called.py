@@ -129,6 +129,20 @@ def test_a_proposal_networks_nms_is_not_taken_for_the_last(make):
     assert detector.gradient_path().nms_ious == {0.45}
 
 
+def test_a_targeted_attack_raises_a_class_that_is_returned_with_a_box_of_its_own(wrap):
+    def apart(result):
+        return result | {"boxes": result["boxes"] + result["labels"][:, None] / 100}
+
+    def predict(image):
+        (boxes,), (logits,) = toy.Network()(image[None])
+        labels = torch.arange(2).repeat(len(boxes))
+        return apart({"boxes": boxes.repeat_interleave(2, 0), "labels": labels, "scores": logits.flatten().sigmoid()})
+
+    (x, y), objective = toy.batch(1), "mislabel:label=green"
+    y[0]["labels"][:] = 0
+    assert wrap(predict, objective=objective).loss_gradient(x, y)[0, 1].sum() > 1
+
+
 def test_code_that_merges_its_boxes_is_traced_as_it_is(wrap, device):
     def averaged(result):
         return {name: column[:1] for name, column in result.items()} | {"scores": result["scores"].mean()[None]}

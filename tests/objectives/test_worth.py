@@ -5,7 +5,11 @@ from robust_det import Candidates, Instances
 from robust_det.core.padded import ImageBatch, InstanceBatch
 from robust_det.metrics.matching import matched
 from robust_det.metrics.prices import LOGITS, Prices
+from robust_det.objectives import terms
+from robust_det.objectives.image_score import image_score
 from robust_det.objectives.worth import LowerWorth, PriceTable, exact_worth
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import zoo
 
@@ -46,6 +50,31 @@ def test_the_gradient_agrees_with_finite_differences(table, nms_iou):
     leaves = candidates.boxes.requires_grad_(), candidates.logits.requires_grad_()
     objective = LowerWorth(table, nms_iou, 0.4, 0.06)
     assert torch.autograd.gradcheck(lambda *both: objective(Candidates(*both), truth), leaves, fast_mode=True)
+
+
+def test_no_tensor_grows_with_the_square_of_the_objects(table, monkeypatch):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max([self.size, *(each.numel() for each in tree_leaves(result) if torch.is_tensor(each))])
+            return result
+
+    def largest(count):
+        corners = torch.cartesian_prod(torch.arange(count // 10), torch.arange(10)) * 20.0
+        truth = Instances(torch.cat([corners, corners + 16], 1).double(), torch.zeros(count, dtype=torch.int64))
+        noise = torch.rand(12 * count, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        candidates = Candidates(truth.boxes.repeat(12, 1) + noise[:, :4], noise[:, 4:].requires_grad_())
+        detections = Instances(truth.boxes, truth.labels, noise[:count, 4])
+        with Largest() as seen:
+            LowerWorth(table, 0.5, 0.4, 0.06)(candidates, truth).backward()
+            exact_worth(InstanceBatch.of([detections]), InstanceBatch.of([truth]), table)
+            image_score(detections, truth)
+        return seen.size
+
+    monkeypatch.setattr(terms, "_MOST_CHUNK_PAIRS", 2**12)
+    assert largest(800) <= 4 * largest(200)
 
 
 def test_it_promotes_a_badly_placed_neighbour(table):
