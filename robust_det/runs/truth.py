@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
+from robust_det.core.files import unreserved
 from robust_det.core.instances import Instances, from_xywh, ignoring_unverified, to_xywh
 from robust_det.data.annotations import Annotations, Sample
 from robust_det.data.images import portable
@@ -32,9 +33,9 @@ class Objects(Struct):
 
     @classmethod
     def of(cls, objects: Instances[np.ndarray]) -> "Objects":
-        every = objects.as_dict()
-        boxes = to_xywh(every["boxes"]).round(3)
-        columns = boxes, every["labels"], every["iscrowd"], boxes[:, 2] * boxes[:, 3]
+        arrays = objects.as_dict()
+        boxes = to_xywh(arrays["boxes"]).round(3)
+        columns = boxes, arrays["labels"], arrays["iscrowd"], boxes[:, 2] * boxes[:, 3]
         return cls(*(column.tolist() for column in columns))
 
     def instances(self) -> Instances[np.ndarray]:
@@ -87,7 +88,8 @@ class Truth(Struct):
         return cls(match.names, categories, list(map(_stored, samples, pngs)))
 
     def objects(self, index: int) -> Instances[np.ndarray]:
-        image, labels = self.images[index], [category.label for category in self.categories]
+        image = self.images[index]
+        labels = [category.label for category in self.categories]
         return ignoring_unverified(image.objects.instances(), image.verified, labels)
 
     def frame_groups(self, order: Sequence[int], truths: Sequence[Instances[np.ndarray]]) -> Groups:
@@ -131,6 +133,7 @@ def png_names(names: Iterable[str]) -> list[str]:
     for index, name in enumerate(names):
         stem = re.sub(r'[\x00-\x1f<>:"|?*]', "_", portable(name).stem).lstrip(".")
         stem = stem.encode(errors="replace")[:180].decode(errors="ignore") or "image"
+        stem = unreserved(stem)
         while stem.casefold() in taken:
             stem += f"-{index}"
         taken.add(stem.casefold())

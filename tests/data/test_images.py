@@ -77,3 +77,7 @@ def test_float_pixels_are_refused_before_any_work(tmp_path):
     Image.fromarray(GREY.astype(np.float32)).save(tmp_path / "a.tif")
     with pytest.raises(ValueError, match="floats of unknown range"):
         load_dataset(tmp_path)
+
+
+def test_no_output_is_named_as_a_device_of_windows():
+    assert png_names(["aux.jpg", "COM1.png", "auxiliary.jpg"]) == ["aux_.png", "COM1_.png", "auxiliary.png"]
