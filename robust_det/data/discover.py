@@ -161,7 +161,7 @@ def _read_file(file: Path, request: DataOptions) -> Dataset:
             f"cannot read {file}; give a label file ({known}) or a folder, unpacked if it is a zip"
         )
     # If none claims it, the first says what is wrong with it.
-    reader = next((reader for reader in fitting[1:] if reader.claims(file)), fitting[0])
+    reader = next((reader for reader in fitting if reader.claims(file)), fitting[0])
     return _read([Labels(reader, file, split_of([file.stem]))], request)
 
 

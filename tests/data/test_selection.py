@@ -221,3 +221,30 @@ def test_coco_boxes_that_are_corners_are_refused(annotation, tmp_path):
     document["annotations"][0] |= annotation
     with pytest.raises(ValueError, match="would fit as two corners"):
         load_dataset(write(tmp_path, {"labels.json": json.dumps(document), "a.png": None}))
+
+
+def test_each_voc_folder_below_the_one_given_has_its_own_lists(tmp_path):
+    for year, held_out in (("2007", "a"), ("2012", "b")):
+        files = labels_of("voc", "Annotations", "ab") | {f"JPEGImages/{stem}.png": None for stem in "ab"}
+        lists = {"ImageSets/Main/val.txt": held_out, "ImageSets/Main/train.txt": "ab".replace(held_out, "")}
+        write(tmp_path / year, files | lists)
+    assert paths(load_dataset(tmp_path), tmp_path) == ["2007/JPEGImages/a.png", "2012/JPEGImages/b.png"]
+
+
+@pytest.mark.parametrize("given", ["", "ImageSets/Main/val.txt"])
+@pytest.mark.parametrize(("line", "name"), [("day/a 1", "day/a"), ("shot (1)", "shot (1)"), ("b.png", "b")])
+def test_a_list_may_hold_folders_spaces_and_suffixes(given, line, name, tmp_path):
+    names = ["day/a", "night/a", "shot (1)", "b"]
+    files = labels_of("voc", "Annotations", names) | {f"JPEGImages/{stem}.png": None for stem in names}
+    write(tmp_path, files | {"ImageSets/Main/val.txt": line})
+    assert paths(load_dataset(tmp_path / given), tmp_path) == [f"JPEGImages/{name}.png"]
+
+
+def test_labelme_takes_the_image_at_the_path_that_it_states(tmp_path):
+    document = json.loads(PER_IMAGE["labelme"][1])
+    files = {
+        f"json/{stem}.json": json.dumps(document | {"imagePath": f"../{folder}/{stem}.png"})
+        for folder, stem in (("day", "a"), ("night", "b"))
+    }
+    write(tmp_path, files | dict.fromkeys(["day/a.png", "day/b.png", "night/b.png"]))
+    assert paths(load_dataset(tmp_path / "json", unlabelled_images="skip"), tmp_path) == ["day/a.png", "night/b.png"]

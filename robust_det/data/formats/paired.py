@@ -2,6 +2,8 @@
 
 import os
 from collections import Counter
+from functools import cache
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -51,7 +53,9 @@ class PairedReader(Reader):
 
     @classmethod
     def claims(cls, file: Path) -> bool:
-        return super().claims(file) or cls._listed_folder(file) is not None
+        if "ImageSets" in absolute(file).parts:
+            return cls._listed_folder(file) is not None
+        return super().claims(file)
 
     @classmethod
     def found_in(cls, folder: Path, depth: int = 3) -> list[Path]:
@@ -60,75 +64,90 @@ class PairedReader(Reader):
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
-        suffix = cls.suffixes[0]
         folder = path if path.is_dir() else path.parent
-        files = files_under(path, {suffix}, cls.depth)
-        splits = _listed_splits(absolute(folder)) if path.is_dir() else {}
+        files = files_under(path, cls.suffixes[:1], cls.depth)
+        splits = {}
         if listed_folder := cls._listed_folder(path):
             folder = listed_folder
-            splits = dict.fromkeys(_read_list(path), split_named(path.stem))
-            files = list(filter(Path.is_file, (folder / f"{stem}{suffix}" for stem in splits)))
-        elif path.is_file() and path.suffix.lower() == ".txt" != suffix:
-            raise ValueError(
-                f"{path} is neither labels of a known format nor a list in ImageSets; "
-                "give the data set's folder"
+            splits = _read_list(path)
+            files = list(
+                filter(Path.is_file, (folder / (name + cls.suffixes[0]) for name in splits))
             )
-
         notes = Counter[str]()
         labels = {file: label for file in files if (label := cls.read_file(file, notes))}
         if not labels:
             raise ValueError(
-                f"{path} labels no image; give the data set's folder or its label file"
+                f"{path} is neither labels of a known format nor a list of label files in "
+                "ImageSets; give the data set's folder"
             )
         names = (name for label in labels.values() for name, _ in label.objects if name)
         classes = Classes(names, listed=cls.classes)
-        locator = Locator(_image_folders(absolute(folder), labels), request.images, folder)
-        entries = _entries(labels, absolute(folder), classes)
-        if splits:
-            entries = _as_listed(entries, splits)
-        parsed = Parsed(path, identify(entries), classes.names, classes.ids(), notes, locator)
-        _use_stated_names(entries, labels, locator)
-        parsed.lists_images = bool(splits) or path.is_file()
+        locator = Locator(_image_folders(absolute(folder)), request.images, folder)
+
+        entries = []
+        lists_images = True
+        lists_near = cache(_lists_near)
+        for lists, group in groupby(labels, lambda file: lists_near(file.parent)):
+            if path.is_dir():
+                splits = dict(chain(*(_read_list(file).items() for file in lists)))
+                lists_images &= bool(splits)
+            entries += _as_listed(
+                [_entry(file, labels[file], folder, classes) for file in group], splits
+            )
+        _use_stated_names(identify(entries), labels, locator)
+        parsed = Parsed(path, entries, classes.names, classes.ids(), notes, locator)
+        parsed.lists_images = lists_images
         parsed.ordered = bool(cls.classes)
         return parsed
 
     @classmethod
     def _listed_folder(cls, file: Path) -> Path | None:
         """Return the folder of the label files, if this file is a list of them."""
-        if cls.listed_in and file.suffix.lower() == ".txt" and not is_marked(file, cls.marks):
+        is_list = "ImageSets" in absolute(file).parts or cls.suffixes[0] != ".txt"
+        if cls.listed_in and is_list and file.suffix.lower() == ".txt":
             folders = (home / cls.listed_in for home in absolute(file).parents[:4])
             return next(filter(Path.is_dir, folders), None)
         return None
 
 
-def _read_list(file: Path) -> list[str]:
-    return read_lines(file, lambda line: image_stem(line.split()[0]))
+def _lists_near(folder: Path) -> list[Path]:
+    """Return the splits' lists for a folder of label files, which VOC and KITTI keep in ImageSets."""
+    for home in (absolute(folder), *absolute(folder).parents[:3]):
+        files = [*home.glob("ImageSets/Main/*.txt"), *home.glob("ImageSets/*.txt")]
+        if lists := sorted(file for file in files if is_split(file.stem)):
+            return lists
+    return []
 
 
-def _listed_splits(folder: Path) -> dict[str, str]:
-    """Return the split of each image's stem, from the lists that VOC and KITTI keep in ImageSets."""
-    for home in (folder, *folder.parents[:3]):
-        lists = sorted([*home.glob("ImageSets/Main/*.txt"), *home.glob("ImageSets/*.txt")])
-        lists = [file for file in lists if is_split(file.stem)]
-        if splits := {stem: split_named(file.stem) for file in lists for stem in _read_list(file)}:
-            return splits
-    return {}
+def _read_list(file: Path) -> dict[str, str]:
+    """Return the split of each image in a list, by its path without the suffix."""
+
+    def name(line: str) -> str:
+        # A class's list, such as cat_val.txt, and a list of video frames have a number after each.
+        written = line.split()[0] if "_" in file.stem or "/" in line else line
+        return (portable(written).parent / image_stem(written)).as_posix()
+
+    return dict.fromkeys(read_lines(file, name), split_named(file.stem))
 
 
 def _as_listed(entries: list[Entry], splits: dict[str, str]) -> list[Entry]:
-    """Give each entry its listed split. A listed image without a label file shows no objects."""
-    stems = [image_stem(entry.name) for entry in entries]
-    for entry, stem in zip(entries, stems, strict=True):
-        entry.split = splits.get(stem, "unlisted")
+    """Give each entry its listed split, if there are lists. A listed image without a label file is empty."""
+    unlabelled = dict(splits)
+    for entry in entries if splits else ():
+        parts = entry.name.split("/")
+        tails = ("/".join(parts[start:]) for start in range(len(parts)))
+        name = next(filter(splits.__contains__, tails), "")
+        entry.split = splits.get(name, "unlisted")
+        unlabelled.pop(name, None)
     # A split without any label file, such as a benchmark's test set, is not one of empty scenes.
     labelled_splits = {entry.split for entry in entries}
-    for stem in sorted(splits.keys() - stems):
-        if splits[stem] in labelled_splits:
-            entries.append(Entry(stem, stem, split=splits[stem], note=NO_LABELS))
+    for name, split in unlabelled.items():
+        if split in labelled_splits:
+            entries.append(Entry(name, name, split=split, note=NO_LABELS))
     return entries
 
 
-def _image_folders(folder: Path, labels: dict[Path, LabelFile]) -> list[Path]:
+def _image_folders(folder: Path) -> list[Path]:
     """Return where the images of the label files in a folder may be, the likeliest place first."""
     if (folder / "JPEGImages").is_dir():
         return [folder / "JPEGImages"]
@@ -141,46 +160,46 @@ def _image_folders(folder: Path, labels: dict[Path, LabelFile]) -> list[Path]:
             # KITTI's label_2 is for image_2 alone, and not for the other camera's image_3.
             if not home.name[-1].isdigit():
                 above.append(home.parent)
-    twins = list(filter(Path.is_dir, beside + above))
-    stated = {
-        absolute(file.parent / portable(label.image).parent) for file, label in labels.items()
-    }
-    return [folder, *twins[:1], *sorted(filter(os.path.isdir, stated))]
+    return [folder, *islice(filter(Path.is_dir, beside + above), 1)]
 
 
-def _entries(labels: dict[Path, LabelFile], folder: Path, classes: Classes) -> list[Entry]:
-    """Make an entry for each label file, named by that file's path within the folder."""
+def _entry(file: Path, label: LabelFile, folder: Path, classes: Classes) -> Entry:
+    """Make a label file's entry, named by its path within the folder."""
+    relative = file.relative_to(folder)
     # Where stems repeat, this path is the id, and stored runs have it from these folders' parent.
     if folder.name.lower() in ("annotations", "labels", "xml", "xmls"):
-        folder = folder.parent
-    entries = []
-    for file, label in labels.items():
-        relative = absolute(file).relative_to(folder)
-        name = relative.with_suffix("").as_posix()
-        boxes = numbered(label.objects, classes)
-        split = split_of(relative.parts[:-1])
-        entries.append(Entry(name, name, label.size, boxes, split=split, label_file=file))
-    return entries
+        relative = folder.name / relative
+    name = relative.with_suffix("").as_posix()
+    boxes = numbered(label.objects, classes)
+    return Entry(
+        name, name, label.size, boxes, split=split_of(relative.parts[:-1]), label_file=file
+    )
 
 
 def _use_stated_names(
     entries: list[Entry], labels: dict[Path, LabelFile], locator: Locator
 ) -> None:
-    """Take the image's suffix from inside its label file, and its whole name if none is in a pair.
+    """Take the image's folder and suffix from inside its label file, and its name if none is in a pair.
 
     A label file's own name comes first, since renaming leaves the one inside stale.
     """
     in_pairs = any(locator.candidates(entry.name) for entry in entries)
     places = {(file.parent, file.suffix.lower()) for file in labels}
     labelled = {fold(file.stem) for home, kind in places for file in files_under(home, {kind}, 0)}
-    for entry, (file, label) in zip(entries, labels.items(), strict=False):
-        stem = fold(image_stem(label.image))
-        suffix = portable(label.image).suffix.lower()
+    for entry in entries:
+        if not (entry.label_file and (stated := labels[entry.label_file].image)):
+            continue
+        stem = fold(image_stem(stated))
+        is_same_stem = stem == fold(entry.label_file.stem)
+        suffix = portable(stated).suffix.lower()
+        path = absolute(entry.label_file.parent / portable(stated))
         suffixes = (image.suffix.lower() for image in locator.candidates(entry.name))
-        if suffix in SUFFIXES and (stem == fold(file.stem) or suffix in suffixes):
+        if is_same_stem and not locator.is_named and os.path.isfile(path):  # noqa: PTH113
+            entry.path = path
+        elif suffix in SUFFIXES and (is_same_stem or suffix in suffixes):
             entry.name += suffix
-        elif stem and not in_pairs and stem not in labelled:
-            entry.name = label.image
+        elif not in_pairs and stem not in labelled:
+            entry.name = stated
 
 
 def numbered(objects: list[Named], classes: Classes) -> list[Box]:
