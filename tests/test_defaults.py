@@ -13,7 +13,8 @@ import torch
 from art.attacks.evasion import ProjectedGradientDescent
 from PIL import Image
 from robust_det import Instances, RobustDetector, train
-from robust_det.core.privacy import public_error, public_spec
+from robust_det.core.privacy import public_error
+from robust_det.core.specs import public_spec
 from robust_det.data import load_dataset
 from robust_det.metrics.matching import found_objects, match
 from robust_det.metrics.outcomes import changes_at

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 _FOLDER = r"""(?:[\w()&+-]+(?: \(?\w[\w()&+-]*){1,3}|[^\s/\\'"]+)"""  # a name may hold spaces
 _ABSOLUTE_FOLDERS = re.compile(
-    r"""(?<![^\s'"=(\[,])"""  # at the start of a word or of an option's value
+    r"""(?<![^\s'"=:(\[{,])"""  # at the start of a word or of an option's value
     r"(?:/|[A-Za-z]:[/\\]+|\\\\+)"
     rf"(?:{_FOLDER}[/\\]+(?!255\b))+"  # an eps such as 2/255 may follow a path
 )
