@@ -48,21 +48,24 @@ def without_tf32(device: torch.device) -> Iterator[None]:
         yield
         return
     with GLOBAL_STATE, ExitStack() as undo:
-        backends = torch.backends
-        if (precision := _older_tf32_setting()) is not None:
-            undo.callback(_restore_matmul_precision, precision)
-            for switch in (backends.cudnn, backends.cuda.matmul):
-                if switch.allow_tf32:
-                    switch.allow_tf32 = False
-                    undo.callback(setattr, switch, "allow_tf32", True)
+        if (precision := _older_tf32_setting()) is None:
+            _turn_off_newer_switches(undo)
         else:
-            for switch in (backends.cudnn.conv, backends.cuda.matmul):
-                if switch.fp32_precision == "tf32":
-                    switch.fp32_precision = "none"  # to see whether it was inherited
-                    before = "none" if switch.fp32_precision == "tf32" else "tf32"
-                    switch.fp32_precision = "ieee"
-                    undo.callback(setattr, switch, "fp32_precision", before)
+            undo.callback(_restore_matmul_precision, precision)
+            for switch in (torch.backends.cudnn, torch.backends.cuda.matmul):
+                if switch.allow_tf32:
+                    switch.allow_tf32 = False  # type: ignore[union-attr]
+                    undo.callback(setattr, switch, "allow_tf32", True)
         yield
+
+
+def _turn_off_newer_switches(undo: ExitStack) -> None:
+    for switch in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):  # type: ignore[attr-defined]
+        if switch.fp32_precision == "tf32":
+            switch.fp32_precision = "none"  # to see whether it was inherited
+            before = "none" if switch.fp32_precision == "tf32" else "tf32"
+            switch.fp32_precision = "ieee"
+            undo.callback(setattr, switch, "fp32_precision", before)
 
 
 def _older_tf32_setting() -> str | None:
