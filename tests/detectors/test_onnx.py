@@ -167,6 +167,22 @@ def test_an_export_resizes_and_selects_as_the_processor_beside_it(name, settings
     assert len(detector.predict([zoo.photo()])[0]["scores"]) == count
 
 
+@pytest.mark.parametrize(
+    ("spec", "output", "count", "person"),
+    [
+        ("yolov5", [[[12, 20, 16, 16, 0.9, 0.9] + [0] * 79] * 100], 80, 0),
+        ("xyxy,score,label", [[[4, 12, 20, 28, 0.9, 0], [4, 12, 20, 28, 0.1, 5]]], 80, 0),
+        ("xyxy,score,label", [[[4, 12, 20, 28, 0.9, 1], [4, 12, 20, 28, 0.1, 0]]], 91, 1),
+    ],
+)
+def test_classes_coco_has_gaps_only_if_the_graph_has(spec, output, count, person, make, tmp_path):
+    file = constant_graph(tmp_path / "a.onnx", [output])
+    classes = make(file, classes="coco", onnx_input="0-1,stretch", onnx_output=spec).classes
+    assert len(classes) == count
+    assert classes[person] == "person"
+    assert classes[-1] == "toothbrush"
+
+
 ONE = [[[4, 12, 20, 28, 0.5, 1]]]
 TOLD = {"classes": [None, "a"], "onnx_input": "0-1,stretch", "onnx_output": "xyxy,score,label"}
 

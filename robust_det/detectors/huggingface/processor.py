@@ -49,7 +49,9 @@ def resampling_of(processor: "BaseImageProcessor") -> Resampling:
     theirs = _processed(processor, Image.fromarray(levels), do_resize=True, size=size, do_pad=False)
     image = torch.from_numpy(levels).permute(2, 0, 1).float()
     for mode, antialias in product(("bilinear", "bicubic"), (True, False)):
-        if (resize(image, *theirs.shape[1:], mode, antialias) - theirs).abs().max() < _ROUNDING:
+        if (
+            resize(image, theirs.shape[1], theirs.shape[2], mode, antialias) - theirs
+        ).abs().max() < _ROUNDING:
             return Resampling(mode, antialias)
     raise ValueError(
         f"the processor's resize (resample={processor.resample}) has no gradient here; "

@@ -16,6 +16,7 @@ from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored
 from robust_det.core.settings import ModelOptions
 from robust_det.data import load_dataset
+from robust_det.data.labels import coco_names
 from robust_det.detectors.adapter import Capability
 from robust_det.detectors.black_box import QueryOnly
 from robust_det.detectors.devices import choose_device
@@ -28,13 +29,15 @@ from robust_det.detectors.transform import constant, scale_boxes
 from robust_det.detectors.yolo import MAX_DETECTIONS, SCORE_THRESHOLD
 
 _GRADIENTS: frozenset[Capability] = frozenset({"candidates", "losses", "features"})
+_COCO_CLASSES = 80
 _MIN_BOXES = 20  # with fewer, their layout cannot show that the output was misread
 _TINY_SIDE = 4  # pixels
 _CORNER = 0.2  # of the input's side
 
 
 class OnnxAdapter(QueryOnly):
-    library, needs = "onnxruntime", "the onnx extra"
+    library = "onnxruntime"
+    needs = "the onnx extra"
     takes = ("onnx_input", "onnx_output")
     priority = 1
     takes_half_precision = False
@@ -54,7 +57,8 @@ class OnnxAdapter(QueryOnly):
         return isinstance(model, Graph)
 
     def __init__(self, graph: Graph, options: ModelOptions) -> None:
-        holder, export = nn.Module(), recognise(graph)
+        export = recognise(graph)
+        holder = nn.Module()  # a run knows its model by a module's tensors
         holder.register_buffer("sha256", torch.tensor(list(graph.digest()), dtype=torch.uint8))
         super().__init__(holder, 0)
         self._cached_graph = graph
@@ -64,7 +68,11 @@ class OnnxAdapter(QueryOnly):
         photo = load_dataset(limit=1).image(0)
         pixels = self.input.pixels(photo)[0]
         try:  # one image now, so that a wrong reading stops the run before any work
-            self._set_classes(options.classes or export.classes, self._try_reading(pixels))
+            names = options.classes or export.classes
+            if self.output.is_raw:
+                self._name_columns(names, self._try_reading(pixels))
+            else:
+                self._name_labels(names, pixels)
             self.detect([photo])
         except ValueError as error:
             raise ValueError(f"{graph.path}: {error}. It has {graph}.") from None
@@ -81,30 +89,38 @@ class OnnxAdapter(QueryOnly):
 
     def predict(self, image: Tensor) -> dict[str, Tensor]:
         pixels, size, offset = self.input.pixels(image)
-        graph, canvas = self._cached_graph, (pixels.shape[1], pixels.shape[2])
-        outputs = graph.of_first_image(graph.run(pixels))
         if self.output.is_raw:
-            scored = self._without_background(self.output.scored(outputs, canvas))
-            found = self.output.selected(scored)
+            detections = self.output.selected(self._without_background(self._scored(pixels)))
         else:
-            found = self.output.listed(outputs, canvas)
-        if graph.batch > 1:  # a table without a batch axis has the rows of every copy of the image
-            rows = torch.cat([found.boxes, found.labels[:, None], found.scores[:, None]], 1)
-            rows = rows.unique(dim=0)
-            found = Instances(rows[:, :4], rows[:, 4], rows[:, 5])
-        boxes = self._restored(found.boxes, size, offset, image.shape[1:])
-        return {"boxes": boxes, "labels": found.labels, "scores": found.scores}
+            detections = self._listed(pixels)
+        boxes = self._restored(detections.boxes, size, offset, image.shape[1:])
+        return {"boxes": boxes, "labels": detections.labels, "scores": detections.scores}
+
+    def _scored(self, pixels: Tensor) -> Scored:
+        """Run a graph that gives a raw output."""
+        outputs = self._cached_graph.of_first_image(self._cached_graph.run(pixels))
+        return self.output.scored(outputs, (pixels.shape[1], pixels.shape[2]))
+
+    def _listed(self, pixels: Tensor) -> Instances:
+        """Run a graph that gives finished detections."""
+        outputs = self._cached_graph.of_first_image(self._cached_graph.run(pixels))
+        listed = self.output.listed(outputs, (pixels.shape[1], pixels.shape[2]))
+        if self._cached_graph.batch <= 1:
+            return listed
+        # A table without a batch axis has the rows of every copy of the image.
+        rows = torch.column_stack([listed.boxes, listed.labels, listed.scores]).unique(dim=0)
+        return Instances(rows[:, :4], rows[:, 4], rows[:, 5])
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
-        found = []
-        for image in images:
-            pixels, size, offset = self.input.pixels(image)
-            restore = partial(self._restored, size=size, offset=offset, original=image.shape[1:])
-            scored = self._without_background(self._cached_converted.scored(pixels))
-            postprocess = partial(self._postprocess, scored, restore, image)
-            boxes, logits = restore(scored.boxes.to(image)), _logits(scored.scores.to(image))
-            found.append(Candidates(boxes, logits, postprocess))
-        return found
+        return list(map(self._candidates_of, images))
+
+    def _candidates_of(self, image: Tensor) -> Candidates:
+        pixels, size, offset = self.input.pixels(image)
+        restore = partial(self._restored, size=size, offset=offset, original=image.shape[1:])
+        scored = self._without_background(self._cached_converted.scored(pixels))
+        postprocess = partial(self._postprocess, scored, restore, image)
+        boxes = restore(scored.boxes.to(image))
+        return Candidates(boxes, _logits(scored.scores.to(image)), postprocess)
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         return [
@@ -131,10 +147,11 @@ class OnnxAdapter(QueryOnly):
 
     def _postprocess(self, scored: Scored, restore: partial, image: Tensor) -> tuple[Tensor, ...]:
         if self.output.is_raw and not self._cached_converted.is_quantised:
-            found = self.output.selected(scored).to(image.device, image.dtype).with_boxes(restore)
+            selected = self.output.selected(scored)
+            detections = selected.to(image.device, image.dtype).with_boxes(restore)
         else:  # the graph's own selection or rounding was cut off
-            (found,) = self.detect([image])
-        return found.boxes, found.labels, found.scores
+            (detections,) = self.detect([image])
+        return detections.boxes, detections.labels, detections.scores
 
     def _restored(self, boxes: Tensor, size: Sides, offset: Sides, original: torch.Size) -> Tensor:
         boxes = scale_boxes(boxes - constant([*offset[::-1]] * 2, boxes), size, original)
@@ -150,14 +167,11 @@ class OnnxAdapter(QueryOnly):
         scores = torch.cat([scored.scores[:, :1] * 0, scored.scores[:, 1:]], 1)
         return scored._replace(scores=scores)
 
-    def _try_reading(self, pixels: Tensor) -> int | None:
+    def _try_reading(self, pixels: Tensor) -> int:
         """Check that a raw output decodes to plausible boxes and scores, and return its number of classes."""
-        if not self.output.is_raw:
-            return None
-        graph, size = self._cached_graph, (pixels.shape[1], pixels.shape[2])
-        boxes, scores, _ = self.output.scored(graph.of_first_image(graph.run(pixels)), size)
+        boxes, scores, _ = self._scored(pixels)
         problem = None
-        centres = (boxes[:, :2] + boxes[:, 2:]) / 2 / boxes.new_tensor(size[::-1])
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2 / boxes.new_tensor(pixels.shape[:0:-1])
         if boxes.isnan().any() or not ((scores >= -1e-4) & (scores <= 1 + 1e-4)).all():
             problem = "its scores are NaN or not from 0 to 1"
         elif len(boxes) < _MIN_BOXES:
@@ -174,30 +188,41 @@ class OnnxAdapter(QueryOnly):
             raise ValueError(f"read as {self.output}, {problem}")
         return scores.shape[1]
 
-    def _set_classes(self, names: Names | None, count: int | None) -> None:
-        if count is not None:  # a raw head's columns are its labels
-            self._count, self.may_skip_zero = count, self.output.first == 1
-            self.classes = list(names) if names and len(names) == count else None
-            named = sum(map(bool, names or ()))  # COCO's list has gaps, which a model may close
-            if names and {len(names), named}.isdisjoint({count, count - self.may_skip_zero}):
-                hints = {
-                    -1: "; if the first is a background, add from-1 to --onnx-output",
-                    1: "; is it another head?",
-                }
-                raise ValueError(
-                    f"read as {self.output}, it scores {count} classes, and there are {len(names)} "
-                    f"class names{hints.get(len(names) - count, '')}"
-                )
-            return
+    def _name_columns(self, names: Names | None, count: int) -> None:
+        """Name the labels of a raw output, which are its columns."""
+        self._count = count
+        self.may_skip_zero = self.output.first == 1
+        self.classes = list(names) if names and len(names) == count else None
+        named = sum(map(bool, names or ()))  # COCO's list has gaps, which a model may close
+        if names and {len(names), named}.isdisjoint({count, count - self.may_skip_zero}):
+            hints = {
+                -1: "; if the first is a background, add from-1 to --onnx-output",
+                1: "; is it another head?",
+            }
+            raise ValueError(
+                f"read as {self.output}, it scores {count} classes, and there are {len(names)} "
+                f"class names{hints.get(len(names) - count, '')}"
+            )
+
+    def _name_labels(self, names: Names | None, pixels: Tensor) -> None:
+        """Name the labels of finished detections. `pixels` show a person."""
         if not names:
             raise ValueError("it does not name its classes; give them as --classes name,name,...")
+        if list(names) == coco_names():
+            # Where COCO's classes are numbered without gaps, a person is 0, which is otherwise unused.
+            listed = self._listed(pixels)
+            best_labels = listed.labels[listed.scores.argsort()[-1:]].tolist()
+            if self.output.classes == _COCO_CLASSES or best_labels == [0]:
+                self.classes = list(filter(None, names))
+                self._count = _COCO_CLASSES
+                return
         if self.output.first is None and not is_background(names[0]):
             raise ValueError(
                 f"is {names[0]!r} its label 0 or 1? Add from-0 or from-1 to --onnx-output"
             )
         self.may_skip_zero = self.output.first == 1 and not is_background(names[0])
-        by_label = [None, *names] if self.may_skip_zero else list(names)
-        self.classes, self._count = by_label, len(by_label)
+        self.classes = [None, *names] if self.may_skip_zero else list(names)
+        self._count = len(self.classes)
 
 
 def _logits(scores: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """An ONNX graph as a torch module, which runs its nodes in order from the table of operators."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
+from typing import cast
 
 import torch
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper
@@ -48,6 +49,11 @@ class Network(nn.Module):
         values = self.values({**named, **dict(zip(self.input_names, inputs, strict=False))})
         return tuple(values[name] for name in self.output_names)
 
+    def inputs_to(self, op_types: Collection[str]) -> list[str]:
+        """Name the first input of each node of these types."""
+        nodes = cast("Iterable[Node]", self.nodes)
+        return [node.tensor_names[0] for node in nodes if node.op_type in op_types]
+
     def values(self, inputs: Mapping[str, Value], keep: Collection[str] = ()) -> dict[str, Tensor]:
         """Run the nodes, and return the outputs and the values in `keep` by name."""
         values = dict(inputs)
@@ -56,7 +62,7 @@ class Network(nn.Module):
             values.update(node(values))
             for name in finished.difference(keep):
                 values.pop(name, None)
-        return values
+        return cast("dict[str, Tensor]", values)  # a sequence is never asked for by name
 
 
 class Node(nn.Module):

@@ -133,7 +133,7 @@ def pad(
         padded = F.pad(x, added[::-1].ravel().tolist(), value=np.ravel(value or 0).item())
         return F.pad(padded, removed) if any(removed) else padded
     x = F.pad(x, removed)
-    for axis in added.any(1).nonzero()[0]:
+    for axis in np.flatnonzero(added.any(1)).tolist():
         x = take(x, np.pad(np.arange(x.shape[axis]), added[axis], mode), axis)  # type: ignore[call-overload]
     return x
 

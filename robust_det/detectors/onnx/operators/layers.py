@@ -117,7 +117,7 @@ def convolve_transposed(
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape or np.multiply(x.shape[2:], window.strides)
         excess = np.add(whole.shape[2:], output_padding) - wanted[2 - x.ndim :]
-        cuts = np.array(_halves(excess, auto_pad))
+        cuts = np.transpose([_halves(total, auto_pad) for total in excess])
     result = _pad_maps(whole, -cuts[0], output_padding - cuts[1])
     return result if bias is None else result + bias.view(-1, *[1] * (x.ndim - 2))
 

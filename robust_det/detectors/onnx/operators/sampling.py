@@ -129,7 +129,7 @@ def resize(
             x, scale_factor=2
         )  # the step of most feature pyramids, many times faster
     for index, axis in enumerate(axes):
-        crop = roi[index :: len(axes)] if roi else [0, 1]
+        crop = roi[index :: len(axes)] if roi else [0.0, 1.0]
         if factors[index] != 1 or crop != [0, 1]:
             x = resizing.along(x, axis, lengths[index], float(factors[index]), crop)
     return x
