@@ -88,6 +88,29 @@ def test_tf32_is_off_for_scores_and_then_as_the_caller_had_it(monkeypatch, allow
     assert torch.backends.cudnn.allow_tf32 == allowed
 
 
+def test_tf32_is_off_in_both_passes_of_a_gradient(make, device, monkeypatch):
+    if device == "cpu":
+        pytest.skip("the switch is left alone on the CPU")
+    allowed = []
+
+    def note(tensor):
+        allowed.append(torch.backends.cudnn.allow_tf32)
+
+    def watch(images):
+        note(images)
+        if images.requires_grad:
+            images.register_hook(note)
+        return images
+
+    image, target = toy.scene(0)
+    detector = make(toy.Toy(watch), precision="fp32")
+    detector.loss_gradient([image], [target])  # the first call also probes the model
+    allowed.clear()
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    detector.loss_gradient([image], [target])
+    assert allowed == [False, False]
+
+
 def test_batches_are_full_when_two_sizes_alternate(make, tmp_path):
     sizes = []
     detector = make(toy.Toy(lambda images: sizes.append(len(images)) or images), batch_size=4)

@@ -18,14 +18,14 @@ from robust_det.core.settings import ModelOptions
 from robust_det.data import load_dataset
 from robust_det.data.labels import coco_names
 from robust_det.detectors.adapter import Capability
-from robust_det.detectors.black_box import QueryOnly
 from robust_det.detectors.devices import choose_device
-from robust_det.detectors.family import Names, Weights, is_background
+from robust_det.detectors.family import Family, Names, Weights, is_background
 from robust_det.detectors.onnx.exports import recognise
 from robust_det.detectors.onnx.graph import Graph
 from robust_det.detectors.onnx.inputs import FITS, UNITS, Input, Sides
 from robust_det.detectors.onnx.outputs import HEADS, Output, Scored
 from robust_det.detectors.transform import constant, scale_boxes
+from robust_det.detectors.wrappers.outputs import check_detections, read_detections
 from robust_det.detectors.yolo import MAX_DETECTIONS, SCORE_THRESHOLD
 
 _GRADIENTS: frozenset[Capability] = frozenset({"candidates", "losses", "features"})
@@ -35,7 +35,7 @@ _TINY_SIDE = 4  # pixels
 _CORNER = 0.2  # of the input's side
 
 
-class OnnxAdapter(QueryOnly):
+class OnnxAdapter(Family):
     library = "onnxruntime"
     needs = "the onnx extra"
     takes = ("onnx_input", "onnx_output")
@@ -73,7 +73,7 @@ class OnnxAdapter(QueryOnly):
                 self._name_columns(names, self._try_reading(pixels))
             else:
                 self._name_labels(names, pixels)
-            self.detect([photo])
+            self._detect_in(photo)
         except ValueError as error:
             raise ValueError(f"{graph.path}: {error}. It has {graph}.") from None
         reading = f"The graph takes {self.input}, and gives {self.output}"
@@ -87,14 +87,20 @@ class OnnxAdapter(QueryOnly):
         else:
             self._convert(pixels, choose_device(options.device))
 
-    def predict(self, image: Tensor) -> dict[str, Tensor]:
-        pixels, size, offset = self.input.pixels(image)
+    def detect(self, images: list[Tensor]) -> list[Instances]:
+        return list(map(self._detect_in, images))
+
+    def _detect_in(self, image: Tensor) -> Instances:
+        pixels, size, offset = self.input.pixels(image.detach().to("cpu", torch.float32))
         if self.output.is_raw:
             detections = self.output.selected(self._without_background(self._scored(pixels)))
         else:
             detections = self._listed(pixels)
         boxes = self._restored(detections.boxes, size, offset, image.shape[1:])
-        return {"boxes": boxes, "labels": detections.labels, "scores": detections.scores}
+        result = {"boxes": boxes, "labels": detections.labels, "scores": detections.scores}
+        detections = read_detections(result, image)
+        check_detections(detections, image, self.labels)
+        return detections
 
     def _scored(self, pixels: Tensor) -> Scored:
         """Run a graph that gives a raw output."""
@@ -150,7 +156,7 @@ class OnnxAdapter(QueryOnly):
             selected = self.output.selected(scored)
             detections = selected.to(image.device, image.dtype).with_boxes(restore)
         else:  # the graph's own selection or rounding was cut off
-            (detections,) = self.detect([image])
+            detections = self._detect_in(image)
         return detections.boxes, detections.labels, detections.scores
 
     def _restored(self, boxes: Tensor, size: Sides, offset: Sides, original: torch.Size) -> Tensor:
