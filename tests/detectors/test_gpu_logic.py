@@ -102,7 +102,8 @@ def test_tf32_is_off_in_both_passes_of_a_gradient(make, device, monkeypatch):
             images.register_hook(note)
         return images
 
-    image, target = toy.scene(0)
+    image = torch.rand(3, 48, 64)
+    target = {"boxes": [[8, 8, 24, 24]], "labels": [1]}
     detector = make(toy.Toy(watch), precision="fp32")
     detector.loss_gradient([image], [target])  # the first call also probes the model
     allowed.clear()
