@@ -14,7 +14,6 @@ from robust_det.data.labels import ClassMatch, LabelMap, wanted_names
 from robust_det.detectors.black_box import FunctionAdapter
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.wrappers.ensemble import members_of
-from robust_det.detectors.wrappers.modules import ModuleAdapter
 from robust_det.evaluation.class_order import checked_classes
 from robust_det.runs.schema import Job
 
@@ -70,11 +69,8 @@ def is_black_box(detector: Detector) -> bool:
 
 def lacks_gradients(detector: Detector) -> bool:
     """Check for a black box that nobody asked for. A function or a MAITE model may be a service."""
-    adapter = detector.adapter
-    if detector.setup.black_box or isinstance(adapter, FunctionAdapter):
-        return False
-    is_local_module = isinstance(adapter, ModuleAdapter) and bool(adapter.model.state_dict())
-    return is_black_box(detector) and (is_local_module or "candidates" in adapter.withheld)
+    is_asked_for = detector.setup.black_box or isinstance(detector.adapter, FunctionAdapter)
+    return "candidates" in detector.adapter.withheld and not is_asked_for
 
 
 def source_classes(

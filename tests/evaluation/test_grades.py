@@ -124,23 +124,13 @@ def test_a_fallback_that_nobody_asked_for_is_faulty(run, make, attacks):
     assert "--black-box" in results.shortfalls(None)[0]
 
 
-class ThroughNumpy(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.network = toy.Network()
+def test_a_service_is_a_black_box_by_its_nature(run, make):
+    hidden = toy.Toy()
 
-    def forward(self, images):
-        return [answer(image) for image in images]
+    def service(image):
+        return hidden.detect([torch.tensor(image.numpy())])[0].as_dict()
 
-
-def answer(image, hidden=toy.Toy()):  # noqa: B008
-    (detections,) = hidden.detect([torch.tensor(image.detach().cpu().numpy())])
-    return {name: torch.as_tensor(detections.as_dict()[name]) for name in ("boxes", "labels", "scores")}
-
-
-@pytest.mark.parametrize(("model", "grade"), [(ThroughNumpy(), "faulty"), (answer, "limited")])
-def test_a_module_that_hides_its_weights_is_no_service_but_a_function_is(run, make, model, grade):
-    assert run(None, make(model, classes=toy.CLASSES), limit=1)["grade"] == grade
+    assert run(None, make(service, classes=toy.CLASSES), limit=1)["grade"] == "limited"
 
 
 def test_a_fallback_is_limited_once_it_is_asked_for(run, make, tmp_path):
