@@ -17,6 +17,7 @@ from robust_det.metrics.matching import overlaps, same_class
 
 _SAME_OBJECT = 0.3  # IoU between two frames
 _FEWEST_VIDEOS = 3  # fewer are cut into blocks, since two say next to nothing of a spread
+_LONG_BLOCK = 0.2  # of the video
 _STANDARD_DEVIATIONS = 2.5
 _VIDEO_WORD = re.compile(
     r"(?i)(?<![a-z])((frame|video|clip|seq|sequence)s?|mp4|avi|mov|mkv)(?![a-z])"
@@ -96,14 +97,16 @@ def _same_objects(before: Instances[np.ndarray], after: Instances[np.ndarray]) -
 
 
 def _blocks(video: list[Frame]) -> list[list[Frame]]:
-    """Cut a video into blocks, each of which lasts until most of its first objects are gone."""
+    """Cut a video into blocks, each of which lasts until its first objects are gone."""
     shortest = math.isqrt(len(video))
     blocks = [[video[0]]]
     followed = video[0].objects
     for frame in video[1:]:
+        block = blocks[-1]
         followed = frame.objects[np.flatnonzero(_same_objects(followed, frame.objects).any(0))]
-        are_gone = 2 * len(followed) <= len(blocks[-1][0].objects)
-        if are_gone and len(blocks[-1]) >= shortest:
+        # A few objects, such as parked cars, may never leave.
+        may_stay = len(block[0].objects) // 2 if len(block) >= _LONG_BLOCK * len(video) else 0
+        if len(followed) <= may_stay and len(block) >= shortest:
             blocks.append([])
             followed = frame.objects
         blocks[-1].append(frame)
