@@ -39,8 +39,8 @@ def class_ap(
     if weights is None:
         weights = np.ones((len(matches), 1))
     labels, scores, bits, objects = map(np.concatenate, zip(*matches, strict=True))
-    images = image_indices([each.labels for each in matches])
-    object_images = image_indices([each.objects for each in matches])
+    images = image_indices([image.labels for image in matches])
+    object_images = image_indices([image.objects for image in matches])
     matters = bits != _ALWAYS_IGNORED
     labels, scores, bits, images = (column[matters] for column in (labels, scores, bits, images))
 
@@ -58,7 +58,7 @@ def mean_ap(per_class: dict[int, np.ndarray]) -> np.ndarray:
     """Return the mean AP of each resample, leaving out those that drew no object at all."""
     if not per_class:
         return np.zeros(0)
-    table = np.stack([each.mean(0) for each in per_class.values()])
+    table = np.stack([ap.mean(0) for ap in per_class.values()])
     has_objects = ~np.isnan(table).all(0)
     return np.nanmean(table[:, has_objects], axis=0)
 

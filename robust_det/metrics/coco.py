@@ -1,7 +1,6 @@
 """Computes COCO's 12 figures, equal to pycocotools', from one image at a time."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +24,8 @@ NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs
 
 _SIZES = ("", "s", "m", "l")  # as the names end
 _AREA_RANGES = np.array([[0, 1e5], [0, 32], [32, 96], [96, 1e5]]) ** 2
-_AT_50, _AT_75 = 0, 5  # in THRESHOLDS
+_AT_50 = 0  # in THRESHOLDS
+_AT_75 = 5
 _MOST_PAIRS = 100_000  # of a detection and an object, in the images that are matched at once
 _BITS_SET = np.array([bits.bit_count() for bits in range(1 << len(THRESHOLDS))])
 
@@ -56,16 +56,16 @@ def mean_average_precision(
             "give a list of predictions and a list of targets, with one for each image"
         )
     metrics = CocoMetrics(max_detections)
-    for index, (found, truth) in enumerate(zip(predictions, targets, strict=True)):
+    for index, (detections, truth) in enumerate(zip(predictions, targets, strict=True)):
         with reading(f"image {index}"):
             objects = _read_instances(truth, ("boxes", "labels"))
             if objects.scores is not None:
                 objects = objects[objects.scores >= least_confident(objects.scores)]
-            metrics.add(_read_instances(found, ("boxes", "labels", "scores")), objects)
+            metrics.add(_read_instances(detections, ("boxes", "labels", "scores")), objects)
     return metrics.figures()
 
 
-def _read_instances(given: Any, needed: Sequence[str]) -> Instances[np.ndarray]:
+def _read_instances(given: object, needed: Sequence[str]) -> Instances[np.ndarray]:
     if not isinstance(given, Mapping) or not given.keys() >= set(needed):
         raise ValueError(f"expected a dict with {', '.join(needed)}")
     names = "labels", "scores", "area", "iscrowd"
@@ -78,12 +78,12 @@ def _read_instances(given: Any, needed: Sequence[str]) -> Instances[np.ndarray]:
 
         boxes = corner_boxes(boxes)
     boxes = to_numpy(boxes).reshape(-1, 4)
-    present = [each for each in columns if each is not None]
-    if any(len(each) != len(boxes) for each in present):
+    present = [column for column in columns if column is not None]
+    if any(len(column) != len(boxes) for column in present):
         raise ValueError(
             f"it has {len(boxes)} boxes; give one label, score, area or crowd flag per box"
         )
-    if not all(np.isfinite(each).all() for each in (boxes, *present)):
+    if not all(np.isfinite(column).all() for column in (boxes, *present)):
         raise ValueError("it holds NaN or infinity")
     if "scores" not in given and (boxes[:, 2:] < boxes[:, :2]).any():
         raise ValueError("a box is inverted; boxes are x1, y1, x2, y2")
@@ -114,10 +114,10 @@ class CocoMetrics:
         self._waiting: list[tuple[Instances[np.ndarray], Instances[np.ndarray]]] = []
         self._pairs = 0
 
-    def add(self, found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> None:
+    def add(self, detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> None:
         """Add the next image's detections and ground truth."""
-        self._waiting.append((found, truth))
-        self._pairs += len(found) * (1 + len(truth) + len(truth.crowd_labels))
+        self._waiting.append((detections, truth))
+        self._pairs += len(detections) * (1 + len(truth) + len(truth.crowd_labels))
         if self._pairs > _MOST_PAIRS:
             self._match_waiting()
 
@@ -144,23 +144,27 @@ class CocoMetrics:
 
     def _match_waiting(self) -> None:
         """Match all waiting images at once, since on one image NumPy's overhead exceeds its work."""
-        found, truth = map(_as_one_image, zip(*self._waiting, strict=True))
-        ranks = class_ranks(found)
-        bits = match_by_area(found, truth, ranks >= self.max_detections, _AREA_RANGES)
-        labels, objects = (each.labels // len(self._waiting) for each in (found, truth))
-        for size, own, counted in zip(_SIZES, bits, within(truth, _AREA_RANGES), strict=True):
-            self._matches[size].append(Matches(labels, found.scores, own, objects[counted]))
+        detections, truth = map(_as_one_image, zip(*self._waiting, strict=True))
+        ranks = class_ranks(detections)
+        bits = match_by_area(detections, truth, ranks >= self.max_detections, _AREA_RANGES)
+        labels = detections.labels // len(self._waiting)
+        objects = truth.labels // len(self._waiting)
+        for size, size_bits, counted in zip(_SIZES, bits, within(truth, _AREA_RANGES), strict=True):
+            self._matches[size].append(
+                Matches(labels, detections.scores, size_bits, objects[counted])
+            )
         self._ranks.append(ranks)
-        self._waiting, self._pairs = [], 0
+        self._waiting = []
+        self._pairs = 0
 
     def _recall(self, matches: list[Matches], cap: int) -> float:
         """Compute the mean recall over classes and thresholds, from the best `cap` per class and image."""
         labels, _, bits, objects = map(np.concatenate, zip(*matches, strict=True))
         hit_bits = bits % (1 << IGNORED_SHIFT)
         rows = np.flatnonzero((hit_bits > 0) & (np.concatenate(self._ranks) < cap))
-        labels, hits = labels[rows], _BITS_SET[hit_bits[rows]]
+        hits = _BITS_SET[hit_bits[rows]]
         classes, counts = np.unique(objects, return_counts=True)
-        recalls = np.bincount(classes.searchsorted(labels), hits, len(classes)) / counts
+        recalls = np.bincount(classes.searchsorted(labels[rows]), hits, len(classes)) / counts
         return float(recalls.mean()) / len(THRESHOLDS)
 
 

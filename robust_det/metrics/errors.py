@@ -25,36 +25,40 @@ class Errors(NamedTuple):
     is_missed: np.ndarray  # neither hit nor explained by a class or location error
 
 
-def find_errors(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> Errors:
+def find_errors(detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> Errors:
     """Give each false positive the first type that fits, and find the missed objects."""
-    iou, same = overlaps(found, truth), same_class(found, truth)
+    iou = overlaps(detections, truth)
+    same = same_class(detections, truth)
     in_crowd = ((iou >= ON_OBJECT) & same)[:, len(truth) :].any(1)
     # One more column, of an object that nothing overlaps, serves an image without objects.
-    iou, same = (np.pad(each[:, : len(truth)], ((0, 0), (0, 1))) for each in (iou, same))
-    own, others = iou * same, iou * ~same
-    hits, hit_objects = one_to_one(own, found.scores, ON_OBJECT)
-    best_own = own.max(1)
+    iou, same = (np.pad(table[:, : len(truth)], ((0, 0), (0, 1))) for table in (iou, same))
+    same_class_iou = iou * same
+    other_class_iou = iou * ~same
+    hits, hit_objects = one_to_one(same_class_iou, detections.scores, ON_OBJECT)
+    best_iou = same_class_iou.max(1)
     conditions = {
-        LOCATION: (best_own >= NEAR_OBJECT) & (best_own < ON_OBJECT),
-        CLASS: others.max(1) >= ON_OBJECT,
-        DUPLICATE: best_own >= ON_OBJECT,
+        LOCATION: (best_iou >= NEAR_OBJECT) & (best_iou < ON_OBJECT),
+        CLASS: other_class_iou.max(1) >= ON_OBJECT,
+        DUPLICATE: best_iou >= ON_OBJECT,
         BACKGROUND: iou.max(1) <= NEAR_OBJECT,
     }
     types = np.select(list(conditions.values()), list(conditions), BOTH).astype(np.int8)
-    types[hits], in_crowd[hits] = HIT, False
+    types[hits] = HIT
+    in_crowd[hits] = False
 
     # Of the class and location errors on a free object, a fix makes the most confident one a hit.
     is_missed = np.ones(len(truth), bool)
     is_missed[hit_objects] = False
-    nearest = np.where(types == LOCATION, own.argmax(1), others.argmax(1))
+    nearest = np.where(types == LOCATION, same_class_iou.argmax(1), other_class_iou.argmax(1))
     fixable = np.flatnonzero(types <= LOCATION)
     fixable = fixable[is_missed[nearest[fixable]]]
-    fixable = fixable[np.argsort(-found.scores[fixable], kind="stable")]
+    fixable = fixable[np.argsort(-detections.scores[fixable], kind="stable")]
     explained, first = np.unique(nearest[fixable], return_index=True)
-    fixed_labels = np.full(len(found), -1, np.int32)
-    fixed_labels[fixable[first]], is_missed[explained] = truth.labels[explained], False
-    labels = found.labels.astype(np.int32)
-    return Errors(labels, found.scores, types, in_crowd, fixed_labels, truth.labels, is_missed)
+    fixed_labels = np.full(len(detections), -1, np.int32)
+    fixed_labels[fixable[first]] = truth.labels[explained]
+    is_missed[explained] = False
+    labels = detections.labels.astype(np.int32)
+    return Errors(labels, detections.scores, types, in_crowd, fixed_labels, truth.labels, is_missed)
 
 
 def error_costs(images: Sequence[Errors]) -> dict[str, float] | None:
@@ -75,9 +79,9 @@ def error_costs(images: Sequence[Errors]) -> dict[str, float] | None:
         ranked = np.where(becomes_hit, fixed_labels, labels)[counts]
         is_hit = (becomes_hit | (types == HIT))[counts]
         objects = errors.objects[~errors.is_missed] if fixed == MISSED else errors.objects
-        each_class = [(is_hit[ranked == label], (objects == label).sum()) for label in classes]
+        by_class = [(is_hit[ranked == label], (objects == label).sum()) for label in classes]
         # A class of which nothing is left, neither an object nor a detection, has no error left.
-        aps = [_ap(hits, count) for hits, count in each_class if count or len(hits)]
+        aps = [_ap(hits, count) for hits, count in by_class if count or len(hits)]
         return float(np.mean(aps)) if aps else 1.0
 
     as_it_is = ap50(None)

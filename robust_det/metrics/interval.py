@@ -22,7 +22,8 @@ NOTABLE_BIAS = 0.01  # from a point of AP on, the bias is stated beside the figu
 
 # These three were chosen on the simulators of scripts/interval_coverage.py.
 _BOOTSTRAP_SHARE = 0.5  # of the bootstrap's bias; it stands in for that of COCO's envelope
-_LEAST_BIAS, MOST_BIAS = 0.5, 1.25  # what the true bias may be, as multiples of the estimate
+_LEAST_BIAS = 0.5  # what the true bias may be, as multiples of the estimate
+MOST_BIAS = 1.25
 _SEED = 0  # the same for every run, or the resamples would not pair up
 
 Groups = np.ndarray | None
@@ -78,7 +79,7 @@ def interval(matches: Sequence[Matches], seed: int, groups: Groups = None) -> In
     # gives the room that is needed there, toward the middle.
     unseen = 3 / spread.size * (1 - 2 * ap)
     if margin < 1e-9:  # each class is at 0 or 1 in every resample, and needs that room on its own
-        shares = np.array([each.mean() for each in per_class.values()])
+        shares = np.array([aps.mean() for aps in per_class.values()])
         margin = 3 / spread.size * min(shares.mean(), 1 - shares.mean())
     low = ap - MOST_BIAS * bias - math.hypot(margin, min(unseen, 0))
     high = ap - _LEAST_BIAS * bias + math.hypot(margin, max(unseen, 0))
@@ -167,7 +168,8 @@ def estimate_share(parts: np.ndarray, wholes: np.ndarray, groups: Groups = None)
     if groups is not None:
         parts = np.bincount(groups, parts)
         wholes = np.bincount(groups, wholes)
-    total, images = int(wholes.sum()), int(np.count_nonzero(wholes))
+    total = int(wholes.sum())
+    images = int(np.count_nonzero(wholes))
     value = float(parts.sum() / max(total, 1))
     if images < 2:
         return Estimate(value, np.zeros(0))
@@ -183,7 +185,8 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
 
 
 def difference(first: Estimate, second: Estimate) -> Difference:
-    change, spread = second.value - first.value, first.spread
+    change = second.value - first.value
+    spread = first.spread
     # An attack that moves objects out of the frame may leave a resample without any.
     if spread is None or len(first.samples) != len(second.samples):
         return Difference(change)

@@ -41,26 +41,32 @@ def image_indices(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def match(
-    found: Instances[np.ndarray], truth: Instances[np.ndarray], max_detections: int = MAX_DETECTIONS
+    detected: Instances[np.ndarray],
+    truth: Instances[np.ndarray],
+    max_detections: int = MAX_DETECTIONS,
 ) -> np.ndarray:
     """Return a bit mask for each detection, in which bit t is set if it is a hit at `THRESHOLDS[t]`.
 
     Bit `t + IGNORED_SHIFT` says that it does not count there: it lies in a crowd, or it is not
     among the best `max_detections` of its class.
     """
-    over_cap = class_ranks(found) >= max_detections
-    return match_by_area(found, truth, over_cap, _ANY_AREA)[0]
+    over_cap = class_ranks(detected) >= max_detections
+    return match_by_area(detected, truth, over_cap, _ANY_AREA)[0]
 
 
 def matched(
-    found: Instances[np.ndarray], truth: Instances[np.ndarray], max_detections: int = MAX_DETECTIONS
+    detected: Instances[np.ndarray],
+    truth: Instances[np.ndarray],
+    max_detections: int = MAX_DETECTIONS,
 ) -> Matches:
     """Run `match`, and return its bits with the labels and scores that AP needs."""
-    return Matches(found.labels, found.scores, match(found, truth, max_detections), truth.labels)
+    return Matches(
+        detected.labels, detected.scores, match(detected, truth, max_detections), truth.labels
+    )
 
 
 def match_by_area(
-    found: Instances[np.ndarray],
+    detected: Instances[np.ndarray],
     truth: Instances[np.ndarray],
     over_cap: np.ndarray,
     area_ranges: np.ndarray,
@@ -72,20 +78,22 @@ def match_by_area(
     shifts = len(THRESHOLDS) * np.arange(len(area_ranges))
     counted = (_EVERY_THRESHOLD << shifts) @ within(truth, area_ranges)
 
-    detections, objects = _pairs_of_one_class(found, truth)
-    iou = _overlap(found, truth, detections, objects)
+    detections, objects = _pairs_of_one_class(detected, truth)
+    iou = _overlap(detected, truth, detections, objects)
     eligible = (iou >= THRESHOLDS[0]) & ~over_cap[detections]
-    detections, objects, iou = detections[eligible], objects[eligible], iou[eligible]
+    detections = detections[eligible]
+    objects = objects[eligible]
+    iou = iou[eligible]
     thresholds_met = (1 << THRESHOLDS.searchsorted(iou, "right")) - 1
     met = thresholds_met * (1 << shifts).sum()
 
     # As in pycocotools, equal scores go in the order given, and an equal IoU to the later object.
-    order = np.lexsort((-objects, -iou, detections, -found.scores[detections]))
+    order = np.lexsort((-objects, -iou, detections, -detected.scores[detections]))
     pairs = np.array([detections, objects, met]).T[order].tolist()
-    assigned = _assign(pairs, counted.tolist(), len(found))
+    assigned = _assign(pairs, counted.tolist(), len(detected))
     hits, ignored = assigned[:, None] >> shifts[:, None] & _EVERY_THRESHOLD
 
-    left_out = over_cap | ~within(found, area_ranges)
+    left_out = over_cap | ~within(detected, area_ranges)
     ignored |= left_out * _EVERY_THRESHOLD & ~hits
     return (hits | ignored << IGNORED_SHIFT).astype(np.int32)
 
@@ -118,12 +126,12 @@ def _assign(pairs: Sequence[Sequence[int]], counted: list[int], detections: int)
     return assigned
 
 
-def class_ranks(found: Instances[np.ndarray]) -> np.ndarray:
+def class_ranks(detected: Instances[np.ndarray]) -> np.ndarray:
     """Return each detection's rank by score within its class, from 0."""
-    order = np.lexsort((-found.scores, found.labels))
-    labels = found.labels[order]
-    ranks = np.empty(len(found), np.int32)
-    ranks[order] = np.arange(len(found)) - labels.searchsorted(labels)
+    order = np.lexsort((-detected.scores, detected.labels))
+    labels = detected.labels[order]
+    ranks = np.empty(len(detected), np.int32)
+    ranks[order] = np.arange(len(detected)) - labels.searchsorted(labels)
     return ranks
 
 
@@ -138,25 +146,25 @@ def areas_of(instances: Instances[np.ndarray]) -> np.ndarray:
 
 
 def found_objects(
-    found: Instances[np.ndarray], truth: Instances[np.ndarray], threshold: float
+    detected: Instances[np.ndarray], truth: Instances[np.ndarray], threshold: float
 ) -> np.ndarray:
     """Check for each object whether a detection of its class with at least that score is on it."""
-    scores = object_scores(found, truth)
+    scores = object_scores(detected, truth)
     return reach(scores, threshold) & (scores > -np.inf)
 
 
-def located_objects(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
+def located_objects(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
     """Check for each object whether a confident detection of any class is on it."""
-    iou = overlaps(found[found.scores >= CONFIDENT], truth)[:, : len(truth)]
+    iou = overlaps(detected[detected.scores >= CONFIDENT], truth)[:, : len(truth)]
     return iou.max(0, initial=0) >= ON_OBJECT
 
 
-def object_scores(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
+def object_scores(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
     """Return the score of the detection that COCO matches to each object, or minus infinity."""
-    iou = (overlaps(found, truth) * same_class(found, truth))[:, : len(truth)]
-    detections, objects = one_to_one(iou, found.scores, ON_OBJECT)
+    iou = (overlaps(detected, truth) * same_class(detected, truth))[:, : len(truth)]
+    detections, objects = one_to_one(iou, detected.scores, ON_OBJECT)
     scores = np.full(len(truth), -np.inf)
-    scores[objects] = found.scores[detections]
+    scores[objects] = detected.scores[detections]
     return scores
 
 
@@ -173,40 +181,45 @@ def one_to_one(iou: np.ndarray, scores: np.ndarray, least: float) -> tuple[list[
     return list(pairs), list(pairs.values())
 
 
-def same_class(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
-    return (found.labels == np.concatenate([truth.labels, truth.crowd_labels])[:, None]).T
+def same_class(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
+    return (detected.labels == np.concatenate([truth.labels, truth.crowd_labels])[:, None]).T
 
 
 def _pairs_of_one_class(
-    found: Instances[np.ndarray], truth: Instances[np.ndarray]
+    detected: Instances[np.ndarray], truth: Instances[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the index pairs for which `same_class` holds, without building its full table."""
     labels = np.concatenate([truth.labels, truth.crowd_labels])
     order = labels.argsort()
-    first, end = (labels[order].searchsorted(found.labels, side) for side in ("left", "right"))
-    detections = np.arange(len(found)).repeat(end - first)
+    first, end = (labels[order].searchsorted(detected.labels, side) for side in ("left", "right"))
+    detections = np.arange(len(detected)).repeat(end - first)
     shifts = end - (end - first).cumsum()
     return detections, order[np.arange(len(detections)) + shifts[detections]]
 
 
-def overlaps(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
+def overlaps(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
     """Return the (N, objects + crowds) overlaps, stored by column since NumPy is slow along a short axis."""
     objects = np.arange(len(truth) + len(truth.crowd_labels))
-    return _overlap(found, truth, np.arange(len(found))[None], objects[:, None]).T
+    return _overlap(detected, truth, np.arange(len(detected))[None], objects[:, None]).T
 
 
 def _overlap(
-    found: Instances[np.ndarray],
+    detected: Instances[np.ndarray],
     truth: Instances[np.ndarray],
     detections: np.ndarray,
     objects: np.ndarray,
 ) -> np.ndarray:
     """Compute each pair's IoU, or for a crowd the share of the detection that lies inside it."""
-    own = found.boxes.T.take(detections, 1).astype(np.float64)
-    other = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64).T.take(objects, 1)
-    sides = np.maximum(np.minimum(own[2:], other[2:]) - np.maximum(own[:2], other[:2]), 0)
-    shared, own_area = sides[0] * sides[1], _area(own)
-    union = np.where(objects < len(truth), own_area + _area(other) - shared, own_area)
+    boxes = detected.boxes.T.take(detections, 1).astype(np.float64)
+    object_boxes = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64).T.take(
+        objects, 1
+    )
+    sides = np.maximum(
+        np.minimum(boxes[2:], object_boxes[2:]) - np.maximum(boxes[:2], object_boxes[:2]), 0
+    )
+    shared = sides[0] * sides[1]
+    area = _area(boxes)
+    union = np.where(objects < len(truth), area + _area(object_boxes) - shared, area)
     return np.divide(shared, union, out=np.zeros(shared.shape), where=shared > 0)
 
 

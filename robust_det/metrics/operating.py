@@ -106,18 +106,19 @@ class Counts:
         names: Mapping[int, str],
         groups: Groups = None,
     ) -> None:
-        self.threshold, self.names = threshold, names
+        self.threshold = threshold
+        self.names = names
         self.has_outcomes = changes is not None
-        self.is_targeted = any("aimed" in each for each in changes or ())
+        self.is_targeted = any("aimed" in image for image in changes or ())
         judged, self._scores, self._is_hit = _judged(matches, names)
         counts = reach(self._scores, threshold)
         seen = {
-            "objects": _label_and_image([each.objects for each in matches]),
+            "objects": _label_and_image([image.objects for image in matches]),
             "hits": judged[:, counts & self._is_hit],
             "false": judged[:, counts & ~self._is_hit],
         }
         for column in changes[0] if changes else ():
-            seen[column] = _label_and_image([each[column] for each in changes or ()])
+            seen[column] = _label_and_image([image[column] for image in changes or ()])
         (labels, images), rows = _tabulated(seen, names, len(matches))
         groups = np.arange(len(matches)) if groups is None else groups
         self._groups = int(groups.max()) + 1
@@ -144,22 +145,26 @@ class Counts:
 
     def _rates(self, rows: np.ndarray, attacked: bool) -> Rates:
         """Compute the rates from rows of `_COLUMNS`. Groups with nothing to count may have no row."""
-        of = dict(zip(_COLUMNS, rows.T, strict=True))
-        detections, found_clean = of["hits"] + of["false"], sum(of[name] for name in OUTCOMES)
-        shares = {"precision": (of["hits"], detections), "recall": (of["hits"], of["objects"])}
-        means = {"false_alarms": of["false"]}
+        counts_of = dict(zip(_COLUMNS, rows.T, strict=True))
+        detections = counts_of["hits"] + counts_of["false"]
+        found_clean = sum(counts_of[name] for name in OUTCOMES)
+        shares = {
+            "precision": (counts_of["hits"], detections),
+            "recall": (counts_of["hits"], counts_of["objects"]),
+        }
+        means = {"false_alarms": counts_of["false"]}
         if self.has_outcomes:
-            means["fabricated"] = of["fabricated"]
+            means["fabricated"] = counts_of["fabricated"]
         if self.has_outcomes and attacked:
-            shares["success_rate"] = found_clean - of["kept"], found_clean
-            shares |= {name: (of[name], found_clean) for name in OUTCOMES if name != "kept"}
+            shares["success_rate"] = found_clean - counts_of["kept"], found_clean
+            shares |= {name: (counts_of[name], found_clean) for name in OUTCOMES if name != "kept"}
         if self.is_targeted:
-            shares["targeted_success_rate"] = of["turned"], of["aimed"]
+            shares["targeted_success_rate"] = counts_of["turned"], counts_of["aimed"]
         estimates = {name: share(*pair) for name, pair in shares.items()}
         for name, counts in means.items():
             estimates[name] = mean(counts, len(self._by_image), self._groups)
         return Rates(
-            objects=int(of["objects"].sum()),
+            objects=int(counts_of["objects"].sum()),
             detections=int(detections.sum()),
             found_clean=int(np.sum(found_clean)),
             intervals={name: bounds for name, (_, bounds) in estimates.items() if bounds},
@@ -168,12 +173,13 @@ class Counts:
 
     def _curve(self) -> Curve:
         scores = self._scores
-        objects, of_hits = self.of_images("objects").sum(), np.sort(scores[self._is_hit])
-        if not len(of_hits):
+        objects = self.of_images("objects").sum()
+        hit_scores = np.sort(scores[self._is_hit])
+        if not len(hit_scores):
             return Curve([], [], [])
-        spaced = of_hits[np.linspace(0, len(of_hits) - 1, _CURVE_POINTS).round().astype(int)]
+        spaced = hit_scores[np.linspace(0, len(hit_scores) - 1, _CURVE_POINTS).round().astype(int)]
         thresholds = np.unique(spaced)[::-1]
-        hits = len(of_hits) - of_hits.searchsorted(thresholds)
+        hits = len(hit_scores) - hit_scores.searchsorted(thresholds)
         detections = len(scores) - np.sort(scores).searchsorted(thresholds)
         figures = ((hits / whole).round(4).tolist() for whole in (detections, objects))
         return Curve(thresholds.tolist(), *figures)
@@ -181,7 +187,8 @@ class Counts:
 
 def share(parts: np.ndarray, wholes: np.ndarray) -> tuple[float | None, Bounds | None]:
     """Return a ratio of sums with Korn and Graubard's interval, since an image's objects are correlated."""
-    total, images = int(wholes.sum()), int(np.count_nonzero(wholes))
+    total = int(wholes.sum())
+    images = int(np.count_nonzero(wholes))
     value = float(parts.sum() / total) if total else None
     if value is None or images < 2:
         return value, None
@@ -189,7 +196,8 @@ def share(parts: np.ndarray, wholes: np.ndarray) -> tuple[float | None, Bounds |
     # Without any spread the correlation is unknown, so take the geometric mean of both extremes.
     size = value * (1 - value) / variance if variance > 1e-12 else np.sqrt(total * images)
     size = min(size, total) / _small_sample_factor(images)
-    yes, no = value * size, (1 - value) * size
+    yes = value * size
+    no = (1 - value) * size
     low = betaincinv(yes, no + 1, _TAIL) if yes else 0
     high = betaincinv(yes + 1, no, 1 - _TAIL) if no else 1
     return value, [float(low), float(high)]
@@ -209,10 +217,10 @@ def mean(counts: np.ndarray, images: int, groups: int | None = None) -> tuple[fl
     variance = (np.square(counts).sum() - total * per_group) / (groups - 1)
     # With nothing counted, a count may still come in every frame of a group that was not seen.
     dispersion = variance / per_group if total else images / groups
-    bunch = max(dispersion, 1) * _small_sample_factor(groups)
-    low = gammaincinv(total / bunch, _TAIL) if total else 0
-    high = gammaincinv(total / bunch + 1, 1 - _TAIL)
-    return value, [float(bunch * each / images) for each in (low, high)]
+    cluster_size = max(dispersion, 1) * _small_sample_factor(groups)
+    low = gammaincinv(total / cluster_size, _TAIL) if total else 0
+    high = gammaincinv(total / cluster_size + 1, 1 - _TAIL)
+    return value, [float(cluster_size * bound / images) for bound in (low, high)]
 
 
 def _summed(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -230,9 +238,10 @@ def _small_sample_factor(images: int) -> float:
 def _judged(matches: Sequence[Matches], classes: Collection[int]) -> tuple[np.ndarray, ...]:
     """Return the label and image, the score and the correctness of each detection that is not ignored."""
     labels, scores, bits, _ = zip(*matches, strict=True)
-    found, all_bits = _label_and_image(labels), np.concatenate(bits)
-    counts = (all_bits >> IGNORED_SHIFT & 1 == 0) & np.isin(found[0], list(classes))
-    return found[:, counts], np.concatenate(scores)[counts], all_bits[counts] & 1 == 1
+    places = _label_and_image(labels)
+    all_bits = np.concatenate(bits)
+    counts = (all_bits >> IGNORED_SHIFT & 1 == 0) & np.isin(places[0], list(classes))
+    return places[:, counts], np.concatenate(scores)[counts], all_bits[counts] & 1 == 1
 
 
 def _label_and_image(labels: Sequence[np.ndarray]) -> np.ndarray:

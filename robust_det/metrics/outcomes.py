@@ -25,9 +25,9 @@ Outcomes = dict[str, np.ndarray]
 _UNDECIDED = "fabricated"
 
 
-def confident(found: Instances[np.ndarray], threshold: float) -> Instances[np.ndarray]:
+def confident(detections: Instances[np.ndarray], threshold: float) -> Instances[np.ndarray]:
     """Return the detections that count at a threshold."""
-    return found[reach(found.scores, threshold)]
+    return detections[reach(detections.scores, threshold)]
 
 
 class Baseline(NamedTuple):
@@ -37,12 +37,12 @@ class Baseline(NamedTuple):
     others: Instances[np.ndarray]  # the detections that are no hits
 
     @classmethod
-    def of(cls, found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> "Baseline":
+    def of(cls, detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> "Baseline":
         """Build a baseline from the confident detections on the clean image."""
-        iou = (overlaps(found, truth) * same_class(found, truth))[:, : len(truth)]
-        hits, objects = one_to_one(iou, found.scores, ON_OBJECT)
-        is_hit = np.isin(np.arange(len(found)), hits)
-        return cls(np.isin(np.arange(len(truth)), objects), found[~is_hit])
+        iou = (overlaps(detections, truth) * same_class(detections, truth))[:, : len(truth)]
+        hits, objects = one_to_one(iou, detections.scores, ON_OBJECT)
+        is_hit = np.isin(np.arange(len(detections)), hits)
+        return cls(np.isin(np.arange(len(truth)), objects), detections[~is_hit])
 
     def with_every_object(self, truth: Instances[np.ndarray]) -> "Baseline":
         """Return a baseline by which all of these objects count, found or not."""
@@ -74,14 +74,14 @@ class Changes(NamedTuple):
         """Count the detections of each kind, and the objects that vanished."""
         return Counter([*self.detections, *self.objects[self.objects == "vanished"]])
 
-    def labels(self, found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> Outcomes:
+    def labels(self, detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> Outcomes:
         by_outcome = {name: truth.labels[self.objects == name] for name in OUTCOMES}
-        return by_outcome | {"fabricated": found.labels[self.detections == "fabricated"]}
+        return by_outcome | {"fabricated": detections.labels[self.detections == "fabricated"]}
 
 
 def find_changes(
     before: Baseline,
-    found: Instances[np.ndarray],
+    detections: Instances[np.ndarray],
     truth: Instances[np.ndarray],
     labels: Collection[int] | None = None,
 ) -> Changes:
@@ -90,16 +90,18 @@ def find_changes(
     Args:
         labels: the classes that the data labels; by default, every class.
     """
-    iou, same = overlaps(found, truth), same_class(found, truth)
+    iou = overlaps(detections, truth)
+    same = same_class(detections, truth)
     in_crowd = ((iou >= ON_OBJECT) & same)[:, len(truth) :].any(1)
-    iou, same = iou[:, : len(truth)], same[:, : len(truth)]
+    iou = iou[:, : len(truth)]
+    same = same[:, : len(truth)]
     objects = np.full(len(truth), "vanished", object)
-    kinds = np.full(len(found), _UNDECIDED, object)
+    kinds = np.full(len(detections), _UNDECIDED, object)
 
     def assign(outcome: str, eligible: np.ndarray, least: float, otherwise: str) -> None:
         """Let each free detection account for one object at most."""
         free = (kinds == _UNDECIDED)[:, None] & (objects == "vanished")
-        rows, columns = one_to_one(iou * (eligible & free), found.scores, least)
+        rows, columns = one_to_one(iou * (eligible & free), detections.scores, least)
         objects[columns] = outcome
         kinds[rows] = np.where(before.is_found[columns], outcome, otherwise)
 
@@ -117,10 +119,14 @@ def find_changes(
     decide(other, near_vanished)
 
     is_false = (kinds == _UNDECIDED) | (kinds == other)
-    alike = overlaps(found, before.others) * same_class(found, before.others) * is_false[:, None]
-    kinds[one_to_one(alike, found.scores, ON_OBJECT)[0]] = "false when clean"
+    alike = (
+        overlaps(detections, before.others)
+        * same_class(detections, before.others)
+        * is_false[:, None]
+    )
+    kinds[one_to_one(alike, detections.scores, ON_OBJECT)[0]] = "false when clean"
     if labels is not None:
-        unlabelled = is_false & ~np.isin(found.labels, list(labels))
+        unlabelled = is_false & ~np.isin(detections.labels, list(labels))
         is_old = kinds[unlabelled] == "false when clean"
         kinds[unlabelled] = np.where(is_old, "ignored", "unlabelled class")
     objects[~before.is_found] = "not found when clean"
@@ -138,7 +144,8 @@ def changes_at(
     """Compare the detections that reach a threshold. If the attack `moved` the objects, all objects count."""
     baseline = Baseline.of(confident(before, threshold), truth)
     if moved is not None:
-        baseline, truth = baseline.with_every_object(moved), moved
+        baseline = baseline.with_every_object(moved)
+        truth = moved
     return find_changes(baseline, confident(after, threshold), truth, labels)
 
 
@@ -155,22 +162,23 @@ def turned_objects(
     """
     aimed = found_before & (truth.labels != label if source is None else truth.labels == source)
     iou = overlaps(after, truth)[:, : len(truth)]
-    keeps_own = ((iou >= ON_OBJECT) & same_class(after, truth)[:, : len(truth)]).any(0)
-    eligible = (after.labels == label)[:, None] & aimed & ~keeps_own
+    keeps_its_class = ((iou >= ON_OBJECT) & same_class(after, truth)[:, : len(truth)]).any(0)
+    eligible = (after.labels == label)[:, None] & aimed & ~keeps_its_class
     _, turned = one_to_one(iou * eligible, after.scores, ON_OBJECT)
     return {"aimed": truth.labels[aimed], "turned": truth.labels[turned]}
 
 
-def hidden_objects(found: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
+def hidden_objects(detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
     """Check for each object whether none of these detections is left on it.
 
     A box that has only moved, split or changed its class still shows the object. One that is a hit
     on another object does not.
     """
-    iou, same = (each(found, truth)[:, : len(truth)] for each in (overlaps, same_class))
-    hits, objects = one_to_one(iou * same, found.scores, ON_OBJECT)
+    iou = overlaps(detections, truth)[:, : len(truth)]
+    same = same_class(detections, truth)[:, : len(truth)]
+    hits, objects = one_to_one(iou * same, detections.scores, ON_OBJECT)
     as_crowds = replace(truth[:0], crowd_boxes=truth.boxes, crowd_labels=truth.labels)
-    mostly_inside = overlaps(found, as_crowds) >= ON_OBJECT
+    mostly_inside = overlaps(detections, as_crowds) >= ON_OBJECT
     shows = (iou >= ON_OBJECT) | (same & ((iou >= NEAR_OBJECT) | mostly_inside))
     shows[hits] = False
     shows[hits, objects] = True

@@ -26,8 +26,8 @@ class View(NamedTuple):
     def mean(cls, draws: Sequence["View"]) -> "View":
         """Join the views of a random model's samples, so that a choice goes by their mean."""
         first, *others = draws
-        score = sum(each.score for each in draws) / len(draws)
-        return cls(first.matches, score, first.failed, [each.matches for each in others])
+        score = sum(draw.score for draw in draws) / len(draws)
+        return cls(first.matches, score, first.failed, [draw.matches for draw in others])
 
     @property
     def draws(self) -> list[Matches]:

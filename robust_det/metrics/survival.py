@@ -42,9 +42,9 @@ class Survival(Struct, kw_only=True):
     images: list[ImageEps]
 
 
-def must_lose(found: int, share: float) -> int:
+def must_lose(objects: int, share: float) -> int:
     """Return how many of the objects found on the clean image must be lost for it to count as broken."""
-    return max(math.ceil(share * found - 1e-9), 1)
+    return max(math.ceil(share * objects - 1e-9), 1)
 
 
 def is_broken(before: np.ndarray, after: np.ndarray, share: float) -> bool:
@@ -54,8 +54,8 @@ def is_broken(before: np.ndarray, after: np.ndarray, share: float) -> bool:
 
 def survival(images: Sequence[ImageEps], threshold: float, share: float, most: float) -> Survival:
     """Summarise each image's smallest eps. A broken image counts as broken at every larger budget too."""
-    at_stake = [each for each in images if each.ending in ("broken", "never_broke")]
-    budgets = np.sort([math.inf if each.eps is None else each.eps for each in at_stake])
+    at_stake = [image for image in images if image.ending in ("broken", "never_broke")]
+    budgets = np.sort([math.inf if image.eps is None else image.eps for image in at_stake])
     steps = range(whole_levels(most) + 1) if at_stake else ()
 
     def at(rank: int) -> float | None:
@@ -76,5 +76,5 @@ def survival(images: Sequence[ImageEps], threshold: float, share: float, most: f
         median_interval=[at(outside - 1), at(-outside)] if outside else None,
         survival=[float((budgets > (step + 0.5) / LEVELS).mean()) for step in steps],
         images=list(images),
-        **Counter[str](each.ending for each in images),
+        **Counter[str](image.ending for image in images),
     )
