@@ -259,8 +259,8 @@ def _homes(images: Path) -> Iterator[Path]:
     for step, folder in enumerate(absolute(images).parents[:4]):
         home = Path(os.path.normpath(home / ".."))
         yield home
-        holds_the_image = step == 0 and images.is_file()
-        if not (holds_the_image or IMAGE_FOLDER.fullmatch(folder.name) or is_split(folder.name)):
+        holds_only_images = step == 0 and (images.is_file() or is_split(absolute(images).name))
+        if not (holds_only_images or IMAGE_FOLDER.fullmatch(folder.name) or is_split(folder.name)):
             return
 
 

@@ -1,6 +1,7 @@
 """Decides which images a data set consists of, by the same rules for every format."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,14 @@ def select_images(parsed: Parsed, request: DataOptions) -> None:
     if given := images_given(parsed.source, request):
         parsed.entries = entries_under(given, parsed)
     of_all_splits = parsed.entries
+    is_held_out = all(split_named(entry.split) in ("val", "test") for entry in of_all_splits)
+    if (
+        is_held_out
+        and request.default_split == "train"
+        and not given
+        and absolute(request.data or "").is_dir()
+    ):
+        request = replace(request, split=request.split or "train")  # which is then asked for
     with reading(parsed.source):
         splits = kept_splits((entry.split for entry in of_all_splits), request, parsed.notes)
     parsed.entries = [entry for entry in of_all_splits if entry.split in splits]

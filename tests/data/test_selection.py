@@ -248,3 +248,23 @@ def test_labelme_takes_the_image_at_the_path_that_it_states(tmp_path):
     }
     write(tmp_path, files | dict.fromkeys(["day/a.png", "day/b.png", "night/b.png"]))
     assert paths(load_dataset(tmp_path / "json", unlabelled_images="skip"), tmp_path) == ["day/a.png", "night/b.png"]
+
+
+@pytest.mark.parametrize("kind", ["dota", "voc"])
+def test_labels_of_a_part_with_any_name_get_that_parts_images_or_none(kind, tmp_path):
+    write(tmp_path, labels_of(kind, "labels/night", "a") | {"images/day/a.png": None})
+    with pytest.raises(ValueError, match="--images"):
+        load_dataset(tmp_path / "labels/night")
+    write(tmp_path, {"images/night/a.png": None})
+    assert paths(load_dataset(tmp_path / "labels/night"), tmp_path) == ["images/night/a.png"]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_nothing_is_trained_on_a_folders_only_split_if_that_is_val(kind, tmp_path):
+    two_splits(tmp_path, kind, train="")
+    for file in tmp_path.glob("labels/train.*"):
+        file.unlink()
+    with pytest.raises(ValueError, match=r"split 'train'"):
+        load_dataset(tmp_path, default_split="train")
+    assert len(load_dataset(tmp_path, default_split="train", split="val")) == 3
+    assert len(load_dataset(tmp_path / "images/val", default_split="train")) == 3

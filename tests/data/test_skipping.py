@@ -54,6 +54,7 @@ def test_an_image_that_a_list_names_may_be_missing(damaged):
     assert "1 of 2 images: 2.png" in load_dataset(damaged.parent, skip_unreadable=True).caveats[0]
 
 
-def test_training_skips_them_in_its_validation_too(damaged, shell, tmp_path):
-    words = "train", "--model=toy:adapter", "--data", damaged, "--val", damaged, "--epochs=1", "--out", tmp_path / "out"
-    assert shell(*words, "--skip-unreadable")[0] == 0
+def test_training_skips_them_in_its_validation_too(damaged, shell, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("training")
+    words = "train", "--model=toy:adapter", "--data", toy.write_coco(folder, 2), "--val", damaged, "--epochs=1"
+    assert shell(*words, "--out", folder / "out", "--skip-unreadable")[0] == 0

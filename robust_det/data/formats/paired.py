@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from functools import cache
-from itertools import chain, groupby, islice
+from itertools import chain, groupby
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -151,16 +151,23 @@ def _image_folders(folder: Path) -> list[Path]:
     """Return where the images of the label files in a folder may be, the likeliest place first."""
     if (folder / "JPEGImages").is_dir():
         return [folder / "JPEGImages"]
-    beside = []
-    above = []
-    for home in (folder, *folder.parents[:2]):
-        if LABEL_FOLDER.fullmatch(home.name):
-            names = home.name.replace("label", "image"), "JPEGImages", "images"
-            beside += [home.with_name(name) for name in names if name != home.name]
-            # KITTI's label_2 is for image_2 alone, and not for the other camera's image_3.
-            if not home.name[-1].isdigit():
-                above.append(home.parent)
-    return [folder, *islice(filter(Path.is_dir, beside + above), 1)]
+    homes = [home for home in (folder, *folder.parents[:2]) if LABEL_FOLDER.fullmatch(home.name)]
+    twins = [
+        (home, home.with_name(name))
+        for home in homes
+        for name in (home.name.replace("label", "image"), "JPEGImages", "images")
+        if name != home.name
+    ]
+    # KITTI's label_2 is for image_2 alone, and not for the other camera's image_3.
+    twins += [(home, home.parent) for home in homes if not home.name[-1].isdigit()]
+    for home, twin in twins:
+        if (mirrored := twin / folder.relative_to(home)).is_dir():
+            return [folder, mirrored]
+        # labels/night is not for images/day. The locator itself keeps the splits apart.
+        may_search = split_named(folder.name) or folder in homes
+        if files_under(twin, SUFFIXES, depth=0) or (may_search and twin.is_dir()):
+            return [folder, twin]
+    return [folder]
 
 
 def _entry(file: Path, label: LabelFile, folder: Path, classes: Classes) -> Entry:
