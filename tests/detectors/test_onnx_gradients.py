@@ -108,6 +108,14 @@ def test_torchvision_exports_give_candidates_from_before_their_nms(build, make, 
     assert_same_direction(ours, make(model), image, least=0.8)
 
 
+@pytest.mark.slow
+def test_the_scores_of_four_classes_are_not_taken_for_boxes(make, tmp_path):
+    model = zoo.torchvision_model("ssdlite320_mobilenet_v3_large")
+    file = export(model, ([zoo.photo(0)],), tmp_path / "a.onnx")
+    ours = make(file, classes=NAMES, onnx_input="0-1,stretch", onnx_output="xyxy,score,label,from-1")
+    assert_same_direction(ours, make(model), zoo.photo(1), least=0.8)
+
+
 class Tables(nn.Module):
     """Finds red and green squares of 16 pixels, and gives a table of boxes and one of scores."""
 

@@ -80,14 +80,25 @@ class Converted:
         shapes = {name: value.shape for name, value in self.graph.of_first_image(inner).items()}
         has_angles = "angle" in self.output.columns
         self.nms_iou = ending.nms_iou() or (0.7 if has_angles and ending.selected else None)
-        self._tables = ending.tables(shapes, self.classes, has_angles)
+        shaped_right = ending.tables(shapes, self.classes, has_angles)
+        self._tables = next(
+            (names for names in shaped_right if self._are_tables(names, inner)), None
+        )
         if self._tables:
             self.names = self._tables
         else:
             ending.open_limits()
+            self._has_class_boxes = None  # the opened graph decides that
             self._checked_names = [name for name in ending.score_names() if name in inner]
         wanted = inner.keys() & {*self.names, *self._checked_names}
         self._expected |= {name: inner[name] for name in wanted}
+
+    def _are_tables(self, names: list[str], inner: dict[str, Tensor]) -> bool:
+        """Check that these tensors hold the graph's detections. The scores of four classes look like boxes."""
+        if _are_alike(inner[names[0]], inner[names[1]]):
+            return False
+        tables = self._read_tables({name: inner[name] for name in names}, self._pixels)
+        return _holds_best_of(self._read(self._expected, self._pixels), tables, self._pixels)
 
     def _run_in_onnx_runtime(
         self, model: onnx.ModelProto, names: list[str], folder: Path
@@ -144,8 +155,7 @@ class Converted:
         """Name what differs from ONNX Runtime's results, if anything does."""
         theirs = self._read(self._expected, self._pixels)
         if self.is_quantised:
-            reach = _BOX_TOLERANCE * max(self._pixels.shape)
-            return None if _holds_best_of(theirs, scored, reach) else "detections"
+            return None if _holds_best_of(theirs, scored, self._pixels) else "detections"
         pairs = {
             f"values of {name}": (outputs[name], self._expected[name])
             for name in self._checked_names
@@ -159,15 +169,20 @@ class Converted:
         outputs = network(self.graph.inputs(pixels.float()))
         return dict(zip(network.output_names, map(Tensor.float, outputs), strict=True))
 
+    def _read_tables(self, tables: dict[str, Tensor], pixels: Tensor) -> Scored:
+        boxes, scores, *angles = self.graph.of_first_image(tables).values()
+        size = pixels.shape[1], pixels.shape[2]
+        corners = self.output.corners(box_rows(boxes), size, *map(Tensor.flatten, angles))
+        return Scored(corners, score_rows(scores, len(corners)))
+
     def _read(self, outputs: dict[str, Tensor], pixels: Tensor) -> Scored:
-        outputs = self.graph.of_first_image({name: outputs[name] for name in self.names})
+        outputs = {name: outputs[name] for name in self.names}
+        if self._tables:
+            return self._read_tables(outputs, pixels)
+        outputs = self.graph.of_first_image(outputs)
         size = pixels.shape[1], pixels.shape[2]
         if self.output.is_raw:
             return self.output.scored(outputs, size)
-        if self._tables:
-            boxes, scores, *angles = outputs.values()
-            corners = self.output.corners(box_rows(boxes), size, *map(Tensor.flatten, angles))
-            return Scored(corners, score_rows(scores, len(corners)))
         detections = self.output.listed(outputs, size)
         # Decided once, since the tiles or the images of a batch need boxes of one shape.
         if self._has_class_boxes is None:
@@ -197,8 +212,9 @@ def _are_alike(ours: Tensor, theirs: Tensor) -> bool:
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= _TOLERANCE * spread)
 
 
-def _holds_best_of(theirs: Scored, ours: Scored, reach: float) -> bool:
+def _holds_best_of(theirs: Scored, ours: Scored, pixels: Tensor) -> bool:
     """Check that half of their best detections have one of ours nearby, with the same class and a like score."""
+    reach = _BOX_TOLERANCE * max(pixels.shape)
     best, labels = theirs.scores.max(1)
     rows = best.argsort(descending=True)[:_COMPARED].tolist()
     held = 0

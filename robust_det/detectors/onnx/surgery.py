@@ -19,7 +19,7 @@ from onnx import (
 )
 
 CONVOLUTIONS = {"Conv", "ConvInteger", "QLinearConv"}
-_LAYERS = {*CONVOLUTIONS, "Gemm", "QGemm", "RoiAlign", "LayerNormalization"}
+_LAYERS = {*CONVOLUTIONS, "Gemm", "QGemm", "RoiAlign", "GridSample", "LayerNormalization"}
 _SCORING = {"Sigmoid", "Softmax"}
 _SELECTORS = {"TopK", "NonMaxSuppression", "NonZero", "Compress"}
 # These move or select the values of their first input, and leave them as they are.
@@ -75,8 +75,8 @@ class PostProcessing:
                 return float(numpy_helper.to_array(threshold).item()) if threshold else 0.5
         return None
 
-    def tables(self, shapes: Shapes, classes: int, has_angles: bool) -> list[str] | None:
-        """Name the tensors of all boxes, of all scores and perhaps of all angles, if it has them."""
+    def tables(self, shapes: Shapes, classes: int, has_angles: bool) -> Iterator[list[str]]:
+        """Yield the names of tensors that are shaped like all boxes, all scores and perhaps all angles."""
 
         def sides(name: str) -> list[int]:
             return sorted(side for side in shapes.get(name, ()) if side != 1)
@@ -95,9 +95,8 @@ class PostProcessing:
             boxes = [name for name in others if sides(name) == sorted([4, *rest])]
             splits = (name for name in others if self.producers[name].op_type in ("Split", "Slice"))
             angles = [name for name in splits if sides(name) == rest]
-            if boxes and (angles or not has_angles):
-                return [boxes[0], scores, *angles[: int(has_angles)]]
-        return None
+            if angles or not has_angles:
+                yield from ([name, scores, *angles[: int(has_angles)]] for name in boxes)
 
     def open_limits(self) -> None:
         """Change its constant thresholds, its top-k, its NMS and the limit after that so that they drop nothing."""
