@@ -26,11 +26,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 _SCALARS = (bool, int, float, str)
-_PLAIN = (*_SCALARS, complex, bytes, bytearray, range, slice, type(None), np.generic)
-_PLAIN_OBJECTS = (Enum, PurePath, re.Pattern, torch.dtype)
-_NOT_ENTERED = (types.ModuleType, logging.Logger, type(os.environ), torch.fx.Graph)
+_PLAIN: tuple[type, ...] = (*_SCALARS, type(None), complex, bytes, bytearray, range, slice)
+_PLAIN += (np.generic, Enum, PurePath, re.Pattern, torch.dtype)
+_NOT_ENTERED = (*_PLAIN, Tensor, Image.Image, torch.fx.Graph)
+_NOT_ENTERED += (types.ModuleType, logging.Logger, type(os.environ))
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_PYTHON_BOOKKEEPING = re.compile(r"__\w+__|_abc_impl|_[a-z2_]+_")  # the last is of an Enum
 _TORCH_BOOKKEEPING = frozenset(vars(nn.Module()))
 _ART_BOOKKEEPING = frozenset(["_estimator", "estimator", "_batch_id", "_i_max_iter"])
 _WRAPPED_FUNCTION = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
@@ -51,7 +53,7 @@ class Contents:
 
     def _visit(self, name: str | None, thing: object) -> None:
         self.items.append((name, thing))
-        if isinstance(thing, _PLAIN + _PLAIN_OBJECTS + _NOT_ENTERED + (Tensor, Image.Image)):
+        if isinstance(thing, _NOT_ENTERED):
             return
         # Python shares equal tuples or not as it likes, which must not change the result.
         if id(thing) in self._entered and not isinstance(thing, tuple):
@@ -80,15 +82,15 @@ def are_alike(one: object, other: object) -> bool:
 
 def summary_of(item: object) -> object:
     """Return a value that is equal for equal items of `Contents`, apart from what they hold."""
-    if isinstance(item, _PLAIN + _PLAIN_OBJECTS):
+    if isinstance(item, _PLAIN):
         return repr(item)
     if isinstance(item, Tensor):
         return tuple(item.shape), tensor_digest(item)
+    if isinstance(item, list | tuple | deque | dict | set | frozenset):
+        return len(item)
     if isinstance(item, Image.Image | np.ndarray) and np.asarray(item).dtype != object:
         array = np.asarray(item)
         return array.shape, hashlib.sha256(array.tobytes()).hexdigest()
-    if isinstance(item, list | tuple | deque | dict | set | frozenset):
-        return len(item)
     if isinstance(item, types.CodeType):
         return item
     is_named = isinstance(item, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc)
@@ -126,6 +128,8 @@ def _outline(node: object) -> object:
         return [_outline(child) for child in node if not _is_docstring(child)]
     if not isinstance(node, ast.AST):
         return node
+    if isinstance(node, ast.JoinedStr):  # to which Python 3.12 adds empty pieces
+        return _outline([piece for piece in node.values if getattr(piece, "value", None) != ""])
     fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
     return type(node).__name__, [(name, _outline(value)) for name, value in fields]
 
@@ -214,7 +218,7 @@ def _class_parts(kind: type) -> Iterator[tuple[str | None, object]]:
             yield None, base
             continue
         for name, member in list(vars(base).items()):
-            if name == "__call__" or not name.startswith(("__", "_abc_")):
+            if name == "__call__" or not _PYTHON_BOOKKEEPING.fullmatch(name):
                 yield f"{kind.__name__}.{name}", member
 
 
@@ -265,10 +269,3 @@ def _is_library(module: str | None) -> bool:
         return True
     file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
     return package != "__main__" and ("site-packages" in file or "dist-packages" in file)
-
-
-class Fingerprint:
-    """The modules that some named objects reach."""
-
-    def __init__(self, parts: Mapping[str, object], read_tensor: object = None) -> None:
-        self.modules = dict(enumerate(modules_in(dict(parts))))

@@ -9,9 +9,6 @@ _SECRET_NAME = (
     r"(?:[\w-]*[_-])?(?:\w*key|\w*token|\w*secret|pass(?:w(?:or)?d|phrase)"
     r"|auth(?:orization)?|credentials?|signature|cookie)"
 )
-_SECRET_OPTION = re.compile(
-    rf"(?i)(?<![\w-])({_SECRET_NAME}\s*=\s*)('[^']*'|\"[^\"]*\"|[^\s,'\"#]+)"
-)
 _SECRET_FIELD = re.compile(rf"(?i)(?<![\w-])({_SECRET_NAME}(?: provided)?['\"]?\s*[:=])[^\n,;}})]*")
 _URL = re.compile(r"(?i)\b([a-z][a-z0-9+.-]*://)(?:[^\s/'\"]*@)?([^\s/?#'\",]*)([^\s'\"]*)")
 _QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
@@ -74,29 +71,6 @@ def without_hidden_texts(message: str) -> str:
         if len(text) >= _SHORTEST_SECRET:
             message = message.replace(text, _HIDDEN)
     return message
-
-
-def digest(text: str) -> str:
-    """Return a stand-in that tells two values apart without showing either."""
-    return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
-
-
-def public_spec(text: str) -> str:
-    """Replace the keys, passwords and URL queries in a typed option or command by digests."""
-
-    def url(found: re.Match[str]) -> str:
-        address, mark, query = found[3].partition("?")
-        return f"{found[1]}{found[2]}{address}{digest(query) if mark else ''}"
-
-    return _SECRET_OPTION.sub(lambda found: found[1] + digest(found[2]), _URL.sub(url, text))
-
-
-def public_description(text: str) -> str:
-    """Replace the values in a description such as `Denoiser(key='...')` by one digest."""
-    name, bracket, values = text.partition("(")
-    if not bracket or ":" in name.rpartition("=")[0] or re.fullmatch(r"(#\w+)?\)", values):
-        return public_spec(text)
-    return f"{name}({digest(values[:-1])})"
 
 
 def public_error(text: str) -> str:

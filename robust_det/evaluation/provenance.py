@@ -40,11 +40,13 @@ _MODEL_OPTIONS = (
 
 def deployment(detector: Detector) -> dict[str, object]:
     """Return everything that determines a detector's detections."""
+    setup = detector.setup
     return {
-        "adapter": detector.adapter,
-        "defenses": tuple(detector.setup.defenses),
-        "preprocessing": detector.setup.preprocessing,
-    } | ({"overrides": detector.setup.overrides} if detector.setup.overrides else {})
+        "the adapter": detector.adapter,
+        "the defenses": tuple(setup.defenses),
+        "the preprocessing": setup.preprocessing,
+        "the estimator's subclass": setup.overrides and setup.overrides.code,
+    }
 
 
 def identify(parts: Mapping[str, Mapping[str, object]]) -> Identity:

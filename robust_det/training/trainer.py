@@ -14,7 +14,6 @@ from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.threat import PixelSpace
 from robust_det.detectors.detector import PRECISIONS, Detector
 from robust_det.detectors.devices import Batching
-from robust_det.detectors.family import Family
 from robust_det.detectors.fast.patterns import takes_any_layout
 from robust_det.detectors.fit import TrainingLoss, batch_norms, kept_modes
 from robust_det.detectors.frozen import LiveModel
@@ -69,7 +68,7 @@ class Trainer:
         self.attacker = detector.with_objective(self.recipe.objective).with_setup(copies=live_model)
         self.ap_loss = None
         if self.recipe.method == "ap-descent":
-            self.ap_loss = APLoss(setup.labels_with_objects(), detector.adapter.nms_iou)
+            self.ap_loss = APLoss(setup.labels_with_objects(), detector.nms_iou)
         half_dtype = PRECISIONS[self.recipe.precision]
         loss = TrainingLoss(replace(detector, attack_losses=None), half_dtype, self.ap_loss)
         whole_loss = _BatchLoss(loss, Distillation.of(detector.adapter))
@@ -233,8 +232,8 @@ def _may_block_gradients(detector: Detector) -> bool:
 
     Crossing it in the training pass would change the weights' gradients too.
     """
-    is_wrapped = isinstance(detector.adapter, Family) and detector.gradient_path().has_user_code
-    return is_wrapped or bool(detector.with_setup(defenses=()).approximated_steps())
+    is_traced = detector.gradient_path().is_traced
+    return is_traced or bool(detector.with_setup(defenses=()).approximated_steps())
 
 
 def _advanced(space: PixelSpace, point: Tensor) -> Tensor:

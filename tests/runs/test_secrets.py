@@ -99,6 +99,23 @@ def test_a_command_hides_a_spec_however_it_is_quoted():
     assert SECRET not in public_command(command)
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["evaluate", f"--attack={__name__}:attack:account={SECRET}"],
+        ["train", "--epochs=1", "--precision=fp32", "--method=plain"],
+        ["patch", "--epochs=1"],
+    ],
+    ids=["evaluate", "train", "patch"],
+)
+def test_no_command_prints_or_stores_it(words, shell, pair, tmp_path):
+    shared = "--model=toy:adapter", "--device=cpu", f"--data={pair}", f"--out={tmp_path}"
+    _, text = shell(*words, *shared, f"--defense={DEFENSE}:subscription={SECRET}")
+    assert "error:" not in text
+    assert SECRET not in text
+    assert files_with_the_secret(tmp_path) == []
+
+
 def test_a_plans_copy_hides_it_and_drops_comments(shell, pair, tmp_path):
     defense = json.dumps(f'{DEFENSE}:mode=mild,key="{SECRET}"')
     lines = "version = 1", f"data = '{pair}'  # {SECRET}", "attacks = ['none']", "models = ['toy:adapter']"
