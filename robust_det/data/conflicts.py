@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections import Counter, defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +13,35 @@ from robust_det.data.assemble import to_sample
 from robust_det.data.dataset import Dataset
 from robust_det.data.images import SUFFIXES, VIDEOS, files_under, image_stem
 from robust_det.data.locate import absolute
-from robust_det.data.reader import Parsed
+from robust_det.data.reader import Entry, Parsed
 from robust_det.data.splits import split_named, split_of
 from robust_det.data.text import fold, read_text
 
 _STRUCTURED = (
-    *(".json", ".jsonl", ".ndjson", ".geojson", ".manifest", ".odgt"),
-    *(".xml", ".csv", ".tsv", ".yaml", ".yml"),
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".geojson",
+    ".manifest",
+    ".odgt",
+    ".xml",
+    ".csv",
+    ".tsv",
+    ".yaml",
+    ".yml",
 )
 _OPAQUE = (
-    *(".xlsx", ".xls", ".ods", ".parquet", ".tfrecord", ".record", ".mat", ".pkl"),
-    *(".names", ".labels", ".pbtxt"),
+    ".xlsx",
+    ".xls",
+    ".ods",
+    ".parquet",
+    ".tfrecord",
+    ".record",
+    ".mat",
+    ".pkl",
+    ".names",
+    ".labels",
+    ".pbtxt",
 )
 _ALL = (".txt", *_STRUCTURED, *_OPAQUE)
 
@@ -36,6 +53,14 @@ _BOX_WORD = re.compile(
 )
 _FOUR_NUMBERS = re.compile(r"(?<![\w.-])(-?\d[\d.]*[ \t,;\"]+){3}-?\d")
 _YOLO = re.compile(r"\A\s*\d[\d.]*(\s+\d?\.\d+){4}")
+_NAME_THEM = (
+    "YOLO and Darknet labels need class names. Add a data.yaml with `val:` and `names:`, or a "
+    "classes.txt with a class on each line; if there is one, give that as --data"
+)
+_LOOK_CLOSER = (
+    "To see what is wrong, give that file as --data with its --data-format; or export the labels "
+    "in a format of docs/data.md"
+)
 _SLACK = 2.0  # pixels; converters round, and VOC counts from 1
 
 
@@ -70,59 +95,45 @@ def refuse_unread_labels(images: Path, label_folders: list[Path]) -> None:
         is_named_so = fold(file.stem) in names or _LABEL_NAME.search(str(file.relative_to(images)))
         has_boxes = suffix in _OPAQUE or (suffix in _STRUCTURED and _BOX_WORD.search(text))
         if is_named_so or has_boxes or _FOUR_NUMBERS.search(text):
-            first_line = text.partition("\n")[0].strip()[:60]
             raise ValueError(
-                f"{file} looks like labels for {images}, but cannot be read: line 1 is "
-                f"{first_line!r}. {_advice(text)}. To score without labels, move the images to a "
-                "folder of their own, or use read_folder."
+                f"{file} looks like labels for {images}, but cannot be read; it starts with "
+                f"{text[:40]!r}. {_NAME_THEM if _YOLO.search(text) else _LOOK_CLOSER}. To score "
+                "without labels, move the images to a folder of their own, or use read_folder."
             )
-
-
-def _advice(text: str) -> str:
-    if _YOLO.search(text):
-        return (
-            "YOLO and Darknet labels need class names. Add a data.yaml with `val:` and `names:`, "
-            "or a classes.txt with a class on each line; if there is one, give that as --data"
-        )
-    return (
-        "To see what is wrong, give that file as --data with its --data-format; or export the "
-        "labels in a format of docs/data.md"
-    )
 
 
 def difference(dataset: Dataset, first: Parsed, second: Parsed) -> str | None:
     """Describe the first disagreement between the data set of the first labels and the second, if any."""
-    splits = {"", *(split_named(entry.split) for entry in first.entries)}
+    splits = {split_named(entry.split) for entry in first.entries}
+    stems = {fold(image_stem(entry.name)) for entry in first.entries}
     by_stem = defaultdict(list)
     for entry in second.entries:
-        if split_named(entry.split) in splits or splits == {""}:
-            by_stem[_stem(entry.name)].append(entry)
+        stem = fold(image_stem(entry.name))
+        is_of_the_split = split_named(entry.split) in splits or "" in splits
+        if is_of_the_split and entry.boxes and stem not in stems:
+            return f"only the second labels {entry.name}"
+        if is_of_the_split or not entry.split:
+            by_stem[stem].append(entry)
     for sample in dataset.samples:
-        causes = []
-        for entry in by_stem[_stem(sample.name)]:
-            size = (sample.width, sample.height) if sample.width else entry.size
-            relative = entry.relative or any(box.is_fraction for box in entry.boxes)
-            if size or not relative:
-                entry = replace(entry, size=size, relative=relative)
-                twin = to_sample(entry, len(second.classes), Counter())
-                causes.append(
-                    _only_in("first", sample, dataset.classes, twin, second.classes)
-                    or _only_in("second", twin, second.classes, sample, dataset.classes)
-                )
+        twins = by_stem[fold(image_stem(sample.name))]
+        causes = [_between(sample, first.classes, twin, second.classes) for twin in twins]
         if causes and all(causes):
             return causes[0]
-    stems = {_stem(entry.name) for entry in first.entries}
-    for stem, entries in by_stem.items():
-        # Labels that know no splits cover the other splits' images too.
-        if stem not in stems and any(
-            entry.boxes and (entry.split or splits == {""}) for entry in entries
-        ):
-            return f"only the second labels {entries[0].name}"
     return None
 
 
-def _stem(name: str) -> str:
-    return fold(image_stem(name))
+def _between(
+    sample: Sample, classes: list[str], entry: Entry, its_classes: list[str]
+) -> str | None:
+    """Describe an object that only one of two labellings of an image has, if there is one."""
+    entry.size = (sample.width, sample.height) if sample.width else entry.size
+    entry.relative |= any(box.is_fraction for box in entry.boxes)
+    if entry.relative and not entry.size:
+        return None  # there is nothing to compare them by
+    twin = to_sample(entry, len(its_classes), Counter())
+    return _only_in("first", sample, classes, twin, its_classes) or _only_in(
+        "second", twin, its_classes, sample, classes
+    )
 
 
 def _only_in(

@@ -110,7 +110,7 @@ class Dataset(Annotations):
     def subset(self, indices: Sequence[int]) -> "Dataset":
         """Return a data set of the images at these indices, with all that is known of them."""
         samples = [self.samples[index] for index in indices]
-        if not samples or len({sample.id for sample in samples}) < len(samples):
+        if not samples or len(set(map(id, samples))) < len(samples):
             raise ValueError(f"a subset of {self.source} needs one or more images, each only once")
         return replace(self, samples=samples)
 

@@ -124,9 +124,12 @@ def from_pairs(
     parsed.may_be_corners = hasattr(pairs, "coco")
     dataset = assemble(parsed, DataOptions(with_images=False))
     dataset.named = classes is not None
-    given = () if classes is None else list(classes)
     return PairDataset(
-        **vars(dataset), pairs=pairs, given_classes=given, pixel_digests=digests, channels=channels
+        **vars(dataset),
+        pairs=pairs,
+        given_classes=() if classes is None else list(classes),
+        pixel_digests=digests,
+        channels=channels,
     )
 
 

@@ -1,5 +1,7 @@
 """The interface of a label format: how its files are recognised, and what they are parsed into."""
 
+import heapq
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -169,7 +171,7 @@ def likely_files(folder: Path, suffixes: Collection[str], depth: int) -> Iterato
     for file in filter(Path.is_file, files_under(folder, suffixes, depth)):
         homes[file.parent].append(file)
     for files in homes.values():
-        yield from sorted(sorted(files, key=lambda file: -file.stat().st_size)[:_SAMPLED])
+        yield from sorted(heapq.nlargest(_SAMPLED, files, key=os.path.getsize))
 
 
 class Classes:

@@ -1,6 +1,7 @@
 """Decides which images a data set consists of, by the same rules for every format."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,33 +18,28 @@ from robust_det.data.text import fold, identity, read_text, reading
 
 def select_images(parsed: Parsed, request: DataOptions) -> None:
     """Keep the images of one split, find their files, and settle those that have no labels."""
-    if given := images_given(parsed.source, request):
-        parsed.entries = entries_under(given, parsed)
-    of_all_splits = parsed.entries
-    is_held_out = all(split_named(entry.split) in ("val", "test") for entry in of_all_splits)
-    if (
-        is_held_out
-        and request.default_split == "train"
-        and not given
-        and absolute(request.data or "").is_dir()
-    ):
-        request = replace(request, split=request.split or "train")  # which is then asked for
+    given = images_given(parsed.source, request)
+    entries = entries_under(given, parsed) if given else parsed.entries
+    # A folder that has only val or test is not trained on, unless the user names that split.
+    is_held_out = all(split_named(entry.split) in ("val", "test") for entry in entries)
+    is_folder = not given and absolute(request.data or "").is_dir()
+    if is_held_out and is_folder and request.default_split == "train":
+        request = replace(request, split=request.split or "train")
     with reading(parsed.source):
-        splits = kept_splits((entry.split for entry in of_all_splits), request, parsed.notes)
-    parsed.entries = [entry for entry in of_all_splits if entry.split in splits]
+        splits = kept_splits((entry.split for entry in entries), request, parsed.notes)
+    parsed.entries = [entry for entry in entries if entry.split in splits]
     if request.with_images or not parsed.lists_images:
         parsed.locator.locate(parsed.entries)
     if not (given and given.is_file()):
-        _settle_unlabelled(parsed, of_all_splits, request)
+        _settle_unlabelled(parsed, entries, request)
 
 
 def chosen_rows(
     count: int, limit: int | None, sample: int | None = None, seed: int = 0
 ) -> list[int]:
     """Return the first `limit` of `count` rows, or a random `sample` of those in their order."""
-    for name, value in (("limit", limit), ("sample", sample)):
-        if value is not None and value < 1:
-            raise ValueError(f"the {name} must be 1 or more, not {value}")
+    if any(size is not None and size < 1 for size in (limit, sample)):
+        raise ValueError("the limit and the sample must be 1 or more")
     # NumPy keeps RandomState's streams the same in every release.
     shuffled = np.random.RandomState(seed % 2**32).permutation(min(count, limit or count))
     return sorted(shuffled[:sample].tolist())
@@ -94,26 +90,19 @@ def _unlabelled_images(parsed: Parsed, of_all_splits: list[Entry]) -> list[Path]
     if not images or split_of(homes[0].parts[-2:]) in splits:
         return images
     # One folder may hold the images of all the splits.
-    elsewhere = {
-        image_stem(entry.name) for entry in of_all_splits if entry.split and not entry.path
-    }
+    names = [entry.name for entry in of_all_splits if not entry.path]
     if not parsed.lists_images:
-        elsewhere |= _named_by_other_splits(parsed.entries[0].label_file or parsed.source)
-    elsewhere = set(map(fold, elsewhere))
-    return [image for image in images if fold(image.stem) not in elsewhere]
+        names += _named_by_other_splits(absolute(parsed.entries[0].label_file or parsed.source))
+    stems = {fold(image_stem(name)) for name in names}
+    return [image for image in images if fold(image.stem) not in stems]
 
 
-def _named_by_other_splits(labels: Path) -> set[str]:
-    """Return the stems of the images that other splits' label files around this one name."""
-    labels = absolute(labels)
+def _named_by_other_splits(labels: Path) -> Iterator[str]:
+    """Yield the images that are named by the label files around this one, where those are of a split."""
     root = labels.parent
     while LABEL_FOLDER.fullmatch(root.name) or is_split(root.name):
         root = root.parent
-    stems: set[str] = set()
-    for file in files_under(root, {labels.suffix.lower()}, depth=2):
-        if file.suffix.lower() in (".csv", ".tsv"):
-            if file != labels and split_of(file.relative_to(root).parts):
-                stems.update(map(image_stem, re.split(r'[,;\t|"\r\n]+', read_text(file))))
-        elif split_of(file.relative_to(root).parts[:-1]):
-            stems.add(file.stem)
-    return stems
+    for file in files_under(root, [labels.suffix.lower()], depth=2):
+        if split_of(file.relative_to(root).parts):
+            is_table = file.suffix.lower() in (".csv", ".tsv")
+            yield from re.split(r'[,;\t|"\r\n]+', read_text(file)) if is_table else [file.stem]

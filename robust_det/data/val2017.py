@@ -19,7 +19,8 @@ from robust_det.data.selection import chosen_rows
 
 # The bucket behind images.cocodataset.org, by the address at which its certificate is valid.
 _SERVER = "https://s3.amazonaws.com/images.cocodataset.org"
-_ARCHIVE, _MEMBER = "annotations/annotations_trainval2017.zip", "annotations/instances_val2017.json"
+_ARCHIVE = "annotations/annotations_trainval2017.zip"
+_MEMBER = "annotations/instances_val2017.json"
 _FIX = "Run the command again to resume, or fetch COCO yourself and give its JSON as --data."
 
 
@@ -48,8 +49,9 @@ def _extract(archive: Path, target: Path) -> None:
             shutil.copyfileobj(files.open(_MEMBER), out)
     except (zipfile.BadZipFile, KeyError) as error:
         archive.unlink(missing_ok=True)
-        problem = f"the downloaded {archive.name} was damaged ({error}) and is removed"
-        raise OSError(f"{problem}. {_FIX}") from error
+        raise OSError(
+            f"the downloaded {archive.name} was damaged ({error}) and is removed. {_FIX}"
+        ) from error
 
 
 def _fetch_images(names: list[str], server: str, folder: Path) -> None:

@@ -268,3 +268,10 @@ def test_nothing_is_trained_on_a_folders_only_split_if_that_is_val(kind, tmp_pat
         load_dataset(tmp_path, default_split="train")
     assert len(load_dataset(tmp_path, default_split="train", split="val")) == 3
     assert len(load_dataset(tmp_path / "images/val", default_split="train")) == 3
+
+
+def test_a_val_that_repeats_train_is_no_other_split(tmp_path):
+    files = labels_of("yolo", "labels", "a") | {"images/a.png": None}
+    write(tmp_path, files | {"data.yaml": "train: images\nval: images\nnames: [ship]"})
+    assert not load_dataset(tmp_path, default_split="train").has_other_split("val")
+    assert not load_dataset(tmp_path).has_other_split("train")

@@ -37,7 +37,7 @@ class Darknet(Reader):
         folder = path if path.is_dir() else path.parent
         if _holds_names(path) and folder.name.lower() == "labels":
             folder = folder.parent
-        stated = _stated(path) if path.suffix.lower() == ".data" else _stated_in(folder)
+        stated = _stated(path, folder)
         if path.suffix.lower() == ".txt" and not _holds_names(path):
             config: JsonObject = {"val": path.name}
         else:
@@ -57,7 +57,7 @@ def _names_files(folder: Path, depth: int) -> list[Path]:
 
 
 def _names(path: Path, folder: Path, stated: JsonObject) -> list[str]:
-    if path.is_file() and _holds_names(path):
+    if _holds_names(path):
         return read_names(path)
     if "names" in stated and (file := resolve_path(stated["names"], {}, folder)):
         return read_names(file)
@@ -71,18 +71,14 @@ def _names(path: Path, folder: Path, stated: JsonObject) -> list[str]:
     return names
 
 
-def _stated_in(folder: Path) -> JsonObject:
-    files = files_under(folder, {".data"}, depth=0)
-    files = [file for file in files if is_marked(file, [r"(?m)^\s*classes\s*="])]
+def _stated(path: Path, folder: Path) -> JsonObject:
+    """Read the `key = value` lines of the .data file that is given, or else of the folder's."""
+    files = files_under(path, [".data"], depth=0) or files_under(folder, [".data"], depth=0)
+    files = [file for file in files if is_marked(file, [r"(?i)(classes|names|train|valid)\s*="])]
     if len(files) > 1:
         raise ValueError(f"{folder} has {files[0].name} and {files[1].name}; give one as --data")
-    return _stated(files[0]) if files else {}
-
-
-def _stated(file: Path) -> JsonObject:
-    """Read the `key = value` lines of a .data file."""
-    pairs = _SETTING.findall(read_text(file, MAX_YAML_BYTES))
-    return {key.lower(): value.strip(" \t\"'") for key, value in pairs}
+    text = read_text(files[0], MAX_YAML_BYTES) if files else ""
+    return {key.lower(): value.strip(" \t\"'") for key, value in _SETTING.findall(text)}
 
 
 def _splits(folder: Path) -> JsonObject:

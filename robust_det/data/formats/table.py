@@ -179,7 +179,9 @@ def _image_of(row: Row, by_name: dict[tuple[str, str], Entry]) -> Entry:
     if not (name := row["filename"]):
         raise ValueError("it has no filename; give one on every row")
     split = row["split"] or row["subset"] or row["set"]
-    entry = by_name.setdefault((split, name), Entry(name, name, split=split))
+    entry = by_name.setdefault(
+        (split, name), Entry(f"{split}/{name}" if split else name, name, split=split)
+    )
     if size := stated_size(*(row[side].replace(",", ".") for side in ("width", "height"))):
         if entry.size not in (None, size):
             raise ValueError(f"{name} has another size above; width and height must be the image's")

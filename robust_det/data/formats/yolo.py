@@ -123,10 +123,11 @@ def _images(
     """Return the images to read, with the split of each. A label file stands for one that is not there."""
     names = [name for name in SPLITS if config.get(name) not in (None, "", "null", "~", [])]
     if names and not given:
-        # Darknet's files often give one list as both train and valid.
-        is_repeated = config.get("train") in [config[name] for name in names[:-1]]
-        if is_repeated and not request.split and request.default_split == "val":
-            names.remove("train")
+        # One list is often given as both train and val, and then there is no other split.
+        repeats = [name for name in names[:-1] if config[name] == config.get("train")]
+        if repeats and not request.split:
+            idle = repeats if request.default_split == "train" else ["train"]
+            names = [name for name in names if name not in idle]
         chosen = choose_splits(names, request, notes)
         return {file: name for name in chosen for file in _of_split(name, config, folder)}
 
