@@ -15,7 +15,6 @@ from torch.nn import functional as F
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
-from robust_det.core.padded import CandidateBatch, ImageBatch
 from robust_det.core.randomness import image_generator, seeded, varies
 from robust_det.core.specs import LEVELS
 from robust_det.detectors.adapter import Adapter, capabilities_of
@@ -29,9 +28,9 @@ _COMPARED = 10  # of the best detections
 _TOLERANCE = 2e-3
 _GRADIENT_TOLERANCE = 0.3  # rounding flips ReLUs, proposals, and max pooling in flat regions
 _SIZES = (1 / LEVELS, 4 / LEVELS)  # the second is for a defense that rounds small changes away
-_SHUFFLES = 3
-_MARGIN = 3  # by which the gradient's gain must exceed the spread among the shuffles
-_UNDERESTIMATE = 20
+_RANDOM_STEPS = 3
+_MARGIN = 3  # by which the gradient's gain must exceed the spread among the random steps
+_UNDERESTIMATE = 20  # the most by which the true gain may exceed the predicted one
 _LOST = -7.0  # the logit of a score of 0.001
 
 
@@ -88,33 +87,32 @@ def may_be_random(adapter: Adapter) -> bool:
     is_network = isinstance(adapter, Family) and "candidates" in capabilities_of(adapter)
     is_network = is_network and not isinstance(adapter, CalledAdapter)
     modules = adapter.model.modules()
-    return not is_network or has_user_code(adapter.model) or any(each.training for each in modules)
+    return (
+        not is_network or has_user_code(adapter.model) or any(module.training for module in modules)
+    )
 
 
 @torch.no_grad()
 def is_random(adapter: Adapter, image: Tensor) -> bool:
     """Check whether calls on one image differ."""
 
-    def outputs() -> tuple[Instances, Tensor]:
-        if "candidates" not in capabilities_of(adapter) or isinstance(adapter, CalledAdapter):
+    has_candidates = "candidates" in capabilities_of(adapter)
+
+    def outputs() -> Tensor:
+        logits = image.new_zeros(0)
+        if isinstance(adapter, CalledAdapter) or not has_candidates:
             (detections,) = adapter.detect([image.clone()])
-            if len(detections) or not isinstance(adapter, ModuleAdapter):
-                return detections, image.new_zeros(0)
-        (candidates,) = adapter.candidates([image.clone()])
-        return candidates.detections(), candidates.logits.flatten()
+            if isinstance(adapter, ModuleAdapter) and not len(detections):
+                logits = adapter.candidates([image.clone()])[0].logits
+        else:
+            (candidates,) = adapter.candidates([image.clone()])
+            detections = candidates.detections()
+            logits = candidates.logits
+        # Sorted, since near ties may swap rows. Boxes are scaled to the size of the other values.
+        parts = logits, detections.scores, detections.boxes / 100
+        return torch.cat([part.flatten().sort().values for part in parts])
 
-    return outputs_vary(outputs, image.device)
-
-
-def outputs_vary(outputs: Callable[[], tuple[Instances, Tensor]], device: torch.device) -> bool:
-    """Check whether detections, or the logits beside them, differ between calls by more than rounding."""
-
-    def summary() -> Tensor:
-        found, logits = outputs()
-        parts = logits, found.scores, found.boxes.flatten() / 100
-        return torch.cat([part.sort().values for part in parts])
-
-    return varies(summary, partial(_are_close, tolerance=1e-4), device)
+    return varies(outputs, partial(_are_close, tolerance=1e-4), image.device)
 
 
 def find_gradient_path(adapt: Adapt, image: Tensor, tries_fast_layers: bool) -> GradientPath | None:
@@ -184,14 +182,12 @@ def _holds(
     real: Instances, adapt: Adapt, path: GradientPath, fast: bool, image: Tensor
 ) -> bool | None:
     """Check that most of the model's best detections are among the candidates."""
-    best = real[(real.boxes[:, 2:] - real.boxes[:, :2] > 1).all(1)][:_COMPARED]
+    best = _best_detections(real)
     with trying_user_code():  # a rebuilt pass may not suit the user's layers
         adapter = adapt(path, fast)
         if not len(best) or "candidates" not in capabilities_of(adapter):
             return None
-        candidates = _candidates(adapter, image).each()[0] if fast else None
-        with seeded(0, image.device):  # a batch breaks ties in its own way, so it gets a second try
-            candidates = candidates or adapter.candidates([image.clone()])[0]
+        candidates = _candidates(adapter, image)
         # An adapter's postprocessing may merge boxes and change scores, but a rebuilt pass must be exact.
         is_exact = hasattr(adapter, "as_wrapper") or fast
         held = [_is_among(best[n : n + 1], candidates, is_exact) for n in range(len(best))]
@@ -199,12 +195,18 @@ def _holds(
     return False
 
 
-def _is_among(detection: Instances, found: Candidates, is_exact: bool) -> bool:
+def _best_detections(detections: Instances) -> Instances:
+    """Return the first few detections that are over a pixel wide and high."""
+    sides = detections.boxes[:, 2:] - detections.boxes[:, :2]
+    return detections[(sides > 1).all(1)][:_COMPARED]
+
+
+def _is_among(detection: Instances, candidates: Candidates, is_exact: bool) -> bool:
     label = int(detection.labels)
-    if not 0 <= label < found.logits.shape[1]:
+    if not 0 <= label < candidates.logits.shape[1]:
         return False
-    iou = overlap(found.boxes_of(slice(None), label), detection.boxes)
-    scores = found.logits[:, label].sigmoid()
+    iou = overlap(candidates.boxes_of(slice(None), label), detection.boxes)
+    scores = candidates.logits[:, label].sigmoid()
     if is_exact:
         return bool(((iou > 0.95) & ((scores - detection.scores).abs() < _TOLERANCE)).any())
     return bool(((iou > 0.5) & (scores > detection.scores / 100)).any())
@@ -212,10 +214,11 @@ def _is_among(detection: Instances, found: Candidates, is_exact: bool) -> bool:
 
 def _as_target(real: Instances, adapter: Adapter, image: Tensor) -> Instances:
     """Use the best detections as ground truth, or the middle of the image if there are none."""
-    best = real[(real.boxes[:, 2:] - real.boxes[:, :2] > 1).all(1)][:_COMPARED]
+    best = _best_detections(real)
     if len(best):
         return Instances(best.boxes, best.labels)
-    middle = image.new_tensor([[0.25, 0.25, 0.75, 0.75]]) * image.new_tensor(image.shape[:0:-1] * 2)
+    height, width = image.shape[1:]
+    middle = image.new_tensor([[width / 4, height / 4, 3 * width / 4, 3 * height / 4]])
     return Instances(middle, best.labels.new_tensor([adapter.labels[-1]]))
 
 
@@ -242,7 +245,7 @@ def _with_best_crossing(
 @torch.no_grad()
 def _is_masked(adapter: Adapter, gradient: Tensor, image: Tensor, target: Instances) -> bool:
     def values(images: list[Tensor]) -> list[float]:
-        return [float(_objective(adapter, each, target)[0]) for each in images]
+        return [float(_objective(adapter, trial, target)[0]) for trial in images]
 
     return bool(misleads(gradient, image, values, seed=0))
 
@@ -250,8 +253,10 @@ def _is_masked(adapter: Adapter, gradient: Tensor, image: Tensor, target: Instan
 def _fast_layers_fault(
     adapt: Adapt, path: GradientPath, image: Tensor, target: Instances
 ) -> str | None:
-    layers = (list(map(type, adapt(path, fast).model.modules())) for fast in (False, True))
-    if next(layers) == next(layers):  # nothing was replaced
+    """Say how the fast layers differ from the model's own, or return None if they agree."""
+    stock_types = list(map(type, adapt(path, False).model.modules()))
+    fast_types = list(map(type, adapt(path, True).model.modules()))
+    if fast_types == stock_types:  # nothing was replaced
         return None
     stock = _measure(adapt(path, False), image, target)
     failures: list[Exception] = []
@@ -268,6 +273,7 @@ def _fast_layers_fault(
 
 
 def _measure(adapter: Adapter, image: Tensor, target: Instances) -> _Measurement:
+    """Return a summary of the model's outputs on the image, and the gradient of an objective."""
     leaf = image.clone().requires_grad_()
     with torch.enable_grad(), differentiable(adapter.model, has_user_code(adapter.model)):
         value, outputs = _objective(adapter, leaf * 1, target)
@@ -282,19 +288,19 @@ def _measure(adapter: Adapter, image: Tensor, target: Instances) -> _Measurement
 def _objective(adapter: Adapter, image: Tensor, target: Instances) -> tuple[Tensor, Tensor]:
     """Return a number to differentiate, and a summary of the outputs behind it."""
     if "candidates" in capabilities_of(adapter):
-        found = _candidates(adapter, image).each()[0]
-        logits = found.logits.detach().flatten().clamp(min=-100)
+        candidates = _candidates(adapter, image)
+        logits = candidates.logits.detach().flatten().clamp(min=-100)
         best = logits.topk(min(3, len(logits))).values
-        outputs = best, _quantiles(logits), _quantiles(found.boxes / 100)
-        return missed_objects(found, target), torch.cat(outputs)
+        outputs = best, _quantiles(logits), _quantiles(candidates.boxes / 100)
+        return missed_objects(candidates, target), torch.cat(outputs)
     with seeded(0, image.device):
         terms = torch.stack(list(adapter.losses([image], [target])[0].values()))
     return terms.sum(), terms.detach()
 
 
-def _candidates(adapter: Adapter, image: Tensor) -> CandidateBatch:
+def _candidates(adapter: Adapter, image: Tensor) -> Candidates:
     with seeded(0, image.device):
-        return adapter.candidate_batch(ImageBatch.of([image.clone()]))
+        return adapter.candidates([image.clone()])[0]
 
 
 def _quantiles(values: Tensor) -> Tensor:
@@ -311,6 +317,7 @@ def _are_close(one: Tensor, other: Tensor, tolerance: float) -> bool:
 
 
 def missed_objects(candidates: Candidates, target: Instances) -> Tensor:
+    """A smooth objective for checking gradients: it rises as the objects' candidates lose score and overlap."""
     if not len(target):
         return -candidates.logits.logsumexp((0, 1))
     rows, iou = around(candidates, target)
@@ -329,18 +336,21 @@ def misleads(
     """
     signs = gradient.nan_to_num(0, 0, 0).sign()
     generator = image_generator(image, seed, "slope")
-    shuffles = [
-        torch.empty_like(image).normal_(generator=generator).sign() for _ in range(_SHUFFLES)
+    random_signs = [
+        torch.empty_like(image).normal_(generator=generator).sign() for _ in range(_RANDOM_STEPS)
     ]
     verdict = None
     for size in _SIZES:
-        trials = [(image + size * each).clamp(0, 1) for each in (signs, -signs, *shuffles)]
-        up, down, *noise = values(trials)
-        gain, spread = up - down, max(noise) - min(noise)
-        predicted = float((gradient * (trials[0] - trials[1])).sum())
-        if max(abs(gain), spread) < 1e-4 * max(abs(up), 1e-2):
+        trials = [
+            (image + size * direction).clamp(0, 1) for direction in (signs, -signs, *random_signs)
+        ]
+        uphill, downhill, *at_random = values(trials)
+        gain = uphill - downhill
+        random_spread = max(at_random) - min(at_random)
+        predicted_gain = float((gradient * (trials[0] - trials[1])).sum())
+        if max(abs(gain), random_spread) < 1e-4 * max(abs(uphill), 1e-2):
             continue
-        if _MARGIN * spread < gain < _UNDERESTIMATE * predicted:
+        if _MARGIN * random_spread < gain < _UNDERESTIMATE * predicted_gain:
             return False
         verdict = True
     return verdict

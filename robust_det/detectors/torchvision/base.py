@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,6 @@ from robust_det.detectors.family import (
     boxes_only,
     takes_grey,
 )
-from robust_det.detectors.torchvision.boxes import Sizes
 from robust_det.detectors.torchvision.weights import build, set_sizes
 from robust_det.detectors.transform import (
     DetectionTransform,
@@ -76,7 +75,9 @@ class TorchvisionAdapter(Family):
         return cls.adapts(module)
 
     def __init__(self, model: Any, options: ModelOptions) -> None:
-        self.model, self._min_size, self._max_size = model, options.min_size, options.max_size
+        self.model = model
+        self._min_size = options.min_size
+        self._max_size = options.max_size
         # A box predictor of the user's own does not tell the class count; the names then do.
         predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
         uncounted = predictor is not None and not hasattr(predictor, "cls_score")
@@ -88,7 +89,8 @@ class TorchvisionAdapter(Family):
         self.notes = [boxes_only(f"{name}s") for name in others]
 
     def _check_transform(self) -> None:
-        stock, backbone = self._stock_transform, self.model.backbone
+        stock = self._stock_transform
+        backbone = self.model.backbone
         if (self._min_size or self._max_size) and stock is _PLAIN_TRANSFORM:
             raise ValueError("this model has a transform of its own; drop min_size and max_size")
         if (self._min_size or self._max_size) and stock.fixed_size:
@@ -128,10 +130,10 @@ class TorchvisionAdapter(Family):
         )
 
     @property
-    def _stock_transform(self) -> Any:
+    def _stock_transform(self) -> GeneralizedRCNNTransform:
         """torchvision's transform inside the model's, or a default one if the user has replaced it."""
         modules = self.model.transform.modules()
-        stock = (each for each in modules if isinstance(each, GeneralizedRCNNTransform))
+        stock = (module for module in modules if isinstance(module, GeneralizedRCNNTransform))
         return next(stock, _PLAIN_TRANSFORM)
 
     @property
@@ -142,7 +144,7 @@ class TorchvisionAdapter(Family):
         )
 
     def running(self, model: nn.Module) -> Adapter:
-        adapter: Any = super().running(model)
+        adapter = cast(TorchvisionAdapter, super().running(model))
         if self.ignores_user_code or not adapter.is_customised:
             return adapter
         return adapter.as_wrapper()  # the caller has added a hook since this adapter was made
@@ -237,15 +239,13 @@ class TorchvisionAdapter(Family):
         return by_image([stages] if isinstance(stages, Tensor) else stages.values())
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
-        originals = [image.shape[1:] for image in images]
-        return self._candidates(self._inputs(images), originals, stock=True).each()
+        return self._candidates(ImageBatch.of(images), breaks_ties_alike=True).each()
 
     def candidate_batch(self, images: ImageBatch) -> CandidateBatch:
-        originals = [shape[1:] for shape in images.shapes]
-        return self._candidates(self._batched_inputs(images), originals, stock=False)
+        return self._candidates(images, breaks_ties_alike=False)
 
-    def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
-        """Return a batch's candidates. With `stock`, the model's own code makes anchors and proposals per image."""
+    def _candidates(self, images: ImageBatch, breaks_ties_alike: bool) -> CandidateBatch:
+        """Return a batch's candidates. Breaking ties among proposals as torchvision does takes a loop."""
         raise NotImplementedError
 
     def _rebuilt(self) -> list[nn.Module]:
@@ -259,20 +259,24 @@ class TorchvisionAdapter(Family):
 
     def _batched_inputs(self, images: ImageBatch) -> ImageList:
         """Do what `_inputs` does, but resize consecutive images of the same size together."""
-        transform, pixels = self.transform, images.pixels
-        pixels = normalize(luma(pixels) if self._grey else pixels, transform.mean, transform.std)
+        transform = self.transform
+        pixels = luma(images.pixels) if self._grey else images.pixels
+        pixels = normalize(pixels, transform.mean, transform.std)
         sizes = [self.resized_size(*shape[1:]) for shape in images.shapes]
-        full = [
-            round_up(max(sides), transform.size_divisible) for sides in zip(*sizes, strict=True)
-        ]
+        padded_height = round_up(max(height for height, _ in sizes), transform.size_divisible)
+        padded_width = round_up(max(width for _, width in sizes), transform.size_divisible)
         runs = [(shape, len(list(run))) for shape, run in groupby(images.shapes)]
-        parts = []
-        pieces = pixels.split([count for _, count in runs])
-        for ((_, height, width), _), part in zip(runs, pieces, strict=True):
-            size = self.resized_size(height, width)
-            part = F.interpolate(part[..., :height, :width], size, mode="bilinear")
-            parts.append(F.pad(part, [0, full[1] - size[1], 0, full[0] - size[0]]))
-        return ImageList(torch.cat(parts), sizes)
+        resized_runs = []
+        for (shape, _), run in zip(runs, pixels.split([count for _, count in runs]), strict=True):
+            _, height, width = shape
+            new_height, new_width = self.resized_size(height, width)
+            resized = F.interpolate(
+                run[..., :height, :width], (new_height, new_width), mode="bilinear"
+            )
+            resized_runs.append(
+                F.pad(resized, [0, padded_width - new_width, 0, padded_height - new_height])
+            )
+        return ImageList(torch.cat(resized_runs), sizes)
 
     def _features(self, batch: ImageList) -> dict[str, Tensor]:
         features = self.model.backbone(batch.tensors)

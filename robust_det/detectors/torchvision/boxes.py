@@ -53,14 +53,16 @@ def wide_enough(boxes: Tensor, least: float) -> Tensor:
 
 
 def suppressed(
-    found: InstanceBatch, allowed: Tensor, threshold: float, count: int
+    candidates: InstanceBatch, allowed: Tensor, threshold: float, count: int
 ) -> InstanceBatch:
     """Return the best `count` detections that survive NMS within each class."""
-    kept, real = survivors(found.boxes, found.scores, allowed, threshold, count, found.labels)
+    kept, is_real = survivors(
+        candidates.boxes, candidates.scores, allowed, threshold, count, candidates.labels
+    )
     return InstanceBatch(
-        take(found.boxes, kept).masked_fill(~real[..., None], 0),
-        found.labels.gather(1, kept).masked_fill(~real, -1),
-        found.scores.gather(1, kept).masked_fill(~real, 0),
+        take(candidates.boxes, kept).masked_fill(~is_real[..., None], 0),
+        candidates.labels.gather(1, kept).masked_fill(~is_real, -1),
+        candidates.scores.gather(1, kept).masked_fill(~is_real, 0),
     )
 
 

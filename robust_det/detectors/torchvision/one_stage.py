@@ -1,11 +1,10 @@
 """torchvision's RetinaNet, FCOS, SSD and SSDlite."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,14 @@ from torchvision.ops import box_iou
 
 from robust_det.core.candidates import Candidates, softmax_odds
 from robust_det.core.instances import Instances
-from robust_det.core.padded import CandidateBatch, InstanceBatch, at_least_float32, take, unbind
+from robust_det.core.padded import (
+    CandidateBatch,
+    ImageBatch,
+    InstanceBatch,
+    at_least_float32,
+    take,
+    unbind,
+)
 from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.torchvision.base import (
     TorchvisionAdapter,
@@ -58,7 +64,8 @@ class _Heads:
 
 
 class RetinaNetAdapter(TorchvisionAdapter):
-    architecture, names = detection.RetinaNet, named("retinanet*")
+    architecture = detection.RetinaNet
+    names = named("retinanet*")
     may_skip_zero = True
     loss_names: tuple[str, ...] = ("classification", "bbox_regression")
 
@@ -68,7 +75,7 @@ class RetinaNetAdapter(TorchvisionAdapter):
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
         batch = self._inputs(images)
-        heads = self._heads(batch, stock=True).each()
+        heads = self._heads(batch, caches_anchors=False).each()
         return list(map(self._loss, heads, resized_targets(targets, images, batch)))
 
     def replace_head(self, change: Relabelling) -> None:
@@ -89,10 +96,11 @@ class RetinaNetAdapter(TorchvisionAdapter):
 
         return intercepted(self.model, "postprocess_detections", postprocess)
 
-    def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
-        return self._decoded(self._heads(batch, stock), batch.image_sizes, originals)
-
-    def _decoded(self, heads: _Heads, sizes: Sizes, originals: Sizes) -> CandidateBatch:
+    def _candidates(self, images: ImageBatch, breaks_ties_alike: bool) -> CandidateBatch:
+        batch = self._batched_inputs(images)
+        originals = [shape[1:] for shape in images.shapes]
+        heads = self._heads(batch, caches_anchors=True)
+        sizes = batch.image_sizes
         deltas = at_least_float32(heads.outputs["bbox_regression"])
         boxes = decode(self.model.box_coder, deltas, heads.anchors)
         boxes = rescale(clip(boxes, sizes), sizes, originals)
@@ -100,48 +108,58 @@ class RetinaNetAdapter(TorchvisionAdapter):
 
         def each() -> list[Candidates]:
             rows = zip(heads.each(), sizes, originals, strict=True)
-            own = [partial(self._postprocess, *row) for row in rows]
-            return list(map(Candidates, unbind(boxes), unbind(at_least_float32(logits)), own))
+            postprocessors = [partial(self._postprocess, *row) for row in rows]
+            return list(
+                map(Candidates, unbind(boxes), unbind(at_least_float32(logits)), postprocessors)
+            )
 
         return CandidateBatch(
             boxes, logits, each, partial(self._detections, boxes, logits, heads.per_level)
         )
 
-    def _heads(self, batch: ImageList, stock: bool) -> _Heads:
+    def _heads(self, batch: ImageList, caches_anchors: bool) -> _Heads:
         maps = list(self._features(batch).values())
         outputs = self.model.head(maps)
-        anchors = anchors_of(self.model.anchor_generator, batch, maps, cached=not stock)
+        anchors = anchors_of(self.model.anchor_generator, batch, maps, cached=caches_anchors)
         cells = [level.shape[2] * level.shape[3] for level in maps]
         per_level = [count * (anchors.shape[1] // sum(cells)) for count in cells]
         return _Heads(outputs, anchors, per_level)
 
     def _detections(self, boxes: Tensor, logits: Tensor, per_level: list[int]) -> InstanceBatch:
         """Return the same detections as `_postprocess`, for the whole batch at once."""
-        model, (rows, labels) = self.model, self._shortlist(logits, per_level)
+        model = self.model
+        (rows, labels) = self._shortlist(logits, per_level)
         scores = at_least_float32(take(logits, rows, labels)).sigmoid()
-        found = InstanceBatch(take(boxes, rows), labels, scores)
-        allowed = (found.scores > model.score_thresh) & (labels >= self.first_label)
-        return suppressed(found, allowed, model.nms_thresh, model.detections_per_img)
+        shortlisted = InstanceBatch(take(boxes, rows), labels, scores)
+        allowed = (shortlisted.scores > model.score_thresh) & (labels >= self.first_label)
+        return suppressed(shortlisted, allowed, model.nms_thresh, model.detections_per_img)
 
     def _shortlist(self, logits: Tensor, per_level: list[int]) -> tuple[Tensor, Tensor]:
         """Return the rows and labels of each level's top scores. Only the level's best rows need searching."""
-        count, classes, pairs = self.model.topk_candidates, logits.shape[2], []
-        levels = logits.amax(2).split(per_level, 1)
-        for start, level in zip(accumulate(per_level, initial=0), levels, strict=False):
-            rows = level.topk(min(count, level.shape[1]), sorted=False).indices + start
-            table = take(logits, rows).flatten(1)
-            best = table.topk(min(count, table.shape[1])).indices
-            pairs.append(rows.gather(1, best // classes) * classes + best % classes)
-        flat = torch.cat(pairs, 1)
-        return flat // classes, flat % classes
+        count = self.model.topk_candidates
+        class_count = logits.shape[2]
+        best_by_level = logits.amax(2).split(per_level, 1)
+        rows = []
+        labels = []
+        for start, best_logits in zip(
+            accumulate(per_level, initial=0), best_by_level, strict=False
+        ):
+            best_rows = (
+                best_logits.topk(min(count, best_logits.shape[1]), sorted=False).indices + start
+            )
+            table = take(logits, best_rows).flatten(1)
+            best_pairs = table.topk(min(count, table.shape[1])).indices
+            rows.append(best_rows.gather(1, best_pairs // class_count))
+            labels.append(best_pairs % class_count)
+        return torch.cat(rows, 1), torch.cat(labels, 1)
 
     def _postprocess(
         self, heads: _Heads, size: Sequence[int], original: Sequence[int]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        (found,) = self.model.postprocess_detections(*self._postprocess_arguments(heads), [size])
-        return scale_boxes(found["boxes"], size, original), found["labels"], found["scores"]
+        (result,) = self.model.postprocess_detections(*self._postprocess_arguments(heads), [size])
+        return scale_boxes(result["boxes"], size, original), result["labels"], result["scores"]
 
-    def _postprocess_arguments(self, heads: _Heads) -> tuple[Any, Any]:
+    def _postprocess_arguments(self, heads: _Heads) -> tuple[Mapping[str, object], list]:
         levels = {name: value.split(heads.per_level, 1) for name, value in heads.outputs.items()}
         return levels, [heads.anchors[0].split(heads.per_level)]
 
@@ -153,7 +171,8 @@ class RetinaNetAdapter(TorchvisionAdapter):
 
 
 class FCOSAdapter(RetinaNetAdapter):
-    architecture, names = detection.FCOS, named("fcos*")
+    architecture = detection.FCOS
+    names = named("fcos*")
     loss_names = ("classification", "bbox_regression", "bbox_ctrness")
 
     def _logits(self, outputs: dict[str, Tensor]) -> Tensor:
@@ -169,7 +188,8 @@ class FCOSAdapter(RetinaNetAdapter):
 
 
 class SSDAdapter(RetinaNetAdapter):
-    architecture, names = detection.ssd.SSD, named("ssd*")
+    architecture = detection.ssd.SSD
+    names = named("ssd*")
     first_label = 1
 
     @property
@@ -187,7 +207,7 @@ class SSDAdapter(RetinaNetAdapter):
         labels = torch.arange(logits.shape[2], device=logits.device)
         return rows.flatten(1), labels[:, None].expand_as(rows).flatten(1)
 
-    def _postprocess_arguments(self, heads: _Heads) -> tuple[Any, Any]:
+    def _postprocess_arguments(self, heads: _Heads) -> tuple[Mapping[str, object], list]:
         return heads.outputs, list(heads.anchors)
 
     def _logits(self, outputs: dict[str, Tensor]) -> Tensor:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RegionProposalNetwork, concat_box_prediction_layers
-from torchvision.ops import MultiScaleRoIAlign, poolers, roi_align
+from torchvision.ops import MultiScaleRoIAlign, box_iou, poolers, roi_align
 
-from robust_det.core.padded import at_least_float32, stack, take
+from robust_det.core.padded import at_least_float32, take
 from robust_det.detectors.torchvision.boxes import Sizes, anchors_of, clip, decode, wide_enough
+from robust_det.objectives.terms import overlap
 from robust_det.ops.suppression import survivors
 
 
@@ -37,42 +38,61 @@ class FirstStage:
         objectness = objectness.view(anchors.shape[:2])
         return cls(rpn, anchors, objectness, deltas.view_as(anchors), per_level, batch.image_sizes)
 
+    def losses(self, index: int, target: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the objectness loss and the box loss of the image at this index."""
+        rpn = self.rpn
+        if rpn.box_similarity is box_iou:  # the same values, from smaller temporaries
+            rpn.box_similarity = lambda objects, anchors: overlap(objects[:, None], anchors)
+        anchors = [self.anchors[index]]
+        labels, matched_boxes = rpn.assign_targets_to_anchors(anchors, [target])
+        wanted_deltas = rpn.box_coder.encode(matched_boxes, anchors)
+        return rpn.compute_loss(self.objectness[index], self.deltas[index], labels, wanted_deltas)
+
     def stock_proposals(self) -> list[Tensor]:
         boxes = decode(self.rpn.box_coder, self.deltas.detach(), self.anchors)
         objectness = self.objectness.view(-1, 1)
         return self.rpn.filter_proposals(boxes, objectness, self.sizes, self.per_level)[0]
 
-    def padded_proposals(self) -> tuple[Tensor, Tensor]:
-        """Return the stock proposals as (B, N, 4), padded with empty boxes, and each image's count."""
-        proposals = self.stock_proposals()
-        return stack(proposals), torch.tensor([*map(len, proposals)], device=self.anchors.device)
-
     def batched_proposals(self, attached: bool) -> tuple[Tensor, Tensor]:
-        """Compute `padded_proposals` without a loop over the images. With `attached`, they have a gradient."""
-        rpn, objectness = self.rpn, self.objectness.detach()
+        """Return the stock proposals as (B, N, 4), padded with empty boxes, and each image's count.
+
+        There is no loop over the images. With `attached`, the proposals have a gradient.
+        """
+        rpn = self.rpn
+        objectness = self.objectness.detach()
         deltas = self.deltas if attached else self.deltas.detach()
         rows = rpn._get_top_n_idx(objectness, self.per_level)
-        taken = enumerate(min(count, rpn.pre_nms_top_n()) for count in self.per_level)
-        levels = torch.cat([rows.new_full((len(rows), count), level) for level, count in taken], 1)
-        boxes = decode(rpn.box_coder, take(deltas, rows), take(self.anchors, rows))
-        boxes, scores = clip(boxes, self.sizes), objectness.gather(1, rows).sigmoid()
-        allowed = wide_enough(boxes, rpn.min_size) & (scores >= rpn.score_thresh)
-        limits = rpn.nms_thresh, rpn.post_nms_top_n()
-        kept, real = survivors(boxes.detach(), scores, allowed, *limits, levels)
-        counts = real.sum(1)
-        regions = take(boxes, kept).masked_fill(~real[..., None], 0)
-        return regions.narrow(1, 0, max(int(counts.amax()), 1)), counts
+        taken_per_level = [min(count, rpn.pre_nms_top_n()) for count in self.per_level]
+        levels = torch.cat(
+            [
+                rows.new_full((len(rows), count), level)
+                for level, count in enumerate(taken_per_level)
+            ],
+            1,
+        )
+        boxes = clip(
+            decode(rpn.box_coder, take(deltas, rows), take(self.anchors, rows)), self.sizes
+        )
+        scores = objectness.gather(1, rows).sigmoid()
+        is_allowed = wide_enough(boxes, rpn.min_size) & (scores >= rpn.score_thresh)
+        kept, is_real = survivors(
+            boxes.detach(), scores, is_allowed, rpn.nms_thresh, rpn.post_nms_top_n(), levels
+        )
+        counts = is_real.sum(1)
+        proposals = take(boxes, kept).masked_fill(~is_real[..., None], 0)
+        return proposals.narrow(1, 0, max(int(counts.amax()), 1)), counts
 
 
 def pool_regions(
     pool: MultiScaleRoIAlign, features: dict[str, Tensor], regions: Tensor, sizes: Sizes
 ) -> Tensor:
     """Return the same features as `pool`, for (B, N, 4) regions."""
-    maps = [each for name, each in features.items() if name in pool.featmap_names]
-    scales, mapper = pool.scales, pool.map_levels
+    maps = [feature_map for name, feature_map in features.items() if name in pool.featmap_names]
+    scales = pool.scales
+    mapper = pool.map_levels
     if scales is None or mapper is None:
         height = max(height for height, _ in sizes)
-        halvings = [round(math.log2(height / each.shape[2])) for each in maps]
+        halvings = [round(math.log2(height / feature_map.shape[2])) for feature_map in maps]
         scales = [2.0**-count for count in halvings]
         canonical = pool.canonical_scale, pool.canonical_level
         mapper = poolers.LevelMapper(halvings[0], halvings[-1], *canonical)
@@ -83,7 +103,9 @@ def pool_regions(
     levels, order = mapper([rois[:, 1:]]).sort(stable=True)
     counts = (levels == torch.arange(len(maps), device=levels.device)[:, None]).sum(1).tolist()
     pooled = maps[0].new_zeros(len(rois), maps[0].shape[1], *pool.output_size)
-    for each, scale, rows in zip(maps, scales, order[: sum(counts)].split(counts), strict=True):
-        bins = roi_align(each, rois[rows], pool.output_size, scale, pool.sampling_ratio)
+    for feature_map, scale, rows in zip(
+        maps, scales, order[: sum(counts)].split(counts), strict=True
+    ):
+        bins = roi_align(feature_map, rois[rows], pool.output_size, scale, pool.sampling_ratio)
         pooled.index_copy_(0, rows, bins.to(pooled.dtype))
     return pooled

@@ -4,18 +4,24 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
-from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 from torchvision.models.detection.rpn import RegionProposalNetwork
-from torchvision.ops import MultiScaleRoIAlign, box_iou
+from torchvision.ops import MultiScaleRoIAlign
 
 from robust_det.core.candidates import NEVER, Candidates, softmax_odds
 from robust_det.core.instances import Instances
-from robust_det.core.padded import CandidateBatch, InstanceBatch, at_least_float32, unstack
+from robust_det.core.padded import (
+    CandidateBatch,
+    ImageBatch,
+    InstanceBatch,
+    at_least_float32,
+    stack,
+)
 from robust_det.core.randomness import kept_torch_state
 from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.torchvision.base import (
@@ -38,14 +44,22 @@ from robust_det.detectors.torchvision.regions import (
 from robust_det.detectors.transform import scale_boxes
 from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted, patched
-from robust_det.objectives.terms import overlap
 from robust_det.ops.regions import FollowRegions
 
 _LEAST_SIDE = 1e-2  # of a detection, in torchvision
 
 
+class _Sample(NamedTuple):
+    """The regions of one image that the second stage is trained on, with their targets as torchvision lists them."""
+
+    regions: Tensor
+    labels: list[Tensor]
+    deltas: list[Tensor]
+
+
 class TwoStageAdapter(TorchvisionAdapter):
-    architecture, names = GeneralizedRCNN, named("*rcnn*")
+    architecture = GeneralizedRCNN
+    names = named("*rcnn*")
     first_label = 1
     loss_names = ("loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg")
 
@@ -68,29 +82,29 @@ class TwoStageAdapter(TorchvisionAdapter):
     def _losses(
         self, first: FirstStage, features: dict[str, Tensor], targets: list[dict[str, Tensor]]
     ) -> list[dict[str, Tensor]]:
-        proposals, anchors = first.stock_proposals(), first.anchors
-        rpn, heads = first.rpn, copy.copy(self.model.roi_heads)
-        if rpn.box_similarity is box_iou:  # the same values, from smaller temporaries
-            rpn.box_similarity = lambda objects, anchors: overlap(objects[:, None], anchors)
+        """Return torchvision's four losses for each image, with the second stage run on all at once."""
+        heads = copy.copy(self.model.roi_heads)
         heads.check_targets = lambda targets: None  # it would ask Mask R-CNN's targets for masks
-        rpn_losses, samples = [], []
-        for i, target in enumerate(targets):
+        rpn_losses = []
+        samples = []
+        for index, proposals in enumerate(first.stock_proposals()):
             # Every image samples from the same state, so the rest of the batch does not matter.
-            with kept_torch_state(anchors.device):
-                labels, matched = rpn.assign_targets_to_anchors([anchors[i]], [target])
-                wanted = rpn.box_coder.encode(matched, [anchors[i]])
-                rpn_losses.append(
-                    rpn.compute_loss(first.objectness[i], first.deltas[i], labels, wanted)
+            with kept_torch_state(proposals.device):
+                rpn_losses.append(first.losses(index, targets[index]))
+                (regions,), _, labels, deltas = heads.select_training_samples(
+                    [proposals], [targets[index]]
                 )
-                samples.append(heads.select_training_samples([proposals[i]], [target]))
-        sampled = [regions for (regions,), *_ in samples]
-        both = self._classify(first.sizes, features, sampled)
-        outputs = zip(*(each.split([*map(len, sampled)]) for each in both), strict=True)
+            samples.append(_Sample(regions, labels, deltas))
+
+        counts = [len(sample.regions) for sample in samples]
+        logits, deltas = self._classify(
+            first.sizes, features, [sample.regions for sample in samples]
+        )
+        outputs = zip(logits.split(counts), deltas.split(counts), strict=True)
         losses = []
         for output, sample, rpn_loss in zip(outputs, samples, rpn_losses, strict=True):
-            _, _, sampled_labels, sampled_deltas = sample
-            terms = (*fastrcnn_loss(*output, sampled_labels, sampled_deltas), *rpn_loss)
-            losses.append(dict(zip(self.loss_names, terms, strict=True)))
+            box_loss = fastrcnn_loss(*output, sample.labels, sample.deltas)
+            losses.append(dict(zip(self.loss_names, (*box_loss, *rpn_loss), strict=True)))
         return losses
 
     def replace_head(self, change: Relabelling) -> None:
@@ -126,29 +140,38 @@ class TwoStageAdapter(TorchvisionAdapter):
         ):
             yield
 
-    def _candidates(self, batch: ImageList, originals: Sizes, stock: bool) -> CandidateBatch:
-        features, sizes = self._features(batch), batch.image_sizes
-        first = FirstStage.run(self._rpn(training=False), batch, features, cached=not stock)
-        regions, counts = (
-            first.padded_proposals() if stock else first.batched_proposals(self.through_proposals)
-        )
-        outputs = self._classify(sizes, features, list(regions) if stock else regions)
-        raw, deltas = (each.unflatten(0, regions.shape[:2]) for each in outputs)
-        padding = torch.arange(regions.shape[1], device=counts.device) >= counts[:, None]
-        logits = softmax_odds(raw, background=0).masked_fill(padding[..., None], NEVER)
-        decoded = decode(self.model.roi_heads.box_coder, deltas, regions)
-        resized = clip(decoded.unflatten(2, (-1, 4)), sizes)
-        boxes = rescale(resized, sizes, originals)
+    def _candidates(self, images: ImageBatch, breaks_ties_alike: bool) -> CandidateBatch:
+        batch = self._batched_inputs(images)
+        originals = [shape[1:] for shape in images.shapes]
+        features = self._features(batch)
+        sizes = batch.image_sizes
+        first = FirstStage.run(self._rpn(training=False), batch, features, cached=True)
+        if breaks_ties_alike:
+            per_image = first.stock_proposals()
+            proposals = stack(per_image)
+            counts = torch.tensor([*map(len, per_image)], device=proposals.device)
+        else:
+            proposals, counts = first.batched_proposals(self.through_proposals)
+        class_logits, deltas = self._classify(sizes, features, proposals)
+        class_logits = class_logits.unflatten(0, proposals.shape[:2])
+        deltas = deltas.unflatten(0, proposals.shape[:2])
+
+        is_padding = torch.arange(proposals.shape[1], device=counts.device) >= counts[:, None]
+        logits = softmax_odds(class_logits, background=0).masked_fill(is_padding[..., None], NEVER)
+        decoded = decode(self.model.roi_heads.box_coder, deltas, proposals)
+        resized_boxes = clip(decoded.unflatten(2, (-1, 4)), sizes)
+        boxes = rescale(resized_boxes, sizes, originals)
 
         def each() -> list[Candidates]:
-            shapes = [(count,) for count in counts.tolist()]
-            inputs = (unstack(part, shapes) for part in (raw, deltas, regions))
-            rows = zip(*inputs, sizes, originals, strict=True)
-            own = [partial(self._postprocess, *row) for row in rows]
-            return list(map(Candidates, unstack(boxes, shapes), unstack(logits, shapes), own))
+            results = []
+            for row, count in enumerate(counts.tolist()):
+                outputs = class_logits[row, :count], deltas[row, :count], proposals[row, :count]
+                postprocess = partial(self._postprocess, *outputs, sizes[row], originals[row])
+                results.append(Candidates(boxes[row, :count], logits[row, :count], postprocess))
+            return results
 
         return CandidateBatch(
-            boxes, logits, each, partial(self._detections, boxes, logits, resized)
+            boxes, logits, each, partial(self._detections, boxes, logits, resized_boxes)
         )
 
     def _rpn(self, training: bool) -> RegionProposalNetwork:
@@ -162,24 +185,26 @@ class TwoStageAdapter(TorchvisionAdapter):
         """Return the class logits and box deltas of all images' regions."""
         heads = self.model.roi_heads
         pool = copy.copy(heads.box_roi_pool)  # it would keep the first image's scales
-        hooked = pool._forward_hooks or pool._forward_pre_hooks
-        fixed = regions.detach() if isinstance(regions, Tensor) else regions
-        if isinstance(fixed, Tensor) and type(pool) is MultiScaleRoIAlign and not hooked:
-            pooled = pool_regions(pool, features, fixed, sizes)
+        if not isinstance(regions, Tensor):
+            pooled = pool(features, regions, sizes)
+        elif type(pool) is MultiScaleRoIAlign and not (
+            pool._forward_hooks or pool._forward_pre_hooks
+        ):
+            pooled = pool_regions(pool, features, regions.detach(), sizes)
         else:
-            pooled = pool(features, list(fixed), sizes)
+            pooled = pool(features, list(regions.detach()), sizes)
         if isinstance(regions, Tensor) and regions.requires_grad:
             pooled = FollowRegions.apply(pooled, regions.flatten(0, 1))
-        return [at_least_float32(each) for each in heads.box_predictor(heads.box_head(pooled))]
+        return [at_least_float32(output) for output in heads.box_predictor(heads.box_head(pooled))]
 
     def _detections(self, boxes: Tensor, logits: Tensor, resized: Tensor) -> InstanceBatch:
         """Return the same detections as `_postprocess`, for the whole batch at once."""
         heads = self.model.roi_heads
         labels = torch.arange(logits.shape[2], device=logits.device).expand_as(logits)
-        found = InstanceBatch(boxes.flatten(1, 2), labels.flatten(1), logits.sigmoid().flatten(1))
+        pairs = InstanceBatch(boxes.flatten(1, 2), labels.flatten(1), logits.sigmoid().flatten(1))
         is_wide = wide_enough(resized, _LEAST_SIDE).flatten(1)
-        allowed = (found.scores > max(heads.score_thresh, 0)) & is_wide
-        return suppressed(found, allowed, heads.nms_thresh, heads.detections_per_img)
+        allowed = (pairs.scores > max(heads.score_thresh, 0)) & is_wide
+        return suppressed(pairs, allowed, heads.nms_thresh, heads.detections_per_img)
 
     def _postprocess(
         self,

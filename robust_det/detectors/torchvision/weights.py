@@ -53,7 +53,8 @@ def build(name: str, weights: str | Path | None) -> tuple[nn.Module, list[str | 
     except RuntimeError as error:
         raise _misfit(path, name, str(error).splitlines()[1].strip()[:160]) from error
     if len(model.transform.image_mean) == 1:
-        mean, std = model.transform.image_mean, model.transform.image_std
+        mean = model.transform.image_mean
+        std = model.transform.image_std
         warnings.warn(
             f"{path} takes one channel, and does not say how it is normalised; assuming "
             f"image_mean={mean} and image_std={std}. If yours differ, pass the module itself.",
@@ -150,7 +151,8 @@ def _shaped_like(state: State, name: str) -> Any:
     key = next(key for key, module in model.named_modules() if module is stem)
     weight = state.get(f"{key}.weight")
     if stem is not None and weight is not None and weight.shape[1:2] == (1,):
-        stem.in_channels, stem.weight = 1, nn.Parameter(stem.weight.detach()[:, :1].clone())
+        stem.in_channels = 1
+        stem.weight = nn.Parameter(stem.weight.detach()[:, :1].clone())
         transform = model.transform
         transform.image_mean = [round(sum(transform.image_mean) / 3, 6)]
         transform.image_std = [round(sum(transform.image_std) / 3, 6)]
