@@ -182,7 +182,7 @@ def test_bf16_maps_with_onednn_emulated(build, make, monkeypatch):
     model, x, y = zoo.with_fixed_proposals(build()), zoo.photo()[None].numpy(), [zoo.target()]
     ours = make(model, precision="bf16", device="cpu").loss_gradient(x, y)
     wanted = make(model, tuned=False, device="cpu").loss_gradient(x, y)
-    assert np.mean((np.sign(ours) == np.sign(wanted))[wanted != 0]) >= 0.7
+    assert np.mean((np.sign(ours) == np.sign(wanted))[wanted != 0]) >= 0.88  # bfloat16 has 8 bits
     assert np.abs(ours - wanted).max() > 1e-3 * np.abs(wanted).max()  # not retaken in float32
 
 
@@ -268,7 +268,8 @@ def test_whole_models_agree_in_a_batch(build, objective, precision, make, device
     for image, gradient in zip(x, ours, strict=True):
         (wanted,) = plain.loss_gradient(image[None], y[:1])
         agreement = np.mean((np.sign(gradient) == np.sign(wanted))[wanted != 0])
-        assert agreement >= (0.99 if precision == "fp32" else 0.7)
+        is_rounded = precision == "bf16" and has_native_bf16(torch.device(device))
+        assert agreement >= (0.8 if is_rounded else 0.99)
     assert device != "cpu" or np.array_equal(ours, fast.loss_gradient(x, y))
 
 

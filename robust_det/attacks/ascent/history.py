@@ -1,5 +1,6 @@
 """Remembers the best iterate of each image in a batch, and what it took to get there."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 import torch
@@ -26,8 +27,8 @@ class History:
         # These have one entry for each judged iterate.
         self._detections: list[InstanceBatch] = []
         self._was_best: list[Tensor] = []
-        # And this one has one for each gradient, with the number of iterates that were judged by then.
-        self._gradient_health: list[tuple[int, Tensor]] = []
+        self._gradient_health: list[Tensor] = []
+        self._judged_by_gradient: list[int] = []  # how many iterates had been, at each gradient
 
     def judge(self, judge: Judge, points: Tensor, step: StepBatch, targets: InstanceBatch) -> None:
         """Score an iterate, and keep it for each image on which it is the best so far."""
@@ -44,7 +45,8 @@ class History:
         self._was_best.append(is_best)
 
     def count_gradient(self, step: StepBatch, targets: InstanceBatch) -> None:
-        self._gradient_health.append((len(self._detections), gradient_health(step, targets)))
+        self._gradient_health.append(gradient_health(step, targets))
+        self._judged_by_gradient.append(len(self._detections))
 
     def stop_finished_images(self, step: StepBatch) -> bool:
         """Stop the images whose objects are all lost, and return whether every image has stopped.
@@ -67,18 +69,15 @@ class History:
         """Return each image's best iterate, with its point."""
         iterate_counts = self._iterate_counts.tolist()
         traces = self._traces(iterate_counts)
+        health = torch.stack(self._gradient_health or [self._best_scores], 1)
         results = []
         for row, point in enumerate(unstack(self.best_points, self._spaces.shapes)):
             space = self._spaces.spaces[row]
             image, target = space.render(point)
             outcome = Outcome(image, None if target is space.target else target, traces[row])
-            outcome.count(
-                [
-                    health[row]
-                    for judged, health in self._gradient_health
-                    if judged <= iterate_counts[row]
-                ]
-            )
+            # An image that has stopped is not charged for the batch's later gradients.
+            if gradient_count := bisect_right(self._judged_by_gradient, iterate_counts[row]):
+                outcome.count(list(health[row, :gradient_count].unbind()))
             outcome.queries = max(iterate_counts[row] - outcome.gradients, 0)
             results.append((outcome, point))
         return results
