@@ -25,7 +25,8 @@ from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
 from robust_det.objectives.image_score import image_score
 
-_PGD, _FGM = evasion.ProjectedGradientDescent, evasion.FastGradientMethod
+_PGD = evasion.ProjectedGradientDescent
+_FGM = evasion.FastGradientMethod
 _OWN_OPTIONS = ("steps", "objective", "every_step", "random_start", "scale")
 _TRAITS = {
     _FGM: Traits(baseline=True),
@@ -54,8 +55,8 @@ def _keywords(kind: type) -> set[str]:
     names: set[str] = set()
     for base in kind.__mro__[: kind.__mro__.index(EvasionAttack)]:
         declared = parameters(base).values()
-        names |= {each.name for each in declared}
-        if all(each.kind != inspect.Parameter.VAR_KEYWORD for each in declared):
+        names |= {parameter.name for parameter in declared}
+        if all(parameter.kind != inspect.Parameter.VAR_KEYWORD for parameter in declared):
             break
     return names
 
@@ -91,16 +92,21 @@ class ArtClass(Attack):
         run: Mapping[str, Any],
         kind: Any = None,
     ) -> "ArtClass":
-        kind, theirs = kind or cls.kind, dict(options)
+        kind = kind or cls.kind
+        art_options = dict(options)
         if not cls.is_estimator_valid(estimator, kind._estimator_requirements or ()):
             raise ValueError(f"{kind.__name__} does not accept an object detector; see docs/art.md")
         takes = _keywords(kind)
-        if theirs.pop("num_random_init", 0):
-            theirs["random_start"] = True
-        ours = {name: run[name] for name in cls.inherits if name in run}
-        ours |= {name: theirs.pop(name) for name in _OWN_OPTIONS if name in theirs.keys() - takes}
+        if art_options.pop("num_random_init", 0):
+            art_options["random_start"] = True
+        our_options = {name: run[name] for name in cls.inherits if name in run}
+        our_options |= {
+            name: art_options.pop(name)
+            for name in _OWN_OPTIONS
+            if name in art_options.keys() - takes
+        }
         budget = Budget(run["eps"], run["norm"], run["quantize"]) if "eps" in takes else None
-        attack = cls(estimator, kind=kind, budget=budget, options=theirs, **ours)
+        attack = cls(estimator, kind=kind, budget=budget, options=art_options, **our_options)
         if attack.random_start and not attack.uses("random_start"):
             raise ValueError(f"{kind.__name__} has no random start; drop it, or use pgd or fgsm")
         with seeded(0):
@@ -149,7 +155,8 @@ class ArtClass(Attack):
         return GradientLog(batch.masks, self.every_step)  # ART's FGM would ignore a mask
 
     def _arguments(self, estimator: RobustDetector, count: int) -> dict[str, object]:
-        takes, ball = _keywords(self.kind), self.budget
+        takes = _keywords(self.kind)
+        ball = self.budget
         offered: dict[str, object] = {"verbose": False, "max_iter": self.steps, "steps": self.steps}
         if "patch_shape" in takes:  # ART's default learning rate assumes pixels of 0 to 255
             offered |= {
@@ -196,12 +203,14 @@ class ArtClass(Attack):
     def _from_random_start(self, estimator: RobustDetector, batch: Batch, y: np.ndarray) -> Tensor:
         """Attack from a random start. ART refuses one for a detector, so call it step by step."""
         assert self.budget is not None
-        ball, seed = replace(self.budget, quantize=False), estimator.detector.seed
+        ball = replace(self.budget, quantize=False)
+        seed = estimator.detector.seed
         starts = []
         for image, target, mask in zip(batch.images, batch.targets, batch.masks, strict=True):
             generator = image_generator(image, seed, "start")
             starts.append(image + PixelSpace(image, target, ball, mask).start(generator))
-        current, iterates = torch.stack(starts), self.kind is _PGD
+        current = torch.stack(starts)
+        iterates = self.kind is _PGD
         attack = self._build(estimator, len(y), **({"max_iter": 1} if iterates else {}))
         for _ in range(self.options.get("max_iter", self.steps) if iterates else 1):
             moved = zip(self._generate(attack, current, y), batch.images, strict=True)
@@ -227,9 +236,13 @@ class ArtInstance(Attack):
         return _own_budget(self.instance, self.estimator.pixels.span, self.quantize)
 
     def run(self, detector: Detector, batch: Batch) -> Sequence[Tensor]:
-        own, pixels = self.estimator, self.estimator.pixels
+        users_estimator = self.estimator
+        pixels = self.estimator.pixels
         x = pixels.write_images(batch.images, np.zeros((1, 1, 1, 1), np.float32))
-        conventions = {"clip_values": own.clip_values, "channels_first": own.channels_first}
+        conventions = {
+            "clip_values": users_estimator.clip_values,
+            "channels_first": users_estimator.channels_first,
+        }
         estimator = RobustDetector.around(detector, input_shape=x.shape[1:], **conventions)
         attack = self._copy_on(estimator)
         y = np.array([target.as_dict() for target in batch.targets])
@@ -264,35 +277,36 @@ def _generate(attack: EvasionAttack, x: np.ndarray, y: np.ndarray, scale: float)
 
 def _scores(estimator: RobustDetector, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     images, targets = estimator.read(x, y)
-    found = estimator.detector.detect(images, draw=0, fast=True)
-    return np.array([float(score) for score in map(image_score, found, targets)])
+    detections = estimator.detector.detect(images, draw=0, fast=True)
+    return np.array([float(score) for score in map(image_score, detections, targets)])
 
 
 def _as_prediction(target: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     real = ~target["iscrowd"]
-    boxes, labels = target["boxes"][real], target["labels"][real]
+    boxes = target["boxes"][real]
+    labels = target["labels"][real]
     return {"boxes": boxes, "labels": labels, "scores": np.ones(len(labels))}
 
 
 class FGSM(ArtClass):
     """ART's `FastGradientMethod`: one step of the whole budget."""
 
-    kind: Any = _FGM
+    kind: type[EvasionAttack] = _FGM
 
 
 class PGD(ArtClass):
     """ART's `ProjectedGradientDescent`, stepping by 2.5 eps / steps."""
 
-    kind: Any = _PGD
+    kind: type[EvasionAttack] = _PGD
 
 
 class BIM(ArtClass):
     """ART's `BasicIterativeMethod`."""
 
-    kind: Any = evasion.BasicIterativeMethod
+    kind: type[EvasionAttack] = evasion.BasicIterativeMethod
 
 
 class MIM(ArtClass):
     """ART's `MomentumIterativeMethod`."""
 
-    kind: Any = evasion.MomentumIterativeMethod
+    kind: type[EvasionAttack] = evasion.MomentumIterativeMethod

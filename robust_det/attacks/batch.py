@@ -85,7 +85,9 @@ class Batch:
         def chosen(column: list) -> list:
             return [column[row] for row in rows]
 
-        images, targets, masks = chosen(self.images), chosen(self.targets), chosen(self.masks)
+        images = chosen(self.images)
+        targets = chosen(self.targets)
+        masks = chosen(self.masks)
         return Batch(images, targets, masks, chosen(self.lessons), self.round)
 
     def copy(self) -> "Batch":
@@ -121,8 +123,8 @@ class GradientLog(StepWatcher):
 
     def fill(self, outcome: Outcome, index: int | None) -> None:
         """Add the counts of the image at `index` to its outcome, or without an index all of them."""
-        steps = [each for call in self.steps for each in (call if index is None else [call[index]])]
+        steps = [step for call in self.steps for step in (call if index is None else [call[index]])]
         fallback = self.backward_passes if index is None else []
         outcome.count([health for health, _ in steps] or fallback)
-        if seen := [found for _, found in steps if found is not None]:
+        if seen := [detections for _, detections in steps if detections is not None]:
             outcome.trace = [*seen, seen[-1]]  # the evaluator scores the last one itself

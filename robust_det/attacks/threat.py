@@ -138,5 +138,6 @@ def object_mask(image: Tensor, target: Instances) -> Tensor:
     """Return a (1, H, W) mask of the pixels whose centres lie inside an object's box."""
     y, x = (torch.arange(size, device=image.device) + 0.5 for size in image.shape[1:])
     left, top, right, bottom = target.boxes.T[..., None]
-    rows, columns = ((y >= top) & (y <= bottom)).float(), ((x >= left) & (x <= right)).float()
+    rows = ((y >= top) & (y <= bottom)).float()
+    columns = ((x >= left) & (x <= right)).float()
     return (rows.T @ columns > 0)[None]

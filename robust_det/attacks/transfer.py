@@ -79,14 +79,17 @@ class _Distortion:
     def __init__(
         self, attack: Transfer, sources: list[Detector], space: PixelSpace, seed: int
     ) -> None:
-        self.attack, self.sources = attack, sources
+        self.attack = attack
+        self.sources = sources
         self.generator = image_generator(space.image, seed, "transfer")
         height, width = space.image.shape[1:]
         boxes = torch.cat([space.image.new_tensor([[0, 0, width, height]]), space.target.boxes])
         self.pivots = (boxes[:, :2] + boxes[:, 2:]) / 2
         with torch.no_grad():
             clean = [_maps(source, space.image) for source in sources]
-        self.avoided = [[attack.amplification * each for each in maps] for maps in clean]
+        self.avoided = [
+            [attack.amplification * feature_map for feature_map in maps] for maps in clean
+        ]
 
     def step(self, images: ImageBatch, targets: InstanceBatch, index: int) -> StepBatch:
         """Return the mean distance over the sources, each on a view of its own, and its gradient."""
@@ -107,10 +110,12 @@ class _Distortion:
         )
 
     def _view(self, image: Tensor) -> Tensor:
-        attack, generator = self.attack, self.generator
+        attack = self.attack
+        generator = self.generator
         turn, zoom = image.new_empty(2).uniform_(-1, 1, generator=generator)
         chosen = torch.randint(len(self.pivots), (1,), device=image.device, generator=generator)
-        angle, scale = attack.degrees * turn, attack.scale**zoom
+        angle = attack.degrees * turn
+        scale = attack.scale**zoom
         moved = ops.affine(image, angle, 0.0, scale, 0.0, center=self.pivots[chosen])
         noise = torch.empty_like(image).normal_(generator=generator)
         return (moved + attack.noise * noise).clamp(0, 1)
@@ -118,4 +123,4 @@ class _Distortion:
 
 def _maps(source: Detector, image: Tensor) -> list[Tensor]:
     (maps,) = source.features([image.to(source.device, source.dtype)])
-    return [each.to(source.dtype) for each in maps]
+    return [feature_map.to(source.dtype) for feature_map in maps]

@@ -51,8 +51,8 @@ class Candidates:
         """Return a copy in which `move` has been applied to the boxes of the candidates and detections."""
 
         def postprocess() -> Sequence[Tensor]:
-            found = self.detections()
-            return move(found.boxes), found.labels, found.scores
+            detections = self.detections()
+            return move(detections.boxes), detections.labels, detections.scores
 
         return Candidates(move(self.boxes), self.logits, postprocess)
 
@@ -62,7 +62,8 @@ class Candidates:
             return Instances(*(part.detach() for part in self.postprocess()))
         scores = self.logits.sigmoid()
         rows, labels = torch.nonzero(scores > 0.05, as_tuple=True)
-        boxes, scores = self.boxes_of(rows, labels), scores[rows, labels]
+        boxes = self.boxes_of(rows, labels)
+        scores = scores[rows, labels]
         keep = batched_nms(boxes, scores, labels, 0.5)[:100]
         return Instances(boxes[keep], labels[keep], scores[keep])
 

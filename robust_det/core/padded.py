@@ -16,10 +16,10 @@ Shape = tuple[int, ...]
 
 def stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
     """Stack tensors, padding each dimension at its end. None is left empty, so every reduction has a value."""
-    shape = [max(1, *sizes) for sizes in zip(*(each.shape for each in tensors), strict=True)]
+    shape = [max(1, *sizes) for sizes in zip(*(item.shape for item in tensors), strict=True)]
 
     def padded(tensor: Tensor) -> Tensor:
-        gaps = [full - own for full, own in zip(shape, tensor.shape, strict=True)]
+        gaps = [full - size for full, size in zip(shape, tensor.shape, strict=True)]
         sides = [side for gap in reversed(gaps) for side in (0, gap)]
         return F.pad(tensor, sides, value=fill) if any(gaps) else tensor
 
@@ -39,8 +39,8 @@ def unstack(batch: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
 
 def take(batch: Tensor, *indices: Tensor) -> Tensor:
     """Return `batch[i][indices[0][i], indices[1][i], ...]` for each i."""
-    own = torch.arange(len(batch), device=batch.device)
-    return batch[(own.view(-1, *[1] * (indices[0].ndim - 1)), *indices)]
+    images = torch.arange(len(batch), device=batch.device)
+    return batch[(images.view(-1, *[1] * (indices[0].ndim - 1)), *indices)]
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -77,11 +77,11 @@ class InstanceBatch:
 
     @classmethod
     def of(cls, given: Sequence[Instances]) -> "InstanceBatch":
-        boxes = stack([each.boxes for each in given])
-        labels = stack([each.labels for each in given], -1)
-        if any(each.scores is None for each in given):
+        boxes = stack([item.boxes for item in given])
+        labels = stack([item.labels for item in given], -1)
+        if any(item.scores is None for item in given):
             return cls(boxes, labels, boxes.new_zeros(labels.shape), given)
-        return cls(boxes, labels, stack([each.scores for each in given]), given)
+        return cls(boxes, labels, stack([item.scores for item in given]), given)
 
     @cached_property
     def valid(self) -> Tensor:
@@ -89,12 +89,14 @@ class InstanceBatch:
 
     @cached_property
     def crowds(self) -> "InstanceBatch":
-        return self.of([Instances(each.crowd_boxes, each.crowd_labels) for each in self.given])
+        return self.of(
+            [Instances(target.crowd_boxes, target.crowd_labels) for target in self.given]
+        )
 
     @cached_property
     def classes(self) -> Tensor:
         """Each image's distinct labels as (B, K), in ascending order and padded with -1."""
-        return stack([each.labels.unique() for each in self.given], -1)
+        return stack([target.labels.unique() for target in self.given], -1)
 
     @cached_property
     def class_sizes(self) -> Tensor:
@@ -125,8 +127,8 @@ class CandidateBatch:
 
     @classmethod
     def of(cls, given: list[Candidates]) -> "CandidateBatch":
-        logits = stack([each.logits for each in given], NEVER)
-        return cls(stack([each.boxes for each in given]), logits, lambda: given)
+        logits = stack([item.logits for item in given], NEVER)
+        return cls(stack([item.boxes for item in given]), logits, lambda: given)
 
     def boxes_of(self, rows: Tensor, labels: Tensor) -> Tensor:
         return take(self.boxes, rows) if self.boxes.ndim == 3 else take(self.boxes, rows, labels)
@@ -138,4 +140,4 @@ class CandidateBatch:
     def detections(self) -> InstanceBatch:
         if self.postprocess is not None:
             return self.postprocess()
-        return InstanceBatch.of([each.detections() for each in self.each()])
+        return InstanceBatch.of([candidates.detections() for candidates in self.each()])

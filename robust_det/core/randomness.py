@@ -5,16 +5,18 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 # The calls that must agree. With 8, a step that runs half the time is missed once in 128. Code that is
 # seen to draw random numbers gets 64, so that one that runs a tenth of the time is missed once in 800.
-_PROBES, _PROBES_IF_IT_DRAWS = 8, 64
+_PROBES = 8
+_PROBES_IF_IT_DRAWS = 64
 
 GLOBAL_STATE = threading.RLock()
 """Held while the global generators are seeded, so that threads do not draw from each other's."""
@@ -75,7 +77,8 @@ def _generators(device: torch.device) -> list[torch.Generator]:
 def saved_state(device: torch.device) -> Callable[[], None]:
     """Return a function that puts the global generators back into their present state."""
     generators = _generators(device)
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     torch_states = [generator.get_state() for generator in generators]
 
     def restore() -> None:
@@ -90,10 +93,12 @@ def saved_state(device: torch.device) -> Callable[[], None]:
 def varies(call: Callable[[], T], same: Callable[[T, T], bool], device: torch.device) -> bool:
     """Check whether a function's result changes from call to call, under other seeds."""
 
-    def run(function: Callable[[], Any], seed: int) -> tuple[Any, object]:
+    def run(function: Callable[[], Result], seed: int) -> tuple[Result, object]:
         with seeded(seed, device):
             result = function()
-            generators = (each.get_state().numpy().tobytes() for each in _generators(device))
+            generators = (
+                generator.get_state().numpy().tobytes() for generator in _generators(device)
+            )
             return result, (random.random(), np.random.random(), *generators)
 
     first, state = run(call, 0)

@@ -1,7 +1,6 @@
 """Validates and copies the caller's targets."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -14,7 +13,11 @@ from robust_det.core.messages import counted
 
 
 def read_targets(
-    y: Any, count: int, labels: range, device: torch.device, dtype: torch.dtype
+    y: Collection[object] | None,
+    count: int,
+    labels: range,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> list[Instances]:
     """Copy ART's or torchvision's target dicts for `count` images; `labels` are those the model has."""
     if y is None or isinstance(y, Mapping):
@@ -31,7 +34,7 @@ def read_targets(
     return targets
 
 
-def corner_boxes(boxes: Any) -> np.ndarray:
+def corner_boxes(boxes: object) -> np.ndarray:
     """Return a float64 copy of the boxes as (N, 4) xyxy, whatever format a `BoundingBoxes` declares."""
     if isinstance(boxes, tv_tensors.BoundingBoxes):
         boxes = _corners_of(boxes)
@@ -53,7 +56,9 @@ def _corners_of(boxes: tv_tensors.BoundingBoxes) -> Tensor:
     return torch.cat([points.amin(1), points.amax(1)], dim=1)
 
 
-def _read_target(entry: Any, known: range, device: torch.device, dtype: torch.dtype) -> Instances:
+def _read_target(
+    entry: object, known: range, device: torch.device, dtype: torch.dtype
+) -> Instances:
     entry = entry.as_dict() if isinstance(entry, Instances) else entry
     if not isinstance(entry, Mapping) or "boxes" not in entry or "labels" not in entry:
         raise ValueError("a target must be a dict with 'boxes' and 'labels'")
@@ -67,7 +72,8 @@ def _read_target(entry: Any, known: range, device: torch.device, dtype: torch.dt
             raise ValueError(f"{len(boxes)} boxes but {len(values)} {name}; give one for each box")
         return values
 
-    labels, crowd = column("labels", np.nan), column("iscrowd", 0) != 0
+    labels = column("labels", np.nan)
+    crowd = column("iscrowd", 0) != 0
     scores = column("scores", 1)
     used = scores >= least_confident(scores)
     sizes = boxes[:, 2:] - boxes[:, :2]

@@ -31,9 +31,11 @@ def placed(source: Tensor, region: Region, size: torch.Size) -> Tensor:
 
 def usual_regions(image: Tensor, source: Tensor) -> list[Region]:
     """List where a resize may put the source: all over, letterboxed, or in the top left corner."""
-    (rows, columns), (height, width) = image.shape[1:], source.shape[1:]
+    (rows, columns) = image.shape[1:]
+    (height, width) = source.shape[1:]
     scale = min(rows / height, columns / width)
-    height, width = max(round(height * scale), 1), max(round(width * scale), 1)
+    height = max(round(height * scale), 1)
+    width = max(round(width * scale), 1)
     centred = Region((rows - height) // 2, (columns - width) // 2, height, width)
     return list(dict.fromkeys([Region(0, 0, rows, columns), centred, Region(0, 0, height, width)]))
 
@@ -49,14 +51,16 @@ def unpadded_region(image: Tensor) -> Region:
 
 def shifted_region(image: Tensor, source: Tensor) -> Region:
     """Find the source in the image at its own size, by phase correlation."""
-    (rows, columns), (height, width) = image.shape[1:], source.shape[1:]
+    (rows, columns) = image.shape[1:]
+    (height, width) = source.shape[1:]
     size = rows + height, columns + width
     seen, original = (torch.fft.rfft2(_windowed(each), size) for each in (image, source))
     spectrum = seen * original.conj_physical()
     peak = torch.fft.irfft2(spectrum / spectrum.abs().clamp(min=1e-12).sqrt(), size).argmax()
     top, left = divmod(int(peak), size[1])
     # Shifts up and to the left wrap around.
-    top, left = top if top < rows else top - size[0], left if left < columns else left - size[1]
+    top = top if top < rows else top - size[0]
+    left = left if left < columns else left - size[1]
     return Region(top, left, height, width)
 
 
@@ -75,7 +79,8 @@ def fitted_region(image: Tensor, source: Tensor, start: Region) -> Region:
     size = torch.tensor(image.shape[1:], dtype=torch.float32, device="cpu")
     corner, sides = torch.tensor(start, dtype=torch.float32, device="cpu").view(2, 2)
     # With both images spanning -1 to 1, the point p of the image is `scale * p + shift` of the source.
-    scale, shift = size / sides, (size - 2 * corner) / sides - 1
+    scale = size / sides
+    shift = (size - 2 * corner) / sides - 1
     greys = [each.float().mean(0)[None, None].cpu() for each in (image, source)]
     side = _COARSEST_SIDE
     while side < 2 * min(_FINEST_SIDE, *image.shape[1:]):

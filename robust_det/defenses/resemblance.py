@@ -85,13 +85,15 @@ def _as_batch(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _best_match(image: Tensor, sources: Sequence[Tensor]) -> _Match | None:
-    best, needed = None, _LEAST_CORRELATION
+    best = None
+    needed = _LEAST_CORRELATION
     for source in sources:
         if len(source) != len(image) and 1 not in (len(source), len(image)):
             continue
         for match in _matches(image, source):
             if match.correlation > needed:
-                best, needed = match, _to_beat(match.correlation)
+                best = match
+                needed = _to_beat(match.correlation)
     if len(image) > _MOST_TRAILING_CHANNELS:  # feature maps are not moved
         return best
     fitting = (source for source in sources if len(source) in (1, len(image)))
@@ -123,7 +125,8 @@ def _aligned(image: Tensor, source: Tensor, rough: _Match | None) -> _Match | No
     A gradient is so fine-grained that it is of little use once it is a pixel out of place.
     """
     start, flips = (rough.region, rough.flips) if rough else (usual_regions(image, source)[0], ())
-    best, needed = rough, _LEAST_ALIGNED
+    best = rough
+    needed = _LEAST_ALIGNED
     if rough is not None:
         exact = _full_size_match(image, source, start, flips)
         if exact is None or exact.correlation > _EXACT:
@@ -139,7 +142,8 @@ def _aligned(image: Tensor, source: Tensor, rough: _Match | None) -> _Match | No
         for region, each in product(regions, (own, other_order)):
             match = _full_size_match(image, source, region, each)
             if match is not None and match.correlation > needed:
-                best, needed = match, _to_beat(match.correlation)
+                best = match
+                needed = _to_beat(match.correlation)
     return best
 
 

@@ -1,6 +1,6 @@
 """Runs one of ART's preprocessors on a (3, H, W) image in [0, 1], with a gradient through it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from art.defences.preprocessor import JpegCompression
 from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyTorch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from robust_det.core.fingerprint import modules_in
@@ -18,6 +19,7 @@ from robust_det.core.randomness import GLOBAL_STATE
 from robust_det.defenses.resemblance import rejoined, with_gradient_of
 from robust_det.defenses.straight_through import approximated, recorder, straight_through
 
+_Targets = Sequence[Mapping[str, ArrayLike]] | None  # as a preprocessor returns them
 Sample = tuple[Tensor, Instances]
 """An image as a preprocessor leaves it, and its objects."""
 
@@ -30,7 +32,7 @@ class Stage:
     PyTorch, and otherwise the caller's `channels_first` and `clip_values`.
     """
 
-    defense: Any
+    defense: Preprocessor
     channels_first: bool
     clip_values: tuple[float, float]
 
@@ -39,7 +41,7 @@ class Stage:
         weights = [weight for module in self._cached_modules for weight in module.parameters(False)]
         with _frozen(self._cached_modules, weights):
             samples = self._run(image.to(weights[0].device) if weights else image, target)
-        return [(each.to(image.device), objects) for each, objects in samples]
+        return [(pixels.to(image.device), objects) for pixels, objects in samples]
 
     @cached_property
     def _cached_modules(self) -> list[nn.Module]:
@@ -51,7 +53,8 @@ class Stage:
         declared = getattr(self.defense, "clip_values", None)
         if declared is None:
             declared = (0, 1) if in_torch else self.clip_values
-        low, high = float(np.min(declared[0])), float(np.max(declared[1]))
+        low = float(np.min(declared[0]))
+        high = float(np.max(declared[1]))
         x = (image if channels_first else image.permute(1, 2, 0))[None] * (high - low) + low
         y = {"boxes": target.boxes.to(x).clone(), "labels": target.labels.to(x.device, copy=True)}
         if in_torch:
@@ -67,8 +70,9 @@ class Stage:
         images = (out - low) / (high - low)
         return list(zip(images if channels_first else images.movedim(3, 1), targets, strict=True))
 
-    def _through_torch(self, x: Tensor, y: dict[str, Tensor]) -> tuple[Tensor, Any]:
-        defense, name = self.defense, _name(self.defense)
+    def _through_torch(self, x: Tensor, y: dict[str, Tensor]) -> tuple[Tensor, _Targets]:
+        defense = self.defense
+        name = _name(self.defense)
         if type(defense).estimate_forward is not PreprocessorPyTorch.estimate_forward:
             out, returned = defense.forward(x.detach().clone(), [y])
             if x.requires_grad:
@@ -81,13 +85,14 @@ class Stage:
 
     def _through_numpy(
         self, x: Tensor, y: dict[str, Tensor], low: float, high: float
-    ) -> tuple[Tensor, Any]:
-        defense, pixels = self.defense, to_numpy(x).copy()
+    ) -> tuple[Tensor, _Targets]:
+        defense = self.defense
+        pixels = to_numpy(x).copy()
         if isinstance(defense, JpegCompression):
             # It refuses pixels out of range, and truncates: a stray 1e-7 would cost a level.
             levels = np.clip(np.rint((pixels - low) / (high - low) * 255) + 0.25, 0, 255)
             pixels = levels / 255 * (high - low) + low
-        given = {name: to_numpy(each).copy() for name, each in y.items()}
+        given = {name: to_numpy(column).copy() for name, column in y.items()}
         values, returned = defense(pixels, [given])
         out = x.new_tensor(np.ascontiguousarray(values))
         if not x.requires_grad:
@@ -100,7 +105,7 @@ class Stage:
         return approximated(_Estimated.apply(x, out, defense), step), returned
 
 
-def _returned_targets(y: Any, target: Instances, count: int) -> list[Instances]:
+def _returned_targets(y: _Targets, target: Instances, count: int) -> list[Instances]:
     """Read the `y` that a preprocessor returned. Where nothing has moved, that is `target` itself."""
     if y is None:
         return [target] * count
@@ -120,7 +125,8 @@ def _returned_targets(y: Any, target: Instances, count: int) -> list[Instances]:
 
 def _identity_if_blocked(out: Tensor, x: Tensor, step: str) -> Tensor:
     """Use the identity where `out` has no gradient in `x`, or only zeros, as compiled code may."""
-    record, arrived = recorder(step), list[Tensor]()
+    record = recorder(step)
+    arrived = list[Tensor]()
 
     def or_identity(gradient: Tensor) -> Tensor:
         if gradient.any() or not arrived[-1].any():
@@ -163,8 +169,9 @@ class _Estimated(torch.autograd.Function):
     """Gives a NumPy preprocessor's result the gradient that the preprocessor estimates."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, out: Tensor, defense: Any) -> Tensor:
-        ctx.defense, ctx.x = defense, to_numpy(x).copy()
+    def forward(ctx: Any, x: Tensor, out: Tensor, defense: Preprocessor) -> Tensor:
+        ctx.defense = defense
+        ctx.x = to_numpy(x).copy()
         return out.clone()
 
     @staticmethod

@@ -96,13 +96,16 @@ class Adapter:
 
     def detect(self, images: list[Tensor]) -> list[Instances]:
         """Return the model's own detections. For a model without gradients, write only this method."""
-        found = self.candidates(images)
+        results = self.candidates(images)
         # A threshold would drop NaN scores, and the model would seem to have found nothing.
         if torch.stack(
-            [each.logits.isnan().any() | each.boxes.isnan().any() for each in found]
+            [
+                candidates.logits.isnan().any() | candidates.boxes.isnan().any()
+                for candidates in results
+            ]
         ).any():
             raise ValueError("the model's scores or boxes hold NaN; check its weights")
-        return [each.detections() for each in found]
+        return [candidates.detections() for candidates in results]
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         """Return each image's (C, H, W) feature maps at the backbone's stages, for the `transfer` attack."""
@@ -147,40 +150,53 @@ class Adapter:
 
 
 def first_conv(network: nn.Module) -> nn.Conv2d | None:
-    return next((each for each in network.modules() if isinstance(each, nn.Conv2d)), None)
+    return next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
 
 
 def capabilities_of(adapter: Adapter) -> frozenset[Capability]:
     """Return the methods that the adapter overrides, and those that follow from `candidates`."""
-    own: set[Capability] = {
+    implemented: set[Capability] = {
         name for name in FIXES if getattr(type(adapter), name) is not getattr(Adapter, name)
     }
-    if "candidates" in own:
-        own |= {"detect", "losses"}
-    return frozenset(own) - adapter.withheld
+    if "candidates" in implemented:
+        implemented |= {"detect", "losses"}
+    return frozenset(implemented) - adapter.withheld
 
 
 def plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor]:
     """Return cross-entropy and L1 losses, with each candidate assigned to the object it overlaps most."""
-    wanted = torch.zeros_like(candidates.logits)
+    wanted_scores = torch.zeros_like(candidates.logits)
     regression = candidates.boxes.sum() * 0
     if len(target):
-        everyone = slice(None)
-        pairs = zip(target.boxes, target.labels, strict=True)
-        iou = torch.cat(
-            [box_iou(b[None], candidates.boxes_of(everyone, c).detach()) for b, c in pairs]
-        )
-        iou = iou * (candidates.logits.detach().T[target.labels] > NEVER / 2)
-        enough = iou.amax(1, keepdim=True).clamp(min=1e-6, max=0.5)
-        overlap, objects = (iou * (iou >= enough)).max(0)
-        rows = overlap.nonzero()[:, 0]
-        labels, boxes = target.labels[objects[rows]], target.boxes[objects[rows]]
-        wanted[rows, labels] = 1
-        sizes = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-        regression = ((candidates.boxes_of(rows, labels) - boxes).abs() / sizes).sum()
-    count = wanted.sum().clamp(min=1)
-    classification = F.binary_cross_entropy_with_logits(candidates.logits, wanted, reduction="sum")
+        rows, objects = _assigned(candidates, target)
+        labels = target.labels[objects]
+        boxes = target.boxes[objects]
+        wanted_scores[rows, labels] = 1
+        sides = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+        regression = ((candidates.boxes_of(rows, labels) - boxes).abs() / sides).sum()
+    count = wanted_scores.sum().clamp(min=1)
+    classification = F.binary_cross_entropy_with_logits(
+        candidates.logits, wanted_scores, reduction="sum"
+    )
     return {"classification": classification / count, "bbox_regression": regression / count}
+
+
+@torch.no_grad()
+def _assigned(candidates: Candidates, target: Instances) -> tuple[Tensor, Tensor]:
+    """Return the rows of the candidates that lie on an object, and those objects.
+
+    An object takes the candidates with an IoU of 0.5 or more, or else the one that overlaps it most.
+    """
+    pairs = zip(target.boxes, target.labels, strict=True)
+    iou = torch.cat(
+        [box_iou(box[None], candidates.boxes_of(slice(None), label)) for box, label in pairs]
+    )
+    has_objects_class = candidates.logits.T[target.labels] > NEVER / 2
+    iou = iou * has_objects_class
+    least_iou = iou.amax(1, keepdim=True).clamp(min=1e-6, max=0.5)
+    best_iou, objects = (iou * (iou >= least_iou)).max(0)
+    rows = best_iou.nonzero()[:, 0]
+    return rows, objects[rows]
 
 
 def by_image(stages: Iterable[Tensor]) -> list[list[Tensor]]:

@@ -9,33 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robust_det.core.instances import Instances, to_numpy
+from robust_det.core.instances import to_numpy
 from robust_det.core.options import warn_ignored
 from robust_det.core.settings import ModelOptions
 from robust_det.core.specs import describe
 from robust_det.data.in_memory import is_maite, names_in
-from robust_det.detectors.family import Family, Names
+from robust_det.detectors.family import Names
 from robust_det.detectors.wrappers.called import CalledAdapter
-from robust_det.detectors.wrappers.outputs import check_detections, read_detections
 from robust_det.detectors.wrappers.tracing import Tracer
 
 _ATTEMPTS = 3
-
-
-class QueryOnly(Family):
-    """A model that gives only detections. A subclass implements `predict`."""
-
-    def predict(self, image: Tensor) -> object:
-        """Return a mapping of `boxes`, `labels` and `scores` for a float32 image on the CPU."""
-        raise NotImplementedError
-
-    def detect(self, images: list[Tensor]) -> list[Instances]:
-        results = []
-        for image in images:
-            output = self.predict(image.detach().to("cpu", torch.float32, copy=True))
-            results.append(read_detections(output, image, self.classes))
-            check_detections(results[-1], image, self.labels)
-        return results
 
 
 class FunctionAdapter(CalledAdapter):

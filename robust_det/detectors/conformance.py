@@ -77,13 +77,13 @@ def _detection_faults(adapter: Adapter, image: Tensor) -> Iterator[str]:
     if not _is_one(result, Instances) or not isinstance(result[0].scores, Tensor):
         yield "detect() must return a list with one Instances for each image, of tensors with scores."
         return
-    (found,) = result
+    (detections,) = result
     if not torch.equal(given, image):
         yield "detect() changes its input: use out-of-place operations such as x = x - mean."
-    if not set(found.labels.tolist()) <= set(adapter.labels):
+    if not set(detections.labels.tolist()) <= set(adapter.labels):
         yield "A detection's label is none of the classes: give one name for each label."
-    if len(found):
-        yield from _box_faults(found.boxes, image)
+    if len(detections):
+        yield from _box_faults(detections.boxes, image)
 
 
 def _faults(adapter: Adapter, image: Tensor) -> Iterator[str]:
@@ -93,25 +93,25 @@ def _faults(adapter: Adapter, image: Tensor) -> Iterator[str]:
     if not _is_one(result, Candidates):
         yield "candidates() must return a list with one Candidates for each image."
         return
-    (found,) = result
-    shapes = tuple(found.boxes.shape), tuple(found.logits.shape)
-    if found.logits.ndim != 2 or shapes[0] not in ((shapes[1][0], 4), (*shapes[1], 4)):
+    (candidates,) = result
+    shapes = tuple(candidates.boxes.shape), tuple(candidates.logits.shape)
+    if candidates.logits.ndim != 2 or shapes[0] not in ((shapes[1][0], 4), (*shapes[1], 4)):
         yield f"boxes must be (N, 4) or (N, C, 4) and logits (N, C), not {shapes[0]} and {shapes[1]}."
         return
     if shapes[1][1] != adapter.labels.stop:
         yield f"logits has {shapes[1][1]} columns for {adapter.labels.stop} classes: give one name for each column."
     if not torch.equal(given, image):
         yield "candidates() changes its input: use out-of-place operations such as x = x - mean."
-    if not (found.boxes.isfinite().all() and found.logits.isfinite().all()):
+    if not (candidates.boxes.isfinite().all() and candidates.logits.isfinite().all()):
         yield "The boxes or logits hold NaN or infinity."
         return
-    if not len(found.logits):
+    if not len(candidates.logits):
         yield "There are no candidates on this image: return them before any threshold."
         return
-    yield from _meaning_faults(found, image)
-    yield from _gradient_faults(found, leaf)
+    yield from _meaning_faults(candidates, image)
+    yield from _gradient_faults(candidates, leaf)
     with torch.no_grad():
-        yield from _repeat_faults(adapter, image, found)
+        yield from _repeat_faults(adapter, image, candidates)
 
 
 def _box_faults(boxes: Tensor, image: Tensor) -> Iterator[str]:
@@ -125,23 +125,23 @@ def _box_faults(boxes: Tensor, image: Tensor) -> Iterator[str]:
         yield "Many boxes lie outside the image: scale them back from the resized image to the one given."
 
 
-def _meaning_faults(found: Candidates, image: Tensor) -> Iterator[str]:
-    yield from _box_faults(found.boxes.detach().reshape(-1, 4), image)
-    if found.logits.min() >= 0 and found.logits.max() <= 1:
+def _meaning_faults(candidates: Candidates, image: Tensor) -> Iterator[str]:
+    yield from _box_faults(candidates.boxes.detach().reshape(-1, 4), image)
+    if candidates.logits.min() >= 0 and candidates.logits.max() <= 1:
         yield "The logits look like probabilities: give them before the sigmoid, or use Candidates.from_softmax."
-    best = found.detections()[:10]
+    best = candidates.detections()[:10]
     for box, label, score in zip(best.boxes, best.labels, best.scores, strict=True):
         if label.is_floating_point():
             yield "postprocess must return (boxes, labels, scores) in this order, with integer labels."
             return
-        near = box_iou(box[None], found.boxes_of(slice(None), label).detach())[0] > 0.5
-        alike = (found.logits[:, label].sigmoid() - score).abs() < 1e-3
+        near = box_iou(box[None], candidates.boxes_of(slice(None), label).detach())[0] > 0.5
+        alike = (candidates.logits[:, label].sigmoid() - score).abs() < 1e-3
         if (box[2:] - box[:2]).min() > 1 and not (near & alike).any():
             yield "A detection from postprocess matches no candidate: its box and score must be one of theirs."
 
 
-def _gradient_faults(found: Candidates, leaf: Tensor) -> Iterator[str]:
-    for name, values in (("logits", found.logits), ("boxes", found.boxes)):
+def _gradient_faults(candidates: Candidates, leaf: Tensor) -> Iterator[str]:
+    for name, values in (("logits", candidates.logits), ("boxes", candidates.boxes)):
         gradient = None
         if values.requires_grad:
             weights = torch.rand_like(values)
@@ -154,18 +154,18 @@ def _gradient_faults(found: Candidates, leaf: Tensor) -> Iterator[str]:
             yield f"The gradient of the {name} holds NaN or infinity."
 
 
-def _repeat_faults(adapter: Adapter, image: Tensor, found: Candidates) -> Iterator[str]:
+def _repeat_faults(adapter: Adapter, image: Tensor, candidates: Candidates) -> Iterator[str]:
     """Compare the image's results with those of a second call, and with those in a batch."""
-    if not _have_same_best(found.logits, adapter.candidates([image.clone()])[0].logits):
+    if not _have_same_best(candidates.logits, adapter.candidates([image.clone()])[0].logits):
         yield "Two calls on one image differ: something random runs in eval mode."
         return
     batch = adapter.candidates([image.clone(), 1 - image.flip(2) ** 2])
     if len(batch) != 2:
         yield "candidates() must return a list with one Candidates for each image."
         return
-    alone = found.detections()
+    alone = candidates.detections()
     in_batch = batch[0].detections()
-    if not _have_same_best(found.logits, batch[0].logits):
+    if not _have_same_best(candidates.logits, batch[0].logits):
         yield "An image's candidates depend on the rest of its batch: use no statistics of the batch."
     elif not (
         _have_same_best(alone.scores, in_batch.scores) and _have_same_first_box(alone, in_batch)

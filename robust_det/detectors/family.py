@@ -87,13 +87,16 @@ class Family(Adapter):
     @property
     def channels(self) -> set[int]:
         """The channel counts that an image may have: the network's own, and RGB's if the network is grey."""
-        own = super().channels - {3}
-        return own if own - {1} and not has_user_code(self.model) else own | {3}
+        counts = super().channels
+        is_multispectral = bool(counts - {1, 3})
+        # A grey network gets the luma of RGB, and the user's code may convert any image.
+        return counts - {3} if is_multispectral and not has_user_code(self.model) else counts
 
     def called_through(self, model: nn.Module, route: Route) -> "Family":
         """Return the adapter for a module that takes and returns what this network does."""
         adapter = copy.copy(self)
-        adapter.model, adapter.route = model, route
+        adapter.model = model
+        adapter.route = route
         return adapter
 
     def observed(self, observer: Observer) -> AbstractContextManager[object]:

@@ -31,17 +31,22 @@ class TrainingLoss(nn.Module):
         """Set up the loss. `further` is an extra term, computed from the candidates in eval mode."""
         super().__init__()
         self.further = further
-        self.model, self.detector, self.half_dtype = detector.adapter.model, detector, half
+        self.model = detector.adapter.model
+        self.detector = detector
+        self.half_dtype = half
         self._adapter = detector.adapter.running(self.model)
 
     def forward(self, images: list[Tensor], targets: list[Instances], *draw: int) -> Tensor:
         """Return the loss. `draw` seeds everything random; a defense uses only its first number."""
-        detector, half = self.detector, self.half_dtype
-        adapter, device = self._adapter, detector.device
+        detector = self.detector
+        half = self.half_dtype
+        adapter = self._adapter
+        device = detector.device
         with seeded(derive_seed(detector.seed, *draw), device):
             pairs = zip(images, targets, strict=True)
-            samples = [each for pair in pairs for each in detector.samples(*pair, draw[0])]
-            inputs, objects = [image for image, _ in samples], [target for _, target in samples]
+            samples = [sample for pair in pairs for sample in detector.samples(*pair, draw[0])]
+            inputs = [image for image, _ in samples]
+            objects = [target for _, target in samples]
             autocast = torch.autocast(device.type, half, enabled=half is not None)
             with autocast, differentiable(self.model, crosses_user_code=False):
                 if isinstance(adapter, ModuleAdapter) or (
@@ -83,10 +88,12 @@ def train_epoch(
     epoch: int,
 ) -> float:
     """Train for one shuffled epoch and return the mean loss. Gradients accumulate image by image."""
-    model, device = detector.adapter.model, detector.device
+    model = detector.adapter.model
+    device = detector.device
     if any(weight.element_size() < 4 for weight in model.parameters()):
         raise ValueError("fit needs weights in float32; call model.float() first")
-    loss_of, losses = TrainingLoss(detector), []
+    loss_of = TrainingLoss(detector)
+    losses = []
     # Batch norm is frozen, since the statistics of a single image are too noisy.
     with trainable(model, device, freeze_batch_norm=True):
         for batch in shuffled(len(images), detector.seed, epoch).split(batch_size):
@@ -107,7 +114,9 @@ def train_epoch(
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+    return [
+        module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)
+    ]
 
 
 @contextmanager

@@ -38,7 +38,8 @@ from robust_det.detectors.wrappers.modules import Member
 from robust_det.detectors.wrappers.user_code import set_eval
 
 _FASTEST: WeakKeyDictionary[nn.Module, dict[object, str]] = WeakKeyDictionary()
-_TIMED_SIZE, _TIMED_TURNS = (480, 640), 3
+_TIMED_SIZE = (480, 640)
+_TIMED_TURNS = 3
 _WORTH_HALF = 0.95  # of float32's time
 
 
@@ -69,7 +70,8 @@ def needs(model: ModelInfo) -> str:
 
 def load_detector(options: ModelOptions) -> Detector:
     """Load a model, and put it behind its defenses on its device."""
-    device, model = choose_device(options.device), options.model
+    device = choose_device(options.device)
+    model = options.model
     with seeded(options.seed), torch.inference_mode(False):
         adapter = load_adapter(options)
     is_named = isinstance(model, str | Path)
@@ -142,10 +144,13 @@ def _fastest_precision(detector: Detector) -> str:
 
 def load_adapter(options: ModelOptions) -> Adapter:
     """Return the adapter of a name, a path, `module:factory`, a module or `(module, processor)`."""
-    model, weights, classes = options.model, options.weights, options.classes
+    model = options.model
+    weights = options.weights
+    classes = options.classes
     if isinstance(classes, str):
         classes = read_classes(classes)
-    stored_names, name = None, str(model) if isinstance(model, str | Path) else None
+    stored_names = None
+    name = str(model) if isinstance(model, str | Path) else None
     if name is not None:
         model, stored_names = _load(name, weights)
     elif weights != "DEFAULT":
@@ -159,7 +164,8 @@ def load_adapter(options: ModelOptions) -> Adapter:
         if option not in getattr(adapter, "takes", ()):
             raise ValueError(f"this kind of model takes no {flag_of(option)}; drop it")
     if names := classes or stored_names:
-        known, adapter = stored_names or adapter.classes, copy.copy(adapter)
+        known = stored_names or adapter.classes
+        adapter = copy.copy(adapter)
         adapter.classes = names_by_label(names, adapter)
         _refuse_moved(known or (), adapter.classes)
     return adapter
@@ -218,7 +224,7 @@ def _families() -> list[type[Family]]:
 
 def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
     shaped_by_file = any(
-        name in each.names for each in _families() if each.library == "torchvision"
+        name in known.names for known in _families() if known.library == "torchvision"
     )
     if is_safetensors(weights) and not shaped_by_file and not name.lower().endswith(".onnx"):
         start, names = _load(name, None if name.endswith(".yaml") else "DEFAULT")
@@ -230,8 +236,8 @@ def _load(name: str, weights: Weights) -> tuple[object, Names | None]:
     if is_reference(name):
         if weights != "DEFAULT":
             raise ValueError(f"{name} brings its own weights; drop --weights, or give .safetensors")
-        found = resolve_reference(name)
-        return found if _needs_an_argument(found) else found(), None
+        referenced = resolve_reference(name)
+        return referenced if _needs_an_argument(referenced) else referenced(), None
     if (exported := _load_export(Path(name).expanduser())) is not None:
         if weights != "DEFAULT":
             raise ValueError(f"{name} holds its own weights; give no others")
@@ -274,7 +280,7 @@ def _adapt(model: object, options: ModelOptions) -> Adapter:
     if isinstance(model, tuple) and len(model) == 2:
         model, options = model[0], replace(options, processor=model[1])
     model = _unwrapped(model)
-    if family := next((each for each in _families() if each.adapts(model)), None):
+    if family := next((known for known in _families() if known.adapts(model)), None):
         adapter = family(model, options)  # type: ignore[arg-type]
         if getattr(adapter, "is_customised", False):
             adapter = adapt_module(model, [Member((), adapter)], options)

@@ -28,24 +28,29 @@ class StepBatch(NamedTuple):
 
     @classmethod
     def of(cls, steps: Sequence[Step]) -> "StepBatch":
-        values, gradients, found = zip(*steps, strict=True)
-        detections = None if found[0] is None else InstanceBatch.of(found)
+        values, gradients, per_image = zip(*steps, strict=True)
+        detections = None if per_image[0] is None else InstanceBatch.of(per_image)
         return cls(torch.stack(values), stack(gradients), detections)
 
     @classmethod
     def mean(cls, draws: Sequence["StepBatch"]) -> "StepBatch":
         if len(draws) == 1:
             return draws[0]
-        values, gradients, found, _ = zip(*draws, strict=True)
-        return cls(torch.stack(values).mean(0), torch.stack(gradients).mean(0), found[0], found[1:])
+        values, gradients, detections, _ = zip(*draws, strict=True)
+        return cls(
+            torch.stack(values).mean(0),
+            torch.stack(gradients).mean(0),
+            detections[0],
+            detections[1:],
+        )
 
     def each_draw(self) -> list["StepBatch"]:
         """Return one copy of this result for each sample of a random model, with that sample's detections."""
-        return [self, *(self._replace(detections=found) for found in self.other_draws)]
+        return [self, *(self._replace(detections=detections) for detections in self.other_draws)]
 
     def each(self, shapes: Sequence[Shape]) -> list[Step]:
-        found = [None] * len(shapes) if self.detections is None else self.detections.each()
-        return list(map(Step, self.value.unbind(), unstack(self.gradient, shapes), found))
+        detections = [None] * len(shapes) if self.detections is None else self.detections.each()
+        return list(map(Step, self.value.unbind(), unstack(self.gradient, shapes), detections))
 
 
 class StepWatcher:

@@ -58,7 +58,9 @@ def luma(image: Tensor) -> Tensor:
     """Convert to (1, H, W) grey as Pillow and OpenCV do, in a form that leaves a grey image unchanged."""
     if image.shape[-3] == 1:
         return image
-    red, green, blue = image.narrow(-3, 0, 1), image.narrow(-3, 1, 1), image.narrow(-3, 2, 1)
+    red = image.narrow(-3, 0, 1)
+    green = image.narrow(-3, 1, 1)
+    blue = image.narrow(-3, 2, 1)
     return green + 0.299 * (red - green) + 0.114 * (blue - green)
 
 
@@ -108,8 +110,10 @@ class DetectionTransform(nn.Module):
         grey: bool = False,
     ) -> None:
         super().__init__()
-        self.min_size, self.max_size = min_size, max_size
-        self.mean, self.std = [float(value) for value in mean], [float(value) for value in std]
+        self.min_size = min_size
+        self.max_size = max_size
+        self.mean = [float(value) for value in mean]
+        self.std = [float(value) for value in std]
         self.size_divisible = size_divisible
         self.fixed_width, self.fixed_height = fixed_size or (0, 0)
         self.grey = grey

@@ -249,10 +249,11 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     ) -> dict[str, Tensor | np.floating]:
         """Return each term of `compute_loss` by its name, summed over the images."""
         warn_of_ignored(kwargs, "compute_losses")
-        losses, detector = self._losses(x, y), self._configured()
+        losses = self._losses(x, y)
+        detector = self._configured()
         detector.total(losses[0])  # which checks the names
         names = (detector.objective == "training" and detector.attack_losses) or losses[0]
-        return {name: _summed([each[name] for each in losses], x) for name in names}
+        return {name: _summed([terms[name] for terms in losses], x) for name in names}
 
     def fit(
         self,
@@ -404,7 +405,8 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         if not getattr(step, applies, False):
             return None
         if isinstance(step, _STANDARDISATIONS):
-            mean, std = np.ravel(step.mean).tolist(), np.ravel(step.std).tolist()
+            mean = np.ravel(step.mean).tolist()
+            std = np.ravel(step.std).tolist()
             return partial(normalize, mean=mean, std=std)
         return step and Stage(step, self.channels_first, self._range)
 
@@ -442,7 +444,7 @@ def _loss_names(names: Sequence[str] | None) -> tuple[str, ...] | None:
 
 def _read_defenses(defenses: object) -> list[Preprocessor]:
     listed = defenses if isinstance(defenses, list | tuple) else [defenses]
-    return [read_defense(each) for each in listed if each is not None]
+    return [read_defense(defense) for defense in listed if defense is not None]
 
 
 def _summed(values: list[Tensor], x: Images) -> Tensor | np.floating:

@@ -186,7 +186,8 @@ class PredictAdapter(CalledAdapter):
         def detect(images: list[Tensor]) -> list[Instances]:
             inputs = [self._rejoined(changed, attached) for changed in images]
             results = [
-                _as_detections(found, tracer.widens) for found in self._detector.candidates(inputs)
+                _as_detections(candidates, tracer.widens)
+                for candidates in self._detector.candidates(inputs)
             ]
             offered.extend(results)
             return results

@@ -60,19 +60,19 @@ class Pixels:
                 f"{counted(len(images), 'images')} but {counted(len(masks), 'masks')}; "
                 "give one for each, or one for all"
             )
-        read = []
-        for index, (each, image) in enumerate(zip(masks, images, strict=True)):
-            each = _as_tensor(each).to(self.device) != 0
-            if each.ndim == 2:
-                each = each[None]
+        results = []
+        for index, (allowed, image) in enumerate(zip(masks, images, strict=True)):
+            allowed = _as_tensor(allowed).to(self.device) != 0
+            if allowed.ndim == 2:
+                allowed = allowed[None]
             elif not self.channels_first:
-                each = each.movedim(-1, 0)
-            if each.shape[1:] != image.shape[1:] or len(each) not in (1, len(image)):
+                allowed = allowed.movedim(-1, 0)
+            if allowed.shape[1:] != image.shape[1:] or len(allowed) not in (1, len(image)):
                 raise ValueError(
                     f"image {index}: its mask must be {tuple(image.shape[1:])} or shaped like it"
                 )
-            read.append(each)
-        return read
+            results.append(allowed)
+        return results
 
     def write_images(self, images: list[Tensor], like: Images) -> Images:
         return self._write([image * self.span + self.low for image in images], like)
@@ -115,9 +115,9 @@ class Pixels:
         if not np.isfinite([lowest, highest]).all():
             raise ValueError(f"image {index}: its pixels hold NaN or infinity")
         if lowest < -self.slack[0] or highest > 1 + self.slack[1]:
-            seen = [self.low + each * self.span for each in (lowest, highest)]
+            extremes = [self.low + level * self.span for level in (lowest, highest)]
             raise ValueError(
-                f"image {index}: its pixels run from {seen[0]:.4g} to {seen[1]:.4g}, outside "
+                f"image {index}: its pixels run from {extremes[0]:.4g} to {extremes[1]:.4g}, outside "
                 f"clip_values ({self.low:g}, {self.high:g}). For 8-bit pixels pass "
                 "clip_values=(0, 255), and do not normalise them: the model does that itself."
             )
@@ -130,7 +130,9 @@ class Pixels:
 
     def _write(self, tensors: list[Tensor], like: Images) -> Images:
         like = [like] if isinstance(like, _Stored) else like
-        laid_out = (each.detach().movedim(0, 0 if self.channels_first else 2) for each in tensors)
+        laid_out = (
+            tensor.detach().movedim(0, 0 if self.channels_first else 2) for tensor in tensors
+        )
         images = [_like(*pair) for pair in zip(laid_out, like, strict=True)]
         if isinstance(like, Tensor):
             return torch.stack(images) if images else torch.zeros_like(like)
@@ -172,9 +174,9 @@ class ArtPairs:
         reader = replace(self.pixels, device=torch.device("cpu"), slack=(1e-3, 1e-3))
         target = self.y[index]
         if target.get("scores") is not None:  # predictions that stand in for labels
-            found = Instances.from_dict(target)
-            found = found[found.scores >= least_confident(found.scores)]
-            target = {"boxes": found.boxes, "labels": found.labels}
+            detections = Instances.from_dict(target)
+            detections = detections[detections.scores >= least_confident(detections.scores)]
+            target = {"boxes": detections.boxes, "labels": detections.labels}
         return reader.read(self.x[index : index + 1])[0].detach().clamp(0, 1), target
 
 

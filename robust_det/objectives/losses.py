@@ -36,7 +36,8 @@ def object_losses(candidates: Candidates, target: Instances) -> tuple[Tensor, Te
     overlap, objects = _assigned(candidates, target)
     rows = overlap.nonzero()[:, 0]
     objects = objects[rows]
-    labels, boxes = target.labels[objects], target.boxes[objects]
+    labels = target.labels[objects]
+    boxes = target.boxes[objects]
     sizes = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
     classification = F.softplus(-candidates.logits[rows, labels])
     regression = ((candidates.boxes_of(rows, labels) - boxes).abs() / sizes).sum(1)
@@ -53,7 +54,8 @@ def _assigned(candidates: Candidates, target: Instances) -> tuple[Tensor, Tensor
     for index, (box, label) in enumerate(zip(target.boxes, target.labels, strict=True)):
         iou = box_iou(box[None], candidates.boxes_of(slice(None), label))[0].nan_to_num(0)
         better = (iou >= iou.amax().clamp(max=_POSITIVE)) & (iou > overlap)
-        overlap, objects = torch.where(better, iou, overlap), torch.where(better, index, objects)
+        overlap = torch.where(better, iou, overlap)
+        objects = torch.where(better, index, objects)
     return overlap, objects
 
 

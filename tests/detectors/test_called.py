@@ -16,7 +16,7 @@ from torchvision.ops import batched_nms, nms
 import toy
 import zoo
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*in scripting", "ignore:Converting a tensor")
 
 
 def postprocess(boxes: Tensor, logits: Tensor) -> dict[str, Tensor]:
@@ -149,7 +149,8 @@ def test_code_that_merges_its_boxes_is_traced_as_it_is(wrap, device):
 
     image = torch.tensor(toy.batch(1)[0][0], device=device)
     (candidates,) = wrap(Foreign(averaged)).detector.candidates([image])
-    assert float(candidates.logits.max().sigmoid()) == pytest.approx(float(candidates.detections().scores), abs=1e-5)
+    best_score = float(candidates.logits.detach().max().sigmoid())
+    assert best_score == pytest.approx(float(candidates.detections().scores), abs=1e-5)
 
 
 @pytest.mark.parametrize("activation", [torch.sigmoid, lambda logits: nn.functional.pad(logits, (0, 1)).softmax(-1)])

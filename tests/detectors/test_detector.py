@@ -127,8 +127,8 @@ def test_transfer_makes_no_tensor_on_the_default_device(make, run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["free", "pgd"])
-def test_training_makes_no_tensor_on_the_default_device(make, pair, tmp_path, method):
-    detector = make(zoo.small_retinanet())
+def test_training_makes_no_tensor_on_the_default_device(make, pair, tmp_path, tmp_path_factory, method):
+    detector, val = make(zoo.small_retinanet()), toy.write_coco(tmp_path_factory.mktemp("val"), 3)
     with OurDefaultIsMeta():
-        weights = train(detector, pair, method=method, epochs=1, batch_size=2, val=pair, out=tmp_path, progress=False)
+        weights = train(detector, pair, method=method, epochs=1, batch_size=2, val=val, out=tmp_path, progress=False)
     assert weights.exists()

@@ -83,7 +83,7 @@ def test_a_resume_checks_every_answer_of_a_small_set(ask, run, squares, tmp_path
     for attack in ("none", "noise"):
         run(attack, ask(service), squares, out=tmp_path)
     monkeypatch.setattr(np, "remote_model", lambda image: 0.9 if image.shape[1] == 56 else 1)
-    with pytest.raises(ValueError, match="the detections on image 1 have changed"):
+    with pytest.raises(ValueError, match="other results now, on image 1"):
         run("noise", ask(service), squares, out=tmp_path)
 
 

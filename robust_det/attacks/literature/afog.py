@@ -38,7 +38,8 @@ class AFOG(Batched, PixelAttack):
         targets = own_detections(detector, batch.images)
         size = _STEP
         if self.mode == "vanishing":
-            targets, size = [target[:0] for target in targets], -_STEP
+            targets = [target[:0] for target in targets]
+            size = -_STEP
         spaces = self.spaces(replace(batch, targets=targets), _Attended)
         schedule = Schedule.constant(self.steps, size, random_start=True)
         return [outcome for outcome, _ in ascend(detector, spaces, schedule, last_iterate)]

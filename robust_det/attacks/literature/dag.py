@@ -61,10 +61,12 @@ class WrongClass:
             labels = logits.argmax(1)
             rows = torch.arange(len(labels), device=labels.device)
             confident = logits[rows, labels].sigmoid() > _LEAST_SCORE
-            rows, labels = rows[confident], labels[confident]
+            rows = rows[confident]
+            labels = labels[confident]
             iou = box_iou(candidates.boxes_of(rows, labels), target.boxes)
             right = ((iou > _LEAST_IOU) & (labels[:, None] == target.labels)).any(1)
-            rows, labels = rows[right], labels[right]
+            rows = rows[right]
+            labels = labels[right]
         chosen = F.pad(logits[rows], (0, 1))  # "no object" has the logit 0
         wrong = labels.new_tensor(self.wrong)[labels]
         each = torch.arange(len(rows), device=rows.device)

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 _ON_LINUX = hasattr(mmap, "MADV_HUGEPAGE") and hasattr(mmap, "MADV_FREE")
-_HUGE_BYTES, _PAGE_BYTES, _SLAB_PAGES = 1 << 22, 1 << 21, 256
+_HUGE_BYTES = 1 << 22
+_PAGE_BYTES = 1 << 21
+_SLAB_PAGES = 256
 _STRIP = 1 << 18  # values that stay in the cache from one pass over them to the next
 
 _slabs: dict[mmap.mmap, bytearray] = {}  # with a byte for each page: whether it is taken

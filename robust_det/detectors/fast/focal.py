@@ -41,7 +41,8 @@ class _Focal(torch.autograd.Function):
         for strip in slopes.view(-1).split(_STRIP):
             # Below -20 the slope is under 1e-26 and would soon be denormal, which is slow.
             p = strip.clamp_(min=-20).sigmoid()
-            entropy, weight = F.softplus(strip), p.square().mul_(_NEGATIVE_WEIGHT)
+            entropy = F.softplus(strip)
+            weight = p.square().mul_(_NEGATIVE_WEIGHT)
             total += (weight * entropy).sum()
             torch.mul(weight, p.addcmul(1 - p, entropy, value=2), out=strip)
         with torch.enable_grad():

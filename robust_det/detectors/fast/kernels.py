@@ -135,13 +135,15 @@ class Kernel:
         out = zeros(shape, values.dtype)
         if not len(touched):
             return out
-        (channels, height, width), reach = shape[1:], self.geometry.padding[0]
+        (channels, height, width) = shape[1:]
+        reach = self.geometry.padding[0]
         offsets = torch.arange(-reach, reach + 1, device=touched.device)
         down, right = torch.cartesian_prod(offsets, offsets).T
         # In float32, since oneDNN would compile a bfloat16 product for each number of pixels.
         taps = self.weight.permute(0, 2, 3, 1).flatten(1).float()
         for group, own in zip(touched.split(_GROUP), values.split(_GROUP), strict=True):
-            y, x = (group // width % height)[:, None] + down, (group % width)[:, None] + right
+            y = (group // width % height)[:, None] + down
+            x = (group % width)[:, None] + right
             inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
             places = group[:, None] + down * width + right
             shares = (own.float() @ taps).view(len(group), -1, channels)

@@ -43,7 +43,9 @@ class FrozenConv(nn.Module):
         layout = torch.channels_last if last else torch.contiguous_format
         self.register_buffer("weight", weight.to(dtype).contiguous(memory_format=layout))
         self.register_buffer("bias", bias.to(dtype))
-        self.in_channels, self.out_channels, self.relu = conv.in_channels, conv.out_channels, relu
+        self.in_channels = conv.in_channels
+        self.out_channels = conv.out_channels
+        self.relu = relu
         padding = tuple(map(int, conv.padding))
         self.geometry = Geometry(conv.stride, padding, conv.dilation, conv.groups)
         self.kernel = Kernel(self.weight, self.bias, self.geometry, relu, in_head, silu)
@@ -68,7 +70,8 @@ class FrozenBlock(nn.Module):
 
     def __init__(self, convs: list[FrozenConv], shortcut: FrozenConv | None) -> None:
         super().__init__()
-        self.convs, self.shortcut = nn.ModuleList(convs), shortcut
+        self.convs = nn.ModuleList(convs)
+        self.shortcut = shortcut
         self.fuses = convs[0].fuses
         around = None if shortcut is None else shortcut.kernel
         self.path = _Path([conv.kernel for conv in convs], True, around)
@@ -108,7 +111,8 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, paths: Sequence[_Path], keep_masks: bool) -> Tensor:
         x = x.detach().contiguous(memory_format=torch.channels_last)
-        ctx.paths, ctx.trail = paths, []
+        ctx.paths = paths
+        ctx.trail = []
         for index, path in enumerate(paths):
             residual = x if path.residual else None
             if path.shortcut is not None:

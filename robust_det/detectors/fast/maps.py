@@ -27,12 +27,15 @@ class _Pool(torch.autograd.Function):
         shape = F.max_pool2d(x[:0], *window).shape[1:]
         out, places = (empty((len(x), *shape), dtype) for dtype in (x.dtype, torch.int64))
         torch.ops.aten.max_pool2d_with_indices.out(x, *window, out=out, indices=places)
-        ctx.shape, ctx.window, ctx.places = x.shape, window, places.int()
+        ctx.shape = x.shape
+        ctx.window = window
+        ctx.places = places.int()
         return out
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, None]:
-        out, places = empty(ctx.shape, gradient.dtype), empty(gradient.shape, torch.int64)
+        out = empty(ctx.shape, gradient.dtype)
+        places = empty(gradient.shape, torch.int64)
         unpool = torch.ops.aten.max_pool2d_with_indices_backward.grad_input
         return unpool(gradient, out, *ctx.window, places.copy_(ctx.places), grad_input=out), None
 

@@ -19,7 +19,8 @@ class FrozenLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear, dtype: torch.dtype | None) -> None:
         super().__init__()
-        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.in_features = linear.in_features
+        self.out_features = linear.out_features
         # With gaps between its rows, oneDNN takes a thousand times as long.
         self.register_buffer("weight", linear.weight.detach().to(dtype).contiguous())
         bias = None if linear.bias is None else linear.bias.detach().to(dtype)
@@ -59,10 +60,12 @@ class GatheringRoIAlign(MultiScaleRoIAlign):
     def forward(
         self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]
     ) -> Tensor:
-        maps, regions = poolers._filter_input(x, self.featmap_names), torch.cat(boxes)
+        maps = poolers._filter_input(x, self.featmap_names)
+        regions = torch.cat(boxes)
         if self.sampling_ratio <= 0 or not len(regions):
             return super().forward(x, boxes, image_shapes)
-        scales, mapper = self.scales, self.map_levels
+        scales = self.scales
+        mapper = self.map_levels
         if scales is None or mapper is None:
             canonical = self.canonical_scale, self.canonical_level
             scales, mapper = poolers._setup_scales(maps, image_shapes, *canonical)
@@ -88,7 +91,8 @@ def _taps(start: Tensor, end: Tensor, size: Tensor, bins: int, samples: int) -> 
     last = size[:, None] - 1
     inside = (at >= -1) & (at <= last + 1)
     at = at.nan_to_num(0).clamp(min=0).minimum(last)
-    low, fraction = at.long(), at.frac()
+    low = at.long()
+    fraction = at.frac()
     cells = torch.stack([low, (low + 1).minimum(last)], 2)
     weights = torch.stack([1 - fraction, fraction], 2) * inside[..., None] / samples
     return cells.view(len(at), bins, -1), weights.view(len(at), bins, -1)
@@ -105,7 +109,8 @@ class _Gather(torch.autograd.Function):
         for index, each in enumerate(maps):
             table = pixels(each.detach()).contiguous()
             for rows in (level == index).nonzero()[:, 0].split(_REGIONS):
-                bags, shares = places[rows].flatten(0, 1), weights[rows].flatten(0, 1).to(out.dtype)
+                bags = places[rows].flatten(0, 1)
+                shares = weights[rows].flatten(0, 1).to(out.dtype)
                 bins = F.embedding_bag(bags, table, per_sample_weights=shares, mode="sum")
                 out[rows] = bins.unflatten(0, (-1, places.shape[1])).transpose(1, 2)
         return out
@@ -121,7 +126,8 @@ class _Gather(torch.autograd.Function):
             # The transpose is again a sum of bags: for each cell, the bins that read it.
             read, order = places[rows].flatten().sort(stable=True)
             cells, counts = read.unique_consecutive(return_counts=True)
-            bags, offsets = order // places.shape[2], counts.cumsum(0) - counts
+            bags = order // places.shape[2]
+            offsets = counts.cumsum(0) - counts
             shares = weights[rows].flatten()[order].to(gradient.dtype)
             sums = F.embedding_bag(bags, bins, offsets, per_sample_weights=shares, mode="sum")
             pixels(each).index_copy_(0, cells, sums)

@@ -79,7 +79,8 @@ def _rewrite(parent: nn.Module, path: str, dtype: torch.dtype | None) -> None:
 def _fuse_yolo_conv(block: Any, dtype: torch.dtype | None, in_head: bool) -> None:
     silu = is_stock(block.act, nn.SiLU)
     block.conv = FrozenConv(block.conv, getattr(block, "bn", None), False, dtype, in_head, silu)
-    block.bn, block.act = nn.Identity(), nn.Identity() if silu else block.act
+    block.bn = nn.Identity()
+    block.act = nn.Identity() if silu else block.act
     vars(block).pop("forward", None)
 
 

@@ -15,9 +15,12 @@ from torch.nn import functional as F
 
 from robust_det.detectors.fast.buffers import empty, pixels
 
-_STEP, _SIDE, _COMPONENTS = 4, 6, 36
+_STEP = 4
+_SIDE = 6
+_COMPONENTS = 36
 _STRIP = 1 << 20  # values of the components that are held at a time
-_LEAST_WORK, _LEAST_CHANNELS = 1 << 25, 64
+_LEAST_WORK = 1 << 25
+_LEAST_CHANNELS = 64
 
 
 def _evaluation(terms: int) -> np.ndarray:
@@ -25,13 +28,15 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander([1, -1, 2, -2, 0], terms, increasing=True), np.eye(terms)[-1]])
 
 
-_FROM_TILE, _TO_TILE = np.linalg.inv(_evaluation(_SIDE)).T.round(12), _evaluation(_STEP).T
+_FROM_TILE = np.linalg.inv(_evaluation(_SIDE)).T.round(12)
+_TO_TILE = _evaluation(_STEP).T
 _FROM_TAPS = torch.from_numpy(np.kron(_evaluation(3), _evaluation(3))).float()
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:
     """Check whether Winograd is faster. The transformed weights are too large to keep, so small maps lose."""
-    area, (few, many) = x.shape[2] * x.shape[3], sorted(weight.shape[:2])
+    area = x.shape[2] * x.shape[3]
+    (few, many) = sorted(weight.shape[:2])
     large = few >= _LEAST_CHANNELS and area >= 2 * many and area * few * many >= _LEAST_WORK
     return large and x.dtype == torch.float32  # bfloat16 is too coarse for the transforms
 
@@ -39,19 +44,23 @@ def pays(x: Tensor, weight: Tensor) -> bool:
 @torch.autocast("cpu", enabled=False)
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
     """Convolve with stride and padding 1. Strips of rows go one by one, so the batch does not affect a result."""
-    (count, inputs, height, width), outputs = x.shape, len(weight)
-    down, across = -(-height // _STEP), -(-width // _STEP)
+    (count, inputs, height, width) = x.shape
+    outputs = len(weight)
+    down = -(-height // _STEP)
+    across = -(-width // _STEP)
     strips = -(-down * across * _COMPONENTS * max(inputs, outputs) // _STRIP)
     down = -(-down // strips)
     shape = [1, _COMPONENTS * inputs, down * across, 1]
     geometry = [0, 0], [1, 1], [1, 1], _COMPONENTS
-    taps, weight = weight.reshape(-1, 9).T, empty((_COMPONENTS, outputs * inputs), x.dtype)
+    taps = weight.reshape(-1, 9).T
+    weight = empty((_COMPONENTS, outputs * inputs), x.dtype)
     weight = torch.mm(_FROM_TAPS, taps, out=weight).view(-1, inputs, 1, 1)
     weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, shape)
     if bias is not None:  # the first component reaches each pixel of its tile once
         bias = F.pad(bias, (0, (_COMPONENTS - 1) * outputs))
     out = empty((count, outputs, height, width), x.dtype) if add_to is None else add_to
-    write, rows = Tensor.copy_ if add_to is None else Tensor.add_, down * _STEP
+    write = Tensor.copy_ if add_to is None else Tensor.add_
+    rows = down * _STEP
     for source, target in zip(x.split(1), out.split(1), strict=True):
         for top in range(0, height, rows):
             strip = source[:, :, max(top - 1, 0) : top + rows + 1]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import derive_seed, seeded
 from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.fast.layers import Context
 from robust_det.detectors.stack.base import WrappingAdapter
 
 Window = tuple[int, int, int, int]  # left, top, right, bottom
@@ -37,7 +37,8 @@ class Tiling:
             starts = [*range(0, last, size - int(self.overlap * size)), last]
             return [(start, min(start + size, side)) for start in starts]
 
-        rows, columns = spans(height, self.height), spans(width, self.width)
+        rows = spans(height, self.height)
+        columns = spans(width, self.width)
         if len(rows) * len(columns) > _MOST_TILES:
             raise ValueError(
                 f"the image would have over {_MOST_TILES:,} tiles; give a larger --tile"
@@ -62,12 +63,12 @@ class Tiled(WrappingAdapter):
         return [self.inner.features([image])[0] for image in images]
 
     def detect(self, images: list[Tensor]) -> list[Instances]:
-        found = []
+        results = []
         for image in images:
             windows = self.tiling.windows(*image.shape[1:])
-            parts = [self.inner.detect([_cropped(image, each)])[0] for each in windows]
-            found.append(Instances(*_merged(parts, windows)))
-        return found
+            parts = [self.inner.detect([_cropped(image, window)])[0] for window in windows]
+            results.append(Instances(*_merged(parts, windows)))
+        return results
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         return list(map(self._candidates, images))
@@ -76,17 +77,19 @@ class Tiled(WrappingAdapter):
         return list(map(self._losses, images, targets))
 
     def _candidates(self, image: Tensor) -> Candidates:
-        windows, found = self.tiling.windows(*image.shape[1:]), dict[Window, Instances]()
+        windows = self.tiling.windows(*image.shape[1:])
+        detections: dict[Window, Instances] = {}
 
         def of_tile(tile: Tensor, window: Window) -> Sequence[Tensor]:
-            (own,) = self.inner.candidates([tile])
-            if window not in found:
-                found[window] = own.detections()
-            best = own.logits.detach().amax(1).topk(min(_KEPT_PER_TILE, len(own.logits))).indices
-            return own.boxes[best] + _corner(window, tile), own.logits[best]
+            (candidates,) = self.inner.candidates([tile])
+            if window not in detections:  # the backward pass comes here again
+                detections[window] = candidates.detections()
+            best_logits = candidates.logits.detach().amax(1)
+            kept = best_logits.topk(min(_KEPT_PER_TILE, len(best_logits))).indices
+            return candidates.boxes[kept] + _corner(window, tile), candidates.logits[kept]
 
         boxes, logits = self._by_tile(of_tile, image, windows)
-        return Candidates(boxes, logits, partial(_merged, list(found.values()), list(found)))
+        return Candidates(boxes, logits, partial(_merged, list(detections.values()), windows))
 
     def _losses(self, image: Tensor, target: Instances) -> dict[str, Tensor]:
         names: list[str] = []
@@ -99,7 +102,7 @@ class Tiled(WrappingAdapter):
             return [value.reshape(1) for value in terms.values()]
 
         values = self._by_tile(of_tile, image, self.tiling.windows(*image.shape[1:]))
-        return {name: each.mean() for name, each in zip(names, values, strict=True)}
+        return {name: by_tile.mean() for name, by_tile in zip(names, values, strict=True)}
 
     def _by_tile(
         self,
@@ -122,33 +125,38 @@ class Tiled(WrappingAdapter):
 
 
 class _TileByTile(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, image: Tensor, run: Callable, windows: list[Window]
-    ) -> tuple[Tensor, ...]:
-        tiles = (_cropped(image, window).detach().requires_grad_() for window in windows)
-        parts = [
-            [each.detach() for each in run(*pair)] for pair in zip(tiles, windows, strict=True)
-        ]
-        ctx.run, ctx.windows, ctx.counts = run, windows, [len(each[0]) for each in parts]
-        ctx.save_for_backward(image)
-        return tuple(map(torch.cat, zip(*parts, strict=True)))
+    """Concatenates the outputs of `run` on each tile. The backward pass runs each tile again, to save memory."""
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def forward(
+        ctx: Context, image: Tensor, run: Callable, windows: list[Window]
+    ) -> tuple[Tensor, ...]:
+        outputs_by_tile = []
+        for window in windows:
+            tile = _cropped(image, window).detach().requires_grad_()
+            outputs_by_tile.append([output.detach() for output in run(tile, window)])
+        ctx.run = run
+        ctx.windows = windows
+        ctx.row_counts = [len(outputs[0]) for outputs in outputs_by_tile]
+        ctx.save_for_backward(image)
+        return tuple(map(torch.cat, zip(*outputs_by_tile, strict=True)))
+
+    @staticmethod
+    def backward(ctx: Context, *output_gradients: Tensor) -> tuple[Tensor, None, None]:
         (image,) = ctx.saved_tensors
-        total = torch.zeros_like(image)
-        by_tile = (each.split(ctx.counts) for each in gradients)
-        for window, *own in zip(ctx.windows, *by_tile, strict=True):
-            if any(each.any() for each in own):
-                tile = _cropped(image, window).detach().requires_grad_()
-                with torch.enable_grad():
-                    pairs = zip(ctx.run(tile, window), own, strict=True)
-                    terms = [(output * weights).sum() for output, weights in pairs]
-                    value = torch.stack(terms).sum()
-                (gradient,) = torch.autograd.grad(value, tile, materialize_grads=True)
-                _cropped(total, window).add_(gradient)
-        return total, None, None
+        image_gradient = torch.zeros_like(image)
+        split_by_tile = [gradient.split(ctx.row_counts) for gradient in output_gradients]
+        for window, *tile_gradients in zip(ctx.windows, *split_by_tile, strict=True):
+            if not any(gradient.any() for gradient in tile_gradients):
+                continue
+            tile = _cropped(image, window).detach().requires_grad_()
+            with torch.enable_grad():
+                pairs = zip(ctx.run(tile, window), tile_gradients, strict=True)
+                total = torch.stack([(output * gradient).sum() for output, gradient in pairs]).sum()
+            _cropped(image_gradient, window).add_(
+                torch.autograd.grad(total, tile, materialize_grads=True)[0]
+            )
+        return image_gradient, None, None
 
 
 def _cropped(image: Tensor, window: Window) -> Tensor:
@@ -163,8 +171,8 @@ def _corner(window: Window, like: Tensor) -> Tensor:
 def _merged(parts: Sequence[Instances], windows: Sequence[Window]) -> tuple[Tensor, ...]:
     """Join the tiles' detections in the image's pixels, best first, without their duplicates."""
     pairs = zip(parts, windows, strict=True)
-    boxes = torch.cat([each.boxes + _corner(window, each.boxes) for each, window in pairs])
-    labels = torch.cat([each.labels for each in parts])
-    scores = torch.cat([each.scores for each in parts])
+    boxes = torch.cat([part.boxes + _corner(window, part.boxes) for part, window in pairs])
+    labels = torch.cat([part.labels for part in parts])
+    scores = torch.cat([part.scores for part in parts])
     kept = batched_nms(boxes, scores, labels, _MERGE_IOU) if parts[1:] else slice(None)
     return boxes[kept], labels[kept], scores[kept]

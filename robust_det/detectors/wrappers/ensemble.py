@@ -15,7 +15,7 @@ class Ensemble(Adapter):
     """An ensemble whose members keep their own weights, size, defenses and device. The first detects."""
 
     def __init__(self, members: Sequence[Detector]) -> None:
-        models = nn.ModuleList(each.adapter.model for each in members)
+        models = nn.ModuleList(source.adapter.model for source in members)
         super().__init__(models, members[0].classes or members[0].labels.stop)
         self.first_label = members[0].labels.start
         # What a run folder hashes; the detectors themselves also hold caches.

@@ -24,16 +24,16 @@ _ABSENT = object()
 
 def submodules(model: nn.Module) -> dict[Route, nn.Module]:
     """Return the model and all its modules, also those that it keeps in plain lists and dicts."""
-    found: dict[int, tuple[Route, nn.Module]] = {}
+    routes_by_id: dict[int, tuple[Route, nn.Module]] = {}
 
     def visit(route: Route, module: nn.Module) -> None:
-        found[id(module)] = route, module
+        routes_by_id[id(module)] = route, module
         for steps, child in _children(module):
-            if isinstance(child, nn.Module) and id(child) not in found:
+            if isinstance(child, nn.Module) and id(child) not in routes_by_id:
                 visit((*route, *steps), child)
 
     visit((), model)
-    return dict(found.values())
+    return dict(routes_by_id.values())
 
 
 def _children(module: nn.Module) -> Iterator[tuple[Route, object]]:
@@ -42,17 +42,17 @@ def _children(module: nn.Module) -> Iterator[tuple[Route, object]]:
         return
     for name, value in vars(module).items():
         if isinstance(value, list | tuple):
-            yield from (((name, index), each) for index, each in enumerate(value))
+            yield from (((name, index), item) for index, item in enumerate(value))
         elif isinstance(value, dict) and name != "_modules":
-            yield from (((name, key), each) for key, each in value.items())
+            yield from (((name, key), item) for key, item in value.items())
 
 
-def follow(model: nn.Module, route: Route) -> Any:
+def follow(model: nn.Module, route: Route) -> nn.Module:
     """Return the module at the end of a route, in the model or in a copy of it."""
-    found: Any = model
+    reached: Any = model
     for step in route:
-        found = getattr(found, str(step)) if isinstance(found, nn.Module) else found[step]
-    return found
+        reached = getattr(reached, str(step)) if isinstance(reached, nn.Module) else reached[step]
+    return reached
 
 
 def runs_user_code(module: nn.Module) -> bool:
@@ -74,7 +74,7 @@ def has_user_code(model: nn.Module) -> bool:
     return any(map(runs_user_code, model.modules()))
 
 
-def _is_library_class(kind: Any) -> bool:
+def _is_library_class(kind: type[nn.Module]) -> bool:
     return _is_unpatched(kind, kind.forward)
 
 
@@ -85,7 +85,7 @@ def _is_unpatched(kind: type, forward: object) -> bool:
     return _is_library(kind.__module__) and all(map(_is_library_function, methods))
 
 
-def _is_library_function(function: Any) -> bool:
+def _is_library_function(function: object) -> bool:
     if isinstance(function, partial):
         return _is_library_function(function.func)
     # Unlike `__module__`, a function's globals are not copied by `functools.wraps`.
@@ -159,8 +159,8 @@ def set_eval(model: nn.Module) -> nn.Module:
     Dropout that was switched back on in a model in eval mode is a defense, and stays on.
     """
     modules = list(model.modules())
-    dropouts = (each for each in modules if isinstance(each, DROPOUT))
-    kept = [each for each in dropouts if each.training and not model.training]
+    dropouts = (dropout for dropout in modules if isinstance(dropout, DROPOUT))
+    kept = [dropout for dropout in dropouts if dropout.training and not model.training]
     with ExitStack() as stack:
         for module in modules:
             # On Ultralytics' YOLO object train() starts a training run, and an export's raises.
