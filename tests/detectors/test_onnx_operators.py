@@ -17,7 +17,7 @@ from robust_det.detectors.onnx.operators.table import from_array
 
 TYPES = set(map(np.dtype, ["float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]))
 # No detector uses these, and they must raise an error.
-REFUSED = re.compile(r"training_mode|with_argmax|roialign_mode_max|scatter\w+_mean|if_opt|seq_none")
+REFUSED = re.compile(r"training_mode|with_argmax|roialign_mode_max|if_opt|seq_none")
 # This one counts what lies past the padding, and ONNX Runtime and torch do not.
 DISPUTED = re.compile(r"dilations_large_count_include_pad_is_1_ceil_mode_is_True")
 STANDARD = [name for name in OPERATORS if onnx.defs.has(name)]

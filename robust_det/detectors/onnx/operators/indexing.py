@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from robust_det.detectors.onnx.operators.table import Value, operator
 
-_SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_SCATTER_REDUCTIONS = {"add": "sum", "mean": "mean", "mul": "prod", "max": "amax", "min": "amin"}
 _MOST_OPENED = 200_000  # a top-k of more keeps its limit, or every step would decode them all
 
 
