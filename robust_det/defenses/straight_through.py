@@ -76,6 +76,12 @@ def rejoin(view: Tensor, image: Tensor, step: str) -> Tensor:
         return mode.rejoin(view, step)
 
 
+def follow_detached() -> None:
+    """Give what the running code has detached so far its full gradient, wherever it is used next."""
+    if mode := _active.get():
+        mode._provisional.clear()
+
+
 @contextmanager
 def recording_approximations() -> Iterator[dict[str, None]]:
     """Collect, as keys, the names of the steps whose stand-in a backward pass goes through."""

@@ -13,7 +13,9 @@ SCORE_MARGIN = 1e-6
 
 _LAYER = re.compile(r"Conv|Addmm|Mm|Bmm|Linear")
 _SIGMOID, _SOFTMAX = "SigmoidBackward0", "SoftmaxBackward0"
-_SELECTION = re.compile(r"Select|Index|Slice|View|Squeeze|Reshape|ToCopy|Clone|Split|Unbind|Alias")
+_SELECTION = re.compile(
+    r"Select|Index|Slice|View|Squeeze|Reshape|ToCopy|Clone|Split|Unbind|Alias|AsStrided"
+)
 
 
 def postprocessing_nodes(scores: Tensor) -> Iterator[Node]:

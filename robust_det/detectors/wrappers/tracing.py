@@ -5,6 +5,7 @@ The tracer knows nothing of the model. It sees each torch operation, and changes
 - A threshold on scores is lowered and the last NMS keeps the suppressed boxes, so that the user's
   own code returns the candidates that an attack may promote, in the image's pixels and under its labels.
 - RoIAlign gets a gradient in its boxes.
+- A tensor that the backward pass needs is copied before the code overwrites it.
 
 It also notes where values leave torch, to tell a service from a model whose results were copied.
 """
@@ -12,9 +13,8 @@ It also notes where values leave torch, to tell a service from a model whose res
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from types import FrameType
 from unittest.mock import patch
 
@@ -24,8 +24,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.ops import boxes as box_operators
 
-from robust_det.defenses.straight_through import operation_name
+from robust_det.defenses.straight_through import follow_detached, operation_name
 from robust_det.detectors.wrappers import graphs
+from robust_det.detectors.wrappers.in_place import CopyOnWrite, as_slices, is_in_place
 from robust_det.detectors.wrappers.user_code import intercepted, patched
 from robust_det.ops.regions import FollowRegions
 
@@ -33,10 +34,12 @@ _LOWEST_THRESHOLD = 1e-3
 _MOST_ADMITTED = 1000  # scores that pass one lowered threshold
 _LIMIT_FACTOR = 4  # by which a limit on the number of detections is raised
 _FEWEST_PIXELS = 3 * 8 * 8
+_MOST_TABLE_DIMENSIONS = 3  # a tensor with more holds masks or feature maps, and not detections
 
 _LAYERS = re.compile(r"conv(olution|[123]d)|linear|addmm|b?mm|matmul|einsum")
 _COMPARISONS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}
 _COPIES = {"numpy", "array", "tolist", "item", "tensor", "float", "int", "long", "to", "detach"}
+_SPLITS = {"unbind", "split", "split_with_sizes", "chunk"}
 _PROPOSAL_NETWORK = "torchvision.models.detection.rpn"
 
 
@@ -55,7 +58,7 @@ class _Suppression:
     scores: Tensor
     iou: float
     kept_count: int
-    result: Tensor
+    rows: Tensor
 
 
 class Tracer(TorchFunctionMode):
@@ -64,7 +67,8 @@ class Tracer(TorchFunctionMode):
     Args:
         widens: whether thresholds are lowered, so that the call returns more than its detections.
         opened_ious: the IoU thresholds of the NMS calls that are to keep every box.
-        through_proposals: whether the gradient also follows a two-stage model's proposals.
+        through_proposals: whether the gradient also follows the proposals of torchvision's
+            two-stage models. Those of other code it always follows.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class Tracer(TorchFunctionMode):
         self._opened_ious = opened_ious if widens else ()
         self._through_proposals = through_proposals
         self._suppressions: list[_Suppression] = []
+        self._saved_tensors = CopyOnWrite()
         self.copies: list[Copy] = []
         self.has_widened = False
         self.has_reached_weights = False
@@ -84,9 +89,11 @@ class Tracer(TorchFunctionMode):
     @contextmanager
     def tracing(self) -> Iterator[None]:
         with ExitStack() as stack:
-            # For many boxes torchvision runs NMS class by class, and then sorts the result again.
-            in_one_call = box_operators._batched_nms_coordinate_trick
-            stack.enter_context(patched(box_operators, _batched_nms_vanilla=in_one_call))
+            if self._opened_ious:
+                # For many boxes torchvision runs NMS class by class, and then sorts the result
+                # again. One call breaks ties in another order, so other traces do without it.
+                in_one_call = box_operators._batched_nms_coordinate_trick
+                stack.enter_context(patched(box_operators, _batched_nms_vanilla=in_one_call))
             # Nothing that runs in inference mode can be differentiated.
             stack.enter_context(
                 intercepted(torch._C, "_InferenceMode", lambda stock, _: stock(False))
@@ -94,6 +101,7 @@ class Tracer(TorchFunctionMode):
             stack.enter_context(self._following_torchscript())
             if "mmcv.ops" in sys.modules:
                 stack.enter_context(self._following_mmcv())
+            stack.enter_context(self._saved_tensors.saving())
             stack.enter_context(self)
             yield
 
@@ -113,7 +121,7 @@ class Tracer(TorchFunctionMode):
             self.has_widened |= threshold is not args[1]
             args = args[0], threshold
         elif name == "getitem" and self._opened_ious:
-            args = self._with_raised_limit(*args)
+            args = args[0], self._raised_limit(*args)
         elif name == "detach" and self._through_proposals and _is_in_proposal_network():
             return args[0]
         elif name == "roi_align":
@@ -121,16 +129,24 @@ class Tracer(TorchFunctionMode):
             return self._pooled(function(features, regions.detach(), *settings, **kwargs), regions)
         elif name == "wrap_with_set_grad_enabled":  # a no_grad block in an exported graph
             args = True, *args[1:]
-        try:
-            result = function(*args, **kwargs)
-        except RuntimeError as error:
-            if "inference tensor" not in str(error).lower():
-                raise
-            # A plain call has cached this tensor, such as a grid of anchors, in inference mode.
-            args, kwargs = tree_map_only(Tensor, _outside_inference_mode, (args, kwargs))
-            result = function(*args, **kwargs)
+        elif name == "sigmoid" and is_in_place(function):
+            # On a view, the graph would hide that the scores come from a sigmoid.
+            function = Tensor.copy_
+            args = args[0], args[0].sigmoid()
+        overwrites = is_in_place(function) and args and isinstance(args[0], Tensor)
+        with self._saved_tensors.overwriting(args[0]) if overwrites else nullcontext():
+            try:
+                result = function(*args, **kwargs)
+            except RuntimeError as error:
+                if "inference tensor" not in str(error).lower():
+                    raise
+                # A plain call has cached this tensor, such as a grid of anchors, in inference mode.
+                args, kwargs = tree_map_only(Tensor, _outside_inference_mode, (args, kwargs))
+                result = function(*args, **kwargs)
         if name == "nms":
             return self._opened(result, scores=args[1], iou=args[2])
+        if name in _SPLITS and args and args[0].ndim <= _MOST_TABLE_DIMENSIONS:
+            return as_slices(args[0], result)
         if name in _COPIES:
             self._note_copy(args, result)
         elif _LAYERS.fullmatch(name):
@@ -149,23 +165,30 @@ class Tracer(TorchFunctionMode):
         self._suppressions.append(_Suppression(scores, iou, len(kept), rows))
         return rows
 
-    def _with_raised_limit(self, tensor: Tensor, index: object) -> tuple[Tensor, object]:
-        """Turn `kept[:limit]` after an opened NMS into those rows and the best of the others."""
-        opened = (call for call in self._suppressions if call.iou in self._opened_ious)
-        call = next((call for call in opened if call.result is tensor), None)
-        is_limit = isinstance(index, slice) and not index.start and (index.stop or 0) > 0
-        if call is None or not is_limit:
-            return tensor, index
-        limit = index.stop  # type: ignore[attr-defined]
-        detections, others = tensor.tensor_split([min(limit, call.kept_count)])
-        others = others[call.scores[others].argsort(descending=True, stable=True)]
-        return torch.cat([detections, others]), slice(_LIMIT_FACTOR * limit)
+    def _raised_limit(self, tensor: Tensor, index: object) -> object:
+        """Turn `[:limit]` after an opened NMS into the rows of its detections and the best of the others.
+
+        The code may cut the kept rows, or each column that it has selected with them.
+        """
+        if not isinstance(index, slice) or index.start or index.step or (index.stop or 0) <= 0:
+            return index
+        call = self._suppressions[-1] if self._suppressions else None
+        if not call or call.iou not in self._opened_ious or tensor.shape[:1] != call.rows.shape:
+            return index
+        detection_count = min(int(index.stop), call.kept_count)
+        others = call.scores[call.rows[detection_count:]].argsort(descending=True, stable=True)
+        detections = torch.arange(detection_count, device=others.device)
+        rows = torch.cat([detections, detection_count + others])
+        return rows[: _LIMIT_FACTOR * int(index.stop)].to(tensor.device)
 
     def _pooled(self, pooled: Tensor, regions: Tensor) -> Tensor:
         """Give RoIAlign's result a gradient in the (N, 5) regions, whose first column is the image."""
-        if self._through_proposals and regions.requires_grad:
-            return FollowRegions.apply(pooled, regions[:, 1:])
-        return pooled
+        if not regions.requires_grad:
+            return pooled
+        # The head corrects the region that it sees. A gradient that followed the region only into the
+        # pooling, or only into the decoding of the box, would show a shift that the other one undoes.
+        follow_detached()
+        return FollowRegions.apply(pooled, regions[:, 1:])
 
     def _note_copy(self, args: Sequence, result: object) -> None:
         """Note an operation that has turned a tensor into numbers, an array or integers."""
@@ -206,16 +229,19 @@ class Tracer(TorchFunctionMode):
         def nms(
             stock: Callable, boxes: Tensor, scores: Tensor, *args: float, **kwargs: float
         ) -> object:
-            _, kept = stock(boxes, scores, *args, **kwargs)
+            table, kept = stock(boxes, scores, *args, **kwargs)
+            if not isinstance(scores, Tensor):
+                return table, kept
             rows = self._opened(kept, scores, args[0] if args else kwargs["iou_threshold"])
             return torch.cat([boxes[rows], scores[rows, None]], 1), rows
 
         def roi_align(stock: Callable, features: Tensor, regions: Tensor, *args: object) -> Tensor:
             return self._pooled(stock(features, regions.detach(), *args), regions)
 
-        wrap_nms = partial(intercepted, sys.modules["mmcv.ops.nms"], "nms")
-        wrap_pooling = partial(intercepted, sys.modules["mmcv.ops.roi_align"], "roi_align")
-        with wrap_nms(nms), wrap_pooling(roi_align):
+        with (
+            intercepted(sys.modules["mmcv.ops.nms"], "nms", nms),
+            intercepted(sys.modules["mmcv.ops.roi_align"], "roi_align", roi_align),
+        ):
             yield
 
 
@@ -223,8 +249,9 @@ def _lowered_threshold(values: object, threshold: object) -> object:
     """Return a threshold that lets more scores pass. One on anything else stays as it is."""
     if not isinstance(threshold, float) or not _LOWEST_THRESHOLD < threshold < 1:
         return threshold
-    # Four dimensions are a mask or an image, and not a list of scores.
-    if not isinstance(values, Tensor) or values.ndim > 3 or not graphs.are_scores(values):
+    if not isinstance(values, Tensor) or values.ndim > _MOST_TABLE_DIMENSIONS:
+        return threshold
+    if not graphs.are_scores(values):
         return threshold
     if values.numel() <= _MOST_ADMITTED:
         return _LOWEST_THRESHOLD
