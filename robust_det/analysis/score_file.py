@@ -113,6 +113,11 @@ def _read(dataset: Dataset, path: Path, limited: bool) -> list[_Image]:
                     f"its image_id {image_id!r} is not in {dataset.source}; "
                     "score it against its own data"
                 )
+    if items and not any(rows.values()):
+        raise ValueError(
+            f"{path}: no image_id in it is one of {dataset.source} ({listed(rows, 3)}); "
+            "score it against its own data"
+        )
     images = []
     for sample in dataset.samples:
         table = np.array(rows[sample.id]).reshape(-1, 5)

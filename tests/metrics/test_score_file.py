@@ -3,8 +3,11 @@ import json
 import coco_oracle
 import numpy as np
 import pytest
+from robust_det import RobustDetector, evaluate
 from robust_det.analysis.score_file import score_file
 from robust_det.data import load_dataset
+
+import toy
 
 CATEGORIES = (1, 2, 5, 9)
 
@@ -190,3 +193,24 @@ def test_the_users_order_must_have_every_class(score_unnumbered):
 def test_refusals(score, change, words):
     with pytest.raises(ValueError, match=words):
         score(labels(), [perfect(labels())[0] | change])
+
+
+def test_a_limit_does_not_hide_that_the_file_is_of_other_images(score):
+    with pytest.raises(ValueError, match="no image_id in it"):
+        score(labels(), [perfect(labels())[0] | {"image_id": 99}], limit=3)
+
+
+def test_a_runs_own_file_needs_no_order_even_if_its_classes_are_swapped(tmp_path):
+    document = json.loads(toy.write_coco(tmp_path, 4).read_text())
+    rows = ["filename,class,xmin,ymin,xmax,ymax"]
+    for annotation in document["annotations"]:
+        x, y, width, height = annotation["bbox"]
+        name = toy.CLASSES[7 - annotation["category_id"]]
+        rows.append(f"{annotation['image_id'] - 100}.png,{name},{x},{y},{x + width},{y + height}")
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    dataset = load_dataset(tmp_path / "labels.csv")
+    for name, classes in {"right": toy.CLASSES, "swapped": toy.CLASSES[::-1]}.items():
+        detector = RobustDetector(toy.Toy(classes=classes))
+        results = evaluate(detector, dataset, attacks="none", out=tmp_path / name, progress=False)
+        figures, _ = score_file(dataset, results.path / "detections/clean.json")
+        assert figures["AP"] == pytest.approx(results["clean"]["AP"])

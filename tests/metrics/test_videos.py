@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+from robust_det import RobustDetector, evaluate
 from robust_det.core.instances import Instances
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.interval import estimate_share, interval
 from robust_det.metrics.matching import Matches
 from robust_det.metrics.operating import Counts
 from robust_det.metrics.videos import frame_groups
+
+import toy
 
 SIZE = (640, 480)
 
@@ -79,3 +82,15 @@ def test_the_interval_of_videos_covers_where_that_of_frames_does_not():
         held += [bound.low <= true_ap <= bound.high for bound in bounds]
     assert held[0] >= 27
     assert held[1] < 20
+
+
+def test_a_run_on_frames_says_so_and_has_the_interval_of_its_scenes(tmp_path):
+    def run(copies):
+        pairs = [toy.scene(seed) for seed in range(6) for _ in range(copies)]
+        pairs[:copies] = [(pixels * 0, target) for pixels, target in pairs[:copies]]
+        options = {"data_classes": toy.CLASSES, "out": tmp_path / str(copies), "progress": False}
+        return evaluate(RobustDetector(toy.adapter()), pairs, attacks="none", **options)
+
+    stills, video = run(1), run(8)
+    assert "as 6 videos or blocks of frames" in " ".join(str(video).split())
+    assert video["clean_details"]["interval"] == pytest.approx(stills["clean_details"]["interval"], abs=0.1)
