@@ -277,7 +277,7 @@ def test_mmcvs_nms_is_opened_like_torchvisions(wrap, monkeypatch, device):
         return torch.cat([boxes[kept], scores[kept, None]], 1), kept
 
     operators = type(sys)("mmcv.ops.nms")
-    operators.nms = operators.roi_align = stock
+    operators.nms = operators.soft_nms = operators.roi_align = stock
     for name in ("mmcv.ops", "mmcv.ops.nms", "mmcv.ops.roi_align"):
         monkeypatch.setitem(sys.modules, name, operators)
     network = toy.Network()
