@@ -1,5 +1,6 @@
 """YOLO: a data.yaml, and one text file of boxes or polygons for each image."""
 
+import heapq
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ from robust_det.data.text import (
     reading,
 )
 
+_FILES_TRIED = 200  # enough to tell keypoints from polygons
 SPLITS = ("val", "valid", "validation", "test", "train")
 
 
@@ -68,7 +70,8 @@ def parse_config(config: JsonObject, source: Path, folder: Path, request: DataOp
             f"{source}: no image has a label file; they belong beside the images, or in a labels/ "
             "folder beside images/"
         )
-    rows = [row[1:] for label in labels.values() for row in read_lines(label, _numbers)]
+    largest = heapq.nlargest(_FILES_TRIED, labels.values(), key=os.path.getsize)
+    rows = [row[1:] for label in largest for row in read_lines(label, _numbers)]
     with reading(source):
         has_keypoints = "kpt_shape" in config or _are_keypoints(rows)
 
