@@ -40,6 +40,7 @@ class ScoreOptions(Options):
     max_detections: DetectionCap = option(
         defaults.MAX_DETECTIONS, AttackSettings.declared()["max_detections"].help
     )
+    seed: int = option(0, "the seed of --sample, as it was given to evaluate")
     json: bool = option(False, "print the figures as JSON, as fractions")
 
 
@@ -126,7 +127,7 @@ class PrintOptions(Options):
 # Where two of a command's classes have an option of one name, the first gets it.
 COMMANDS: dict[str, tuple[str, Sequence[type[Options]]]] = {
     "evaluate": ("score a model, clean and attacked", [ModelOptions, DataOptions, EvaluateOptions]),
-    "score": ("compute COCO's 12 figures for a COCO results file", [DataOptions, ScoreOptions]),
+    "score": ("compute COCO's 12 figures for a COCO results file", [ScoreOptions, DataOptions]),
     "train": ("harden a model by adversarial training", [TrainOptions, ModelOptions, DataOptions]),
     "patch": ("train one universal patch on a data set", [ModelOptions, DataOptions, PatchOptions]),
     "print": ("write a patch as a PDF at its true size", [PrintOptions]),

@@ -58,11 +58,11 @@ def evaluate(
     return _status(results.shortfalls(None))
 
 
-def score(command: str, data: DataOptions, options: ScoreOptions) -> int:
+def score(command: str, options: ScoreOptions, data: DataOptions) -> int:
     from robust_det.analysis.score_file import score_file
     from robust_det.data.discover import read_dataset
 
-    dataset = read_dataset(replace(data, with_images=False))
+    dataset = read_dataset(replace(data, with_images=False, seed=options.seed))
     is_limited = bool(data.limit or data.sample or data.unlabelled_images == "skip")
     path = Path(options.detections)
     figures, notes = score_file(dataset, path, is_limited, options.max_detections, options.classes)

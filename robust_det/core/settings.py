@@ -257,7 +257,7 @@ class EvaluateOptions(JobOptions, AttackSettings):
         "NAME",
         default_text="training for ART's attacks, else ap",
     )
-    patch: list[str] | tuple[()] = option(
+    patch: Sequence[str] = option(
         (), "an image file for the attack `patch`", "FILE", repeats=True, read=str
     )
     corruptions: Sequence[str] = option(

@@ -23,7 +23,7 @@ from robust_det.detectors.detector import Detector
 from robust_det.detectors.fit import shuffled
 from robust_det.evaluation.class_order import checked_classes
 from robust_det.evaluation.provenance import data_settings, deployment, model_settings
-from robust_det.evaluation.resuming import evenly_spaced
+from robust_det.evaluation.replay import evenly_spaced
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.truth import Truth
 from robust_det.training.checkpoint import (

@@ -22,7 +22,7 @@ from robust_det.detectors.loading import with_precision
 from robust_det.detectors.trained import STOCK_EPS, WeightsInfo, norms_without_eps
 from robust_det.evaluation.class_order import check_class_order
 from robust_det.evaluation.provenance import data_settings, deployment, model_settings
-from robust_det.evaluation.resuming import evenly_spaced
+from robust_det.evaluation.replay import evenly_spaced
 from robust_det.runs.truth import Truth
 from robust_det.training.checkpoint import REPLAYED_IMAGES, Checkpoint, replayed_losses
 from robust_det.training.classes import fit_classes

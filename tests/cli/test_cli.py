@@ -43,6 +43,15 @@ def test_evaluate_then_score_then_report(command, squares, capsys):
     assert "--attack=fgsm" in (run / "report.html").read_text()
 
 
+def test_score_takes_the_sample_that_evaluate_took(command, squares, capsys):
+    assert command("evaluate", "--attack=none", "--sample=3", "--seed=1", "--out=run") == 0
+    capsys.readouterr()
+    flags = f"--data={squares}", "--sample=3", "--seed=1", "--detections=run/detections/clean.json", "--json"
+    assert main(["score", *flags]) == 0
+    evaluated = json.loads(Path("run/results.json").read_text())["clean"]
+    assert json.loads(capsys.readouterr().out)["AP"] == pytest.approx(evaluated["AP"])
+
+
 def test_patch_then_evaluate(command, capsys):
     assert command("patch", "--epochs=1", "--size=4", "--out=patch") == 0
     assert command("evaluate", "--attack=patch", "--patch=patch/patch.png", "--limit=2") == 0

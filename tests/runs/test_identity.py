@@ -289,7 +289,7 @@ def test_a_service_repeats_its_whole_clean_pass(release, refusal, run, tmp_path)
 
 
 def test_a_model_with_weights_is_replayed_up_to_its_last_image(run, make, squares, tmp_path, monkeypatch):
-    monkeypatch.setattr("robust_det.evaluation.resuming._CLEAN_REPLAYS", 2)
+    monkeypatch.setattr("robust_det.evaluation.replay._CLEAN_REPLAYS", 2)
     tall_gain = tmp_path / "gain"
     detector = make(toy.Toy(lambda x: mine.contrast(x, float(tall_gain.read_text())) if x.shape[2] > 48 else x))
     tall_gain.write_text("1")
