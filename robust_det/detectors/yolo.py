@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +29,14 @@ from robust_det.detectors.wrappers.user_code import intercepted, patched, runs_u
 from robust_det.ops.resizing import resize
 from robust_det.ops.suppression import upright_boxes
 
+if TYPE_CHECKING:
+    from ultralytics import YOLO
+    from ultralytics.nn.tasks import DetectionModel
+
 # The settings of Ultralytics' `predict`, with the threshold of its `val`, as AP needs low scores.
-SCORE_THRESHOLD, NMS_IOU, MAX_DETECTIONS = 0.001, 0.7, 300
+SCORE_THRESHOLD = 0.001
+NMS_IOU = 0.7
+MAX_DETECTIONS = 300
 _GREY = 114 / 255
 _LEAST_SCORE = 1e-7
 _LOSS_NAMES = ("box_loss", "cls_loss", "dfl_loss")
@@ -50,7 +56,8 @@ TASK_NOTES: dict[str | None, tuple[str, ...]] = {
 
 
 class YoloAdapter(Family):
-    library, needs = "ultralytics", "the yolo extra (AGPL-3.0)"
+    library = "ultralytics"
+    needs = "the yolo extra (AGPL-3.0)"
     names = ("yolov8n.pt", "yolov10n.pt", "yolo11n.pt", "yolo26n.pt")
 
     @classmethod
@@ -74,7 +81,7 @@ class YoloAdapter(Family):
     def is_detector(cls, module: nn.Module) -> bool:
         return any(kind.__module__ == "ultralytics.nn.tasks" for kind in type(module).__mro__)
 
-    def __init__(self, model: Any, options: ModelOptions) -> None:
+    def __init__(self, model: "YOLO | DetectionModel", options: ModelOptions) -> None:
         from ultralytics import YOLO
         from ultralytics.nn.modules import Detect
 
@@ -134,28 +141,31 @@ class YoloAdapter(Family):
         boxed, sizes, offsets = zip(*map(self._letterbox, images), strict=True)
         end2end = self.network.model[-1].end2end
         outputs = self.model(torch.stack(boxed))
-        own, raw = outputs if isinstance(outputs, tuple) else (outputs, None)
-        own = own[0] if isinstance(own, tuple) else own  # beside the prototypes of the masks
+        decoded, raw = outputs if isinstance(outputs, tuple) else (outputs, None)
+        decoded = (
+            decoded[0] if isinstance(decoded, tuple) else decoded
+        )  # beside the prototypes of the masks
         # The user's code may have changed the decoded output, which then counts. Autocast rounds it.
         is_changed = raw is None or self.route or runs_user_code(self.model)
         if raw is not None and (end2end or not is_changed):
             raw = _widened(raw.get("one2one" if end2end else "one2many", raw))
-            tables, logits = self._decode(raw), raw["scores"]
+            tables = self._decode(raw)
+            logits = raw["scores"]
         elif end2end:
             raise ValueError("a module around an end-to-end YOLO must return both of its outputs")
         else:
-            tables = at_least_float32(own)
+            tables = at_least_float32(decoded)
             logits = tables[:, 4 : 4 + len(self.labels)].logit(_LEAST_SCORE)
-        if torch.is_autocast_enabled(own.device.type) and not is_changed:
-            own = self.network.model[-1].postprocess(tables.detach().mT) if end2end else tables
-        found = []
+        if torch.is_autocast_enabled(decoded.device.type) and not is_changed:
+            decoded = self.network.model[-1].postprocess(tables.detach().mT) if end2end else tables
+        candidates = []
         for i, table in enumerate(tables):
             original = images[i].shape[1:]
             restore = partial(_restore, offset=offsets[i], size=sizes[i], original=original)
             boxes = self._corners(table[:4].T, table[-1])
-            postprocess = partial(self._postprocess, at_least_float32(own[i : i + 1]), restore)
-            found.append(Candidates(restore(boxes), logits[i].T, postprocess))
-        return found
+            postprocess = partial(self._postprocess, at_least_float32(decoded[i : i + 1]), restore)
+            candidates.append(Candidates(restore(boxes), logits[i].T, postprocess))
+        return candidates
 
     @contextmanager
     def observed(self, observer: Observer) -> Iterator[None]:
@@ -181,14 +191,17 @@ class YoloAdapter(Family):
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         maps = [torch.stack([self._letterbox(image)[0] for image in images])]
         for layer in self.network.model[: len(self.network.yaml["backbone"])]:
-            own = [maps[n + (n >= 0)] for n in ([layer.f] if isinstance(layer.f, int) else layer.f)]
-            maps.append(layer(own[0] if isinstance(layer.f, int) else own))
-        last_of_each_size = {each.shape[2:]: each for each in maps}
+            inputs = [
+                maps[n + (n >= 0)] for n in ([layer.f] if isinstance(layer.f, int) else layer.f)
+            ]
+            maps.append(layer(inputs[0] if isinstance(layer.f, int) else inputs))
+        last_of_each_size = {batch.shape[2:]: batch for batch in maps}
         return by_image(list(last_of_each_size.values())[-4:])
 
     def _decode(self, raw: dict) -> Tensor:
         """Decode boxes as the head does, but in full precision. Autocast would round anchors by up to 4 pixels."""
-        head, boxes = self.network.model[-1], raw["boxes"]
+        head = self.network.model[-1]
+        boxes = raw["boxes"]
         grids = tuple(level.shape[2:] for level in raw["feats"])
         angles = [raw["angle"]] if "angle" in raw else []
         anchors, strides = _anchors(grids, self._strides, boxes.dtype, boxes.device)
@@ -228,7 +241,8 @@ class YoloAdapter(Family):
         branches = [*head.cv3, *(getattr(head, "one2one_cv3", None) or ())]
         change.apply(branch[-1] for branch in branches)
         head.no += len(change.names) - head.nc
-        head.nc, self.network.names = len(change.names), dict(enumerate(change.names))
+        head.nc = len(change.names)
+        self.network.names = dict(enumerate(change.names))
 
     @property
     def resizing(self) -> dict:
@@ -251,7 +265,8 @@ class YoloAdapter(Family):
 
     def _loss(self, criterion: Callable, images: list[Tensor], targets: list[Instances]) -> dict:
         boxed, sizes, offsets = zip(*map(self._letterbox, images), strict=True)
-        pixels, rows = stack(boxed, _GREY), zip(images, targets, sizes, offsets, strict=True)
+        pixels = stack(boxed, _GREY)
+        rows = zip(images, targets, sizes, offsets, strict=True)
         boxes = [scale_boxes(y.boxes, x.shape[1:], size) + offset for x, y, size, offset in rows]
         outputs = self.model(pixels)
         raw = outputs[1] if isinstance(outputs, tuple) else outputs  # training mode decodes nothing
@@ -269,7 +284,10 @@ class YoloAdapter(Family):
         fractions = scale_boxes(torch.cat(boxes), size, (1, 1))
         batch = {
             "batch_idx": torch.cat(
-                [each.new_full((len(each),), i) for i, each in enumerate(boxes)]
+                [
+                    image_boxes.new_full((len(image_boxes),), i)
+                    for i, image_boxes in enumerate(boxes)
+                ]
             ),
             "cls": torch.cat([target.labels for target in targets]).to(fractions.dtype),
             "bboxes": box_convert(fractions, "xyxy", "cxcywh"),
@@ -285,7 +303,8 @@ class YoloAdapter(Family):
         """Centre the resized image on grey, out to the next multiple of the stride."""
         resized = self.resize(luma(image) if self._grey else image)
         rows, columns = (-side % self._stride for side in resized.shape[1:])
-        left, top = columns // 2, rows // 2
+        left = columns // 2
+        top = rows // 2
         boxed = F.pad(resized, (left, columns - left, top, rows - top), value=_GREY)
         return boxed, resized.shape[1:], constant([left, top, left, top], image)
 
@@ -295,11 +314,11 @@ class YoloAdapter(Family):
         head = self.network.model[-1]
         decoded = decoded.detach().clone()  # NMS works in place
         options = {"nc": head.nc, "rotated": self._is_rotated, "end2end": head.end2end}
-        (found,) = non_max_suppression(
+        (kept,) = non_max_suppression(
             decoded, SCORE_THRESHOLD, NMS_IOU, max_det=MAX_DETECTIONS, **options
         )
-        boxes = upright_boxes(found[:, :4], found[:, -1]) if self._is_rotated else found[:, :4]
-        return restore(boxes), found[:, 5].long(), found[:, 4]
+        boxes = upright_boxes(kept[:, :4], kept[:, -1]) if self._is_rotated else kept[:, :4]
+        return restore(boxes), kept[:, 5].long(), kept[:, 4]
 
 
 def _task_of(head: nn.Module) -> str | None:
@@ -327,7 +346,7 @@ def _anchors(
 
     with torch.inference_mode(False):  # a later call may need them in a graph
         maps = [torch.empty(1, 0, *grid, dtype=dtype, device=device) for grid in grids]
-        return [each.T for each in make_anchors(maps, strides, 0.5)]
+        return [table.T for table in make_anchors(maps, strides, 0.5)]
 
 
 def _restore(

@@ -1,6 +1,6 @@
 """Brings images and parameters to one shape, in eager mode and under TorchScript."""
 
-from typing import Any, Union
+from typing import Union
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ def as_tensor(value: Parameter, like: Tensor) -> Tensor:
 
 
 @torch.jit.unused
-def _stacked(value: Any, like: Tensor) -> Tensor:
+def _stacked(value: Parameter, like: Tensor) -> Tensor:
     """Convert a value to a tensor by stacking, since `torch.tensor([a, b])` would detach a and b."""
     if isinstance(value, list | tuple):
         return torch.stack(torch.broadcast_tensors(*(_stacked(item, like) for item in value)))

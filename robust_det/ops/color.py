@@ -121,7 +121,9 @@ def gaussian_blur(img: Tensor, kernel_size: Parameter, sigma: Parameter | None =
         spread = pair_per_image(as_tensor(sigma, batch), batch, "sigma", True)
     if bool((spread <= 0).any()):
         raise ValueError("sigma must be above 0")
-    width, height, channels = int(sizes[0]), int(sizes[1]), batch.shape[1]
+    width = int(sizes[0])
+    height = int(sizes[1])
+    channels = batch.shape[1]
     padding = [width // 2, width // 2, height // 2, height // 2]
     planes = F.pad(batch, padding, mode="reflect").flatten(0, 1)
     across = _kernels(width, spread[:, 0], channels)[:, None, None, :]

@@ -29,7 +29,8 @@ def rotate(
     size = [batch.shape[2], batch.shape[3]]
     matrix, shift = _forward_map(batch, size, -as_tensor(angle, batch), 0.0, 1.0, 0.0, center)
     if expand:
-        size, shift = _expanded(matrix.detach(), size), torch.zeros_like(shift)
+        size = _expanded(matrix.detach(), size)
+        shift = torch.zeros_like(shift)
     warped = _warp(batch, matrix, shift, size, interpolation, fill)
     return warped[0] if img.dim() == 3 else warped
 
@@ -57,7 +58,8 @@ def turn_away(image: Tensor, degrees: Tensor, distance: float) -> Tensor:
     """Turn a flat (C, H, W) image about its vertical axis, as seen from `distance` half-widths away."""
     identity = torch.eye(2, 3, dtype=image.dtype, device=image.device)[None]
     across, down = F.affine_grid(identity, [1, *image.shape], align_corners=False).unbind(3)
-    sin, cos = degrees.deg2rad().sin(), degrees.deg2rad().cos()
+    sin = degrees.deg2rad().sin()
+    cos = degrees.deg2rad().cos()
     depth = (distance * cos - across * sin).clamp(min=1e-3)  # past the horizon lies nothing
     grid = torch.stack([across, down * cos], 3) * (distance / depth)[..., None]
     return F.grid_sample(image[None], grid, align_corners=False)[0]

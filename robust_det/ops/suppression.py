@@ -6,7 +6,8 @@ from torchvision.ops import batched_nms, nms
 
 # The boxes that are looked at first, for each survivor that is wanted. The CPU's time grows with
 # their square, while a GPU's is in the wait for each further look.
-_DEPTH, _DEPTH_ON_CPU = 50, 4
+_DEPTH = 50
+_DEPTH_ON_CPU = 4
 _REACH = 2.0**17  # in pixels: further than any box lies from the origin
 _MOST_PER_CALL = 16_384  # boxes, whose pairs take 32 MiB
 _NEVER_WAITS = ("cpu",)  # where a call for each list is cheaper than comparing all pairs
@@ -32,13 +33,16 @@ def survivors(
         kinds: (..., N) from 0, where only boxes of one kind suppress each other.
         wanted: (..., 1), where some lists need fewer than `count`.
     """
-    length, device = scores.shape[-1], scores.device
+    length = scores.shape[-1]
+    device = scores.device
     scores = scores.masked_fill(~allowed, -torch.inf)
     order = scores.argsort(dim=-1, descending=True, stable=True)
     available = (scores != -torch.inf).sum(-1, keepdim=True)
     wanted = torch.full_like(available, count) if wanted is None else wanted
     kinds = torch.zeros_like(order) if kinds is None else kinds
-    boxes, kinds, kind_count = boxes.reshape(-1, 4), kinds.flatten(), kinds.amax() + 1
+    boxes = boxes.reshape(-1, 4)
+    kinds = kinds.flatten()
+    kind_count = kinds.amax() + 1
     # Only better boxes can suppress a box, so the rest matter only if too few survive.
     depth = (_DEPTH_ON_CPU if device.type in _NEVER_WAITS else _DEPTH) * wanted
     while True:
@@ -77,8 +81,10 @@ def _suppress(boxes: Tensor, groups: Tensor, threshold: float) -> Tensor:
 
 def upright_boxes(centred: Tensor, angles: Tensor) -> Tensor:
     """Return the (N, 4) corners around rotated boxes, given as cx, cy, w, h and (N,) radians."""
-    cos, sin = angles.cos().abs(), angles.sin().abs()
-    width, height = centred[:, 2], centred[:, 3]
+    cos = angles.cos().abs()
+    sin = angles.sin().abs()
+    width = centred[:, 2]
+    height = centred[:, 3]
     half = torch.stack([width * cos + height * sin, width * sin + height * cos], 1) / 2
     return torch.cat([centred[:, :2] - half, centred[:, :2] + half], 1)
 
@@ -89,15 +95,17 @@ def rotated_survivors(centred: Tensor, angles: Tensor, labels: Tensor, threshold
     The overlap is ProbIoU (Llerena et al. 2021), which treats each box as a Gaussian.
     """
     along, across = (centred[:, 2:].square() / 12).unbind(1)
-    cos, sin = angles.cos(), angles.sin()
-    own = (
+    cos = angles.cos()
+    sin = angles.sin()
+    covariance = (
         along * cos**2 + across * sin**2,
         along * sin**2 + across * cos**2,
         (along - across) * cos * sin,
     )
-    xx, yy, xy = (each[:, None] + each for each in own)
+    xx, yy, xy = (entry[:, None] + entry for entry in covariance)
     dx, dy = (centred[:, None, :2] - centred[:, :2]).unbind(2)
-    determinant, sizes = xx * yy - xy**2, (along * across).sqrt()
+    determinant = xx * yy - xy**2
+    sizes = (along * across).sqrt()
     distance = (yy * dx**2 + xx * dy**2 - 2 * xy * dx * dy) / (4 * determinant + 1e-7)
     distance += (determinant / (4 * sizes[:, None] * sizes + 1e-7) + 1e-7).log() / 2
     overlap = 1 - (1 - (-distance.clamp(min=0)).exp()).sqrt()

@@ -33,22 +33,25 @@ from robust_det.core.traits import (
 from robust_det.data.images import read_opacity, read_pixels
 from robust_det.detectors.detector import Detector
 
-_PLACEMENT_KEY, _DEFENSES_KEY = "robust_det.placement", "robust_det.defenses"
+_PLACEMENT_KEY = "robust_det.placement"
+_DEFENSES_KEY = "robust_det.defenses"
 _LARGEST_SIDE = 4096
 
 
 def choose_placement(given: Mapping[str, Any], stored: Mapping[str, Any]) -> Placement:
     """Return the stored placement, overridden by each of the given options that is not None."""
-    own = {name: given[name] for name in Placement.__struct_fields__ if given.get(name) is not None}
-    if "at" in own and "placement" in own:
+    chosen = {
+        name: given[name] for name in Placement.__struct_fields__ if given.get(name) is not None
+    }
+    if "at" in chosen and "placement" in chosen:
         raise ValueError("a patch goes on a fixed spot or on each object; give at or placement")
-    if "classes" in own:
-        own["classes"] = as_list(own["classes"])
+    if "classes" in chosen:
+        chosen["classes"] = as_list(chosen["classes"])
     values = {"at": None, "placement": "centre", **stored}
-    if "placement" in own and (values["at"] or own["placement"] != values["placement"]):
+    if "placement" in chosen and (values["at"] or chosen["placement"] != values["placement"]):
         values["at"] = None
         values.pop("scale", None)  # which was a share of another length
-    values |= own
+    values |= chosen
     values.setdefault("scale", defaults.PATCH_SCALES.get(values["placement"]))
     return msgspec.convert(values, Placement)
 
@@ -142,16 +145,18 @@ class Patch(Batched, Attack):
             patch = torch.cat([noise, patch[3:]])
         chosen = [chosen_objects(target, self.placed, detector) for target in batch.targets]
         spaces = [
-            _PatchSpace(image, target[own], patch.to(image), self.placed, detector.seed)
-            for image, target, own in zip(batch.images, batch.targets, chosen, strict=True)
+            _PatchSpace(image, target[is_patched], patch.to(image), self.placed, detector.seed)
+            for image, target, is_patched in zip(batch.images, batch.targets, chosen, strict=True)
         ]
         outcomes = []
-        for space, own, (outcome, colours) in zip(
+        for space, is_patched, (outcome, colours) in zip(
             spaces, chosen, self._search(detector, spaces), strict=True
         ):
             image, sides, angle = space.pasted(colours)
             remaining = iter(sides)
-            outcome.patch_sides = [next(remaining) if each else 0 for each in own.tolist()]
+            outcome.patch_sides = [
+                next(remaining) if has_patch else 0 for has_patch in is_patched.tolist()
+            ]
             outcome.parameters = {} if angle is None else {"viewing_angle": angle}
             outcomes.append(replace(outcome, image=image))
         return outcomes
@@ -246,6 +251,7 @@ class _PatchSpace:
         return image + ((image * LEVELS).round() / LEVELS - image).detach(), self.target
 
     def pasted(self, colours: Tensor) -> Pasted:
-        patch, boxes = torch.cat([colours, self.patch[3:]]), self.target.boxes.tolist()
+        patch = torch.cat([colours, self.patch[3:]])
+        boxes = self.target.boxes.tolist()
         generator = image_generator(self.image, self.seed)
         return paste(patch, self.image, boxes, self.placement, generator)

@@ -22,10 +22,21 @@ from robust_det.ops.resizing import resize
 
 _CHEST_HEIGHT = 0.1  # of the box, above its centre
 # The largest changes at a strength of 1. docs/patches.md lists them.
-_DEGREES, _SHIFT, _ZOOM, _LIGHT = 10.0, 0.1, 0.1, 0.1
-_VIEWING_ANGLE, _DISTANCE, _TILT = 45.0, 0.2, 10.0
-_CONTRAST, _BRIGHTNESS, _COLOUR_CAST, _BLUR, _NOISE = 0.2, 0.1, 0.05, 1.0, 0.05
-_INK_BLACK, _FADING, _JPEG_LOSS = 0.08, 0.25, 40
+_DEGREES = 10.0
+_SHIFT = 0.1
+_ZOOM = 0.1
+_LIGHT = 0.1
+_VIEWING_ANGLE = 45.0
+_DISTANCE = 0.2
+_TILT = 10.0
+_CONTRAST = 0.2
+_BRIGHTNESS = 0.1
+_COLOUR_CAST = 0.05
+_BLUR = 1.0
+_NOISE = 0.05
+_INK_BLACK = 0.08
+_FADING = 0.25
+_JPEG_LOSS = 40
 _STEEPEST_VIEW = 80.0
 _CAMERA_DISTANCE = 8.0  # in half-widths of the patch
 
@@ -45,7 +56,7 @@ def chosen_objects(target: Instances, placement: Placement, detector: Detector) 
 
 
 def patched_labels(placement: Placement, detector: Detector) -> list[object]:
-    return [label_of(each, detector.classes or [], detector.labels) for each in placement.classes]
+    return [label_of(name, detector.classes or [], detector.labels) for name in placement.classes]
 
 
 def paste(
@@ -67,10 +78,11 @@ def paste(
         steepest = min(_VIEWING_ANGLE * placement.physical, _STEEPEST_VIEW)
         angle = steepest * _draws(patch, 1, generator)[0]
     covered = torch.zeros_like(image[:1])
-    for (x, y, _), side in sorted(zip(spots, sides, strict=True), key=lambda each: -each[0][2]):
+    for (x, y, _), side in sorted(zip(spots, sides, strict=True), key=lambda pair: -pair[0][2]):
         sticker = _sticker(patch, side, placement, angle, generator)
         rows, columns = sticker.shape[1:]
-        left, top = round(x - columns / 2), round(y - rows / 2)
+        left = round(x - columns / 2)
+        top = round(y - rows / 2)
         if -columns < left < width and -rows < top < height:
             layer = F.pad(sticker, (left, width - left - columns, top, height - top - rows))
             image = image * (1 - layer[3:]) + layer[:3]
@@ -84,7 +96,10 @@ def paste(
 def _spot(box: Sequence[float], placement: Placement) -> tuple[float, float, float]:
     """Return a patch's centre, and the length that its scale is a share of."""
     left, top, right, bottom = box
-    x, y, width, height = (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
+    x = (left + right) / 2
+    y = (top + bottom) / 2
+    width = right - left
+    height = bottom - top
     if placement.placement == "chest":
         return x, y - _CHEST_HEIGHT * height, math.hypot(width, height)
     return x, y, math.sqrt(width * height)
@@ -94,14 +109,20 @@ def _sticker(
     patch: Tensor, side: int, placement: Placement, angle: Tensor | None, generator: torch.Generator
 ) -> Tensor:
     """Return one distorted copy as RGBA, with its colours already multiplied by the opacity."""
-    colours, opacity, physical = patch[:3], patch[3:], placement.physical
+    colours = patch[:3]
+    opacity = patch[3:]
+    physical = placement.physical
     draw = placement.jitter * _draws(patch, 6, generator)
-    rotation, shift, zoom = _DEGREES * draw[2], _SHIFT * side * draw[3:5], 1 + _ZOOM * draw[5]
+    rotation = _DEGREES * draw[2]
+    shift = _SHIFT * side * draw[3:5]
+    zoom = 1 + _ZOOM * draw[5]
     if physical:
         colours = _printed_and_lit(colours, physical, generator)
     colours = ops.adjust_brightness(colours, 1 + _LIGHT * draw[0])
     colours = ops.adjust_contrast(colours, 1 + _LIGHT * draw[1])
-    rows, columns = (max(round(each * side / max(patch.shape[1:])), 1) for each in patch.shape[1:])
+    rows, columns = (
+        max(round(length * side / max(patch.shape[1:])), 1) for length in patch.shape[1:]
+    )
     sticker = resize(torch.cat([colours * opacity, opacity]), rows, columns, antialias=True)
     if not (placement.jitter or physical):
         return sticker
@@ -109,7 +130,8 @@ def _sticker(
     sticker = F.pad(sticker, [margin] * 4)
     if angle is not None:
         tilt, distance, blur = physical * _draws(patch, 3, generator)
-        rotation, zoom = rotation + _TILT * tilt, zoom * (1 + _DISTANCE * distance)
+        rotation = rotation + _TILT * tilt
+        zoom = zoom * (1 + _DISTANCE * distance)
         sticker = turn_away(sticker, angle, _CAMERA_DISTANCE * side / (side + 2 * margin))
         width = 2 * min(margin, 4) + 1
         sticker = ops.gaussian_blur(sticker, [width, width], _BLUR * blur.abs() + 0.1)

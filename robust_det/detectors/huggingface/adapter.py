@@ -141,14 +141,15 @@ class HuggingFaceAdapter(Family):
         inputs = self._inputs(images)
         with KeepAttached():
             outputs = self.model(**inputs)
-        found = []
+        candidates = []
         for image, logits, boxes in zip(images, outputs.logits, outputs.pred_boxes, strict=True):
-            logits, boxes = at_least_float32(logits), at_least_float32(boxes)
+            logits = at_least_float32(logits)
+            boxes = at_least_float32(boxes)
             extent = self._extent(*image.shape[1:])
             postprocess = partial(self._postprocess, logits, boxes, extent)
             corners = scale_boxes(box_convert(boxes, "cxcywh", "xyxy"), (1, 1), extent)
-            found.append(self._scored(corners, logits, postprocess))
-        return found
+            candidates.append(self._scored(corners, logits, postprocess))
+        return candidates
 
     def _scored(
         self, boxes: Tensor, logits: Tensor, postprocess: Callable | None = None
@@ -274,9 +275,9 @@ class HuggingFaceAdapter(Family):
     def _postprocess(self, logits: Tensor, boxes: Tensor, extent: list[float]) -> Sequence[Tensor]:
         outputs = SimpleNamespace(logits=logits[None], pred_boxes=boxes[None])
         decode = self.processor.post_process_object_detection
-        (found,) = decode(outputs, threshold=0.0, target_sizes=constant(extent, boxes)[None])
-        order = found["scores"].argsort(descending=True, stable=True)
-        return found["boxes"][order], found["labels"][order], found["scores"][order]
+        (detections,) = decode(outputs, threshold=0.0, target_sizes=constant(extent, boxes)[None])
+        order = detections["scores"].argsort(descending=True, stable=True)
+        return detections["boxes"][order], detections["labels"][order], detections["scores"][order]
 
 
 def _accepted(inputs: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:

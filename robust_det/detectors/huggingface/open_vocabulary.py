@@ -72,7 +72,9 @@ class OpenVocabulary(HuggingFaceAdapter):
                 f"as in 'a photo of a {{}}'"
             )
         self._cached_tokenizer = both.tokenizer
-        self.classes, self._count, self.notes = None, 0, ()
+        self.classes = None
+        self._count = 0
+        self.notes = ()
         if options.classes and not isinstance(options.classes, str):
             self._set_classes(options.classes)
 
@@ -90,14 +92,14 @@ class OpenVocabulary(HuggingFaceAdapter):
         if self.classes is None:
             raise ValueError("an open-vocabulary model needs classes=[...], to know what to find")
         named = [label for label, name in enumerate(self.classes) if name]
-        found = []
+        candidates = []
         for image, asked, boxes in zip(images, *self._outputs(self._inputs(images)), strict=True):
             logits = asked.new_full((len(asked), self._count), NEVER)
             logits[:, named] = asked
             corners = box_convert(boxes, "cxcywh", "xyxy")
             corners = scale_boxes(corners, (1, 1), self._extent(*image.shape[1:]))
-            found.append(Candidates(corners, logits, partial(_best, corners, logits)))
-        return found
+            candidates.append(Candidates(corners, logits, partial(_best, corners, logits)))
+        return candidates
 
     def _scored(
         self, boxes: Tensor, logits: Tensor, postprocess: Callable | None = None
@@ -112,7 +114,8 @@ class OpenVocabulary(HuggingFaceAdapter):
                 "an open-vocabulary model needs class names, but the data names no classes; "
                 "give them as --classes name,name,..."
             )
-        self.classes, self._count = list(names), len(names)
+        self.classes = list(names)
+        self._count = len(names)
         model = FrozenCopies(self.network, self.network.device).stock()
         with torch.inference_mode(False), torch.no_grad():
             self._cached_text = self._encode(model, [self.prompt.replace("{}", w) for w in words])
@@ -133,7 +136,8 @@ class OpenVocabulary(HuggingFaceAdapter):
 
 
 class OwlAdapter(OpenVocabulary):
-    model_type, usual_prompt = "owlvit", "a photo of a {}"
+    model_type = "owlvit"
+    usual_prompt = "a photo of a {}"
     names: tuple[str, ...] = ("google/owlvit-base-patch32",)
 
     def __init__(self, model: "PreTrainedModel", options: ModelOptions) -> None:
@@ -143,7 +147,8 @@ class OwlAdapter(OpenVocabulary):
         super().__init__(model, replace(options, min_size=None, max_size=None))
 
     def _encode(self, model: "PreTrainedModel", prompts: list[str]) -> dict[str, Tensor]:
-        most, tokenize = model.config.text_config.max_position_embeddings, self._cached_tokenizer
+        most = model.config.text_config.max_position_embeddings
+        tokenize = self._cached_tokenizer
         for prompt in prompts:
             if len(tokenize(prompt, verbose=False)["input_ids"]) > most:
                 raise ValueError(
@@ -166,7 +171,8 @@ class OwlAdapter(OpenVocabulary):
             outputs = self.model(pixel_values=pixels, **text)
             return at_least_float32(outputs.logits), at_least_float32(outputs.pred_boxes)
         grid = at_least_float32(self.model.image_embedder(inputs["pixel_values"])[0])
-        tokens, queries = grid.flatten(1, 2), self._text(grid.device)["queries"].to(grid.dtype)
+        tokens = grid.flatten(1, 2)
+        queries = self._text(grid.device)["queries"].to(grid.dtype)
         with torch.autocast(grid.device.type, enabled=False):  # bfloat16 would round the boxes
             logits, _ = self.model.class_predictor(tokens, queries.expand(len(grid), -1, -1))
             return logits, self.model.box_predictor(tokens, grid)
@@ -200,7 +206,8 @@ class Owlv2Adapter(OwlAdapter):
         return pixels, torch.ones_like(pixels[0], dtype=torch.int64)
 
     def _square(self, image: Tensor) -> Tensor:
-        (height, width), size = image.shape[1:], self.processor.size["height"]
+        height, width = image.shape[1:]
+        size = self.processor.size["height"]
         side = max(height, width)
         square = F.pad(image, (0, side - width, 0, side - height))
         if (sigma := (side / size - 1) / 2) > 0:
@@ -211,14 +218,17 @@ class Owlv2Adapter(OwlAdapter):
 class GroundingDinoAdapter(OpenVocabulary):
     """Grounding DINO, which reads all prompts as one caption. A class's score is that of its best token."""
 
-    model_type, usual_prompt = "grounding-dino", "{}"
+    model_type = "grounding-dino"
+    usual_prompt = "{}"
     names = ("IDEA-Research/grounding-dino-tiny",)
 
     def _encode(self, model: "PreTrainedModel", prompts: list[str]) -> dict[str, Tensor]:
         from transformers.models.grounding_dino import modeling_grounding_dino as library
 
-        tokenize, most = self._cached_tokenizer, model.config.max_text_len
-        ids, owners = [tokenize.cls_token_id], [-1]
+        tokenize = self._cached_tokenizer
+        most = model.config.max_text_len
+        ids = [tokenize.cls_token_id]
+        owners = [-1]
         for index, prompt in enumerate(prompts):
             phrase = re.sub(r"[.?]", " ", prompt.lower())  # either would end it
             tokens = tokenize(f"{phrase} .", add_special_tokens=False)["input_ids"]
@@ -242,7 +252,8 @@ class GroundingDinoAdapter(OpenVocabulary):
         return {"caption": caption, "states": encoded.last_hidden_state, "owns": owns}
 
     def _outputs(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        count, text = len(inputs["pixel_values"]), self._text(inputs["pixel_values"].device)
+        count = len(inputs["pixel_values"])
+        text = self._text(inputs["pixel_values"].device)
         encoder = _Encoded(text["states"].expand(count, -1, -1))
         inner = self.network.model
         with patched(inner, _modules=inner._modules | {"text_backbone": encoder}), KeepAttached():

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 # transformers lists no processor for these, and their published weights use that of a relative.
 _RELATIVES = {"d_fine": "rt_detr", "rt_detr_v2": "rt_detr", "dab-detr": "conditional_detr"}
-_PROBE_SIDE, _SHRUNK_SIDE = 80, 32
+_PROBE_SIDE = 80
+_SHRUNK_SIDE = 32
 _ROUNDING = 1.5  # levels, since a processor may round after each axis
 
 

@@ -248,7 +248,8 @@ def _fitted(known: Input, graph: Graph, options: ModelOptions) -> Input:
         raise ValueError(
             f"{graph.path} takes 8-bit pixels; give no units in --onnx-input but 0-255"
         )
-    least, most = options.min_size, options.max_size
+    least = options.min_size
+    most = options.max_size
     if (least or most) and (graph.size or told.fit == "as-is"):
         warn_ignored("min_size" if least else "max_size", "the ONNX file sets its own size")
     if graph.size:

@@ -55,8 +55,8 @@ class Export:
 
 def recognise(graph: Graph) -> Export:
     """Read the input and output formats from the file and its configs. What they omit stays unknown."""
-    metadata = {each.key: each.value for each in graph.proto.metadata_props}
-    outputs = {each.name: _shape(each) for each in graph.proto.graph.output}
+    metadata = {entry.key: entry.value for entry in graph.proto.metadata_props}
+    outputs = {output.name: _shape(output) for output in graph.proto.graph.output}
     try:
         if metadata.get("author") == "Ultralytics":
             return _ultralytics(metadata, graph)
@@ -96,7 +96,7 @@ def _class_names(metadata: dict[str, str]) -> Names | None:
 
 def _shape(value: "ValueInfoProto") -> list[int]:
     """Return a value's shape, with 0 for each dynamic axis."""
-    return [each.dim_value for each in value.type.tensor_type.shape.dim]
+    return [axis.dim_value for axis in value.type.tensor_type.shape.dim]
 
 
 def _ultralytics(metadata: dict[str, str], graph: Graph) -> Export:
@@ -105,7 +105,8 @@ def _ultralytics(metadata: dict[str, str], graph: Graph) -> Export:
     names, size, options, end2end = (
         ast.literal_eval(metadata.get(key, "None")) for key in ("names", "imgsz", "args", "end2end")
     )
-    count, size = len(names or ()) or None, size and tuple(size)
+    count = len(names or ()) or None
+    size = size and tuple(size)
     export = Export(classes=_class_names(metadata), notes=TASK_NOTES[task])
     description = metadata.get("description", "") + metadata.get("head", "")
     is_detr = bool(re.search(r"(?i)rt-?detr", description))
@@ -189,8 +190,9 @@ def _input_of(processor: "BaseImageProcessor") -> Input:
 def _torchvision(graph: "GraphProto") -> Export:
     """Recognise a torchvision export, which normalises, resizes and runs NMS inside the graph."""
     operators = {node.op_type for node in graph.node}
-    outputs = [(len(_shape(each)), each.type.tensor_type.elem_type) for each in graph.output]
-    floats, integers = (1, 1), (1, 7)  # of rank 1, by ONNX's numbers for float32 and int64
+    outputs = [(len(_shape(output)), output.type.tensor_type.elem_type) for output in graph.output]
+    floats = (1, 1)  # rank 1, and ONNX's number for float32
+    integers = (1, 7)  # the same for int64
     is_listed = outputs[:3] in ([(2, 1), floats, integers], [(2, 1), integers, floats])
     mean = next(_subtracted_first(graph), None)
     if not (is_listed and "Resize" in operators and mean is not None and 0 < mean.max() < 1):
@@ -205,7 +207,7 @@ def _subtracted_first(graph: "GraphProto") -> Iterator[np.ndarray]:
     """Yield the constants that are subtracted from the input before anything else changes its values."""
     from onnx.numpy_helper import to_array
 
-    constants = {each.name: each for each in graph.initializer}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
     is_input = defaultdict(bool, {graph.input[0].name: True})
     for node in graph.node:  # which are in the order of their use
         if node.op_type == "Constant" and node.attribute[0].name == "value":

@@ -54,11 +54,11 @@ class Graph:
             self.proto = _read(path, with_weights=True)
             self.source = self.proto.SerializeToString()
         self.session = session_of(self.source)
-        self.roles = {each.name: _role(each.name) for each in self.session.get_inputs()}
-        images = [each for each in self.session.get_inputs() if not self.roles[each.name]]
+        self.roles = {port.name: _role(port.name) for port in self.session.get_inputs()}
+        images = [port for port in self.session.get_inputs() if not self.roles[port.name]]
         self.dtypes = {
-            each.name: _TYPES.get(each.type.removeprefix("tensor(").rstrip(")"))
-            for each in self.session.get_inputs()
+            port.name: _TYPES.get(port.type.removeprefix("tensor(").rstrip(")"))
+            for port in self.session.get_inputs()
         }
         if len(images) != 1 or len(images[0].shape) not in (3, 4) or None in self.dtypes.values():
             raise ValueError(
@@ -73,8 +73,8 @@ class Graph:
         self.size: Sides | None = (sides[0], sides[1]) if all(sides) else None
 
     def __str__(self) -> str:
-        both = self.session.get_inputs(), self.session.get_outputs()
-        inputs, outputs = (", ".join(f"{v.name} {v.shape}" for v in each) for each in both)
+        inputs = ", ".join(f"{port.name} {port.shape}" for port in self.session.get_inputs())
+        outputs = ", ".join(f"{port.name} {port.shape}" for port in self.session.get_outputs())
         return f"the input {inputs} and the outputs {outputs}"
 
     def digest(self) -> bytes:
@@ -91,18 +91,18 @@ class Graph:
             pixels = (pixels.round().detach() + (pixels - pixels.detach())).clamp(0, 255)
         pairs = {"width and height": [width, height], "height and width": [height, width]}
         inputs = {}
-        for each in self.session.get_inputs():
-            if (role := self.roles[each.name]) is None:
-                inputs[each.name] = pixels.expand(self.batch, -1, -1, -1) if self.batch else pixels
+        for port in self.session.get_inputs():
+            if (role := self.roles[port.name]) is None:
+                inputs[port.name] = pixels.expand(self.batch, -1, -1, -1) if self.batch else pixels
                 continue
-            dtype = torch.int64 if "int" in each.type else torch.float32
+            dtype = torch.int64 if "int" in port.type else torch.float32
             if role == "mask":  # Optimum fixes its size, and the graph then stretches it
-                sides = zip(each.shape, (self.batch, height, width), strict=True)
+                sides = zip(port.shape, (self.batch, height, width), strict=True)
                 shape = [fixed if isinstance(fixed, int) else side for fixed, side in sides]
-                inputs[each.name] = pixels.new_ones(shape, dtype=dtype)
+                inputs[port.name] = pixels.new_ones(shape, dtype=dtype)
             else:
                 pair = pixels.new_tensor(pairs.get(role, [1, 1]), dtype=dtype)
-                inputs[each.name] = pair.expand(max(self.batch, 1), 2) if each.shape[1:] else pair
+                inputs[port.name] = pair.expand(max(self.batch, 1), 2) if port.shape[1:] else pair
         return inputs
 
     def run(self, pixels: Tensor, session: "InferenceSession | None" = None) -> dict[str, Tensor]:
@@ -117,8 +117,8 @@ class Graph:
         except Exception as error:  # its errors have no base class of their own
             raise ValueError(f"ONNX Runtime failed ({' '.join(str(error).split())})") from None
         return {
-            each.name: torch.from_numpy(np.asarray(value, np.float32))
-            for each, value in zip(session.get_outputs(), values, strict=True)
+            output.name: torch.from_numpy(np.asarray(value, np.float32))
+            for output, value in zip(session.get_outputs(), values, strict=True)
             if not isinstance(value, list)
         }
 
@@ -126,8 +126,8 @@ class Graph:
         """Drop the copies of the image that filled a fixed batch, where an output has a batch axis."""
         has_copies = self.batch > 1
         return {
-            name: each[:1] if has_copies and each.shape[:1] == (self.batch,) else each
-            for name, each in outputs.items()
+            name: output[:1] if has_copies and output.shape[:1] == (self.batch,) else output
+            for name, output in outputs.items()
         }
 
 

@@ -60,7 +60,8 @@ class Input:
 
     def __str__(self) -> str:
         named = (name for name, pair in UNITS.items() if pair == (self.mean, self.std))
-        mean, std = (":".join(f"{n:g}" for n in each or ()) for each in (self.mean, self.std))
+        mean = ":".join(f"{number:g}" for number in self.mean or ())
+        std = ":".join(f"{number:g}" for number in self.std or ())
         flags = [name for name in _SWITCHES if getattr(self, name)]
         words = ",".join([next(named, f"mean={mean},std={std}"), str(self.fit), *flags])
         if self.size is None or self.fit == "as-is":
@@ -81,9 +82,11 @@ class Input:
         rows = columns = top = left = 0
         if self.size and self.fit in ("letterbox", "corner"):
             canvas = [round_up(side, self.stride) for side in size] if self.stride else self.size
-            rows, columns = canvas[0] - size[0], canvas[1] - size[1]
+            rows = canvas[0] - size[0]
+            columns = canvas[1] - size[1]
         if self.fit == "letterbox":
-            top, left = rows // 2, columns // 2
+            top = rows // 2
+            left = columns // 2
         pixels = F.pad(pixels, (left, columns - left, top, rows - top), value=_GREY)
         pixels = normalize(pixels, list(self.mean or [0]), list(self.std or [1]))
         return pixels.flip(0) if self.bgr else pixels, size, (top, left)

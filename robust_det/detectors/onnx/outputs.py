@@ -22,7 +22,8 @@ HEADS = ("yolo", "yolov5", "yolox", "detr", "detr-sigmoid")
 BOXES = ("xyxy", "xywh", "cxcywh", "yxyx")
 _COLUMNS = (*BOXES, "score", "scores", "label", "angle", "count", "skip")
 _FIRST = {"from-0": 0, "from-1": 1}
-_BEFORE_NMS, _BEFORE_ROTATED_NMS = 30_000, 3000
+_BEFORE_NMS = 30_000
+_BEFORE_ROTATED_NMS = 3000
 _YOLOX_STRIDES = (8, 16, 32, 64)
 _NAMED_AS_BOXES = re.compile(r"(?i)box|det|loc")
 
@@ -80,7 +81,8 @@ class Output:
                 "order, one box, score and label (xyxy,score,label) or a box and scores (xyxy,scores). "
                 "See docs/onnx.md."
             )
-        told, head = self, next(iter(heads), None)
+        told = self
+        head = next(iter(heads), None)
         if readings and (functions or head != self.head or columns != self.columns):
             decode = resolve_reference(functions[0]) if functions else None
             told = Output(head, columns, decode=decode)
@@ -150,7 +152,8 @@ class Output:
             scores = score_rows(tables["scores"], len(boxes))
         else:
             table = self._yolo_table(next(iter(outputs.values())))
-            boxes, scores = table[:, :4], table[:, 4:]
+            boxes = table[:, :4]
+            scores = table[:, 4:]
             if self.head != "yolo":
                 scores = scores[:, 1:] * scores[:, :1]
             scores = scores[:, : self.classes]
@@ -192,13 +195,14 @@ class Output:
         table = tensors.pop(start).flatten(0, -2)[:, : sum(widths)]
         parts = dict(zip([*in_table, *alone], [*table.split(widths, 1), *tensors], strict=False))
         boxes = next(parts[word] for word in parts if word in BOXES)
-        labels, scores = parts["label"].flatten(), parts["score"].flatten()
+        labels = parts["label"].flatten()
+        scores = parts["score"].flatten()
         if not len(boxes) == len(labels) == len(scores):
             raise ValueError(f"read as {self}, its boxes, scores and labels differ in number")
         boxes = self.corners(boxes, size, parts["angle"].flatten() if "angle" in parts else None)
         count = int(parts["count"].flatten()[0]) if "count" in parts else None
-        found = Instances(boxes, labels, scores)[:count]
-        return found[(found.scores != 0) & (found.labels != -1)]  # a fixed length is padded
+        listed = Instances(boxes, labels, scores)[:count]
+        return listed[(listed.scores != 0) & (listed.labels != -1)]  # a fixed length is padded
 
     def _layout(self, outputs: list[Tensor]) -> tuple[int, Sequence[str], Sequence[str]]:
         """Return the index of the output with the boxes, the names of its columns, and those of the others."""
@@ -249,7 +253,7 @@ def score_rows(output: Tensor, count: int) -> Tensor:
 
 def _decoded(decode: Callable, outputs: list[Tensor]) -> Sequence[Tensor]:
     try:
-        boxes, scores = decode([each.clone() for each in outputs])
+        boxes, scores = decode([output.clone() for output in outputs])
     except Exception as error:  # the user's code may raise anything
         if is_out_of_memory(error):
             raise
@@ -264,7 +268,7 @@ def _decoded(decode: Callable, outputs: list[Tensor]) -> Sequence[Tensor]:
 
 def _logits_and_boxes(outputs: dict[str, Tensor]) -> Sequence[Tensor]:
     """Tell a DETR's two outputs apart: by their widths, else by their names, else by their values."""
-    tables = {name: _table(each) for name, each in list(outputs.items())[:2] if each.ndim > 1}
+    tables = {name: _table(output) for name, output in list(outputs.items())[:2] if output.ndim > 1}
     fitting = [name for name, table in tables.items() if table.shape[1] == 4]
     if len(tables) < 2 or not fitting:
         raise ValueError("a DETR gives logits (1, N, C) and boxes (1, N, 4)")
@@ -287,7 +291,8 @@ def _on_yolox_grid(offsets: Tensor, size: Sides) -> Tensor:
         rows, columns = (torch.arange(-(-side // stride)).to(offsets) for side in size)
         level = torch.cartesian_prod(rows, columns, offsets.new_tensor([stride]))
         if len(cells := torch.cat([cells, level[:, [1, 0, 2]]])) == len(offsets):
-            centres, sizes = offsets[:, :2] + cells[:, :2], offsets[:, 2:].exp()
+            centres = offsets[:, :2] + cells[:, :2]
+            sizes = offsets[:, 2:].exp()
             return torch.cat([centres, sizes], 1) * cells[:, 2:]
     raise ValueError(
         f"its {len(offsets)} rows are not YOLOX's grids at strides of 8, 16 and 32; "

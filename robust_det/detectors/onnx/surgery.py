@@ -37,10 +37,12 @@ class PostProcessing:
     """The nodes after the last layers of the network that the given outputs depend on."""
 
     def __init__(self, graph: GraphProto, outputs: Sequence[str]) -> None:
-        self.graph, self.outputs = graph, outputs
+        self.graph = graph
+        self.outputs = outputs
         self.producers = {name: node for node in graph.node for name in node.output}
-        self.constants = {each.name: each for each in graph.initializer}
-        nodes, before_a_layer = needed_nodes(graph, outputs), set[str]()
+        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        nodes = needed_nodes(graph, outputs)
+        before_a_layer = set[str]()
         self.nodes: list[NodeProto] = []
         for node in reversed(nodes):
             if node.op_type in _LAYERS or not before_a_layer.isdisjoint(node.output):
@@ -128,7 +130,8 @@ class PostProcessing:
         self, names: Iterable[str], through: Collection[str] = (), selected_too: bool = False
     ) -> Iterator[str]:
         """Yield the tensors whose values end up in these unchanged, the nearest first."""
-        waiting, seen = deque(names), set()
+        waiting = deque(names)
+        seen = set()
         while waiting:
             if (name := waiting.popleft()) in seen or name not in self.producers:
                 continue
@@ -147,20 +150,21 @@ def nested_nodes(node: NodeProto) -> Iterator[NodeProto]:
     yield node
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
-            yield from (inner for each in attribute.g.node for inner in nested_nodes(each))
+            yield from (inner for child in attribute.g.node for inner in nested_nodes(child))
 
 
 def operators_in(node: NodeProto) -> set[str]:
-    return {each.op_type for each in nested_nodes(node)}
+    return {inner.op_type for inner in nested_nodes(node)}
 
 
 def inputs_of(node: NodeProto) -> list[str]:
     """Name a node's inputs, with those that its subgraphs read from outside."""
-    return [name for each in nested_nodes(node) for name in each.input]
+    return [name for inner in nested_nodes(node) for name in inner.input]
 
 
 def needed_nodes(graph: GraphProto, outputs: Iterable[str]) -> list[NodeProto]:
-    wanted, nodes = set(outputs), []
+    wanted = set(outputs)
+    nodes = []
     for node in reversed(graph.node):
         if not wanted.isdisjoint(node.output):
             wanted.update(inputs_of(node))
