@@ -176,6 +176,13 @@ def test_an_unknown_attribute_is_not_dropped(device):
         in_torch(model, [MAPS], device)
 
 
+def test_a_number_format_that_torch_lacks_is_named(device):
+    model = model_of([helper.make_node("QuantizeLinear", ["x0", "x1", "zero"], ["y"])], [MAPS, np.float32([1])], 21)
+    model.graph.initializer.append(helper.make_tensor("zero", onnx.TensorProto.INT4, [1], [0]))
+    with pytest.raises(ValueError, match="its number format int4"):
+        Network.of(model).to(device)
+
+
 def quantising_slopes(values, scale, zero):
     x = torch.tensor(values, requires_grad=True)
     levels = OPERATORS["QuantizeLinear"].function(x, torch.tensor(scale), torch.tensor(zero, dtype=torch.uint8))

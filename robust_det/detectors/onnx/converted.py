@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from robust_det.core.instances import Instances
+from robust_det.core.messages import is_out_of_memory
 from robust_det.detectors.devices import without_tf32
 from robust_det.detectors.onnx.graph import Graph, session_of
 from robust_det.detectors.onnx.network import Network
@@ -143,6 +144,8 @@ class Converted:
             try:
                 (gradient,) = torch.autograd.grad(scored.scores.sum() + scored.boxes.sum(), leaf)
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 raise ValueError(f"in torch, its backward pass fails ({error})") from error
         if difference := self._difference(outputs, scored):
             raise ValueError(f"on {device}, torch gives other {difference} than ONNX Runtime")
@@ -200,8 +203,11 @@ def _simplified(graph: Graph, folder: Path) -> onnx.ModelProto:
     }
     if not lacking:
         return model
-    model = onnx.shape_inference.infer_shapes(model)
-    return inliner.inline_selected_functions(model, list(lacking), inline_schema_functions=True)
+    typed = onnx.shape_inference.infer_shapes(model)
+    try:
+        return inliner.inline_selected_functions(typed, list(lacking), inline_schema_functions=True)
+    except (RuntimeError, onnx.checker.ValidationError):
+        return model  # the operator is then refused by name, if the detections need it
 
 
 def _are_alike(ours: Tensor, theirs: Tensor) -> bool:

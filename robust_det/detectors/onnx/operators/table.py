@@ -39,4 +39,6 @@ def operator(name: str, tensors: int | None = None) -> Callable[[Function], Func
 
 def from_array(array: np.ndarray) -> Tensor:
     """Copy an array to a tensor on the CPU. Half precision becomes float32, in which gradients are taken."""
+    if array.dtype.isbuiltin != 1:  # such as 4-bit integers and 8-bit floats
+        raise ValueError(f"its number format {array.dtype} cannot be converted")
     return torch.from_numpy(array.astype(np.float32 if array.dtype == np.float16 else array.dtype))
