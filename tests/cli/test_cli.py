@@ -37,7 +37,8 @@ def test_evaluate_then_score_then_report(command, squares, capsys):
     (run,) = Path("runs").iterdir()
     results = json.loads((run / "results.json").read_text())
     assert main(["score", f"--data={squares}", "--limit=3", f"--detections={run}/detections/pgd.json", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == pytest.approx(results["attacks"][1]["metrics"])
+    coco_figures = {name: value for name, value in results["attacks"][1]["metrics"].items() if name != "VOC07_AP50"}
+    assert json.loads(capsys.readouterr().out) == pytest.approx(coco_figures)
     (run / "report.html").unlink()
     assert main(["report", str(run)]) == 0
     assert "--attack=fgsm" in (run / "report.html").read_text()
