@@ -39,7 +39,7 @@ class Stage:
     def __call__(self, image: Tensor, target: Instances) -> list[Sample]:
         """Return each sample that the preprocessor makes of the image, with the objects in it."""
         weights = [weight for module in self._cached_modules for weight in module.parameters(False)]
-        with _frozen(self._cached_modules, weights):
+        with frozen(self._cached_modules, weights):
             samples = self._run(image.to(weights[0].device) if weights else image, target)
         return [(pixels.to(image.device), objects) for pixels, objects in samples]
 
@@ -146,7 +146,7 @@ def _name(defense: object) -> str:
 
 
 @contextmanager
-def _frozen(modules: Sequence[nn.Module], weights: Sequence[Tensor]) -> Iterator[None]:
+def frozen(modules: Sequence[nn.Module], weights: Sequence[Tensor]) -> Iterator[None]:
     """Switch to eval mode and turn off weight gradients, so that the caller's modules learn nothing."""
     with GLOBAL_STATE:
         training = [module for module in modules if module.training]

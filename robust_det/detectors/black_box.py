@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robust_det.core.instances import to_numpy
+from robust_det.core.fingerprint import modules_in
+from robust_det.core.instances import Instances, to_numpy
 from robust_det.core.options import warn_ignored
 from robust_det.core.settings import ModelOptions
 from robust_det.core.specs import describe
 from robust_det.data.in_memory import is_maite, names_in
+from robust_det.defenses.stage import frozen
 from robust_det.detectors.family import Names
 from robust_det.detectors.wrappers.called import CalledAdapter
 from robust_det.detectors.wrappers.tracing import Tracer
@@ -38,6 +40,7 @@ class FunctionAdapter(CalledAdapter):
             warn_ignored("min_size" if options.min_size else "max_size", "the model resizes")
         super().__init__(nn.Module(), _named(options.classes))
         self.function = function
+        self._cached_modules = modules_in(function)
         is_function = hasattr(function, "__qualname__")
         self.title = describe(function if is_function else type(function))
 
@@ -56,6 +59,12 @@ class FunctionAdapter(CalledAdapter):
     def is_service(self, tracer: Tracer) -> bool:
         # Weights that a function runs after that may stand in for a server, as in a mock.
         return tracer.pixels_left_first or not tracer.has_reached_weights
+
+    def _traced(self, image: Tensor, tracer: Tracer) -> Instances:
+        # A function cannot be copied, so its own weights are kept off the graph for the call.
+        weights = [weight for module in self._cached_modules for weight in module.parameters(False)]
+        with frozen([], weights):
+            return super()._traced(image, tracer)
 
     def _predict(self, image: Tensor) -> object:
         return self.function(image)

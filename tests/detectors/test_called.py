@@ -189,6 +189,14 @@ def test_arts_attacks_work(attack, wrap):
     assert mean_average_precision(detector.predict(attacked), y)["AP"] < 0.2
 
 
+def test_a_backward_pass_leaves_the_weights_of_a_function_alone(wrap):
+    model, (x, y) = Foreign(), toy.batch(1)
+    image = torch.tensor(x, requires_grad=True)
+    wrap(as_function(model)).compute_loss(image, y).backward()
+    assert image.grad.any()
+    assert [(weight.requires_grad, weight.grad) for weight in model.parameters()] == [(True, None)] * 2
+
+
 def test_black_box_withholds_the_gradients_without_a_call(wrap):
     assert wrap(pytest.fail, black_box=True).detector.capabilities == {"detect"}
 
