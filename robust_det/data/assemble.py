@@ -11,8 +11,9 @@ from robust_det.core.messages import counted, listed, tracked
 from robust_det.core.settings import DataOptions
 from robust_det.data.annotations import Sample, clipped_boxes
 from robust_det.data.dataset import Dataset
+from robust_det.data.entries import Entry, Size
 from robust_det.data.images import check_16_bits, inspect_image
-from robust_det.data.reader import EVERY_CLASS, Entry, Parsed, Size
+from robust_det.data.reader import EVERY_CLASS, Parsed
 from robust_det.data.selection import chosen_rows, select_images
 
 _SHOWN = 5

@@ -11,9 +11,10 @@ from robust_det.core.instances import from_xywh
 from robust_det.data.annotations import Sample
 from robust_det.data.assemble import to_sample
 from robust_det.data.dataset import Dataset
+from robust_det.data.entries import Entry
 from robust_det.data.images import SUFFIXES, VIDEOS, files_under, image_stem
 from robust_det.data.locate import absolute
-from robust_det.data.reader import Entry, Parsed
+from robust_det.data.reader import Parsed
 from robust_det.data.splits import split_named, split_of
 from robust_det.data.text import fold, read_text
 

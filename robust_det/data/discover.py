@@ -15,9 +15,10 @@ from robust_det.core.settings import DataOptions
 from robust_det.data.assemble import assemble
 from robust_det.data.conflicts import difference, refuse_unread_labels, refuse_videos
 from robust_det.data.dataset import Dataset
+from robust_det.data.entries import Entry
 from robust_det.data.images import SUFFIXES, files_under
 from robust_det.data.locate import IMAGE_FOLDER, LABEL_FOLDER, Locator, absolute
-from robust_det.data.reader import Entry, NoLabelsError, Parsed, Reader
+from robust_det.data.reader import NoLabelsError, Parsed, Reader
 from robust_det.data.selection import entries_under
 from robust_det.data.splits import choose_splits, is_split, split_of
 from robust_det.data.text import reading

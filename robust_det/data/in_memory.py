@@ -19,10 +19,11 @@ from robust_det.core.settings import DataOptions
 from robust_det.core.targets import corner_boxes
 from robust_det.data.assemble import assemble
 from robust_det.data.dataset import Dataset, as_tensor
+from robust_det.data.entries import Box, Entry, Size
 from robust_det.data.formats.coco import read_bbox
 from robust_det.data.images import check_16_bits, is_turned, peak_of_16_bits, rgb_pixels
 from robust_det.data.locate import Locator
-from robust_det.data.reader import Box, Entry, Parsed, Size, stated_size
+from robust_det.data.reader import Parsed, stated_size
 from robust_det.data.selection import chosen_rows
 from robust_det.data.text import flag, identity, number, reading
 

@@ -6,15 +6,12 @@ from collections import Counter, defaultdict
 from functools import cache
 from itertools import chain
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
+from robust_det.data.entries import Entry
 from robust_det.data.images import SUFFIXES, files_under, image_stem, portable
 from robust_det.data.splits import split_named, split_of
 from robust_det.data.text import fold
-
-if TYPE_CHECKING:
-    from robust_det.data.reader import Entry
 
 LABEL_FOLDER = re.compile(r"(?i)(annot|label|json).*|anns?|xmls?|txts?|gts?|.*(label|annotation)s?")
 IMAGE_FOLDER = re.compile(r"(?i)(jpeg)?images?|imgs?")
@@ -57,7 +54,7 @@ class Locator:
         beside = [here.parent] if LABEL_FOLDER.fullmatch(here.name) else []
         return cls([*filter(os.path.isdir, named), here, *beside], images, labels)
 
-    def locate(self, entries: list["Entry"]) -> None:
+    def locate(self, entries: list[Entry]) -> None:
         """Give each entry its path or its problem. The other images show where each one belongs."""
         entries = [entry for entry in entries if not (entry.path or entry.problem)]
         for entry in entries:
@@ -92,7 +89,7 @@ class Locator:
         # Path.is_file raises on a name too long.
         return next(filter(os.path.isfile, (home / written for home in self._usual)), None)
 
-    def _search(self, entry: "Entry", written_folders: set[str]) -> None:
+    def _search(self, entry: Entry, written_folders: set[str]) -> None:
         """Find an image that is not at its written path, or say why no file of its name will do."""
         written = portable(entry.name)
         splits = {self._labels_split, split_of(written.parts[-3:-1]), split_named(entry.split)}
@@ -127,7 +124,7 @@ class Locator:
         elif not entry.label_file:
             entry.note = "images found at another path than the one written"
 
-    def _check_suffixes(self, entries: list["Entry"]) -> None:
+    def _check_suffixes(self, entries: list[Entry]) -> None:
         """Accept another file extension only if the whole set has it, as a run's saved PNGs do."""
         paths = [(entry, entry.path) for entry in entries if entry.path]
         converted = [
@@ -148,7 +145,7 @@ class Locator:
             else:
                 _refuse(entry, "is another file, unless the whole set was converted")
 
-    def _refuse_strays(self, entries: list["Entry"], anchors: set[Path]) -> None:
+    def _refuse_strays(self, entries: list[Entry], anchors: set[Path]) -> None:
         """Refuse images of one written folder that are found in several, unless those hold nothing else.
 
         The `anchors` are the folders in which images were found as written.
@@ -174,7 +171,7 @@ class Locator:
         return split_of(image.parent.parts[len(self._top.parts) :])
 
 
-def _refuse(entry: "Entry", cause: str) -> None:
+def _refuse(entry: Entry, cause: str) -> None:
     entry.problem = f"{entry.title} is missing, and {entry.path} {cause}; {_FIX}"
     entry.path = None
 

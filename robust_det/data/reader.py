@@ -5,22 +5,23 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from robust_det.core.settings import DataOptions
+from robust_det.data.entries import Box, Entry, Size
 from robust_det.data.images import files_under, image_stem
 from robust_det.data.locate import Locator, absolute
 from robust_det.data.text import identity, number, read_text
 
-Size = tuple[int, int]  # width, height
+Named = tuple[str | None, Box]
+"""A box with the name of its class, or with None for a region that every class ignores."""
 
 EVERY_CLASS = -1
 """The category of a region in which no detection is right or wrong."""
-_LARGEST_FRACTION = 1.5  # a box may pass the edge
 _SAMPLED = 25
 _NOT_LABELS = re.compile(
     r"(?i)(predefined_)?classes|labels|names|notes|readme.*|licen[cs]e|source"
@@ -36,72 +37,6 @@ FEDERATED = (
 
 class NoLabelsError(ValueError):
     """Files that look like a format's, but that label none of the images."""
-
-
-class Box(NamedTuple):
-    x: float
-    y: float
-    width: float
-    height: float
-    category: int = 0
-    crowd: bool = False
-    area: float = 0  # 0 where it is not stated
-
-    @classmethod
-    def around(cls, points: Sequence[float], crowd: bool = False) -> "Box":
-        """Return the upright box around the points x1, y1, x2, y2 and so on."""
-        if len(points) < 4 or len(points) % 2:
-            raise ValueError("an outline needs two or more points, each with an x and a y")
-        x = min(points[::2])
-        y = min(points[1::2])
-        return cls(x, y, max(points[::2]) - x, max(points[1::2]) - y, crowd=crowd)
-
-    @classmethod
-    def centred(cls, x: float, y: float, width: float, height: float) -> "Box":
-        return cls(x - width / 2, y - height / 2, width, height)
-
-    @property
-    def corners(self) -> list[float]:
-        return [self.x, self.y, self.x + self.width, self.y + self.height]
-
-    @property
-    def is_speck(self) -> bool:
-        """Whether the box, read as pixels, would cover no more than the image's first pixel."""
-        return max(map(abs, self[:4])) <= _LARGEST_FRACTION
-
-    @property
-    def is_fraction(self) -> bool:
-        """Whether the box looks like fractions. 0, 0, 1, 1 does not, since it often stands for no box."""
-        return self.is_speck and any(value % 1 for value in self[:4])
-
-
-@dataclass(slots=True)
-class Entry:
-    """An image as its label file states it."""
-
-    id: int | str
-    name: str
-    size: Size | None = None
-    boxes: list[Box] = field(default_factory=list)
-    path: Path | None = None
-    relative: bool = False  # the boxes are fractions of the image
-    upright: bool = True
-    split: str = ""
-    verified: list[int] | None = None  # the classes whose objects are all labelled, if not all are
-    note: str = ""  # counted in the summary, if the image is kept
-    label_file: Path | None = None  # where the image is known only by that file's name
-    problem: str = ""  # why no file can be taken for the image
-
-    def orient(self, upright_size: Size) -> str:
-        """Decide by the stated size whether to apply the image's EXIF rotation, and return a note."""
-        self.upright = self.size != upright_size[::-1] or self.size == upright_size
-        if self.upright:
-            return "images turned upright by their EXIF tag"
-        return "images labelled without their EXIF rotation, read unrotated"
-
-    @property
-    def title(self) -> str:
-        return f"the image of {self.label_file}" if self.label_file else self.name
 
 
 @dataclass
@@ -190,6 +125,13 @@ class Classes:
         if index == len(self.names):
             self.names.append(name)
         return index
+
+    def numbered(self, objects: list[Named]) -> list[Box]:
+        """Return the boxes with the index of each one's class as its category."""
+        return [
+            box._replace(category=EVERY_CLASS if name is None else self.index(name))
+            for name, box in objects
+        ]
 
     def ids(self) -> dict[int | str, int]:
         """Return the class of each category id. Ids count from 1, unless the names are numbers already."""

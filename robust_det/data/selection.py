@@ -9,9 +9,10 @@ import numpy as np
 
 from robust_det.core.messages import counted, listed
 from robust_det.core.settings import DataOptions
+from robust_det.data.entries import Entry
 from robust_det.data.images import SUFFIXES, files_under, image_stem
 from robust_det.data.locate import LABEL_FOLDER, absolute
-from robust_det.data.reader import NO_LABELS, Entry, NoLabelsError, Parsed, images_given
+from robust_det.data.reader import NO_LABELS, NoLabelsError, Parsed, images_given
 from robust_det.data.splits import is_split, kept_splits, split_named, split_of
 from robust_det.data.text import fold, identity, read_text, reading
 

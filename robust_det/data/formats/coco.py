@@ -6,18 +6,10 @@ from operator import itemgetter
 from pathlib import Path
 
 from robust_det.core.settings import DataOptions
+from robust_det.data.entries import Box, Entry
 from robust_det.data.images import portable
 from robust_det.data.locate import Locator
-from robust_det.data.reader import (
-    FEDERATED,
-    NO_AREA,
-    Box,
-    Classes,
-    Entry,
-    Parsed,
-    Reader,
-    stated_size,
-)
+from robust_det.data.reader import FEDERATED, NO_AREA, Classes, Parsed, Reader, stated_size
 from robust_det.data.text import (
     JsonObject,
     flag,

@@ -8,18 +8,10 @@ from xml.etree.ElementTree import Element
 
 from robust_det.core.registry import READERS
 from robust_det.core.settings import DataOptions
-from robust_det.data.formats.paired import Named, join_parts, numbered
+from robust_det.data.entries import Box, Entry
+from robust_det.data.formats.paired import join_parts
 from robust_det.data.locate import Locator
-from robust_det.data.reader import (
-    NO_AREA,
-    Box,
-    Classes,
-    Entry,
-    Parsed,
-    Reader,
-    identify,
-    stated_size,
-)
+from robust_det.data.reader import NO_AREA, Classes, Named, Parsed, Reader, identify, stated_size
 from robust_det.data.text import child_text, flag, number, read_xml, reading
 
 MAX_FRAMES = 1_000_000
@@ -69,7 +61,7 @@ def _images(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]
             if len(subsets) > 1:  # a project keeps each in a folder of its own
                 name = f"{image.get('subset', '.')}/{name}"
             size = stated_size(image.get("width"), image.get("height"))
-            boxes = numbered(_objects(((shape, shape) for shape in image), notes), classes)
+            boxes = classes.numbered(_objects(((shape, shape) for shape in image), notes))
             entries.append(Entry(name, name, size, boxes, split=image.get("subset", "")))
     return entries
 
@@ -99,7 +91,7 @@ def _frames(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]
     entries = []
     for frame in frames:
         with reading(f"frame {frame}"):
-            boxes = numbered(_objects(shapes[frame], notes), classes)
+            boxes = classes.numbered(_objects(shapes[frame], notes))
         entries.append(Entry(frame, f"frame_{frame:06d}", size, boxes))
     return entries
 

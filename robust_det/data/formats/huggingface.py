@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from robust_det.core.settings import DataOptions
+from robust_det.data.entries import Box, Entry, Size
 from robust_det.data.formats.coco import read_bbox
 from robust_det.data.formats.yolo import read_names
 from robust_det.data.images import portable
 from robust_det.data.locate import Locator, absolute
-from robust_det.data.reader import Box, Classes, Entry, Parsed, Reader, Size, identify, stated_size
+from robust_det.data.reader import Classes, Parsed, Reader, identify, stated_size
 from robust_det.data.splits import split_of
 from robust_det.data.text import JsonObject, flag, identity, json_objects, number, read_lines
 

@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from pathlib import Path
 
-from robust_det.data.formats.paired import LabelFile, Named, PairedReader, join_parts
-from robust_det.data.reader import NO_AREA, Box, stated_size
+from robust_det.data.entries import Box
+from robust_det.data.formats.paired import LabelFile, PairedReader, join_parts
+from robust_det.data.reader import NO_AREA, Named, stated_size
 from robust_det.data.text import JsonObject, flag, json_objects, number, read_json, reading
 
 _OUTLINES = ("polygon", "mask")

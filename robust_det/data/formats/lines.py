@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from robust_det.data.formats.paired import LabelFile, Named, PairedReader
-from robust_det.data.reader import Box, is_label_text, is_marked, likely_files
+from robust_det.data.entries import Box
+from robust_det.data.formats.paired import LabelFile, PairedReader
+from robust_det.data.reader import Named, is_label_text, is_marked, likely_files
 from robust_det.data.text import NUMBER, number, read_lines
 
 

@@ -8,26 +8,21 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from robust_det.core.settings import DataOptions
+from robust_det.data.entries import Box, Entry, Size
 from robust_det.data.images import SUFFIXES, files_under, image_stem, portable
 from robust_det.data.locate import LABEL_FOLDER, Locator, absolute
 from robust_det.data.reader import (
-    EVERY_CLASS,
     NO_LABELS,
-    Box,
     Classes,
-    Entry,
+    Named,
     Parsed,
     Reader,
-    Size,
     identify,
     is_marked,
     likely_files,
 )
 from robust_det.data.splits import is_split, split_named, split_of
 from robust_det.data.text import fold, read_lines
-
-Named = tuple[str | None, Box]
-"""A box with the name of its class, or with None for a region that every class ignores."""
 
 
 class LabelFile(NamedTuple):
@@ -177,7 +172,7 @@ def _entry(file: Path, label: LabelFile, folder: Path, classes: Classes) -> Entr
     if folder.name.lower() in ("annotations", "labels", "xml", "xmls"):
         relative = folder.name / relative
     name = relative.with_suffix("").as_posix()
-    boxes = numbered(label.objects, classes)
+    boxes = classes.numbered(label.objects)
     return Entry(
         name, name, label.size, boxes, split=split_of(relative.parts[:-1]), label_file=file
     )
@@ -207,13 +202,6 @@ def _use_stated_names(
             entry.name += suffix
         elif not in_pairs and stem not in labelled:
             entry.name = stated
-
-
-def numbered(objects: list[Named], classes: Classes) -> list[Box]:
-    return [
-        box._replace(category=EVERY_CLASS if name is None else classes.index(name))
-        for name, box in objects
-    ]
 
 
 def join_parts(parts: list[tuple[object, Named]], notes: Counter[str]) -> list[Named]:

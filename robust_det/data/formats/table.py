@@ -9,18 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from robust_det.core.settings import DataOptions
+from robust_det.data.entries import Box, Entry
 from robust_det.data.images import files_under
 from robust_det.data.locate import Locator
-from robust_det.data.reader import (
-    FEDERATED,
-    Box,
-    Classes,
-    Entry,
-    Parsed,
-    Reader,
-    identify,
-    stated_size,
-)
+from robust_det.data.reader import FEDERATED, Classes, Parsed, Reader, identify, stated_size
 from robust_det.data.text import flag, number, read_text, reading
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -4,8 +4,9 @@ from collections import Counter
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from robust_det.data.formats.paired import LabelFile, Named, PairedReader
-from robust_det.data.reader import Box, stated_size
+from robust_det.data.entries import Box
+from robust_det.data.formats.paired import LabelFile, PairedReader
+from robust_det.data.reader import Named, stated_size
 from robust_det.data.text import child_text, flag, number, read_xml, reading
 
 

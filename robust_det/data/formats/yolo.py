@@ -9,13 +9,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from robust_det.core.settings import DataOptions
+from robust_det.data.entries import Box, Entry
 from robust_det.data.images import SUFFIXES, files_under, portable
 from robust_det.data.locate import IMAGE_FOLDER, Locator, absolute
 from robust_det.data.reader import (
     NO_LABELS,
-    Box,
     Classes,
-    Entry,
     NoLabelsError,
     Parsed,
     Reader,
