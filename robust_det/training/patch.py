@@ -201,7 +201,8 @@ class PatchTraining:
     def _replayed_losses(self) -> list[float]:
         """Return each model's losses on a few images, clean and with a patch of noise."""
         generator = torch.Generator().manual_seed(0)
-        noise = torch.rand(self.patch.shape, generator=generator, device="cpu").to(self.patch)
+        # Finer noise would turn grey when it is scaled down to an object.
+        noise = torch.randint(2, (3, 4, 4), generator=generator, device="cpu").to(self.patch)
         losses = []
         for index in evenly_spaced(self.usable_images, REPLAYED_IMAGES):
             images = [self.dataset.image(index), self._pasted(noise, index, draw=0)]
