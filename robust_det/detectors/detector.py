@@ -136,7 +136,8 @@ class Detector:
         """Detect `count` times with different seeds. The default is once, unless anything is random."""
         if count is None:
             count = defaults.SCORED_DRAWS if Findings(self.setup, images).is_random else 1
-        return [self.detect(images, (purpose, n) if n else purpose) for n in range(count)]
+        draws = [purpose, *((purpose, number) for number in range(1, count))]
+        return [self.detect(images, draw) for draw in draws]
 
     def gradients(self, images: list[Tensor], targets: list[Instances]) -> list[Tensor]:
         """Return the objective's gradient at each image."""
@@ -159,8 +160,9 @@ class Detector:
             stack = self._step_stack(images, gradient)
             run = partial(stack.steps, request=self._request(detections, gradient))
             steps = self.batching.map(run, self._batch_keys(images), images, targets)
-        for watcher in self.watchers if gradient else ():
-            watcher.on_step(images, targets, steps)
+        if gradient:
+            for watcher in self.watchers:
+                watcher.on_step(images, targets, steps)
         return steps
 
     def step_batch(
@@ -170,8 +172,9 @@ class Detector:
         with torch.inference_mode(False):
             stack = self._step_stack([images.first()], gradient)
             step = stack.step(images, targets, self._request(detections, gradient))
-        for watcher in self.watchers if gradient else ():
-            watcher.on_step(images.each(), targets.each(), step.each(images.shapes))
+        if gradient:
+            for watcher in self.watchers:
+                watcher.on_step(images.each(), targets.each(), step.each(images.shapes))
         return step
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
@@ -233,10 +236,13 @@ class Detector:
         """Return the detector without its defenses, and without the user's code around the model."""
         bare = self.with_setup(defenses=(), findings={})
         if self.setup.overrides_method("predict"):
-            changes_images = bool(bare.approximated_steps())
-            return bare.with_setup(overrides=None).undefended() if changes_images else bare
+            # It counts as a defense if it changes the images, which the gradient has to approximate.
+            if not bare.approximated_steps():
+                return bare
+            return bare.with_setup(overrides=None).undefended()
         adapter = self.adapter.undefended()
-        if adapter is self.adapter or not self.gradient_path().is_traced:
+        has_code_around_detector = adapter is not self.adapter and self.gradient_path().is_traced
+        if not has_code_around_detector:
             return bare
         copies = FrozenCopies(adapter.model, self.device)
         return bare.with_setup(adapter=adapter, copies=copies, pinned=False).pin()
@@ -297,14 +303,16 @@ class Detector:
         return Findings(self.setup).gradient_path
 
     def require(self, capability: Capability, purpose: str) -> None:
-        """Raise a `ValueError` that names the ways on, unless the model has this capability."""
+        """Raise a `ValueError` that says what to do, unless the model has this capability."""
         Findings(self.setup).require(capability, purpose)
 
     def approximated_steps(self) -> list[str]:
         """List the steps that the gradient crosses straight-through, as seen on the first example."""
         setup = self.setup
         path = self.gradient_path()
-        if path.is_blocked or path.is_service or not (setup.chain.steps or path.has_user_code):
+        has_gradient = not (path.is_blocked or path.is_service)
+        runs_user_code = setup.chain.steps or path.has_user_code
+        if not (has_gradient and runs_user_code):
             return []
         exact = replace(self, objective=missed_objects, watchers=()).with_setup(draws=1)
         no_objects = self.targets([{"boxes": [], "labels": []}])
@@ -316,6 +324,7 @@ class Detector:
 
     @property
     def _objective_needs(self) -> Capability:
+        """The capability that the objective is computed from."""
         return "losses" if self.objective == "training" else "candidates"
 
     def _request(self, detections: bool = False, gradient: bool = True) -> Request:
@@ -325,6 +334,7 @@ class Detector:
         return Draw(self.seed, name, self.setup.same_draws)
 
     def _step_stack(self, images: Sequence[Tensor], gradient: bool) -> WrappingAdapter:
+        """Return the stack for a step. A model without candidates can still answer one without a gradient."""
         findings = Findings(self.setup, images)
         if gradient:
             findings.require_gradient(self._objective_needs)
@@ -335,6 +345,7 @@ class Detector:
     def _attached_stack(
         self, capability: Capability, images: Sequence[Tensor], precision: str
     ) -> WrappingAdapter:
+        """Return the stack whose results stay on the graph, for the caller's own backward pass."""
         self._refresh()
         findings = Findings(self.setup, images)
         if torch.is_grad_enabled() and any(image.requires_grad for image in images):
@@ -370,5 +381,6 @@ class Detector:
         return aliases
 
     def _refresh(self) -> None:
+        """Drop the frozen copies if the caller has changed the model."""
         if not self.setup.pinned:
             self.setup.copies.refresh()

@@ -46,7 +46,7 @@ class GradientPath:
         is_faithful: the candidates hold the model's own detections. None if it found nothing.
         fast_layers_fault: why the fast layers are not used, if they failed the comparison.
         is_service: the image leaves torch before any weights, so the model is a black box.
-        copied_results: where the model copies its results off the graph, and what to do about it.
+        copy_error: the message for a model that copies its results off the autograd graph.
         nms_ious: the thresholds of the last NMS calls in a model that is traced.
     """
 
@@ -57,7 +57,7 @@ class GradientPath:
     is_faithful: bool | None = None
     fast_layers_fault: str | None = None
     is_service: bool = False
-    copied_results: str | None = None
+    copy_error: str | None = None
     nms_ious: frozenset[float] | None = None
 
     @classmethod
@@ -148,7 +148,7 @@ def _traced_path(
         with seeded(0, image.device):
             probe = adapter.probe(image)
     except CopiedResults as error:
-        return replace(path, copied_results=str(error))
+        return replace(path, copy_error=str(error))
     if probe is None:
         return None
     if probe.is_service:

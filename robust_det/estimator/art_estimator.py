@@ -28,6 +28,7 @@ from robust_det.detectors.detector import Detector
 from robust_det.detectors.devices import Batching
 from robust_det.detectors.fit import default_optimizer, train_epoch
 from robust_det.detectors.loading import load_detector, with_precision
+from robust_det.detectors.stack.base import check_loss_names
 from robust_det.detectors.transform import normalize
 from robust_det.detectors.wrappers.user_code import DROPOUT
 from robust_det.estimator.overrides import SuperCall, current_call, overrides_of
@@ -101,7 +102,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             options["device"] = "cpu"
         chosen = ModelOptions.read(options)
         self._loaded = load_detector(replace(chosen, precision="fp32"))
-        self._serves_an_attack = False
+        self._is_internal = False  # made by `around`, for one of ART's attacks inside a run
         adapter = self._loaded.adapter
         channels = 3 if 3 in adapter.channels else max(adapter.channels)
         self._input_shape = input_shape or (
@@ -151,7 +152,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         """Wrap an existing `Detector` as an estimator, with the given units, layout and input shape."""
         estimator = RobustDetector(detector.adapter, device=detector.device, **conventions)
         estimator._loaded = detector
-        estimator._serves_an_attack = True
+        estimator._is_internal = True
         estimator.objective = detector.objective
         estimator.attack_losses = detector.attack_losses
         estimator.seed = detector.seed
@@ -226,7 +227,7 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
             detector = self._configured()
             if batch_size is not None and 0 < batch_size < detector.batching.size:
                 detector = replace(detector, batching=Batching(batch_size))
-            if self._serves_an_attack:
+            if self._is_internal:
                 results = detector.detect(images, draw="attack")
             else:
                 results = detector.with_setup(predicts_like_art=True).detect(images, draw="score")
@@ -251,8 +252,10 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         warn_of_ignored(kwargs, "compute_losses")
         losses = self._losses(x, y)
         detector = self._configured()
-        detector.total(losses[0])  # which checks the names
-        names = (detector.objective == "training" and detector.attack_losses) or losses[0]
+        names = list(losses[0])
+        if detector.objective == "training" and detector.attack_losses:
+            check_loss_names(detector.attack_losses, names)
+            names = list(detector.attack_losses)
         return {name: _summed([terms[name] for terms in losses], x) for name in names}
 
     def fit(
@@ -348,23 +351,21 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
 
     def _known_losses(self) -> tuple[str, ...]:
         """Name the model's training losses. Where its family does not know them, try an image."""
-        detector = self._loaded
-        self._loss_names = self._loss_names or detector.adapter.loss_names
-        if self._loss_names is None and "losses" in detector.capabilities:
-            shape = self.input_shape if self.channels_first else np.roll(self.input_shape, 1)
-            sides = [
-                side if side > 0 else usual
-                for side, usual in zip(shape, (3, 128, 128), strict=True)
-            ]
-            image = torch.full(sides, 0.5, device=self.device, dtype=detector.dtype)
-            target = {
-                "boxes": [[0, 0, sides[2] / 2, sides[1] / 2]],
-                "labels": [min(1, self.labels[-1])],
-            }
-            with torch.no_grad():
-                untuned = detector.with_setup(tuned=False)
-                self._loss_names = tuple(untuned.losses([image], detector.targets([target]))[0])
+        self._loss_names = self._loss_names or self._loaded.adapter.loss_names
+        if self._loss_names is None and "losses" in self._loaded.capabilities:
+            self._loss_names = self._loss_names_on_grey_image()
         return self._loss_names or ()
+
+    @torch.no_grad()
+    def _loss_names_on_grey_image(self) -> tuple[str, ...]:
+        detector = self._loaded.with_setup(tuned=False)
+        shape = self.input_shape if self.channels_first else np.roll(self.input_shape, 1)
+        # A side of -1 may have any length.
+        sides = zip(shape, (3, 128, 128), strict=True)
+        channels, height, width = (side if side > 0 else usual for side, usual in sides)
+        image = torch.full((channels, height, width), 0.5, device=self.device, dtype=detector.dtype)
+        target = {"boxes": [[0, 0, width / 2, height / 2]], "labels": [min(1, self.labels[-1])]}
+        return tuple(detector.losses([image], detector.targets([target]))[0])
 
     def _chosen_losses(self) -> tuple[str, ...] | None:
         """Return the losses that the user chose, or None. Setting the default value again counts as None."""

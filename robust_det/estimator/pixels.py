@@ -90,10 +90,11 @@ class Pixels:
         dimensions = getattr(mask, "ndim", 0)
         if dimensions != 3:
             return dimensions == 2
-        has_channels = (
-            self.channels_first and len(mask) in (1, len(images[0])) and len(mask) != len(images)
-        )
-        return has_channels or mask.shape[1:] != tuple(images[0].shape[1:])
+        channel_count, *size = images[0].shape
+        if list(mask.shape[1:]) != size:  # so its channels come last
+            return True
+        may_be_channels = self.channels_first and len(mask) in (1, channel_count)
+        return may_be_channels and len(mask) != len(images)
 
     def _layout(self, batch: str = "") -> str:
         channels = " or ".join(map(str, sorted(self.channels)))
@@ -103,25 +104,32 @@ class Pixels:
         if isinstance(image, _Stored):
             return as_tensor(_decoded(image)).to(self.device, self.dtype)
         tensor = _as_tensor(image)
-        channels = 0 if self.channels_first else 2
-        if tensor.ndim != 3 or tensor.shape[channels] not in self.channels or not tensor.numel():
+        channel_axis = 0 if self.channels_first else 2
+        if (
+            tensor.ndim != 3
+            or tensor.shape[channel_axis] not in self.channels
+            or not tensor.numel()
+        ):
             raise ValueError(
                 f"image {index}: shape {tuple(tensor.shape)} is not ({self._layout()}); "
                 f"give images with the model's channels, and check channels_first={self.channels_first}"
             )
-        tensor = tensor.movedim(channels, 0).to(self.device, self.dtype)
+        tensor = tensor.movedim(channel_axis, 0).to(self.device, self.dtype)
         unit = ((tensor - self.low) / self.span).contiguous()
         lowest, highest = torch.stack(unit.detach().aminmax()).tolist()
         if not np.isfinite([lowest, highest]).all():
             raise ValueError(f"image {index}: its pixels hold NaN or infinity")
-        if lowest < -self.slack[0] or highest > 1 + self.slack[1]:
+        slack_below, slack_above = self.slack
+        if lowest < -slack_below or highest > 1 + slack_above:
             extremes = [self.low + level * self.span for level in (lowest, highest)]
             raise ValueError(
                 f"image {index}: its pixels run from {extremes[0]:.4g} to {extremes[1]:.4g}, outside "
                 f"clip_values ({self.low:g}, {self.high:g}). For 8-bit pixels pass "
                 "clip_values=(0, 255), and do not normalise them: the model does that itself."
             )
-        if self.span > 100 and 0 < highest * self.span <= 1 and (tensor % 1).any():
+        expects_8_bits = self.span > 100
+        peaks_within_one = 0 < highest * self.span <= 1
+        if expects_8_bits and peaks_within_one and tensor.frac().any():
             raise ValueError(
                 f"image {index}: its pixels are fractions of 1, but clip_values is "
                 f"({self.low:g}, {self.high:g}); pass clip_values=(0, 1), or scale the images"

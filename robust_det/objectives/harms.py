@@ -101,7 +101,7 @@ class Mislabel(BatchObjective):
         wrong = self._wrong_logits(class_logits, labels)
         if candidates.boxes.ndim == 3:
             # A traced model may return each class with a box of its own, and so in other rows.
-            nearby_logits = _class_logits(candidates, *self._likeliest_wrong(candidates, targets))
+            nearby_logits = _class_logits(candidates, *self._best_on_objects(candidates, targets))
             wrong = wrong.where(wrong > NEVER / 2, self._wrong_logits(nearby_logits, labels))
         cost = F.softplus(right + _MARGIN) + F.softplus(_MARGIN - wrong) * (wrong > NEVER / 2)
         return -balanced(cost * self.attacked(targets), targets)
@@ -111,7 +111,7 @@ class Mislabel(BatchObjective):
             return class_logits[..., self.label]
         return class_logits.scatter(2, labels, NEVER).amax(2)
 
-    def _likeliest_wrong(
+    def _best_on_objects(
         self, candidates: CandidateBatch, targets: InstanceBatch
     ) -> tuple[Tensor, Tensor]:
         """Return the likeliest candidates on each object for the wanted class, or for any class."""

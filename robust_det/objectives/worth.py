@@ -24,8 +24,10 @@ from robust_det.objectives.terms import (
 )
 from robust_det.ops.suppression import survivors
 
-_BEST_PAIRS = 300  # of a candidate and a class that are looked at, wherever they lie
-_PAIRS_PER_OBJECT = 12  # and beside those, on each object
+# A pair is a candidate with one class. The objective looks at the best pairs in the whole image,
+# and at a few on each object.
+_BEST_PAIRS = 300
+_PAIRS_PER_OBJECT = 12
 
 
 @dataclass(frozen=True)
@@ -142,19 +144,18 @@ class LowerWorth(BatchObjective):
         count = labels.shape[1]
         positions = torch.arange(count, device=labels.device).expand_as(labels)
         if self.nms_iou is None:
-            in_order = rows.sort(stable=True)
-            return in_order.indices.gather(1, torch.searchsorted(in_order.values, rows))
+            return _first_equal(rows)  # the pairs are in order, so a candidate's first is its best
         kept, is_kept = survivors(boxes, logits, is_real, self.nms_iou, count, labels)
         kept_count = max(int(is_kept.sum(1).amax()), 1)
         kept = kept[:, :kept_count]
         kept_labels = labels.gather(1, kept).masked_fill(~is_kept[:, :kept_count], -1)
-        # The survivors are in order, so the first that overlaps a box enough is the one that suppressed it.
-        is_suppressed, suppressor = best_overlaps(
+        overlaps, first_overlapping = best_overlaps(
             boxes, labels, take(boxes, kept), kept_labels, above=self.nms_iou
         )
-        return torch.where(
-            is_suppressed > 0, kept.gather(1, suppressor).minimum(positions), positions
-        )
+        survivor_positions = kept.gather(1, first_overlapping)
+        # Only a better pair, which comes earlier, can have suppressed this one.
+        is_suppressed = (overlaps > 0) & (survivor_positions < positions)
+        return torch.where(is_suppressed, survivor_positions, positions)
 
     def _softmax_within(self, groups: Tensor, logits: Tensor, is_real: Tensor) -> Tensor:
         """Return the probability that each pair is the one that its group reports."""
@@ -162,6 +163,12 @@ class LowerWorth(BatchObjective):
         weights = (below_best / self.temperature).exp() * is_real
         totals = torch.zeros_like(weights).scatter_add(1, groups, weights)
         return weights / totals.gather(1, groups).clamp(min=1e-6)
+
+
+def _first_equal(values: Tensor) -> Tensor:
+    """Return, for each of the (B, N) values, the first position in its row that has the same value."""
+    in_order = values.sort(stable=True)
+    return in_order.indices.gather(1, torch.searchsorted(in_order.values, values))
 
 
 def _sum_over_better(values: Tensor, objects: Tensor, ranks: Tensor) -> Tensor:

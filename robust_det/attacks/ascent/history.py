@@ -28,7 +28,7 @@ class History:
         self._detections: list[InstanceBatch] = []
         self._was_best: list[Tensor] = []
         self._gradient_health: list[Tensor] = []
-        self._judged_by_gradient: list[int] = []  # how many iterates had been, at each gradient
+        self._judged_by_gradient: list[int] = []  # the number of judged iterates at each gradient
 
     def judge(self, judge: Judge, points: Tensor, step: StepBatch, targets: InstanceBatch) -> None:
         """Score an iterate, and keep it for each image on which it is the best so far."""

@@ -60,7 +60,9 @@ class Request:
 
     def total(self, terms: Mapping[str, Tensor]) -> Tensor:
         """Sum those of one image's loss terms that attacks maximise."""
-        names = (self.objective == "training" and self.attack_losses) or tuple(terms)
+        names: Sequence[str] = tuple(terms)
+        if self.objective == "training" and self.attack_losses:
+            names = self.attack_losses
         check_loss_names(names, tuple(terms))
         return torch.stack([terms[name] for name in names]).sum()
 

@@ -74,6 +74,7 @@ class Defended(WrappingAdapter):
         is_unmoved = all(map(operator.is_, moved_targets, targets.given))
         if is_unmoved and [sample.shape for sample in inputs] == list(images.shapes):
             return self.inner.evaluate(ImageBatch.of(inputs), targets, request)
+        # The samples have other sizes or objects, so each is evaluated alone, and averaged by image.
         values = [
             self.inner.evaluate(ImageBatch.of([sample]), InstanceBatch.of([target]), request)[0]
             for sample, target in zip(inputs, moved_targets, strict=True)
@@ -101,9 +102,10 @@ class Defended(WrappingAdapter):
         if {sample.shape[1:] for sample in inputs} <= {image.shape[1:] for image in images}:
             return method(inputs, *targets)
         results = []
-        for row in zip(inputs, *targets, strict=True):
-            with seeded(self._draw.seed, row[0].device):
-                results += method(*([item] for item in row))
+        for index, sample in enumerate(inputs):
+            its_target = [column[index : index + 1] for column in targets]
+            with seeded(self._draw.seed, sample.device):
+                results += method([sample], *its_target)
         return results
 
     def _first_sample(self, image: Tensor) -> tuple[Tensor, BoxMap | None]:
@@ -119,7 +121,7 @@ class Defended(WrappingAdapter):
 
     @contextmanager
     def _preprocessing(self, image: Tensor) -> Iterator[None]:
-        # A seed from the pixels waits for a GPU, so a plain normalisation goes without one.
+        # Seeding from the pixels makes the host wait for a GPU, so it is skipped where nothing is random.
         may_be_random = self._chain.has_stages
         seeding = (
             seeded(self._draw.seed_for(image), image.device) if may_be_random else nullcontext()

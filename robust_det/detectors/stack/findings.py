@@ -1,4 +1,4 @@
-"""What inspecting a model has shown. Each question is put to the model once, until it changes."""
+"""What inspecting a model has shown. Each answer is cached until the model changes."""
 
 import logging
 import math
@@ -42,8 +42,9 @@ def model_adapter(
     """Return the model's own adapter, running a frozen copy with the stock or the fast layers."""
     if setup.overrides and setup.overrides_method("predict"):
         return setup.overrides.predicting(setup)
-    fast = fast and setup.tuned and not setup.black_box and not path.fast_layers_fault
-    adapter = setup.adapter.running(setup.copies.fast(half) if fast else setup.copies.stock())
+    may_use_fast_layers = setup.tuned and not setup.black_box and not path.fast_layers_fault
+    model = setup.copies.fast(half) if fast and may_use_fast_layers else setup.copies.stock()
+    adapter = setup.adapter.running(model)
     if path.traces_call:
         adapter = adapter.as_wrapper()  # type: ignore[attr-defined]
     if isinstance(adapter, CalledAdapter):
@@ -83,15 +84,16 @@ class Findings:
         return capabilities_of(setup.adapter)
 
     def require(self, capability: Capability, purpose: str) -> None:
-        """Raise a `ValueError` that names the ways on, unless the model has this capability."""
+        """Raise a `ValueError` with a fix if the model lacks this capability, or copies its results off the graph."""
         setup = self.setup
         if capability not in self.capabilities:
             problem = f"{purpose} needs the model's {capability}, which {setup.name} does not give."
+            # An adapter that has had to give up a capability says why in its notes.
             causes = setup.adapter.notes if setup.adapter.withheld else ()
             fix = _BLACK_BOX_FIX if setup.black_box else FIXES[capability]
             raise ValueError(" ".join([problem, *causes, fix]))
-        if self._comes_from_returned_detections(capability) and self.gradient_path.copied_results:
-            raise ValueError(self.gradient_path.copied_results)
+        if self._comes_from_returned_detections(capability) and self.gradient_path.copy_error:
+            raise ValueError(self.gradient_path.copy_error)
 
     def require_gradient(self, capability: Capability) -> None:
         """Raise unless a gradient of this capability's results reaches the image."""
@@ -103,6 +105,7 @@ class Findings:
             )
 
     def _comes_from_returned_detections(self, capability: Capability) -> bool:
+        """Check whether this capability's gradient is taken through what the user's call returns."""
         setup = self.setup
         is_called = isinstance(setup.adapter, CalledAdapter) or setup.overrides_method("predict")
         if not is_called or setup.overrides_method("loss_gradient"):
@@ -131,16 +134,23 @@ class Findings:
 
     @property
     def defenses_are_random(self) -> bool:
+        stages = tuple(step for step in self.setup.chain.steps if isinstance(step, Stage))
+        if not stages:
+            return False
+        if stages not in self.setup.findings:
+            self.setup.findings[stages] = self._defenses_vary()
+        return bool(self.setup.findings[stages])
+
+    @torch.no_grad()
+    def _defenses_vary(self) -> bool:
+        """Run the defenses several times on a ramp of grey levels, in the size of the images."""
         setup = self.setup
-        stages = tuple(step for step in setup.chain.steps if isinstance(step, Stage))
-        if stages and stages not in setup.findings:
-            shape = next((image.shape for image in [*setup.examples, *self.images]), (3, 64, 64))
-            ramp = torch.linspace(0, 1, math.prod(shape), device=setup.device, dtype=setup.dtype)
-            with torch.no_grad():
-                setup.findings[stages] = varies(
-                    lambda: setup.chain.first_sample(ramp.view(shape))[0], torch.equal, setup.device
-                )
-        return bool(stages and setup.findings[stages])
+        images = [*setup.examples, *self.images]
+        shape = images[0].shape if images else (3, 64, 64)
+        ramp = torch.linspace(0, 1, math.prod(shape), device=setup.device, dtype=setup.dtype).view(
+            shape
+        )
+        return varies(lambda: setup.chain.first_sample(ramp)[0], torch.equal, setup.device)
 
     def _find_gradient_path(self, tries_fast_layers: bool) -> GradientPath | None:
         setup = self.setup
@@ -161,7 +171,8 @@ class Findings:
         setup = self.setup
         if not setup.overrides_method("predict"):
             return setup.copies.remembered(question, find)
-        if setup.findings.get(question) is None:  # it is of the subclass, and not of the model
+        # This answer is about the subclass, so it cannot be cached with the model's copies.
+        if setup.findings.get(question) is None:
             setup.findings[question] = find()
         return cast(Answer | None, setup.findings[question])
 

@@ -78,15 +78,18 @@ class TorchvisionAdapter(Family):
         self.model = model
         self._min_size = options.min_size
         self._max_size = options.max_size
-        # A box predictor of the user's own does not tell the class count; the names then do.
-        predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
-        uncounted = predictor is not None and not hasattr(predictor, "cls_score")
-        self.classes = list(options.classes) if uncounted and options.classes else None
+        roi_heads = getattr(model, "roi_heads", None)
+        # A custom predictor has no `cls_score` to read the class count from, so the names give it.
+        has_custom_predictor = roi_heads is not None and not hasattr(
+            roi_heads.box_predictor, "cls_score"
+        )
+        self.classes = list(options.classes) if has_custom_predictor and options.classes else None
         self._grey = takes_grey(model.backbone) and len(self._stock_transform.image_mean) == 1
         self._check_transform()
-        heads = getattr(model, "roi_heads", None)
-        others = [name for name in ("mask", "keypoint") if getattr(heads, f"{name}_head", None)]
-        self.notes = [boxes_only(f"{name}s") for name in others]
+        unscored_heads = [
+            name for name in ("mask", "keypoint") if getattr(roi_heads, f"{name}_head", None)
+        ]
+        self.notes = [boxes_only(f"{name}s") for name in unscored_heads]
 
     def _check_transform(self) -> None:
         stock = self._stock_transform
@@ -181,7 +184,8 @@ class TorchvisionAdapter(Family):
             stack.enter_context(self.observed(Observer()))
             if "resize" in vars(self):  # the resized threat model has done that already
                 stack.enter_context(patched(self._stock_transform, resize=lambda *both: both))
-            if heads := getattr(self.model, "roi_heads", None):  # only boxes are scored
+            # Without its pooling layer a head is skipped, which saves time where only boxes are scored.
+            if heads := getattr(self.model, "roi_heads", None):
                 masks = getattr(heads, "mask_roi_pool", None) if self.with_masks else None
                 stack.enter_context(patched(heads, mask_roi_pool=masks, keypoint_roi_pool=None))
             outputs = self.model(Convention(grey=self._grey).argument(images))

@@ -121,8 +121,9 @@ class RetinaNetAdapter(TorchvisionAdapter):
         maps = list(self._features(batch).values())
         outputs = self.model.head(maps)
         anchors = anchors_of(self.model.anchor_generator, batch, maps, cached=caches_anchors)
-        cells = [level.shape[2] * level.shape[3] for level in maps]
-        per_level = [count * (anchors.shape[1] // sum(cells)) for count in cells]
+        cell_counts = [level.shape[2] * level.shape[3] for level in maps]
+        anchors_per_cell = anchors.shape[1] // sum(cell_counts)
+        per_level = [count * anchors_per_cell for count in cell_counts]
         return _Heads(outputs, anchors, per_level)
 
     def _detections(self, boxes: Tensor, logits: Tensor, per_level: list[int]) -> InstanceBatch:
@@ -177,10 +178,10 @@ class FCOSAdapter(RetinaNetAdapter):
 
     def _logits(self, outputs: dict[str, Tensor]) -> Tensor:
         # The score is the geometric mean of the class's probability and the centredness.
-        factors = map(at_least_float32, (outputs["cls_logits"], outputs["bbox_ctrness"]))
-        log_product = torch.add(*map(F.logsigmoid, factors))
-        log_score = (log_product / 2).clamp(max=-1e-12)
-        return log_score - torch.log(-torch.expm1(log_score))
+        log_class = F.logsigmoid(at_least_float32(outputs["cls_logits"]))
+        log_centredness = F.logsigmoid(at_least_float32(outputs["bbox_ctrness"]))
+        log_score = ((log_class + log_centredness) / 2).clamp(max=-1e-12)  # keeps the score below 1
+        return log_score - torch.log(-torch.expm1(log_score))  # log(p) - log(1 - p)
 
     def _loss(self, heads: _Heads, target: dict[str, Tensor]) -> dict[str, Tensor]:
         anchors = list(heads.anchors)
