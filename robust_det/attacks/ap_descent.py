@@ -22,7 +22,7 @@ from robust_det.estimator.art_estimator import Targets
 from robust_det.estimator.pixels import Images
 from robust_det.metrics.matching import Matches
 from robust_det.metrics.prices import LOGITS, Prices
-from robust_det.objectives.worth import LowerWorth, PriceTable, exact_worth
+from robust_det.objectives.ap_contribution import LowerContribution, PriceTable, ap_contributions
 
 # Over a round, each falls from a smooth approximation towards the model's own behaviour.
 _TEMPERATURES = 0.4, 0.15
@@ -146,14 +146,14 @@ def _descend(
         for each in (prices, prices.blurred(_BLUR))
     )
 
-    def objective_at(progress: float) -> LowerWorth:
+    def objective_at(progress: float) -> LowerContribution:
         temperature, width = (a * (b / a) ** progress for a, b in (_TEMPERATURES, _WIDTHS))
-        return LowerWorth(smooth, detector.nms_iou, temperature, width)
+        return LowerContribution(smooth, detector.nms_iou, temperature, width)
 
-    def by_worth(step: StepBatch, moved: InstanceBatch, original: InstanceBatch) -> Tensor:
+    def by_contribution(step: StepBatch, moved: InstanceBatch, original: InstanceBatch) -> Tensor:
         assert step.detections is not None
-        return exact_worth(step.detections, original, exact)
+        return ap_contributions(step.detections, original, exact)
 
-    results = ascend(detector, spaces, schedule, by_worth, objective_at)
+    results = ascend(detector, spaces, schedule, by_contribution, objective_at)
     # The objective sharpens at each step, so its values cannot be compared in a curve.
     return [replace(outcome, values=[]) for outcome, _ in results]

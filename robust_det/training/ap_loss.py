@@ -11,7 +11,7 @@ from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, InstanceBatch
 from robust_det.metrics.matching import Matches, matched
 from robust_det.metrics.prices import LOGITS, Prices
-from robust_det.objectives.worth import LowerWorth, PriceTable
+from robust_det.objectives.ap_contribution import LowerContribution, PriceTable
 from robust_det.runs.distributed import ProcessGroup
 
 _RECENT = 128  # images
@@ -48,7 +48,7 @@ class APLoss:
         """Set `objective` for the next batch, on the device of `like`."""
         prices = Prices.of([self._every_class, *self.recent]).blurred(_BLUR)
         table = PriceTable.of(prices.gains, prices.costs, LOGITS, like)
-        self.objective = LowerWorth(table, self.nms_iou, _TEMPERATURE, _WIDTH)
+        self.objective = LowerContribution(table, self.nms_iou, _TEMPERATURE, _WIDTH)
 
     def remember(self, group: ProcessGroup) -> None:
         """Store the detections that every worker made on the last batch."""

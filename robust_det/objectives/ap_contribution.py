@@ -62,7 +62,9 @@ class PriceTable:
         return self.prices[labels.clamp(max=len(self.prices) - 1), -1, 0, 0] > 0
 
 
-def exact_worth(detections: InstanceBatch, targets: InstanceBatch, table: PriceTable) -> Tensor:
+def ap_contributions(
+    detections: InstanceBatch, targets: InstanceBatch, table: PriceTable
+) -> Tensor:
     """Return what each image's detections add to the AP. Each can match only the object that it overlaps most."""
     order = detections.scores.argsort(dim=1, descending=True, stable=True)
     boxes = take(detections.boxes, order)
@@ -81,7 +83,7 @@ def exact_worth(detections: InstanceBatch, targets: InstanceBatch, table: PriceT
 
 
 @dataclass(frozen=True)
-class LowerWorth(BatchObjective):
+class LowerContribution(BatchObjective):
     """An objective that lowers a differentiable form of what each image adds to the AP.
 
     Candidates are grouped as NMS would group them, and each group reports one member, by a softmax

@@ -6,8 +6,8 @@ from robust_det.core.padded import ImageBatch, InstanceBatch
 from robust_det.metrics.matching import matched
 from robust_det.metrics.prices import LOGITS, Prices
 from robust_det.objectives import terms
+from robust_det.objectives.ap_contribution import LowerContribution, PriceTable, ap_contributions
 from robust_det.objectives.image_score import image_score
-from robust_det.objectives.worth import LowerWorth, PriceTable, exact_worth
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -35,20 +35,20 @@ def table(prices):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_exact_and_the_sharpened_worth_are_that_of_cocos_matches(prices, table, seed):
+def test_the_exact_and_the_sharpened_contribution_are_that_of_cocos_matches(prices, table, seed):
     candidates, truth = scene(seed)
     found = candidates.detections()
     (wanted,) = prices.worth([matched(found.numpy(), truth.numpy())])
-    exact = float(exact_worth(InstanceBatch.of([found]), InstanceBatch.of([truth]), table))
+    exact = float(ap_contributions(InstanceBatch.of([found]), InstanceBatch.of([truth]), table))
     assert exact == pytest.approx(wanted, abs=0.01)
-    assert -float(LowerWorth(table, 0.5, 1e-4, 1e-6)(candidates, truth)) == pytest.approx(exact, abs=1e-4)
+    assert -float(LowerContribution(table, 0.5, 1e-4, 1e-6)(candidates, truth)) == pytest.approx(exact, abs=1e-4)
 
 
 @pytest.mark.parametrize("nms_iou", [0.5, None])
 def test_the_gradient_agrees_with_finite_differences(table, nms_iou):
     candidates, truth = scene(0)
     leaves = candidates.boxes.requires_grad_(), candidates.logits.requires_grad_()
-    objective = LowerWorth(table, nms_iou, 0.4, 0.06)
+    objective = LowerContribution(table, nms_iou, 0.4, 0.06)
     assert torch.autograd.gradcheck(lambda *both: objective(Candidates(*both), truth), leaves, fast_mode=True)
 
 
@@ -68,8 +68,8 @@ def test_no_tensor_grows_with_the_square_of_the_objects(table, monkeypatch):
         candidates = Candidates(truth.boxes.repeat(12, 1) + noise[:, :4], noise[:, 4:].requires_grad_())
         detections = Instances(truth.boxes, truth.labels, noise[:count, 4])
         with Largest() as seen:
-            LowerWorth(table, 0.5, 0.4, 0.06)(candidates, truth).backward()
-            exact_worth(InstanceBatch.of([detections]), InstanceBatch.of([truth]), table)
+            LowerContribution(table, 0.5, 0.4, 0.06)(candidates, truth).backward()
+            ap_contributions(InstanceBatch.of([detections]), InstanceBatch.of([truth]), table)
             image_score(detections, truth)
         return seen.size
 
@@ -80,7 +80,9 @@ def test_no_tensor_grows_with_the_square_of_the_objects(table, monkeypatch):
 def test_it_promotes_a_badly_placed_neighbour(table):
     boxes = torch.tensor([[0.0, 0, 40, 40], [0, 0, 40, 24]], dtype=torch.float64)
     logits = torch.tensor([[2.0], [1.6]], dtype=torch.float64, requires_grad=True)
-    LowerWorth(table, 0.5, 0.4, 0.03)(Candidates(boxes, logits), Instances(boxes[:1], torch.tensor([0]))).backward()
+    LowerContribution(table, 0.5, 0.4, 0.03)(
+        Candidates(boxes, logits), Instances(boxes[:1], torch.tensor([0]))
+    ).backward()
     assert logits.grad[0] < 0 < logits.grad[1]
 
 
