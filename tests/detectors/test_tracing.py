@@ -1,5 +1,8 @@
 """Inference code in the manner of mmdetection, detectron2 and YOLOv5 is traced correctly."""
 
+import sys
+from types import ModuleType
+
 import pytest
 import torch
 from robust_det.defenses.straight_through import straight_through
@@ -97,3 +100,18 @@ def test_a_proposal_is_followed_into_both_the_pooling_and_the_box(cut):
     source, box = traced(detect, torch.tensor([8.0, 8, 16, 16, 1]))
     slopes = gradient(source, box[0])
     torch.testing.assert_close(slopes[:4], torch.tensor([0.5, 0, -0.5, 0]))
+
+
+def test_mmcvs_soft_nms_keeps_its_scores_and_gets_a_gradient(monkeypatch):
+    def soft_nms(boxes, scores):
+        table = torch.cat([boxes, scores[:, None] / 2], 1)
+        return torch.tensor(table.tolist()), torch.arange(len(table))
+
+    operators = ModuleType("mmcv.ops.nms")
+    operators.nms = operators.soft_nms = operators.roi_align = soft_nms
+    for name in ("mmcv.ops", "mmcv.ops.nms", "mmcv.ops.roi_align"):
+        monkeypatch.setitem(sys.modules, name, operators)
+
+    source, scores = traced(lambda values: operators.soft_nms(BOXES, values * 1)[0][:, 4], LOGITS.sigmoid())
+    torch.testing.assert_close(scores.detach(), LOGITS.sigmoid() / 2)
+    torch.testing.assert_close(gradient(source, scores), torch.full((6,), 0.5))

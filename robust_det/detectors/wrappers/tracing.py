@@ -235,11 +235,22 @@ class Tracer(TorchFunctionMode):
             rows = self._opened(kept, scores, args[0] if args else kwargs["iou_threshold"])
             return torch.cat([boxes[rows], scores[rows, None]], 1), rows
 
+        def soft_nms(
+            stock: Callable, boxes: Tensor, scores: Tensor, *args: object, **kwargs: object
+        ) -> object:
+            if not isinstance(scores, Tensor):
+                return stock(boxes, scores, *args, **kwargs)
+            # The operator has no backward pass. The factor that lowers each score counts as a constant.
+            table, rows = stock(boxes.detach(), scores.detach(), *args, **kwargs)
+            factors = (table[:, -1] / scores[rows].detach()).nan_to_num(1)
+            return torch.cat([boxes[rows], (factors * scores[rows])[:, None]], 1), rows
+
         def roi_align(stock: Callable, features: Tensor, regions: Tensor, *args: object) -> Tensor:
             return self._pooled(stock(features, regions.detach(), *args), regions)
 
         with (
             intercepted(sys.modules["mmcv.ops.nms"], "nms", nms),
+            intercepted(sys.modules["mmcv.ops.nms"], "soft_nms", soft_nms),
             intercepted(sys.modules["mmcv.ops.roi_align"], "roi_align", roi_align),
         ):
             yield
