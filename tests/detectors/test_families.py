@@ -31,7 +31,7 @@ def snapshot(module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_family(name, make, device, tmp_path, request):
+def test_family(name, make, device, tmp_path, request, monkeypatch):
     library, build = MODELS[name]
     model = build()
     network = zoo.with_fixed_proposals(model[0] if isinstance(model, tuple) else model)
@@ -56,16 +56,21 @@ def test_family(name, make, device, tmp_path, request):
     assert snapshot(network) == before
 
     network.double()
+    for kind in {type(module) for module in network.modules() if type(module).__name__.endswith("RMSNorm")}:
+        monkeypatch.setattr(kind, "forward", rms_norm_in_any_precision)  # transformers' own rounds to float32
     if name == "dab-detr":  # which makes its queries in the default type
         torch.set_default_dtype(torch.float64)
         request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     x = x.astype(np.float64) * 0.98 + np.random.default_rng(0).uniform(0, 0.02, x.shape)  # no ties in max pooling
     gradient = detector.loss_gradient(x, y)
-    length = 1e-6 if name == "deimv2" else 1e-8  # its norms run in float32
-    step = length * (np.sign(gradient) + np.random.default_rng(1).normal(size=x.shape))
+    step = 1e-8 * (np.sign(gradient) + np.random.default_rng(1).normal(size=x.shape))
     slope = (detector.compute_loss(x + step, y) - detector.compute_loss(x - step, y)) / 2
     assert slope == pytest.approx((gradient * step).sum(), rel=0.01, abs=0)
     assert slope > 0
+
+
+def rms_norm_in_any_precision(norm, x):
+    return norm.weight * x * (x.square().mean(-1, keepdim=True) + norm.variance_epsilon).rsqrt()
 
 
 def smooth_objective(candidates, target):
