@@ -1,10 +1,10 @@
 """Self-checks for signs that an AP is too high because the attack failed.
 
-Each check is a function that holds both its test and its sentences. A check with a `fault` makes
-the run faulty when it fails, and so do the rows that its problems name.
+Each check holds both its test and its sentences. When one with a `fault` fails, the run is faulty,
+and so are the rows that its problems name.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +15,7 @@ from robust_det.core.messages import counted, listed
 from robust_det.runs.results import Check, Row, Summary
 from robust_det.runs.schema import Job
 
-BAD_GRADIENTS = "NaN or zero gradients"
-MASKED_GRADIENTS = "masked gradients"
 NO_GRADIENTS = "no gradients"
-NO_EFFECT = "no pixel changed"
 UNFAITHFUL = "the gradients are not those of the model's own call"
 
 _OVERSHOOT = 0.03  # AP of a whole set wavers a little, since each image keeps its own best step
@@ -40,10 +37,10 @@ def self_checks(summary: Summary, jobs: Mapping[str, Job], resampled: Resampled)
         _clean(summary),
         _access(summary, jobs),
         _fidelity(summary),
-        _gradients(summary),
-        _masking(summary),
-        _effect(summary),
-        _budget(summary),
+        GRADIENTS.run(summary.single_attacks),
+        MASKING.run(summary.single_attacks),
+        EFFECT.run(summary.attacks),
+        BUDGET.run(summary.single_attacks),
         _convergence(summary),
         _weaker_attacks(summary, resampled),
         _rising_eps(summary, resampled),
@@ -155,64 +152,69 @@ def _fidelity(summary: Summary) -> Check:
     return _result("fidelity", problems, if_passed, UNFAITHFUL)
 
 
-def _gradients(summary: Summary) -> Check:
-    if not any(row.gradients for row in summary.single_attacks):
-        return Check("gradients", None, "No attack took a gradient.")
-    problems = []
-    for row in summary.single_attacks:
-        if row.nan_gradients or row.zero_gradients:
-            sentence = (
-                f"{row.title} took {counted(row.gradients, 'gradients')}, {row.nan_gradients} NaN "
-                f"and {row.zero_gradients} zero, so its AP does not show robustness. Look for a "
-                "step that rounds or detaches, and try --attack square."
-            )
-            problems.append(_Problem(sentence, [row]))
-    return _result("gradients", problems, "No gradient was NaN or zero.", BAD_GRADIENTS)
+class _RowCheck(NamedTuple):
+    """A check of each attack by itself.
+
+    Args:
+        failures: counts what is wrong with a row, or gives None where the check does not apply.
+        if_failed: a template, which gets the `row`, and that count as so many `images`.
+    """
+
+    name: str
+    failures: Callable[[Row], int | None]
+    if_not_run: str
+    if_passed: str
+    if_failed: str
+    fault: str = ""
+
+    def run(self, rows: Sequence[Row]) -> Check:
+        counts = list(map(self.failures, rows))
+        if all(count is None for count in counts):
+            return Check(self.name, None, self.if_not_run)
+        problems = [
+            _Problem(self.if_failed.format(row=row, images=counted(count, "images")), [row])
+            for row, count in zip(rows, counts, strict=True)
+            if count
+        ]
+        return _result(self.name, problems, self.if_passed, self.fault)
 
 
-def _masking(summary: Summary) -> Check:
-    if all(row.masked is None for row in summary.single_attacks):
-        return Check("masking", None, "No gradient was compared with the objective's change.")
-    problems = []
-    for row in summary.single_attacks:
-        if row.masked:
-            sentence = (
-                f"The gradient of {row.title} is masked: a step along it did no better than noise, "
-                "or not what it predicts. That AP does not show robustness. Make the step that "
-                "hides the gradient differentiable, or use --attack square or --source-model."
-            )
-            problems.append(_Problem(sentence, [row]))
-    return _result("masking", problems, "No sign of gradient masking.", MASKED_GRADIENTS)
-
-
-def _effect(summary: Summary) -> Check:
-    if not summary.attacks:
-        return Check("effect", None, "No attack was run.")
-    problems = []
-    for row in summary.attacks:
-        if not row.has_effect:
-            sentence = (
-                f"{row.title} changed no pixel of any image with a detected object, so its AP does "
-                "not show robustness. Look for steps under half an 8-bit level, or an objective "
-                "that does no harm."
-            )
-            problems.append(_Problem(sentence, [row]))
-    return _result("effect", problems, "Every attack changed pixels.", NO_EFFECT)
-
-
-def _budget(summary: Summary) -> Check:
-    """Check for changes that had to be clipped. The figure is then that of the clipped attack."""
-    if not summary.attacks:
-        return Check("budget", None, "No attack was run.")
-    problems = [
-        _Problem(
-            f"{row.title} left its budget or the pixel range on "
-            f"{counted(row.over_budget, 'images')}, which were clipped back."
-        )
-        for row in summary.single_attacks
-        if row.over_budget
-    ]
-    return _result("budget", problems, "Every attack stayed within its budget and the pixel range.")
+GRADIENTS = _RowCheck(
+    "gradients",
+    lambda row: row.nan_gradients + row.zero_gradients if row.gradients else None,
+    if_not_run="No attack took a gradient.",
+    if_passed="No gradient was NaN or zero.",
+    if_failed="The gradients of {row.title} were {row.nan_gradients} NaN and {row.zero_gradients} "
+    "zero out of {row.gradients}, so its AP does not show robustness. Look for a step that rounds "
+    "or detaches, and try --attack square.",
+    fault="NaN or zero gradients",
+)
+MASKING = _RowCheck(
+    "masking",
+    lambda row: row.masked,
+    if_not_run="No gradient was compared with the objective's change.",
+    if_passed="No sign of gradient masking.",
+    if_failed="The gradient of {row.title} is masked: a step along it did no better than noise, or "
+    "not what it predicts. That AP does not show robustness. Make the step that hides the gradient "
+    "differentiable, or use --attack square or --source-model.",
+    fault="masked gradients",
+)
+EFFECT = _RowCheck(
+    "effect",
+    lambda row: not row.has_effect,
+    if_not_run="No attack was run.",
+    if_passed="Every attack changed pixels.",
+    if_failed="{row.title} changed no pixel of any image with a detected object, so its AP does "
+    "not show robustness. Look for steps under half an 8-bit level, or an objective that does no harm.",
+    fault="no pixel changed",
+)
+BUDGET = _RowCheck(  # no fault, since the figure is that of the clipped attack
+    "budget",
+    lambda row: row.over_budget,
+    if_not_run="No attack was run.",
+    if_passed="Every attack stayed within its budget and the pixel range.",
+    if_failed="{row.title} left its budget or the pixel range on {images}, which were clipped back.",
+)
 
 
 def has_converged(row: Row) -> bool | None:

@@ -217,14 +217,14 @@ def _faults(
     if adaptation.faithful is False:
         yield checks.UNFAITHFUL
     if _failed_gradients(outcomes):
-        yield checks.BAD_GRADIENTS
+        yield checks.GRADIENTS.fault
     is_checkable = any(outcome.gradients for outcome in outcomes)
     is_checkable &= not (job.traits.features or adaptation.blocked)
     if is_checkable and len(prepared.attacked.truth) and worker.is_masked(attack, prepared):
-        yield checks.MASKED_GRADIENTS
+        yield checks.MASKING.fault
     is_unchanged = all(torch.equal(outcome.image, prepared.image) for outcome in outcomes)
     if is_unchanged and job.kind == "attack":
-        yield checks.NO_EFFECT
+        yield checks.EFFECT.fault
 
 
 def _ap(detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> float | None:
