@@ -65,8 +65,9 @@ class Plan:
     @cached_property
     def tasks(self) -> list[Task]:
         tasks: list[Task] = []
+        patches: Sequence[str | None] = self.options.patch or [None]
         for given in self.attacks:
-            for eps, patch in product(self.options.budgets, self.options.patch or [None]):
+            for eps, patch in product(self.options.budgets, patches):
                 tasks += self._new_tasks(given, eps, patch, tasks)
         return tasks
 

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from robust_det.core.options import NonNegative, Positive, check_value
-from robust_det.core.specs import parse_eps
+from robust_det.core.specs import parse_eps, public_spec
 
 GateMetric = Literal["AP", "AP50", "AP75", "VOC07_AP50", "recall", "precision", "mPC", "rPC"]
 Grade = Literal["robust", "limited", "faulty"]
@@ -48,6 +48,8 @@ def read_gate(given: object, norm: str) -> Gate:
     """Build a gate from a dict of its fields, in which eps may be text such as "4/255"."""
     if isinstance(given, Mapping) and given.get("eps") is not None:
         given = {**given, "eps": parse_eps(given["eps"], norm)}
+    if isinstance(given, Mapping) and isinstance(given.get("under"), str):
+        given = {**given, "under": public_spec(given["under"])}  # as the rows' specs are
     return check_value(given, Gate, "a gate")
 
 

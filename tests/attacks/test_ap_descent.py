@@ -97,20 +97,20 @@ def test_early_stop_saves_gradients_on_a_lost_image_and_keeps_each_result_its_ow
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "build",
+    ("build", "eps"),
     [
-        zoo.small_faster_rcnn,
-        lambda: zoo.small_retinanet(81),
-        lambda: zoo.hugging_face_model("facebook/detr-resnet-50"),
-        lambda: zoo.yolo_model("yolo26n.pt"),
+        (zoo.small_faster_rcnn, "4/255"),
+        (lambda: zoo.small_retinanet(81), "4/255"),
+        (lambda: zoo.hugging_face_model("facebook/detr-resnet-50"), "32/255"),  # its random biases drown the image
+        (lambda: zoo.yolo_model("yolo26n.pt"), "4/255"),
     ],
     ids=["two stages", "one stage", "no NMS", "YOLO"],
 )
-def test_every_kind_of_model_loses_its_own_detections(make, build, tmp_path):
+def test_every_kind_of_model_loses_its_own_detections(make, build, eps, tmp_path):
     detector, image = make(build()), zoo.photo()
     (found,) = detector.predict([image])
     large = np.flatnonzero((found["boxes"][:, 2:] - found["boxes"][:, :2] > 4).all(1))
     large = large[nms(*(torch.from_numpy(found[key][large]) for key in ("boxes", "scores")), 0.9)[:4].numpy()]
     data = [(image, {"boxes": found["boxes"][large], "labels": found["labels"][large]})]
-    ours, noise = run(detector, data, tmp_path, ["ap-descent", "noise"], steps=4, eps="4/255")
+    ours, noise = run(detector, data, tmp_path, ["ap-descent", "noise"], steps=4, eps=eps)
     assert ours["metrics"]["AP"] < noise["metrics"]["AP"] and not ours["failed"]

@@ -35,7 +35,7 @@ def test_the_names_are_the_librarys():
 def test_the_saved_images_equal_the_librarys_own_and_mpc_is_their_mean(run):
     """All 75, through the runner, from the seed in each record."""
     pixels, target = toy.scene(0)
-    pixels[:, 48:] = photo(48, 16)
+    pixels[:, 48:] = photo(48, 16)[..., :1]  # grey, so that the model still works on the clean image
     data = [(as_batch(pixels)[0], target)]
     gates = [{"metric": "rPC", "at_least": 0.99}, {"metric": "mPC", "at_least": 0, "class": "green"}]
     results = run(None, data=data, corruptions="all", save_images=True, gates=gates)

@@ -42,7 +42,12 @@ under = "clean"
 class = "red"
 models = ["toy"]
 """
-ASKED = "import toy\n\ndef predict(image):\n    return toy.adapter().detect([image])[0].as_dict()\n"
+ASKED = """\
+import torch, toy
+
+def predict(image):
+    return toy.adapter().detect([torch.tensor(image.numpy())])[0].as_dict()
+"""
 MODELS = "import toy\n\ndef dim():\n    return toy.Toy(lambda images: images * 0.3)\n"
 
 

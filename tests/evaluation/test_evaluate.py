@@ -30,7 +30,8 @@ def test_results_json_and_coco_detections(detector, squares, tmp_path):
     assert rows == [("fgsm", "inf", 2), ("fgsm", "inf", 4), ("apgd", "inf", 2), ("apgd", "inf", 4)]
     for entry in stored["attacks"]:
         ap = entry["metrics"]["AP"]
-        assert score_file(load_dataset(squares), tmp_path / entry["detections"])[0] == pytest.approx(entry["metrics"])
+        scored = score_file(load_dataset(squares), tmp_path / entry["detections"])[0]
+        assert [scored[name] for name in NAMES] == pytest.approx([entry["metrics"][name] for name in NAMES])
         assert entry["interval"][0] <= ap <= entry["interval"][1]
         assert entry["retained"] == pytest.approx(ap / stored["clean"]["AP"])
         assert np.mean(list(entry["per_class"].values())) == pytest.approx(ap)

@@ -18,7 +18,7 @@ TOY = toy.Toy()
 
 def answer(image):
     with torch.no_grad():
-        return TOY.detect([image])[0].as_dict()
+        return TOY.detect([torch.tensor(image.numpy())])[0].as_dict()
 
 
 def service(function):
