@@ -215,6 +215,11 @@ def _of_one_split(
             chosen = choose_splits(dict.fromkeys(labels.split for labels in peers), request, notes)
         candidates = [labels for labels in candidates if labels.split in chosen]
         peers = [labels for labels in peers if labels.split in chosen]
+    # COCO's download has a file of keypoints beside each file of instances.
+    stems = [labels.path.stem for labels in peers if "instances" in labels.path.stem]
+    twins = {stem.replace("instances", "person_keypoints") for stem in stems}
+    candidates = [labels for labels in candidates if labels.path.stem not in twins]
+    peers = [labels for labels in peers if labels in candidates]
     if len(peers) > 1:
         paths = ", ".join(os.path.relpath(labels.path, request.data) for labels in peers[:6])
         raise ValueError(f"{request.data} has several data sets ({paths}); give one as --data")

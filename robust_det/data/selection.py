@@ -48,7 +48,8 @@ def chosen_rows(
 
 def entries_under(given: Path, parsed: Parsed) -> list[Entry]:
     """Keep the entries of the images that `--data` names, and the missing ones that belong there."""
-    parsed.locator.locate(parsed.entries)
+    for split in {entry.split for entry in parsed.entries}:  # each may have a folder of its own
+        parsed.locator.locate([entry for entry in parsed.entries if entry.split == split])
     inside = [entry for entry in parsed.entries if entry.path and entry.path.is_relative_to(given)]
     if not inside:
         raise NoLabelsError(f"{parsed.source} labels no image of {given}")

@@ -7,13 +7,17 @@ from collections.abc import Collection, Iterable
 from robust_det.core.settings import DataOptions
 
 LEFT_OUT = "splits ({}) left out; --split chooses"
-_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+_WORD = re.compile(
+    r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?:set|data|images|annotations)?(?![a-z])"
+)
+# These are other things too, as in test-dev, so they count only as a whole name.
+_SYNONYMS = {"eval": "val", "evaluation": "val", "dev": "val", "holdout": "test"}
 
 
 def split_named(name: str) -> str:
     """Return the split that a name such as `valid` or `instances_val2017` stands for, or ""."""
     splits = set(_WORD.findall(name.lower()))
-    return splits.pop() if len(splits) == 1 else ""
+    return splits.pop() if len(splits) == 1 else _SYNONYMS.get(name.lower(), "")
 
 
 def is_split(name: str) -> bool:
@@ -35,9 +39,14 @@ def kept_splits(splits: Iterable[str], request: DataOptions, notes: Counter[str]
     """Given the split of each image, or "" where it has none, return those to keep."""
     counts = Counter(splits)
     named = list(filter(None, counts))
-    # One folder with a split's name among others may as well be of a class, such as trains.
-    if len(named) < 2 and not request.split:
+    if request.split == "all" or (len(counts) < 2 and not request.split):
         return list(counts)
+    if len(named) == 1 and not request.split:
+        # The others may be another split, or the one may be a class, such as trains.
+        raise ValueError(
+            f"some of its images are in the split {named[0]!r}, and the others in none that is known. "
+            f"Give --split {named[0]}, --split all, or one folder as --data"
+        )
     if not named:
         raise ValueError("it has no splits; drop --split, or give the split's own file as --data")
     notes["images of no split, left out"] += counts[""]
@@ -50,7 +59,11 @@ def choose_splits(
     """Return those of the `available` splits that are asked for, or else the default one."""
     canonical = {name: split_named(name) or name.lower() for name in available}
     wanted = [request.default_split]
-    if request.split:
+    if request.split == "all":
+        return list(available)
+    if request.split == "trainval" and "trainval" not in canonical.values():
+        wanted = ["train", "val"] if "val" in canonical.values() else ["train"]
+    elif request.split:
         wanted = [split_named(name) or name.strip() for name in request.split.lower().split(",")]
     elif wanted == ["val"] and len(available) == 1:
         return list(available)

@@ -275,3 +275,61 @@ def test_a_val_that_repeats_train_is_no_other_split(tmp_path):
     write(tmp_path, files | {"data.yaml": "train: images\nval: images\nnames: [ship]"})
     assert not load_dataset(tmp_path, default_split="train").has_other_split("val")
     assert not load_dataset(tmp_path).has_other_split("train")
+
+
+def voc_pairs(*stems):
+    return {f"{stem}{suffix}": text for stem in stems for suffix, text in [(".jpg", None), PER_IMAGE["voc"]]}
+
+
+def stems_read(path, **options):
+    return [sample.path.stem for sample in load_dataset(path, **options).samples]
+
+
+@pytest.mark.parametrize("folders", ["trainset valset", "TrainData TestData", "train eval", "train holdout"])
+def test_splits_are_known_by_their_other_usual_names(folders, tmp_path):
+    first, second = folders.split()
+    write(tmp_path, voc_pairs(f"{first}/a", f"{second}/b"))
+    assert stems_read(tmp_path) == ["b"]
+    assert stems_read(tmp_path, default_split="train") == ["a"]
+
+
+def test_a_split_is_not_merged_with_a_folder_of_unknown_meaning(tmp_path):
+    write(tmp_path, voc_pairs("learning/a", "test/b"))
+    with pytest.raises(ValueError, match="--split test, --split all"):
+        load_dataset(tmp_path)
+    assert stems_read(tmp_path, split="all") == ["a", "b"]
+
+
+@pytest.mark.parametrize("line", ["{}", "images/{0}.jpg annotations/{0}.xml"])
+def test_lists_above_the_labels_choose_the_split(line, tmp_path):
+    labels = {f"annotations/{stem}.xml": PER_IMAGE["voc"][1] for stem in "ab"}
+    lists = {"train.txt": line.format("a"), "val.txt": line.format("b")}
+    write(tmp_path, labels | lists | {"images/a.jpg": None, "images/b.jpg": None})
+    assert stems_read(tmp_path) == ["b"]
+    assert stems_read(tmp_path, split="train") == ["a"]
+
+
+def test_vocs_trainval_is_trained_on(tmp_path):
+    labels = {f"Annotations/{stem}.xml": PER_IMAGE["voc"][1] for stem in "ab"}
+    lists = {"ImageSets/Main/trainval.txt": "a", "ImageSets/Main/test.txt": "b"}
+    write(tmp_path, labels | lists | {"JPEGImages/a.jpg": None, "JPEGImages/b.jpg": None})
+    assert stems_read(tmp_path, default_split="train") == stems_read(tmp_path, split="trainval") == ["a"]
+
+
+def test_darknets_config_is_found_from_the_projects_root(tmp_path):
+    files = {f"data/obj/{stem}{suffix}": text for stem in "ab" for suffix, text in [(".jpg", None), PER_IMAGE["yolo"]]}
+    config = "classes = 1\ntrain = data/train.txt\nvalid = data/test.txt\nnames = data/obj.names"
+    lists = {"data/train.txt": "data/obj/a.jpg", "data/test.txt": "data/obj/b.jpg"}
+    assert stems_read(write(tmp_path, files | lists | {"data/obj.data": config, "data/obj.names": "ship"})) == ["b"]
+
+
+def test_a_splits_folder_finds_its_rows_in_a_table_of_all_splits(tmp_path):
+    table = "filename,class,xmin,ymin,xmax,ymax,split\na.jpg,ship,1,1,9,9,train\nb.jpg,ship,1,1,9,9,val"
+    write(tmp_path, {"labels.csv": table, "train/a.jpg": None, "val/b.jpg": None})
+    assert load_dataset(tmp_path / "val").labelled
+
+
+def test_cocos_instances_are_read_and_not_the_keypoints_beside_them(tmp_path):
+    files = labels_of("coco", "annotations/instances_val2017", ["a"])
+    files |= labels_of("coco", "annotations/person_keypoints_val2017", ["a"])
+    assert "instances_val2017" in str(load_dataset(write(tmp_path, files | {"val2017/a.png": None})).source)

@@ -38,6 +38,12 @@ class Darknet(Reader):
         if _holds_names(path) and folder.name.lower() == "labels":
             folder = folder.parent
         stated = _stated(path, folder)
+        if path.is_dir() and not (stated or _splits(folder)):
+            # Darknet's own layout has its lists and its .data file in the folder data.
+            homes = {file.parent for file in _names_files(folder, 2)} - {folder}
+            configured = [home for home in homes if _stated(home, home) or _splits(home)]
+            if len(configured) == 1:
+                return cls.parse(configured[0], request)
         if path.suffix.lower() == ".txt" and not _holds_names(path):
             config: JsonObject = {"val": path.name}
         else:

@@ -82,13 +82,12 @@ class PairedReader(Reader):
         entries = []
         lists_images = True
         lists_near = cache(_lists_near)
-        for lists, group in groupby(labels, lambda file: lists_near(file.parent)):
+        for lists, files_of_lists in groupby(labels, lambda file: lists_near(file.parent)):
+            group = [_entry(file, labels[file], folder, classes) for file in files_of_lists]
             if path.is_dir():
-                splits = dict(chain(*(_read_list(file).items() for file in lists)))
+                splits = _listed_splits(lists, group)
                 lists_images &= bool(splits)
-            entries += _as_listed(
-                [_entry(file, labels[file], folder, classes) for file in group], splits
-            )
+            entries += _as_listed(group, splits)
         _use_stated_names(identify(entries), labels, locator)
         parsed = Parsed(path, entries, classes.names, classes.ids(), notes, locator)
         parsed.lists_images = lists_images
@@ -106,12 +105,28 @@ class PairedReader(Reader):
 
 
 def _lists_near(folder: Path) -> list[Path]:
-    """Return the splits' lists for a folder of label files, which VOC and KITTI keep in ImageSets."""
-    for home in (absolute(folder), *absolute(folder).parents[:3]):
-        files = [*home.glob("ImageSets/Main/*.txt"), *home.glob("ImageSets/*.txt")]
-        if lists := sorted(file for file in files if is_split(file.stem)):
-            return lists
+    """Return the splits' lists for a folder of label files: those in ImageSets, or else in a folder above."""
+    homes = absolute(folder), *absolute(folder).parents[:3]
+    for patterns in (("ImageSets/Main/*.txt", "ImageSets/*.txt"), ("*.txt",)):
+        for home in homes:
+            files = (file for pattern in patterns for file in home.glob(pattern))
+            if lists := sorted(
+                file for file in files if is_split(file.stem) or file.stem == "trainval"
+            ):
+                return lists
     return []
+
+
+def _listed_splits(lists: list[Path], entries: list[Entry]) -> dict[str, str]:
+    """Return the split of each listed image. Of trainval.txt and val.txt, the second counts."""
+    splits = dict(chain(*(_read_list(file).items() for file in lists)))
+    if not lists or "ImageSets" in lists[0].parts:
+        return splits
+    # Other lists have the images' paths. They may be another data set's, or repeat the folders' splits.
+    by_stem = {name.rpartition("/")[2]: split for name, split in splits.items()}
+    are_of_these = any(entry.name.rpartition("/")[2] in by_stem for entry in entries)
+    has_split_folders = len({entry.split for entry in entries}) > 1
+    return by_stem if are_of_these and not has_split_folders else {}
 
 
 def _read_list(file: Path) -> dict[str, str]:
@@ -122,7 +137,8 @@ def _read_list(file: Path) -> dict[str, str]:
         written = line.split()[0] if "_" in file.stem or "/" in line else line
         return (portable(written).parent / image_stem(written)).as_posix()
 
-    return dict.fromkeys(read_lines(file, name), split_named(file.stem))
+    split = "train" if file.stem == "trainval" else split_named(file.stem)
+    return dict.fromkeys(read_lines(file, name), split)
 
 
 def _as_listed(entries: list[Entry], splits: dict[str, str]) -> list[Entry]:
