@@ -24,6 +24,7 @@ nav:
       - patches.md
       - extend.md
       - adapters.md
+      - recipes.md
       - explorer.md
       - art.md
   - Manual:

@@ -128,6 +128,7 @@ def main() -> None:
     for name in ("model", "data", "out"):
         parser.add_argument(name)
     parser.add_argument("--weights", default="DEFAULT")
+    parser.add_argument("--attack", default="auto")
     parser.add_argument("--eps", default="8/255")
     parser.add_argument("--limit", type=int)
     parser.add_argument("--defense", action="append", choices=DEFENSES)
@@ -140,7 +141,9 @@ def main() -> None:
     for name in flags.defense or DEFENSES:
         model = DEFENSES[name](copy.deepcopy(bare.model), images).eval()
         detector, out = RobustDetector(model, classes=bare.classes), Path(flags.out, name)
-        results = evaluate(detector, data, attacks="auto", eps=flags.eps, out=out, progress=False)
+        results = evaluate(
+            detector, data, attacks=flags.attack, eps=flags.eps, out=out, progress=False
+        )
         suite, card = results["attacks"][0], headlines(results.summary)[0]
         figures = results["clean"]["AP"], suite["metrics"]["AP"]
         steps = "; ".join(results["adaptation"]["approximated"])

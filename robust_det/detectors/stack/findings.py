@@ -14,6 +14,7 @@ from robust_det.core.randomness import seeded, varies
 from robust_det.data import load_dataset
 from robust_det.defenses.stage import Stage
 from robust_det.detectors.adapter import FIXES, Adapter, Capability, capabilities_of
+from robust_det.detectors.black_box import FunctionAdapter
 from robust_det.detectors.devices import without_tf32
 from robust_det.detectors.frozen import LiveModel
 from robust_det.detectors.inspection import (
@@ -127,10 +128,19 @@ class Findings:
 
     @property
     def model_is_random(self) -> bool:
-        def find() -> bool | None:
-            return self._first_answer(partial(is_random, model_adapter(self.setup)))
+        setup = self.setup
+        if not self.model_may_be_random or setup.findings.get("fails on its examples"):
+            return False
+        answer = self._remembered("is random", self._model_varies)
+        # The run reports such a failure for each image, so it need not be met again and again here.
+        setup.findings["fails on its examples"] = answer is None and bool(setup.examples)
+        return bool(answer)
 
-        return self.model_may_be_random and bool(self._remembered("is random", find))
+    def _model_varies(self) -> bool | None:
+        adapter = model_adapter(self.setup)
+        if isinstance(adapter, FunctionAdapter):
+            adapter = adapter.retrying()
+        return self._first_answer(partial(is_random, adapter))
 
     @property
     def defenses_are_random(self) -> bool:
