@@ -158,6 +158,37 @@ def test_resize_in_every_combination(frame, device):
         assert_as_in_onnx_runtime("Resize", 19, inputs, attributes | {"coordinate_transformation_mode": frame}, device)
 
 
+@pytest.mark.parametrize(
+    ("name", "weights", "attributes"),
+    [
+        ("BatchNormalization", np.abs(noise(4, 4)), {}),
+        ("InstanceNormalization", noise(2, 4), {}),
+        ("Conv", [noise(4, 1, 3, 3)], {"group": 4}),
+        ("Conv", [noise(4, 4, 1, 1)], {}),
+        ("ConvTranspose", [noise(4, 4, 2, 2)], {"strides": [2, 2]}),
+        ("MaxPool", [], {"kernel_shape": [2, 2]}),
+        ("AveragePool", [], {"kernel_shape": [2, 2]}),
+        ("Upsample", [], {"scales": [1.0, 1.0, 2.0, 2.0], "mode": "linear"}),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_gradient_of_a_layer_whose_map_becomes_tokens(name, weights, attributes, layout, device):
+    """The gradient then has unusual strides, which torch's batch norm on the CPU misreads for one image."""
+    node = helper.make_node(name, [f"x{index}" for index in range(1 + len(weights))], ["y"], **attributes)
+    network = Network.of(model_of([node], [MAPS, *weights], 9)).to(device)
+    x, *weights = (torch.tensor(array, dtype=torch.float64, device=device) for array in (MAPS[:1], *weights))
+
+    def tokens(maps):
+        return network({}, maps.contiguous(memory_format=layout), *weights)[0].flatten(2).mT.contiguous()
+
+    x.requires_grad_()
+    mix = torch.randn_like(tokens(x))
+    (gradient,) = torch.autograd.grad((tokens(x) * mix).sum(), x)
+    step = 1e-7 * gradient.sign()
+    difference = ((tokens(x + step) - tokens(x - step)) * mix).sum() / 2
+    assert difference.item() == pytest.approx((gradient * step).sum().item(), rel=1e-4)
+
+
 def test_sequences(device):
     nodes = [
         helper.make_node("SequenceConstruct", ["x0", "x1"], ["pair"]),

@@ -200,7 +200,10 @@ def batch_norm(
     training_mode: int = 0,
 ) -> Tensor:
     """Normalise by the stored statistics. Training mode has two more outputs, and so is refused."""
-    return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+    # Not torch's batch norm, whose backward pass on the CPU misreads some gradients of one image.
+    gain = scale * (variance + epsilon).rsqrt()
+    shape = -1, *[1] * (x.ndim - 2)
+    return torch.addcmul((bias - mean * gain).view(shape), x, gain.view(shape))
 
 
 @operator("InstanceNormalization")
