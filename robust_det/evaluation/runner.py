@@ -26,7 +26,7 @@ Inputs = dict[int, Prepared | Exception]
 
 @dataclass
 class Phase:
-    """What is left of one reading of the data, in which several attacks may each run a round."""
+    """The remaining work in one pass over the images, in which several attacks may each run a round."""
 
     passes: list[Pass] = field(default_factory=list)
     missing: dict[str, set[int]] = field(default_factory=dict)  # the images that each pass lacks
@@ -61,6 +61,7 @@ class Runner:
         group.broadcast(self._finish_pictures)
 
     def _work_ahead(self, workers: int) -> Forecast:
+        """Count, for each pass, the images that are left and the forward passes that each costs."""
         forward_passes = {CLEAN: float(self.worker.draws)}
         images_left = {CLEAN: len(self._lacking(self.records.refresh().places(CLEAN))) / workers}
         draws = self.worker.attacked.setup.draws if self.worker.draws > 1 else 1
@@ -94,10 +95,11 @@ class Runner:
         return phase
 
     def _add_round(self, phase: Phase, job: Job, attack: Attack, index: int) -> None:
-        """Add what is left of one round to the phase. A closing round is only copying, so do it now."""
-        *earlier, current = [locations for _, locations in self.records.rounds(job)][: index + 1]
+        """Add a round's remaining images to the phase. A last round that only copies each best result is done now."""
+        records_by_round = [locations for _, locations in self.records.rounds(job)]
+        earlier = records_by_round[:index]
         pass_ = self.worker.plan_pass(self.records, job, attack, index)
-        missing = self._lacking(current)
+        missing = self._lacking(records_by_round[index])
         if pass_.gives_results:
             missing |= self._pictures.unsaved(pass_.key)
         errors = {
@@ -117,7 +119,7 @@ class Runner:
     def _close(
         self, pass_: Pass, image: int, earlier: list[dict[int, Location]], error: str | None
     ) -> None:
-        """Store the result that stands for an image under the job's own key."""
+        """Store an image's best round as its final result, under the job's own key."""
         self._pictures.remove(pass_.key, image)
         if error is None:
             locations = {index: held[image] for index, held in enumerate(earlier) if image in held}

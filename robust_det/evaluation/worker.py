@@ -86,6 +86,15 @@ CLEAN_PASS = Pass(Job(CLEAN, key=CLEAN))
 
 
 class Worker:
+    """Attacks and scores images in one process.
+
+    Attributes:
+        scoring: the detector whose detections are scored.
+        attacked: the detector that attacks are crafted on, which in a transfer attack is the source.
+        draws: how often each image is scored.
+        probed: the first few images with objects, on which gradients are checked for masking.
+    """
+
     def __init__(
         self, plan: Plan, dataset: Dataset, classes: ClassMatch, source_classes: ClassMatch
     ) -> None:
@@ -93,7 +102,9 @@ class Worker:
         self.dataset = dataset
         self.classes = classes
         self.source_classes = source_classes
-        self.scoring = plan.detector.with_setup(resizes=plan.options.threat == "stored")
+        # Under the other threat model, images are resized first and then attacked.
+        model_resizes = plan.options.threat == "stored"
+        self.scoring = plan.detector.with_setup(resizes=model_resizes)
         self.attacked = plan.source or self.scoring
         self.draws = defaults.SCORED_DRAWS if self.scoring.is_random else 1
         with_objects = (
@@ -101,8 +112,9 @@ class Worker:
             for index in range(len(dataset))
             if not dataset.labelled or len(dataset.objects(index, source_classes))
         )
-        self._replayed_passes: dict[tuple[str, int, str], Pass] = {}
         self.probed = list(islice(with_objects, _SLOPE_CHECKED))
+        # By the job's key, the round's index and the digest of the earlier rounds.
+        self._replayed_passes: dict[tuple[str, int, str], Pass] = {}
 
     def retry_failed_calls(self) -> None:
         """Repeat a service's failed calls, or an attack of many queries might never finish."""
@@ -161,8 +173,8 @@ class Worker:
             images.append(self._allowed(outcome.image, prepared.image, attack.ball))
         scored_draws = self._detect(images)
         seen_draws = self._seen_by_attacker(pass_, detector, images)
-        is_traced = pass_.is_last and detector is self.scoring
-        is_traced &= not job.member or len(self.dataset) <= MOST_TRACED
+        keeps_steps = pass_.is_last and detector is self.scoring
+        keeps_steps &= not job.member or len(self.dataset) <= MOST_TRACED
 
         results = []
         for row, (prepared, outcome, image) in enumerate(
@@ -176,7 +188,7 @@ class Worker:
             _add_effort(record, outcome, image, prepared.image, attack.ball)
             if prepared.attacked is prepared.scored:  # a source model may have other objects
                 record.patch_sides = outcome.patch_sides
-            if is_traced:
+            if keeps_steps:
                 record.steps = self._steps(outcome.trace, prepared)
             is_probed = prepared.index in self.probed and not job.traits.features
             if outcome.gradients and is_probed and not job.unaware:
@@ -204,7 +216,7 @@ class Worker:
 
     def is_masked(self, attack: Attack, prepared: Prepared) -> bool | None:
         """Check whether the gradient fails to predict the change of the attack's objective."""
-        detector = checked_objective(attack.aim(self.attacked))
+        detector = for_masking_check(attack.aim(self.attacked))
         name = describe(detector.objective), getattr(detector.objective, "__code__", None)
         if name not in prepared.masked:
             attacked = prepared.attacked
@@ -228,7 +240,7 @@ class Worker:
     def _seen_by_attacker(
         self, pass_: Pass, detector: Detector, images: list[Tensor]
     ) -> list[tuple[Instances, ...]]:
-        """Return each image's detections as the attacker gets them, if a choice needs those.
+        """Return the detections that the attacker sees, where it has to choose among rounds or attacks.
 
         An attacker cannot see the answers of another model, or the draws that are scored.
         """
@@ -253,6 +265,7 @@ class Worker:
         return views
 
     def _allowed(self, attacked: Tensor, image: Tensor, ball: Budget | None) -> Tensor:
+        """Return the nearest image that the threat model allows: within the budget, and in 8 bits if stored."""
         attacked = (ball.enforce(attacked, image) if ball else attacked).detach().clamp(0, 1)
         if not self.scoring.setup.resizes:
             return attacked
@@ -262,6 +275,7 @@ class Worker:
     def _record(
         self, key: str, prepared: Prepared, detections: Instances, moved: Instances | None = None
     ) -> Record:
+        """Match the detections to the image's objects, or to `moved` if the attack has moved those."""
         stored = _as_stored(detections, prepared.image, prepared.stored_size)
         truth = prepared.scored.truth
         if not (np.isfinite(stored.boxes).all() and np.isfinite(stored.scores).all()):
@@ -314,7 +328,7 @@ class Worker:
 
 
 def closing_record(pass_: Pass, image: int, by_round: dict[int, Record]) -> Record:
-    """Copy the record that stands for an image, with the results that stood before each step."""
+    """Return an image's final record: a copy of its best round's, with the best after each earlier step."""
     *before, chosen = (choice[image] for choice in pass_.round.choices)
     steps: list[Scored | None] = []
     for previous, index in pairwise([-1, *before]):
@@ -378,12 +392,15 @@ def _add_effort(
         setattr(record, name, getattr(outcome, name))
 
 
-def checked_objective(detector: Detector) -> Detector:
-    """Swap a built-in objective for an exact one, since ours hold their choice of candidates constant."""
+def for_masking_check(detector: Detector) -> Detector:
+    """Return the detector with an objective whose gradient can be compared with finite differences.
+
+    The built-in objectives hold their choice of candidates constant, so theirs cannot.
+    """
     if detector.setup.overrides:  # a subclass's own gradient is most likely of the training loss
         return replace(detector, objective="training")
-    is_ours = getattr(detector.objective, "__module__", "").startswith("robust_det.")
-    return replace(detector, objective=missed_objects) if is_ours else detector
+    is_built_in = getattr(detector.objective, "__module__", "").startswith("robust_det.")
+    return replace(detector, objective=missed_objects) if is_built_in else detector
 
 
 def _is_masked(detector: Detector, image: Tensor, target: Instances) -> bool | None:
