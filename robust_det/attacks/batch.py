@@ -60,9 +60,6 @@ class Batch:
         masks: the pixels that may change, or None for all.
         lessons: what `Attack.review` returned for the earlier rounds; None in the first.
         round: counted from 0.
-
-    Examples:
-        >>> gradients = detector.gradients(batch.images, batch.targets)
     """
 
     images: list[Tensor]

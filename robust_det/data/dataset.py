@@ -71,7 +71,7 @@ class Dataset(Annotations):
             label_map: renames the data's classes, or drops them with None.
 
         Examples:
-            >>> data = load_dataset()
+            >>> data = load_dataset("labels.json")
             >>> loss = detector.compute_loss([data.image(0)], data.targets(detector)[:1])
         """
         if not self.labelled:

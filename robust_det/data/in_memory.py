@@ -85,7 +85,8 @@ def from_pairs(
         channels: the numbers of channels that the model takes. Any other image becomes RGB.
 
     Examples:
-        >>> data = from_pairs([(image, {"boxes": boxes, "labels": [1]})], [None, "cat"], None)
+        >>> target = {"boxes": [[4, 4, 20, 20]], "labels": [1]}
+        >>> data = from_pairs([(torch.rand(3, 32, 32), target)], [None, "cat"], None)
     """
     source = type(pairs).__name__
     if is_maite(pairs) and hasattr(pairs, "__getitem__"):

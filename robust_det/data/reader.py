@@ -58,14 +58,7 @@ class Parsed:
 
 
 class Reader:
-    """A format, as `load_dataset` finds it. Register a subclass with `READERS`.
-
-    Examples:
-        >>> @READERS.register("mine")
-        ... class Mine(Reader):
-        ...     suffixes, marks = (".mine",), ("^boxes",)
-        ...     parse = staticmethod(parse_mine)  # from a path and a DataOptions to a Parsed
-    """
+    """A format, as `load_dataset` finds it. Register a subclass with `READERS`."""
 
     suffixes: ClassVar[tuple[str, ...]]
     marks: ClassVar[tuple[str, ...]]

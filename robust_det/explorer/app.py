@@ -99,7 +99,7 @@ class Explorer:
             on_source: whether it is crafted on the source model, where `explore` got one.
 
         Examples:
-            >>> explorer.run("cat.jpg", "pgd", eps="4/255", defense="jpeg:quality=50")
+            >>> explore(detector).run("cat.jpg", "pgd", eps="4/255", defense="jpeg:quality=50")
         """
         source = self._source if on_source else None
         source_model = self._models.source if on_source else None
