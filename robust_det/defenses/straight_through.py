@@ -116,7 +116,7 @@ def guard_batch_norm(output: Tensor) -> Tensor:
             return None
         return gradient.as_strided(gradient.shape, (gradient.numel(), *gradient.stride()[1:]))
 
-    if output.requires_grad and output.is_cpu and len(output) == 1:
+    if output.requires_grad and len(output) == 1:
         output.register_hook(restride)
     return output
 
