@@ -1,4 +1,4 @@
-"""Keeps a mask or keypoint head working while the features below it are retrained.
+"""Limits the harm to a mask or keypoint head while the features below it are retrained.
 
 Training has labels for boxes alone. So such a head learns to give, on each attacked image, what the
 model gave on the clean image before training.
@@ -17,7 +17,7 @@ from robust_det.detectors.fit import kept_modes
 from robust_det.detectors.yolo import YoloAdapter
 
 _ANCHORS_PER_OBJECT = 10  # as in Ultralytics' assigner
-_YOLO_GAIN = 7.5  # that of Ultralytics' own loss on masks
+_YOLO_GAIN = 75  # ten times Ultralytics' gain on masks, which its box losses outweighed
 _YOLO_STRIDE = 64  # the largest of any YOLO
 
 
@@ -91,14 +91,18 @@ class Distillation:
         return {name: output[0] for name, output in raw.items() if isinstance(output, Tensor)}
 
 
-def spoilt_heads(adapter: Adapter) -> list[str]:
-    """Return a warning for each head that is out of reach, inside a module of the user's."""
+def head_warnings(adapter: Adapter) -> list[str]:
+    """Warn of a head that is only distilled, or that is out of reach inside a module of the user's."""
+    if _rcnn_heads(adapter.model) or _is_yolo_with_head(adapter):
+        return [
+            "Only boxes have labels, so the mask or keypoint head learns from the starting model. "
+            "It can still lose accuracy; score it before you deploy these weights."
+        ]
     return [
         f"Only boxes are trained through your module, so the {head} head of {name} will no longer "
         "fit its backbone. To keep it, train that detector itself."
         for name, module in adapter.model.named_modules()
         for head in _rcnn_heads(module)
-        if module is not adapter.model
     ]
 
 

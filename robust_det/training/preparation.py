@@ -26,7 +26,7 @@ from robust_det.evaluation.replay import evenly_spaced
 from robust_det.runs.truth import Truth
 from robust_det.training.checkpoint import REPLAYED_IMAGES, Checkpoint, replayed_losses
 from robust_det.training.classes import fit_classes
-from robust_det.training.distillation import spoilt_heads
+from robust_det.training.distillation import head_warnings
 from robust_det.training.schedule import budget_at, default_rate, stored_settings
 from robust_det.training.validation import Validation
 
@@ -102,7 +102,7 @@ def prepare(
         **_data_settings(dataset, classes),
         **stored_settings(recipe, validates=val is not None),
     }
-    warnings = [*classes.notes, *spoilt_heads(detector.adapter)]
+    warnings = [*classes.notes, *head_warnings(detector.adapter)]
     validation = None
     if val is not None:
         val_classes = match_classes(val, detector.classes, detector.labels, label_map)
