@@ -162,7 +162,7 @@ class DataOptions(Options):
     )
     split: str | None = option(
         None,
-        "the split to read, such as test or val,test",
+        "the split to read, such as test, val,test or all",
         "NAME",
         default_text="val; for train and patch, train",
     )

@@ -122,7 +122,8 @@ def test_the_command_line_takes_a_function(shell, pair, tmp_path):
     flags = "evaluate", "--model=test_query_only:predict", f"--data={pair}", "--attack=none", f"--out={tmp_path}"
     assert "--classes" in shell(*flags)[1]
     status, printed = shell(*flags, "--classes=red,green")
-    assert status == 0 and "The model is a black box" in printed
+    assert status == 0
+    assert "attacked as a service" in " ".join(printed.split())
 
 
 def test_hiding_the_gradients_is_no_gain_in_a_comparison(ask, run):

@@ -75,7 +75,7 @@ def has_user_code(model: nn.Module) -> bool:
 
 
 def _is_library_class(kind: type[nn.Module]) -> bool:
-    return _is_unpatched(kind, kind.forward)
+    return _is_unpatched(kind, kind.forward)  # type: ignore[arg-type]  # a class is hashable
 
 
 @lru_cache(1024)
