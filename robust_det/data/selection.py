@@ -89,7 +89,13 @@ def _unlabelled_images(parsed: Parsed, of_all_splits: list[Entry]) -> list[Path]
     # A file of a labelled image's stem is its mask, or a copy in another format.
     images = [image for image in images if (image.parent, image.stem) not in used]
     splits = {split_named(entry.split) for entry in parsed.entries} - {""}
-    if not images or split_of(homes[0].parts[-2:]) in splits:
+    if not images:
+        return images
+    # A folder that holds the labels of several splits is not one split's, whatever its name.
+    holds_all_labels = (
+        len(of_all_splits) > len(parsed.entries) and absolute(parsed.source).parent == homes[0]
+    )
+    if split_of(homes[0].parts[-2:]) in splits and not holds_all_labels:
         return images
     # One folder may hold the images of all the splits.
     names = [entry.name for entry in of_all_splits if not entry.path]
