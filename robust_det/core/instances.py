@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from robust_det.core.shapes import SHAPE_NAMES, IouType, Shape, read_shapes, write_shapes
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
 Array = TypeVar("Array", np.ndarray, "Tensor")
 _ABSENT: Any = None
-_PER_OBJECT = ("boxes", "labels", "scores", "areas", "masks")
+_PER_OBJECT = ("boxes", "labels", "scores", "areas", "masks", "keypoints")
+_SHAPES = ("shapes", "crowd_shapes")  # always NumPy arrays
 
 _FAR = 1e5  # in pixels, beyond any box
 CONFIDENT = 0.5
@@ -29,9 +32,12 @@ class Instances(Generic[Array]):
         labels: (N,) integers.
         scores: (N,) for detections, else None.
         areas: (N,) where a label file states them; else None, and the boxes' areas are used.
-        masks: (N, H, W), or None.
+        masks: (N, H, W) as a model returns them, or None.
         crowd_boxes: (K, 4) regions where a detection is neither right nor wrong.
         crowd_labels: (K,) their classes.
+        keypoints: (N, points, 3) as a model returns them, or None.
+        shapes, crowd_shapes: a `Shape` for each box: the compact form of masks and keypoints, which
+            is scored and attacked.
 
     Examples:
         >>> found = Instances.from_arrays([[0, 0, 8, 8], [4, 4, 9, 9]], [1, 2], scores=[0.9, 0.2])
@@ -46,6 +52,9 @@ class Instances(Generic[Array]):
     masks: Array = _ABSENT
     crowd_boxes: Array = _ABSENT
     crowd_labels: Array = _ABSENT
+    keypoints: Array = _ABSENT
+    shapes: Any = None
+    crowd_shapes: Any = None
 
     def __post_init__(self) -> None:
         if self.crowd_boxes is None:
@@ -59,6 +68,7 @@ class Instances(Generic[Array]):
         scores: ArrayLike | None = None,
         areas: ArrayLike | None = None,
         crowd: ArrayLike | None = None,
+        shapes: np.ndarray | None = None,
     ) -> "Instances[np.ndarray]":
         """Build instances from columns of equal length. Rows where `crowd` is true become crowds."""
         columns = {
@@ -66,20 +76,29 @@ class Instances(Generic[Array]):
             "labels": np.array(labels, np.int64),
             "scores": _ABSENT if scores is None else np.array(scores, np.float64),
             "areas": _ABSENT if areas is None else np.array(areas, np.float64),
+            "shapes": _ABSENT if shapes is None else shapes,
         }
         every = Instances(**columns)
         if crowd is None:
             return every
         is_crowd = np.array(crowd, bool)
         crowds = every[is_crowd]
-        return replace(every[~is_crowd], crowd_boxes=crowds.boxes, crowd_labels=crowds.labels)
+        return replace(
+            every[~is_crowd],
+            crowd_boxes=crowds.boxes,
+            crowd_labels=crowds.labels,
+            crowd_shapes=crowds.shapes,
+        )
 
     @staticmethod
-    def from_dict(given: Mapping[str, ArrayLike]) -> "Instances[np.ndarray]":
+    def from_dict(
+        given: Mapping[str, ArrayLike], with_shapes: bool = False
+    ) -> "Instances[np.ndarray]":
         """Build instances from a dict such as `as_dict` returns."""
         arrays = {name: to_numpy(value) for name, value in given.items()}
         columns = arrays["boxes"], arrays["labels"], arrays.get("scores")
-        return Instances.from_arrays(*columns, crowd=arrays.get("iscrowd"))
+        shapes = read_shapes(arrays, len(arrays["labels"])) if with_shapes else None
+        return Instances.from_arrays(*columns, crowd=arrays.get("iscrowd"), shapes=shapes)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -88,7 +107,36 @@ class Instances(Generic[Array]):
         """Select these rows. All the crowds are kept."""
         present = self._present()
         chosen = {name: present[name][rows] for name in _PER_OBJECT if name in present}
+        if self.shapes is not None:
+            chosen["shapes"] = self.shapes[rows if isinstance(rows, slice) else to_numpy(rows)]
         return replace(self, **chosen)
+
+    @property
+    def iou_types(self) -> list[IouType]:
+        """The IoU types, other than boxes, for which some object has a shape."""
+        shapes = () if self.shapes is None else self.shapes
+        return [kind for kind in SHAPE_NAMES if any(shape.has(kind) for shape in shapes)]
+
+    def counts_for(self, iou_type: IouType) -> np.ndarray:
+        """Return a mask of the objects that count. For keypoints, COCO ignores those that have none."""
+        if iou_type != "keypoints" or not len(self):
+            return np.ones(len(self), bool)
+        if self.shapes is None:
+            raise ValueError("iou_type=keypoints needs `keypoints` in each target")
+        return np.array([shape.has(iou_type) for shape in self.shapes], bool)
+
+    def every_shape(self) -> list[Shape]:
+        """Return the shapes of the objects, and then those of the crowds."""
+        columns = (getattr(self, name) for name in _SHAPES)
+        return [shape for column in columns if column is not None for shape in column]
+
+    def compact(self) -> "Instances[Array]":
+        """Return a copy that holds `shapes` in place of a model's `masks` and `keypoints`."""
+        if self.shapes is not None:
+            return self
+        columns = {name: to_numpy(value) for name, value in self._present().items()}
+        shapes = read_shapes(columns, len(self))
+        return replace(self, masks=_ABSENT, keypoints=_ABSENT, shapes=shapes)
 
     def with_boxes(self, move: Callable[[Array], Array]) -> "Instances[Array]":
         """Return a copy with every box moved, crowds included. Stated areas are dropped as stale."""
@@ -102,8 +150,10 @@ class Instances(Generic[Array]):
         """Convert the fields to tensors on `device`, with the floating-point ones in `dtype`."""
         import torch
 
-        tensors = {}
+        tensors = dict(self._present())
         for name, value in self._present().items():
+            if name in _SHAPES:
+                continue
             tensor = torch.as_tensor(value, device=device)
             tensors[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
         return Instances(**tensors)
@@ -112,13 +162,15 @@ class Instances(Generic[Array]):
         """Return a dict in ART's format: detections have `scores`, and ground truth has `iscrowd`."""
         arrays = self.numpy()
         if arrays.scores is not None:
-            columns = ("boxes", "labels", "scores", "masks")
-            return {name: getattr(arrays, name) for name in columns if name in self._present()}
+            columns = ("boxes", "labels", "scores", "masks", "keypoints")
+            given = {name: getattr(arrays, name) for name in columns if name in self._present()}
+            return given | write_shapes(self.every_shape())
         labels = np.concatenate([arrays.labels, arrays.crowd_labels])
         return {
             "boxes": np.concatenate([arrays.boxes, arrays.crowd_boxes]),
             "labels": labels,
             "iscrowd": np.arange(len(labels)) >= len(self),
+            **write_shapes(self.every_shape()),
         }
 
     def _present(self) -> Mapping[str, Any]:

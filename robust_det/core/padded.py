@@ -74,6 +74,7 @@ class InstanceBatch:
     labels: Tensor
     scores: Tensor
     given: Sequence[Instances] = ()  # what it was made of, for code that works on one image
+    nearest: tuple[Tensor, Tensor] | None = None  # of detections: best mask IoU or OKS, and object
 
     @classmethod
     def of(cls, given: Sequence[Instances]) -> "InstanceBatch":

@@ -1,6 +1,7 @@
 """Validates and copies the caller's targets."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torchvision.transforms.v2.functional import convert_bounding_box_format
 
 from robust_det.core.instances import Instances, least_confident, to_numpy
 from robust_det.core.messages import counted
+from robust_det.core.shapes import as_column, read_shapes
 
 
 def read_targets(
@@ -18,6 +20,7 @@ def read_targets(
     labels: range,
     device: torch.device,
     dtype: torch.dtype,
+    with_shapes: bool = False,
 ) -> list[Instances]:
     """Copy ART's or torchvision's target dicts for `count` images; `labels` are those the model has."""
     if y is None or isinstance(y, Mapping):
@@ -28,7 +31,7 @@ def read_targets(
     targets = []
     for index, entry in enumerate(y):
         try:
-            targets.append(_read_target(entry, labels, device, dtype))
+            targets.append(_read_target(entry, labels, with_shapes).to(device, dtype))
         except (TypeError, ValueError) as error:
             raise ValueError(f"image {index}: {error}") from None
     return targets
@@ -56,10 +59,11 @@ def _corners_of(boxes: tv_tensors.BoundingBoxes) -> Tensor:
     return torch.cat([points.amin(1), points.amax(1)], dim=1)
 
 
-def _read_target(
-    entry: object, known: range, device: torch.device, dtype: torch.dtype
-) -> Instances:
-    entry = entry.as_dict() if isinstance(entry, Instances) else entry
+def _read_target(entry: object, known: range, with_shapes: bool) -> Instances:
+    shapes = None
+    if isinstance(entry, Instances):
+        shapes = as_column(entry.every_shape()) if entry.every_shape() else None
+        entry = replace(entry, shapes=None, crowd_shapes=None).as_dict()
     if not isinstance(entry, Mapping) or "boxes" not in entry or "labels" not in entry:
         raise ValueError("a target must be a dict with 'boxes' and 'labels'")
     boxes = corner_boxes(entry["boxes"])
@@ -94,5 +98,13 @@ def _read_target(
             f"label {labels[unknown.argmax()]:g} is out of range; "
             f"this model's labels are the integers {known.start} to {known.stop - 1}"
         )
-    objects = Instances.from_arrays(boxes[used], labels[used], crowd=crowd[used])
-    return objects.to(device, dtype)
+    if with_shapes and shapes is None:
+        shapes = read_shapes(shape_columns(entry), len(boxes))
+    shapes = shapes[used] if with_shapes and shapes is not None else None
+    return Instances.from_arrays(boxes[used], labels[used], crowd=crowd[used], shapes=shapes)
+
+
+def shape_columns(target: Mapping[str, object]) -> dict[str, np.ndarray]:
+    """Return those of a target's columns that `read_shapes` reads."""
+    names = "masks", "keypoints", "area", "sigmas"
+    return {name: to_numpy(target[name]) for name in names if target.get(name) is not None}

@@ -8,6 +8,7 @@ import numpy as np
 
 from robust_det.core.instances import from_xywh, to_xywh
 from robust_det.core.messages import counted
+from robust_det.core.shapes import Shape
 from robust_det.data.splits import LEFT_OUT
 from robust_det.data.text import fold
 
@@ -26,6 +27,7 @@ class Sample:
         upright: False where the labels were drawn without the EXIF rotation.
         copies: how many of the last rows repeat an ignored region, as a crowd of each class.
         verified: the classes whose objects are all labelled, if not all are (LVIS, Open Images).
+        shapes: (N,) each object's mask and keypoints, or None if no object has any.
 
     Examples:
         >>> load_dataset().samples[1].name
@@ -45,11 +47,22 @@ class Sample:
     upright: bool = True
     copies: int = 0
     verified: list[int] | None = None
+    shapes: np.ndarray | None = None
 
     def with_rows(self, rows: np.ndarray | slice) -> "Sample":
         """Return the sample with only these of its objects."""
-        columns = ("boxes", "categories", "crowd", "areas")
+        columns = (
+            "boxes",
+            "categories",
+            "crowd",
+            "areas",
+            *(() if self.shapes is None else ["shapes"]),
+        )
         return replace(self, **{name: getattr(self, name)[rows] for name in columns})
+
+    def every_shape(self) -> list[Shape]:
+        """Return a shape for each object, which is empty where the labels have only its box."""
+        return [Shape()] * len(self.boxes) if self.shapes is None else list(self.shapes)
 
     def clipped(self) -> "Sample":
         """Return the sample with its boxes cut off at the image's edge."""

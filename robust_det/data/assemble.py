@@ -9,12 +9,14 @@ import numpy as np
 
 from robust_det.core.messages import counted, listed, tracked
 from robust_det.core.settings import DataOptions
+from robust_det.core.shapes import Shape, as_column
 from robust_det.data.annotations import Sample, clipped_boxes
 from robust_det.data.dataset import Dataset
 from robust_det.data.entries import Entry, Size
 from robust_det.data.images import check_16_bits, inspect_image
 from robust_det.data.reader import EVERY_CLASS, Parsed
 from robust_det.data.selection import chosen_rows, select_images
+from robust_det.data.shapes import in_pixels
 
 _SHOWN = 5
 
@@ -150,19 +152,23 @@ def _refuse_corners(source: Path, entries: list[Entry]) -> None:
 
 def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
     """Convert an entry to a sample with fixed-up pixel boxes. An entry with fractions must have its size."""
-    table = np.array(entry.boxes, np.float64).reshape(-1, 7)
+    table = np.array([box[:7] for box in entry.boxes], np.float64).reshape(-1, 7)
+    shapes = as_column(in_pixels(box.shape, entry.size, entry.relative) for box in entry.boxes)
     boxes = table[:, :4]
     areas = table[:, 6]
     if entry.relative and entry.size:
         boxes *= (*entry.size, *entry.size)
         areas[areas <= 1] *= entry.size[0] * entry.size[1]
-    table = table[_fix_boxes(boxes, areas, entry.size, notes)]
+    is_kept = _fix_boxes(boxes, areas, entry.size, notes)
+    shapes = shapes[is_kept & (table[:, 4] != EVERY_CLASS)]
+    table = table[is_kept]
     regions = table[table[:, 4] == EVERY_CLASS]
     notes["areas that are ignored for every class"] += len(regions)
     copies = regions.repeat(classes, 0)  # COCO's crowds have one class each
     copies[:, 4] = np.tile(np.arange(classes), len(regions))
     copies[:, 5] = True
     table = np.concatenate([table[table[:, 4] != EVERY_CLASS], copies])
+    shapes = as_column([*shapes, *[Shape()] * len(copies)])
     width, height = entry.size or (0, 0)
     return Sample(
         id=entry.id,
@@ -178,6 +184,7 @@ def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
         upright=entry.upright,
         copies=len(copies),
         verified=entry.verified,
+        shapes=shapes if any(shape != Shape() for shape in shapes) else None,
     )
 
 

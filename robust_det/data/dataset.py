@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -10,10 +10,12 @@ import numpy as np
 
 from robust_det.core.files import sha256
 from robust_det.core.instances import Instances, from_xywh, ignoring_unverified
+from robust_det.core.shapes import IouType, Shape, as_column
 from robust_det.data.annotations import Annotations
 from robust_det.data.images import read_pixels
 from robust_det.data.labels import ClassMatch, LabelMap, match_classes
 from robust_det.data.selection import chosen_rows
+from robust_det.data.shapes import for_scoring, with_sigmas
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,21 +56,44 @@ class Dataset(Annotations):
             raise ValueError(f"{sample.path} has changed size since it was checked")
         return as_tensor(pixels)
 
-    def objects(self, index: int, match: ClassMatch) -> Instances[np.ndarray]:
+    def objects(
+        self, index: int, match: ClassMatch, iou_types: Collection[IouType] = ()
+    ) -> Instances[np.ndarray]:
         """Return an image's ground truth under a model's labels, without the classes that it lacks."""
         sample = match.relabel(self.samples[index])
         boxes = from_xywh(sample.boxes)
         objects = Instances.from_arrays(boxes, sample.categories, None, sample.areas, sample.crowd)
-        return ignoring_unverified(objects, sample.verified, set(match.labels) - {None})
+        objects = ignoring_unverified(objects, sample.verified, set(match.labels) - {None})
+        if not iou_types:
+            return objects
+        stated = as_column(sample.every_shape())
+        unverified = [Shape()] * (len(objects.crowd_labels) - sample.crowd.sum())
+        in_order = [*stated[~sample.crowd], *stated[sample.crowd], *unverified]
+        pairs = zip(in_order, [*objects.boxes, *objects.crowd_boxes], strict=True)
+        size = sample.width, sample.height
+        shapes = as_column(for_scoring(shape, box, size, iou_types) for shape, box in pairs)
+        return replace(objects, shapes=shapes[: len(objects)], crowd_shapes=shapes[len(objects) :])
+
+    def with_sigmas(self, sigmas: Sequence[float]) -> "Dataset":
+        """Return the data with these OKS sigmas for every object's keypoints."""
+        samples = [
+            replace(
+                sample,
+                shapes=as_column(with_sigmas(shape, sigmas) for shape in sample.every_shape()),
+            )
+            for sample in self.samples
+        ]
+        return replace(self, samples=samples)
 
     def targets(
-        self, detector: HasLabels, label_map: LabelMap | None = None
+        self, detector: HasLabels, label_map: LabelMap | None = None, iou_type: IouType = "bbox"
     ) -> list[dict[str, np.ndarray]]:
         """Return each image's `boxes` (xyxy), `labels` and `iscrowd`, under the model's labels.
 
         Args:
             detector: its classes are matched to the data's by name.
             label_map: renames the data's classes, or drops them with None.
+            iou_type: "segm" adds `masks`, and "keypoints" adds `keypoints`, `area` and `sigmas`.
 
         Examples:
             >>> data = load_dataset("labels.json")
@@ -79,8 +104,21 @@ class Dataset(Annotations):
         match = match_classes(self, detector.classes, detector.labels, label_map)
         for note in match.notes:
             logger.warning(note)
-        targets = [self.objects(index, match).as_dict() for index in range(len(self))]
+        iou_types = [] if iou_type == "bbox" else [iou_type]
+        if iou_types and not self.has(iou_type):
+            raise ValueError(f"{self.source} lacks the labels for iou_type={iou_type}")
+        targets = [self.objects(index, match, iou_types).as_dict() for index in range(len(self))]
         return [target | {"boxes": target["boxes"].astype(np.float32)} for target in targets]
+
+    def has(self, iou_type: IouType) -> bool:
+        """Check whether the labels can be scored: every object has a mask, or some have keypoints."""
+        present = [
+            shape.has(iou_type)
+            for sample in self.samples
+            for shape, is_crowd in zip(sample.every_shape(), sample.crowd, strict=True)
+            if not is_crowd
+        ]
+        return any(present) and (iou_type == "keypoints" or all(present))
 
     def digests(self) -> list[str]:
         """Return the SHA-256 of each image."""

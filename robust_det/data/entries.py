@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from robust_det.core.shapes import Shape
+
 Size = tuple[int, int]  # width, height
 
 _LARGEST_FRACTION = 1.5  # a box may pass the edge
@@ -18,6 +20,7 @@ class Box(NamedTuple):
     category: int = 0
     crowd: bool = False
     area: float = 0  # 0 where it is not stated
+    shape: Shape = Shape()
 
     @classmethod
     def around(cls, points: Sequence[float], crowd: bool = False) -> "Box":

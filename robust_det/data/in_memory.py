@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -16,7 +17,8 @@ from torch import Tensor
 from robust_det.core.instances import to_numpy, to_xywh
 from robust_det.core.messages import counted
 from robust_det.core.settings import DataOptions
-from robust_det.core.targets import corner_boxes
+from robust_det.core.shapes import COCO_SIGMAS, Shape, as_column, read_shapes
+from robust_det.core.targets import corner_boxes, shape_columns
 from robust_det.data.assemble import assemble
 from robust_det.data.dataset import Dataset, as_tensor
 from robust_det.data.entries import Box, Entry, Size
@@ -25,6 +27,7 @@ from robust_det.data.images import check_16_bits, is_turned, peak_of_16_bits, rg
 from robust_det.data.locate import Locator
 from robust_det.data.reader import Parsed, stated_size
 from robust_det.data.selection import chosen_rows
+from robust_det.data.shapes import read_coco_shape
 from robust_det.data.text import flag, identity, number, reading
 
 _MOST_LABELS = 1_000_000
@@ -259,7 +262,11 @@ def _boxes(target: object) -> list[Box]:
         )
     if not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
         raise ValueError("a box is NaN or inverted; boxes are x1, y1, x2, y2")
-    rows = zip(boxes.tolist(), map(_label, labels), map(bool, crowd), areas, strict=True)
+    shapes = None
+    with suppress(TypeError, ValueError):  # boxes need none, so a malformed one counts as absent
+        shapes = read_shapes(shape_columns(target), len(boxes))
+    shapes = as_column([Shape()] * len(boxes)) if shapes is None else shapes
+    rows = zip(boxes.tolist(), map(_label, labels), map(bool, crowd), areas, shapes, strict=True)
     return [Box._make((*box, *rest)) for box, *rest in rows]
 
 
@@ -267,7 +274,8 @@ def _coco_box(annotation: Mapping[str, object]) -> Box:
     box = read_bbox(to_numpy(annotation.get("bbox")).tolist())
     crowd = flag(to_numpy(annotation.get("iscrowd")).item(), "iscrowd")
     area = number(annotation.get("area") or 0, "area")
-    return Box._make((*box, _label(to_numpy(annotation.get("category_id")).item()), crowd, area))
+    label = _label(to_numpy(annotation.get("category_id")).item())
+    return Box._make((*box, label, crowd, area, read_coco_shape(annotation, COCO_SIGMAS)))
 
 
 def _label(value: object) -> int:

@@ -22,6 +22,10 @@ from robust_det.defenses.straight_through import approximated, recorder, straigh
 _Targets = Sequence[Mapping[str, ArrayLike]] | None  # as a preprocessor returns them
 Sample = tuple[Tensor, Instances]
 """An image as a preprocessor leaves it, and its objects."""
+MOVES_SHAPES = (
+    "a preprocessor moves the boxes, and ART's preprocessors do not move masks or keypoints with "
+    "them; give --boxes-only, or in Python leave `masks` and `keypoints` out of y"
+)
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,8 @@ def _returned_targets(y: _Targets, target: Instances, count: int) -> list[Instan
         labels = torch.as_tensor(entry["labels"], device=boxes.device).long()
         if torch.equal(boxes, target.boxes) and torch.equal(labels, target.labels):
             targets.append(target)
+        elif target.iou_types:
+            raise ValueError(MOVES_SHAPES)
         else:  # a crop may leave nothing of a box
             targets.append(Instances(boxes, labels)[(boxes[:, 2:] > boxes[:, :2]).all(1)])
     return targets * (count // len(targets))

@@ -12,6 +12,8 @@ from torchvision.ops import box_iou
 from robust_det.core.candidates import NEVER, Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, ImageBatch
+from robust_det.core.shapes import IouType
+from robust_det.objectives.similarity import shape_losses
 
 Capability = Literal["detect", "candidates", "losses", "features"]
 
@@ -61,8 +63,12 @@ class Adapter:
     """Set on an attack's copy: a two-stage model's gradient also follows its proposals."""
     skips_preprocessing = False
     """Set on an attack's copy: the gradient treats the user's preprocessing as the identity."""
-    with_masks = False
-    """Set on a copy for `predict`: `detect` also gives the masks of a model that has them."""
+    iou_types: Sequence[IouType] | None = None
+    """Which of "segm" and "keypoints" the model predicts, or None if only a call can show that."""
+    with_shapes: Sequence[IouType] = ()
+    """Set on a copy: the IoU types that `detect` is asked for. It may skip the others."""
+    encodes_masks = False
+    """Set on a copy for a run: `detect` may give `shapes` in place of full-sized masks."""
     takes_half_precision = True
     """Whether its gradients may be taken in bfloat16 or float16."""
     withheld: frozenset[Capability] = frozenset()
@@ -105,7 +111,10 @@ class Adapter:
             ]
         ).any():
             raise ValueError("the model's scores or boxes hold NaN; check its weights")
-        return [candidates.detections() for candidates in results]
+        detections = [candidates.detections() for candidates in results]
+        if not self.with_shapes:
+            return detections
+        return list(map(Candidates.with_shapes, results, detections))
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         """Return each image's (C, H, W) feature maps at the backbone's stages, for the `transfer` attack."""
@@ -167,8 +176,10 @@ def plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor]
     """Return cross-entropy and L1 losses, with each candidate assigned to the object it overlaps most."""
     wanted_scores = torch.zeros_like(candidates.logits)
     regression = candidates.boxes.sum() * 0
+    of_shapes = {}
     if len(target):
-        rows, objects = _assigned(candidates, target)
+        rows, objects = assigned(candidates, target)
+        of_shapes = shape_losses(candidates, target, rows, objects)
         labels = target.labels[objects]
         boxes = target.boxes[objects]
         wanted_scores[rows, labels] = 1
@@ -178,11 +189,14 @@ def plain_losses(candidates: Candidates, target: Instances) -> dict[str, Tensor]
     classification = F.binary_cross_entropy_with_logits(
         candidates.logits, wanted_scores, reduction="sum"
     )
-    return {"classification": classification / count, "bbox_regression": regression / count}
+    return {
+        "classification": classification / count,
+        "bbox_regression": regression / count,
+    } | of_shapes
 
 
 @torch.no_grad()
-def _assigned(candidates: Candidates, target: Instances) -> tuple[Tensor, Tensor]:
+def assigned(candidates: Candidates, target: Instances) -> tuple[Tensor, Tensor]:
     """Return the rows of the candidates that lie on an object, and those objects.
 
     An object takes the candidates with an IoU of 0.5 or more, or else the one that overlaps it most.

@@ -15,6 +15,7 @@ from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.padded import ImageBatch, InstanceBatch
 from robust_det.core.randomness import derive_seed, seeded
+from robust_det.core.shapes import SHAPE_NAMES, IouType
 from robust_det.core.targets import read_targets
 from robust_det.defenses import describe_defense
 from robust_det.defenses.stage import Sample, Stage
@@ -92,7 +93,8 @@ class Detector:
             assert adapter is not None, "give an adapter"
             setup = DetectorSetup.of(adapter, torch.device(device))
         if attack_losses and setup.adapter.loss_names:
-            check_loss_names(attack_losses, setup.adapter.loss_names)
+            of_shapes = [f"loss_{SHAPE_NAMES[kind]}" for kind in setup.adapter.iou_types or ()]
+            check_loss_names(attack_losses, [*setup.adapter.loss_names, *of_shapes])
         vars(self).update(
             setup=setup,
             objective=objective,
@@ -110,7 +112,7 @@ class Detector:
 
     def targets(self, y: Sequence[object]) -> list[Instances]:
         """Validate torchvision's or ART's target dicts, and return copies on the device."""
-        return read_targets(y, len(y), self.labels, self.device, self.dtype)
+        return read_targets(y, len(y), self.labels, self.device, self.dtype, self.may_have_shapes)
 
     def detect(
         self, images: list[Tensor], draw: object = "attack", fast: bool = False
@@ -128,7 +130,10 @@ class Detector:
             replace(self.setup, precision="fp32"), images[: self.batching.limit], self._draw(draw)
         )
         with torch.no_grad():
-            return self._in_batches(stack.detect, images, seed=derive_seed(self.seed, draw))
+            results = self._in_batches(stack.detect, images, seed=derive_seed(self.seed, draw))
+        if self.setup.iou_types:
+            return [detections.compact() for detections in results]
+        return results
 
     def detect_draws(
         self, images: list[Tensor], purpose: str, count: int | None = None
@@ -281,6 +286,23 @@ class Detector:
     @property
     def labels(self) -> range:
         return self.adapter.labels
+
+    @property
+    def may_have_shapes(self) -> bool:
+        """Whether the model predicts masks or keypoints, or only a call can tell."""
+        return self.adapter.iou_types is None or bool(self.adapter.iou_types)
+
+    def attackable_iou_types(self) -> list[IouType]:
+        """List those of the setup's `iou_types` that the candidates have a gradient for."""
+        wanted = self.setup.iou_types
+        if not wanted or "candidates" not in self.capabilities or self.gradient_path().is_blocked:
+            return []
+        for image in self.setup.examples:
+            with torch.enable_grad(), trying_user_code():
+                (candidates,) = self.candidates([image.clone().requires_grad_()])
+                if candidates.iou_types:
+                    return [kind for kind in wanted if kind in candidates.iou_types]
+        return []
 
     @property
     def nms_iou(self) -> float | None:

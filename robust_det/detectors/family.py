@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored as warn_ignored
+from robust_det.core.shapes import IouType
 from robust_det.detectors.adapter import Adapter, first_conv
 from robust_det.detectors.devices import grouped
 from robust_det.detectors.heads import Relabelling
@@ -35,6 +36,7 @@ class Family(Adapter):
     """
 
     model: Any
+    iou_types: Sequence[IouType] | None = ()
     library = ""
     needs = ""
     """What to install first, in words."""

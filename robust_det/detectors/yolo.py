@@ -20,12 +20,15 @@ from robust_det.core.options import warn_ignored
 from robust_det.core.padded import at_least_float32, stack
 from robust_det.core.privacy import turn_off_telemetry
 from robust_det.core.settings import ModelOptions
-from robust_det.detectors.adapter import by_image
-from robust_det.detectors.family import Family, Weights, boxes_only, takes_grey
+from robust_det.core.shapes import IouType
+from robust_det.detectors.adapter import assigned, by_image
+from robust_det.detectors.family import Family, Weights, takes_grey
 from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.transform import constant, luma, round_up, scale_boxes
 from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted, patched, runs_user_code
+from robust_det.detectors.yolo_shapes import YoloShapes
+from robust_det.objectives.similarity import shape_losses
 from robust_det.ops.resizing import resize
 from robust_det.ops.suppression import upright_boxes
 
@@ -40,6 +43,7 @@ MAX_DETECTIONS = 300
 _GREY = 114 / 255
 _LEAST_SCORE = 1e-7
 _LOSS_NAMES = ("box_loss", "cls_loss", "dfl_loss")
+_RAW_OUTPUTS = {"boxes", "scores", "angle", "mask_coefficient", "kpts"}
 _TASKS = {
     "Detect": "detect",
     "v10Detect": "detect",
@@ -49,9 +53,13 @@ _TASKS = {
 }
 TASK_NOTES: dict[str | None, tuple[str, ...]] = {
     "detect": (),
-    "segment": (boxes_only("masks"),),
-    "pose": (boxes_only("keypoints"),),
+    "segment": (),
+    "pose": (),
     "obb": ("Each rotated box is attacked and scored as the upright box around it.",),
+}
+TASK_IOU_TYPES: dict[str | None, tuple[IouType, ...]] = {
+    "segment": ("segm",),
+    "pose": ("keypoints",),
 }
 
 
@@ -95,6 +103,7 @@ class YoloAdapter(Family):
         names = [str(model.names[label]) for label in range(head.nc)]
         super().__init__(model, head.nc if all(name.isdigit() for name in names) else names)
         self.loss_names = None if self._is_rotated else _LOSS_NAMES
+        self.iou_types = TASK_IOU_TYPES.get(_task_of(head), ())
         self._grey = takes_grey(model)
         self._strides = tuple(head.stride.tolist())
         self._stride = max(int(max(self._strides)), 32)
@@ -139,12 +148,14 @@ class YoloAdapter(Family):
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
         boxed, sizes, offsets = zip(*map(self._letterbox, images), strict=True)
-        end2end = self.network.model[-1].end2end
+        head = self.network.model[-1]
+        end2end = head.end2end
         outputs = self.model(torch.stack(boxed))
         decoded, raw = outputs if isinstance(outputs, tuple) else (outputs, None)
-        decoded = (
-            decoded[0] if isinstance(decoded, tuple) else decoded
-        )  # beside the prototypes of the masks
+        decoded, prototypes = decoded if isinstance(decoded, tuple) else (decoded, None)
+        if isinstance(raw, Tensor):  # in export mode, the prototypes follow the table
+            prototypes = raw
+            raw = None
         # The user's code may have changed the decoded output, which then counts. Autocast rounds it.
         is_changed = raw is None or self.route or runs_user_code(self.model)
         if raw is not None and (end2end or not is_changed):
@@ -157,7 +168,7 @@ class YoloAdapter(Family):
             tables = at_least_float32(decoded)
             logits = tables[:, 4 : 4 + len(self.labels)].logit(_LEAST_SCORE)
         if torch.is_autocast_enabled(decoded.device.type) and not is_changed:
-            decoded = self.network.model[-1].postprocess(tables.detach().mT) if end2end else tables
+            decoded = head.postprocess(tables.detach().mT) if end2end else tables
         candidates = []
         for i, table in enumerate(tables):
             original = images[i].shape[1:]
@@ -165,6 +176,18 @@ class YoloAdapter(Family):
             boxes = self._corners(table[:4].T, table[-1])
             postprocess = partial(self._postprocess, at_least_float32(decoded[i : i + 1]), restore)
             candidates.append(Candidates(restore(boxes), logits[i].T, postprocess))
+            extras = table[4 + head.nc :].T
+            has_shapes = prototypes is not None or hasattr(head, "kpt_shape")
+            if has_shapes and extras.numel():  # the user's code may have dropped them
+                shapes = YoloShapes(
+                    extras,
+                    None if prototypes is None else at_least_float32(prototypes[i]),
+                    getattr(head, "kpt_shape", [0])[-1],
+                    offsets[i] + constant([0, 0, *sizes[i][::-1]], table),
+                    boxed[i].shape[1:],
+                    original,
+                )
+                candidates[-1] = shapes.added_to(candidates[-1])
         return candidates
 
     @contextmanager
@@ -207,7 +230,13 @@ class YoloAdapter(Family):
         anchors, strides = _anchors(grids, self._strides, boxes.dtype, boxes.device)
         with torch.autocast(boxes.device.type, enabled=False):
             boxes = head.decode_bboxes(head.dfl(boxes), anchors[None], *angles) * strides
-        return torch.cat([boxes, raw["scores"].sigmoid(), *angles], 1)
+        extras = [raw["mask_coefficient"]] if "mask_coefficient" in raw else angles
+        if "kpts" in raw:
+            head = copy.copy(head)
+            head.anchors = anchors
+            head.strides = strides
+            extras = [head.kpts_decode(raw["kpts"])]
+        return torch.cat([boxes, raw["scores"].sigmoid(), *extras], 1)
 
     @property
     def _is_rotated(self) -> bool:
@@ -227,7 +256,14 @@ class YoloAdapter(Family):
         if self._is_rotated:  # its own loss needs rotated labels
             return super().losses(images, targets)
         criterion = self._criterion()
-        return [self._loss(criterion, [x], [y]) for x, y in zip(images, targets, strict=True)]
+        pairs = zip(images, targets, strict=True)
+        return [self._loss(criterion, [x], [y]) | self._shape_losses(x, y) for x, y in pairs]
+
+    def _shape_losses(self, image: Tensor, target: Instances) -> dict[str, Tensor]:
+        if not set(target.iou_types).intersection(self.iou_types or ()):
+            return {}
+        (candidates,) = self.candidates([image])
+        return shape_losses(candidates, target, *assigned(candidates, target))
 
     def batch_losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict]:
         if self._is_rotated:
@@ -329,9 +365,7 @@ def _widened(raw: dict) -> dict:
     """Convert the outputs of one or two heads to full precision. The feature maps keep only their sizes."""
     if "one2one" in raw:
         return {head: outputs and _widened(outputs) for head, outputs in raw.items()}
-    widened = {
-        name: at_least_float32(raw[name]) for name in raw.keys() & {"boxes", "scores", "angle"}
-    }
+    widened = {name: at_least_float32(raw[name]) for name in raw.keys() & _RAW_OUTPUTS}
     return widened | {"feats": [at_least_float32(level[:, :0]) for level in raw["feats"]]}
 
 

@@ -217,7 +217,10 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     def predict(
         self, x: Images, batch_size: int | None = None, **kwargs: object
     ) -> list[dict[str, np.ndarray]]:
-        """Return each image's `boxes` (xyxy), `labels` and `scores`, from the model as it is deployed."""
+        """Return each image's `boxes` (xyxy), `labels` and `scores`, from the model as it is deployed.
+
+        A model that has them also gives `masks` as (N, H, W) and `keypoints` as (N, K, 3).
+        """
         warn_of_ignored(kwargs, "predict")
         with torch.no_grad():
             images = self.pixels.read(x)
@@ -231,7 +234,12 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
                 results = detector.detect(images, draw="attack")
             else:
                 results = detector.with_setup(predicts_like_art=True).detect(images, draw="score")
-        return [detections.as_dict() for detections in results]
+        predictions = [detections.as_dict() for detections in results]
+        if "segm" in (detector.adapter.iou_types or ()) and not self._is_internal:
+            for prediction, image in zip(predictions, images, strict=True):
+                if not len(prediction["labels"]):
+                    prediction.setdefault("masks", np.zeros((0, *image.shape[1:]), np.uint8))
+        return predictions
 
     def loss_gradient(self, x: Images, y: Targets, **kwargs: object) -> Images:
         """Return the gradient of `compute_loss` at `x`, in the type, layout and units of `x`."""
@@ -323,7 +331,11 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     def read(self, x: Images, y: Targets) -> tuple[list[Tensor], list[Instances]]:
         """Validate ART's arguments, and return copies in the form that the `Detector` takes."""
         images = self.pixels.read(x)
-        return images, self._targets(y, len(images))
+        targets = self._targets(y, len(images))
+        for index, (image, target) in enumerate(zip(images, targets, strict=True)):
+            if "segm" in target.iou_types and target.shapes[0].rle.size != image.shape[1:]:
+                raise ValueError(f"image {index}: its masks must have its height and width")
+        return images, targets
 
     def __repr__(self) -> str:
         return f"Robust{self._loaded!r}"
@@ -339,7 +351,9 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         return float(self.clip_values[0]), float(self.clip_values[1])
 
     def _targets(self, y: Targets, count: int) -> list[Instances]:
-        targets = read_targets(y, count, self.labels, self.device, self._loaded.dtype)
+        targets = read_targets(
+            y, count, self.labels, self.device, self._loaded.dtype, self._loaded.may_have_shapes
+        )
         if self.objective == "training" and not current_call.get():
             return targets  # in which the background's label is a target like any other
         return [target[target.labels >= self.labels.start] for target in targets]

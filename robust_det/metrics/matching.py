@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from robust_det.core.instances import CONFIDENT, Instances, reach
+from robust_det.core.shapes import IouType
+from robust_det.metrics.similarity import MAX_POSES, similarities
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 IGNORED_SHIFT = len(THRESHOLDS)
@@ -44,25 +46,28 @@ def match(
     detected: Instances[np.ndarray],
     truth: Instances[np.ndarray],
     max_detections: int = MAX_DETECTIONS,
+    iou_type: IouType = "bbox",
 ) -> np.ndarray:
     """Return a bit mask for each detection, in which bit t is set if it is a hit at `THRESHOLDS[t]`.
 
     Bit `t + IGNORED_SHIFT` says that it does not count there: it lies in a crowd, or it is not
     among the best `max_detections` of its class.
     """
+    if iou_type == "keypoints" and max_detections == MAX_DETECTIONS:
+        max_detections = MAX_POSES
     over_cap = class_ranks(detected) >= max_detections
-    return match_by_area(detected, truth, over_cap, _ANY_AREA)[0]
+    return match_by_area(detected, truth, over_cap, _ANY_AREA, iou_type)[0]
 
 
 def matched(
     detected: Instances[np.ndarray],
     truth: Instances[np.ndarray],
     max_detections: int = MAX_DETECTIONS,
+    iou_type: IouType = "bbox",
 ) -> Matches:
     """Run `match`, and return its bits with the labels and scores that AP needs."""
-    return Matches(
-        detected.labels, detected.scores, match(detected, truth, max_detections), truth.labels
-    )
+    bits = match(detected, truth, max_detections, iou_type)
+    return Matches(detected.labels, detected.scores, bits, truth.labels[truth.counts_for(iou_type)])
 
 
 def match_by_area(
@@ -70,16 +75,22 @@ def match_by_area(
     truth: Instances[np.ndarray],
     over_cap: np.ndarray,
     area_ranges: np.ndarray,
+    iou_type: IouType = "bbox",
 ) -> np.ndarray:
     """Return the bits of `match` as (ranges, N), counting only the objects within each range of area.
 
     The greedy matchings of all ranges (up to 6) and thresholds run at once, each in its own bit.
     """
     shifts = len(THRESHOLDS) * np.arange(len(area_ranges))
-    counted = (_EVERY_THRESHOLD << shifts) @ within(truth, area_ranges)
+    counted = (_EVERY_THRESHOLD << shifts) @ (
+        within(truth, area_ranges) & truth.counts_for(iou_type)
+    )
 
     detections, objects = _pairs_of_one_class(detected, truth)
-    iou = _overlap(detected, truth, detections, objects)
+    if iou_type == "bbox":
+        iou = _overlap(detected, truth, detections, objects)
+    else:
+        iou = similarities(detected, truth, iou_type)[detections, objects]
     eligible = (iou >= THRESHOLDS[0]) & ~over_cap[detections]
     detections = detections[eligible]
     objects = objects[eligible]

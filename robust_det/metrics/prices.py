@@ -7,6 +7,7 @@ and raises that of every hit below it by `(rank - hits) / (rank (rank + 1))`.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.special import expit, logit
 
 from robust_det.core.instances import Instances
+from robust_det.core.shapes import IouType
 from robust_det.metrics.matching import IGNORED_SHIFT, THRESHOLDS, Matches, image_indices, matched
 
 STEP = 0.125
@@ -45,11 +47,12 @@ class Prices:
         cls,
         predictions: Sequence[Mapping[str, ArrayLike]],
         targets: Sequence[Mapping[str, ArrayLike]],
+        iou_type: IouType = "bbox",
     ) -> "Prices":
         """Compute prices from a whole set's detections, ideally on attacked images, and its targets."""
-        detections = map(Instances.from_dict, predictions)
-        truths = map(Instances.from_dict, targets)
-        return cls.of([matched(*pair) for pair in zip(detections, truths, strict=True)])
+        read = partial(Instances.from_dict, with_shapes=iou_type != "bbox")
+        pairs = zip(map(read, predictions), map(read, targets), strict=True)
+        return cls.of([matched(*pair, iou_type=iou_type) for pair in pairs])
 
     @classmethod
     def of(cls, matches: Sequence[Matches]) -> "Prices":

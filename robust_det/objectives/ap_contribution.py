@@ -13,6 +13,8 @@ from torch.nn import functional as F
 
 from robust_det.core.candidates import NEVER
 from robust_det.core.padded import CandidateBatch, InstanceBatch, take
+from robust_det.core.shapes import IouType
+from robust_det.objectives.similarity import nearest_by_type
 from robust_det.objectives.terms import (
     MATCH,
     BatchObjective,
@@ -71,7 +73,8 @@ def ap_contributions(
     labels = take(detections.labels, order)
     scores = take(detections.scores, order)
 
-    iou, objects = nearest_objects(boxes, labels, targets)
+    nearest = detections.nearest or nearest_objects(detections.boxes, detections.labels, targets)
+    iou, objects = (take(column, order) for column in nearest)
     is_on_object = (iou[..., None] >= iou_thresholds(iou)).to(scores.dtype)
     ranks = torch.arange(order.shape[1], device=order.device).expand_as(order)
     is_true = is_on_object * (_sum_over_better(is_on_object, objects, ranks) == 0)
@@ -95,6 +98,7 @@ class LowerContribution(BatchObjective):
     nms_iou: float | None  # without NMS, a candidate's classes are a group
     temperature: float  # of the softmax
     width: float  # of the sigmoid that stands in for an IoU threshold
+    iou_type: IouType = "bbox"
 
     def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
         rows, labels, is_real = self._best_pairs(candidates, targets)
@@ -104,7 +108,8 @@ class LowerContribution(BatchObjective):
 
         # Each of these is a probability, for each pair and then for each threshold.
         is_reported = self._softmax_within(groups, logits, is_real)[..., None]
-        iou, objects = nearest_objects(boxes, labels, targets)
+        real_labels = labels.masked_fill(~is_real, -1)
+        iou, objects = nearest_by_type(self.iou_type, candidates, rows, real_labels, targets)
         margins = iou[..., None] - iou_thresholds(iou)
         is_on_object = is_reported * (margins / self.width).sigmoid() * (iou[..., None] > 0)
         object_is_free = (1 - _sum_over_better(is_on_object, objects, groups)).clamp(min=0)

@@ -68,7 +68,8 @@ def test_each_yolo_task_and_its_export_agree_with_ultralytics(name, options, mak
         theirs = result.obb if "obb" in name else result.boxes
         wanted = {"boxes": theirs.xyxy.clamp(0, 128), "labels": theirs.cls.long(), "scores": theirs.conf}
         assert_same_detections(ours.predict([image])[0], wanted)
-        assert any("attacked and scored" in note for note in ours.detector.adapter.notes) == ("-" in name)
+        has_boxes_only = "obb" in name or ("pose" in name and path == file)  # whose NMS hides the keypoints
+        assert any("attacked and scored" in note for note in ours.detector.adapter.notes) == has_boxes_only
     original.model.end2end = name == "yolo26n.pt"
     assert_same_direction(make(file), original, image)
 

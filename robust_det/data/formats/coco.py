@@ -10,6 +10,7 @@ from robust_det.data.entries import Box, Entry
 from robust_det.data.images import portable
 from robust_det.data.locate import Locator
 from robust_det.data.reader import FEDERATED, NO_AREA, Classes, Parsed, Reader, stated_size
+from robust_det.data.shapes import read_coco_shape, stated_sigmas
 from robust_det.data.text import (
     JsonObject,
     flag,
@@ -52,6 +53,12 @@ def parse_coco(path: Path, locator: Locator) -> Parsed:
         used = {identity(annotation.get("category_id")) for annotation in annotations}
         classes, category_ids = _categories(categories, used, notes)
         entries, by_id = _images(images, notes)
+        sigmas = {
+            identity(item["id"]): stated_sigmas(
+                item.get("sigmas"), item.get("keypoints"), str(item["name"])
+            )
+            for item in categories
+        }
         seen: dict[Id, JsonObject] = {}
         for position, annotation in enumerate(annotations):
             earlier = seen.setdefault(identity(annotation.get("id")), annotation)
@@ -62,7 +69,12 @@ def parse_coco(path: Path, locator: Locator) -> Parsed:
                 notes[NO_AREA] += 1
             else:
                 with reading(f"annotations[{position}]"):
-                    _owner(annotation, by_id).boxes.append(_box(annotation, category_ids, notes))
+                    owner = _owner(annotation, by_id)
+                    box = _box(annotation, category_ids, notes)
+                    shape = read_coco_shape(
+                        annotation, sigmas[identity(annotation.get("category_id"))]
+                    )
+                    owner.boxes.append(box._replace(shape=shape))
     unused = frozenset(category_ids) - used
     parsed = Parsed(
         path, entries, classes, category_ids, notes, locator, unused, may_be_corners=True

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from robust_det.core.settings import DataOptions
+from robust_det.core.shapes import Shape
 from robust_det.data.entries import Box, Entry
 from robust_det.data.images import SUFFIXES, files_under, portable
 from robust_det.data.locate import IMAGE_FOLDER, Locator, absolute
@@ -23,6 +25,7 @@ from robust_det.data.reader import (
     is_label_text,
     is_marked,
 )
+from robust_det.data.shapes import read_coco_shape, stated_sigmas
 from robust_det.data.splits import choose_splits, kept_splits, split_of
 from robust_det.data.text import (
     JsonObject,
@@ -73,13 +76,14 @@ def parse_config(config: JsonObject, source: Path, folder: Path, request: DataOp
     rows = [row[1:] for label in largest for row in read_lines(label, _numbers)]
     with reading(source):
         has_keypoints = "kpt_shape" in config or _are_keypoints(rows)
+    skeletons = _skeletons(config, ids, classes.names) if has_keypoints else None
 
     entries = identify([_entry(file, split, request) for file, split in splits.items()])
     for entry, file in zip(entries, splits, strict=True):
         if "/" in str(entry.id):  # the names repeat between folders
             entry.name = str(entry.id).removesuffix(".txt")
         if file in labels:
-            entry.boxes = read_lines(labels[file], partial(_box, ids, has_keypoints, notes))
+            entry.boxes = read_lines(labels[file], partial(_box, ids, skeletons, notes))
         else:
             entry.note = NO_LABELS
     parsed = Parsed(source, entries, classes.names, ids, notes, Locator([folder], request.images))
@@ -249,19 +253,52 @@ def _is_box_and_points(row: list[float]) -> bool:
     return len(inside) > 2 and not inside[0] and all(inside[1:])
 
 
+class _Skeleton(NamedTuple):
+    has_visibility: bool
+    sigmas: tuple[float, ...] | None
+
+    def read(self, values: list[float]) -> Shape:
+        """Read the keypoints that follow a box. Without visibilities, a negative point is unlabelled."""
+        if not self.has_visibility:
+            points = zip(values[::2], values[1::2], strict=False)
+            values = [value for x, y in points for value in (x, y, 2 * (min(x, y) >= 0))]
+        return read_coco_shape({"keypoints": values}, self.sigmas)
+
+
+def _skeletons(
+    config: JsonObject, ids: dict[int | str, int], classes: list[str]
+) -> dict[int | str, _Skeleton]:
+    """Return the form of each class's keypoints."""
+    shape = config.get("kpt_shape")
+    has_visibility = not (isinstance(shape, list) and shape and identity(shape[-1]) == 2)
+    names = config.get("kpt_names")
+    names = (
+        {identity(key): value for key, value in names.items()} if isinstance(names, dict) else {}
+    )
+    sigmas = config.get("kpt_oks_sigmas")
+    return {
+        key: _Skeleton(has_visibility, stated_sigmas(sigmas, names.get(key), classes[index]))
+        for key, index in ids.items()
+    }
+
+
 def _box(
-    ids: dict[int | str, int], has_keypoints: bool, notes: Counter[str], line: str
+    ids: dict[int | str, int],
+    skeletons: dict[int | str, _Skeleton] | None,
+    notes: Counter[str],
+    line: str,
 ) -> Box | None:
     if (numbers := _numbers(line)) is None:
         return None
     label, *values = numbers
     if label not in ids:
         raise ValueError(f"class {label:g} is not in the list of names; add it there")
-    if len(values) in (4, 5) or (has_keypoints and len(values) > 4):  # a fifth is a confidence
+    if len(values) in (4, 5) or (skeletons and len(values) > 4):  # a fifth is a confidence
+        shape = skeletons[int(label)].read(values[4:]) if skeletons else Shape()
         values = values[:4]
-        box = Box.centred(*values)
+        box = Box.centred(*values)._replace(shape=shape)
     elif len(values) >= 6 and len(values) % 2 == 0:
-        box = Box.around(values)
+        box = Box.around(values)._replace(shape=Shape([values]))
         notes["boxes taken from their polygon"] += 1
     else:
         raise ValueError("expected `class x y width height`, or a class and a polygon")

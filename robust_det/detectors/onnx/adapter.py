@@ -15,11 +15,12 @@ from robust_det.core.candidates import NEVER, Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored
 from robust_det.core.settings import ModelOptions
+from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.data import load_dataset
 from robust_det.data.labels import coco_names
 from robust_det.detectors.adapter import Capability
 from robust_det.detectors.devices import choose_device
-from robust_det.detectors.family import Family, Names, Weights, is_background
+from robust_det.detectors.family import Family, Names, Weights, boxes_only, is_background
 from robust_det.detectors.onnx.exports import recognise
 from robust_det.detectors.onnx.graph import Graph
 from robust_det.detectors.onnx.inputs import FITS, UNITS, Input, Sides
@@ -27,6 +28,7 @@ from robust_det.detectors.onnx.outputs import HEADS, Output, Scored
 from robust_det.detectors.transform import constant, scale_boxes
 from robust_det.detectors.wrappers.outputs import check_detections, read_detections
 from robust_det.detectors.yolo import MAX_DETECTIONS, SCORE_THRESHOLD
+from robust_det.detectors.yolo_shapes import YoloShapes
 
 _GRADIENTS: frozenset[Capability] = frozenset({"candidates", "losses", "features"})
 _COCO_CLASSES = 80
@@ -82,6 +84,11 @@ class OnnxAdapter(Family):
             if self.output.nms < 1:
                 reading += f"; scores over {SCORE_THRESHOLD} go through NMS at {self.output.nms:g}"
         self.notes = (f"{reading}.", *export.notes)
+        has_extras = self.output.has_prototypes or self.output.values_per_point
+        if has_extras and self.output.classes and self.input.fit == "letterbox":
+            self.iou_types = export.iou_types
+        else:
+            self.notes += tuple(boxes_only(f"{SHAPE_NAMES[kind]}s") for kind in export.iou_types)
         if options.black_box:
             self.withheld = _GRADIENTS
         else:
@@ -93,13 +100,16 @@ class OnnxAdapter(Family):
     def _detect_in(self, image: Tensor) -> Instances:
         pixels, size, offset = self.input.pixels(image.detach().to("cpu", torch.float32))
         if self.output.is_raw:
-            detections = self.output.selected(self._without_background(self._scored(pixels)))
+            scored = self._without_background(self._scored(pixels))
+            detections = self.output.selected(scored)
         else:
             detections = self._listed(pixels)
         boxes = self._restored(detections.boxes, size, offset, image.shape[1:])
         result = {"boxes": boxes, "labels": detections.labels, "scores": detections.scores}
         detections = read_detections(result, image)
         check_detections(detections, image, self.labels)
+        if self.iou_types and self.with_shapes:
+            return self._as_candidates(scored, image, pixels, size, offset).with_shapes(detections)
         return detections
 
     def _scored(self, pixels: Tensor) -> Scored:
@@ -122,11 +132,28 @@ class OnnxAdapter(Family):
 
     def _candidates_of(self, image: Tensor) -> Candidates:
         pixels, size, offset = self.input.pixels(image)
-        restore = partial(self._restored, size=size, offset=offset, original=image.shape[1:])
         scored = self._without_background(self._cached_converted.scored(pixels))
+        return self._as_candidates(scored, image, pixels, size, offset)
+
+    def _as_candidates(
+        self, scored: Scored, image: Tensor, pixels: Tensor, size: Sides, offset: Sides
+    ) -> Candidates:
+        restore = partial(self._restored, size=size, offset=offset, original=image.shape[1:])
         postprocess = partial(self._postprocess, scored, restore, image)
         boxes = restore(scored.boxes.to(image))
-        return Candidates(boxes, _logits(scored.scores.to(image)), postprocess)
+        candidates = Candidates(boxes, _logits(scored.scores.to(image)), postprocess)
+        if not self.iou_types or scored.extras is None:
+            return candidates
+        top, left = offset
+        shapes = YoloShapes(
+            scored.extras.to(image),
+            None if scored.prototypes is None else scored.prototypes.to(image),
+            self.output.values_per_point,
+            constant([left, top, left + size[1], top + size[0]], image),
+            pixels.shape[1:],
+            image.shape[1:],
+        )
+        return shapes.added_to(candidates)
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         return [
@@ -175,7 +202,7 @@ class OnnxAdapter(Family):
 
     def _try_reading(self, pixels: Tensor) -> int:
         """Check that a raw output decodes to plausible boxes and scores, and return its number of classes."""
-        boxes, scores, _ = self._scored(pixels)
+        boxes, scores, *_ = self._scored(pixels)
         problem = None
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2 / boxes.new_tensor(pixels.shape[:0:-1])
         if boxes.isnan().any() or not ((scores >= -1e-4) & (scores <= 1 + 1e-4)).all():

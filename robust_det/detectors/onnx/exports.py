@@ -16,6 +16,7 @@ import torch
 
 from robust_det.core.options import MOST
 from robust_det.core.privacy import turn_off_telemetry
+from robust_det.core.shapes import IouType
 from robust_det.data.text import read_json
 from robust_det.detectors.family import Names
 from robust_det.detectors.huggingface.processor import (
@@ -30,7 +31,7 @@ from robust_det.detectors.huggingface.processor import (
 from robust_det.detectors.onnx.graph import Graph
 from robust_det.detectors.onnx.inputs import UNITS, Input
 from robust_det.detectors.onnx.outputs import Output
-from robust_det.detectors.yolo import TASK_NOTES
+from robust_det.detectors.yolo import TASK_IOU_TYPES, TASK_NOTES
 
 if TYPE_CHECKING:
     from onnx import GraphProto, ValueInfoProto
@@ -51,6 +52,7 @@ class Export:
     output: Output = field(default_factory=Output)
     classes: Names | None = None
     notes: tuple[str, ...] = ()
+    iou_types: tuple[IouType, ...] = ()
 
 
 def recognise(graph: Graph) -> Export:
@@ -108,6 +110,7 @@ def _ultralytics(metadata: dict[str, str], graph: Graph) -> Export:
     count = len(names or ()) or None
     size = size and tuple(size)
     export = Export(classes=_class_names(metadata), notes=TASK_NOTES[task])
+    export.iou_types = TASK_IOU_TYPES.get(task, ())
     description = metadata.get("description", "") + metadata.get("head", "")
     is_detr = bool(re.search(r"(?i)rt-?detr", description))
     stride = max(int(metadata.get("stride", 32)), 32)
@@ -125,6 +128,11 @@ def _ultralytics(metadata: dict[str, str], graph: Graph) -> Export:
         export.output = Output("yolo", fractions=True, nms=1, classes=count)
     else:
         export.output = Output("yolo", classes=count, is_rotated=task == "obb")
+        if task == "segment":
+            export.output = replace(export.output, has_prototypes=True)
+        elif task == "pose" and "kpt_shape" in metadata:
+            values_per_point = ast.literal_eval(metadata["kpt_shape"])[-1]
+            export.output = replace(export.output, values_per_point=values_per_point)
     return export
 
 

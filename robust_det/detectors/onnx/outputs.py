@@ -34,6 +34,8 @@ class Scored(NamedTuple):
     boxes: Tensor  # (N, 4), or (N, C, 4) with a box for each class; xyxy in the input's pixels
     scores: Tensor  # (N, C), from 0 to 1
     rotated: Tensor | None = None  # (N, 5) as cx, cy, w, h, angle; `boxes` then encloses these
+    extras: Tensor | None = None  # (N, E) a raw YOLO's mask coefficients or keypoints
+    prototypes: Tensor | None = None  # (E, H, W) of its masks
 
     def boxes_of(self, label: int) -> Tensor:
         return self.boxes if self.boxes.ndim == 2 else self.boxes[:, label]
@@ -55,6 +57,8 @@ class Output:
     nms: float = NMS_IOU  # for a raw output; 1 suppresses nothing
     classes: int | None = None  # if the file says; further columns are masks or keypoints
     is_rotated: bool = False  # a raw YOLO's last column is an angle
+    has_prototypes: bool = False  # a raw YOLO's second output, from which its masks are made
+    values_per_point: int = 0  # of a raw YOLO's keypoints
 
     def told(self, spec: str) -> "Output":
         """Return a copy with the settings in `spec`, the value of `--onnx-output`, applied."""
@@ -113,12 +117,14 @@ class Output:
         return self.head in ("detr", "detr-sigmoid")
 
     def needed(self, outputs: dict[str, Tensor]) -> list[str]:
-        """Name the outputs that are read. Masks and keypoints follow them."""
+        """Name the outputs that are read."""
         if self.decode:
             return list(outputs)
         if self.columns and not self.is_raw:
             return list(outputs)[: len(self._layout(list(outputs.values()))[2]) + 1]
-        return list(outputs)[: len(self.columns) or (2 if self.is_detr else 1)]
+        return list(outputs)[
+            : len(self.columns) or (2 if self.is_detr or self.has_prototypes else 1)
+        ]
 
     def corners(self, boxes: Tensor, size: Sides, angles: Tensor | None = None) -> Tensor:
         """Convert (N, 4) boxes as the graph gives them to xyxy in the pixels of its input."""
@@ -136,6 +142,7 @@ class Output:
     def scored(self, outputs: dict[str, Tensor], size: Sides) -> Scored:
         """Read a raw output, differentiably."""
         rotated = None
+        extras = None
         if self.decode:
             boxes, scores = _decoded(self.decode, list(outputs.values()))
         elif self.is_detr:
@@ -159,16 +166,19 @@ class Output:
             scores = scores[:, : self.classes]
             boxes = _on_yolox_grid(boxes, size) if self.head == "yolox" else boxes
             rotated = torch.cat([boxes, table[:, -1:]], 1) if self.is_rotated else None
+            if self.classes and (self.has_prototypes or self.values_per_point):
+                extras = table[:, 4 + self.classes :]
         if len(boxes) != len(scores):
             raise ValueError(
                 f"read as {self}, it has {len(boxes)} boxes and {len(scores)} rows of scores"
             )
         angles = None if rotated is None else rotated[:, 4]
-        return Scored(self.corners(boxes, size, angles), scores, rotated)
+        prototypes = list(outputs.values())[1][0] if self.has_prototypes else None
+        return Scored(self.corners(boxes, size, angles), scores, rotated, extras, prototypes)
 
     def selected(self, scored: Scored) -> Instances:
         """Choose the detections from a raw output, as its deployment would."""
-        boxes, scores, rotated = scored
+        boxes, scores, rotated, *_ = scored
         if self.head == "detr-sigmoid":
             best, pairs = scores.flatten().topk(min(self.best, scores.numel()))
             return Instances(boxes[pairs // scores.shape[1]], pairs % scores.shape[1], best)

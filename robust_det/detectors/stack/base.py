@@ -11,10 +11,12 @@ from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, ImageBatch, InstanceBatch
 from robust_det.core.randomness import derive_seed, image_seed, seeded
+from robust_det.core.shapes import IouType
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.devices import without_tf32
 from robust_det.detectors.steps import Step, StepBatch
 from robust_det.objectives import Objective, values_of
+from robust_det.objectives.similarity import with_nearest
 
 Losses = list[dict[str, Tensor]]
 
@@ -116,6 +118,10 @@ class WrappingAdapter(Adapter):
                     total = values.sum() * request.loss_scale
                     (gradient,) = torch.autograd.grad(total, pixels, allow_unused=True)
             detections = self._detections(images, candidates, request)
+        iou_type: IouType = getattr(request.objective, "iou_type", "bbox")
+        if iou_type != "bbox" and detections and candidates:
+            with torch.no_grad():
+                detections = with_nearest(iou_type, detections, candidates, targets)
         if gradient is None:
             gradient = torch.zeros_like(pixels)
         elif request.loss_scale != 1:

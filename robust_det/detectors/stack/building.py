@@ -78,5 +78,7 @@ def _deployed(adapter: Adapter, setup: DetectorSetup, draw: Draw, needs_seeds: b
     if needs_seeds:
         adapter = Seeded(adapter, draw)
     if setup.chain.steps:
-        adapter = Defended(adapter, setup.chain, draw, not setup.predicts_like_art)
+        adapter = Defended(
+            adapter, setup.chain, draw, not setup.predicts_like_art, bool(setup.iou_types)
+        )
     return adapter

@@ -13,7 +13,7 @@ from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, ImageBatch, InstanceBatch
 from robust_det.core.randomness import seeded
 from robust_det.defenses.chain import BoxMap, Chain
-from robust_det.defenses.stage import Sample
+from robust_det.defenses.stage import MOVES_SHAPES, Sample
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.stack.base import Draw, Losses, Request, WrappingAdapter
 
@@ -32,15 +32,22 @@ class Defended(WrappingAdapter):
         chain: the preprocessors.
         draw: seeds the random ones.
         restores_boxes: whether detections are mapped back to the image that was given.
+        has_shapes: whether masks or keypoints are wanted, which cannot be mapped back.
     """
 
     def __init__(
-        self, inner: Adapter, chain: Chain, draw: Draw, restores_boxes: bool = True
+        self,
+        inner: Adapter,
+        chain: Chain,
+        draw: Draw,
+        restores_boxes: bool = True,
+        has_shapes: bool = False,
     ) -> None:
         super().__init__(inner)
         self._chain = chain
         self._draw = draw
         self._restores_boxes = restores_boxes
+        self._has_shapes = has_shapes
 
     def samples(self, image: Tensor, target: Instances) -> list[Sample]:
         """Return each preprocessed sample of the image, with the objects in it."""
@@ -86,6 +93,8 @@ class Defended(WrappingAdapter):
     ) -> list[Boxed]:
         inputs, box_maps = zip(*map(self._first_sample, images), strict=True)
         results = self._run(method, images, list(inputs))
+        if restores_boxes and any(box_maps) and self._has_shapes:
+            raise ValueError(MOVES_SHAPES)
         return [
             result.with_boxes(box_map) if box_map and restores_boxes else result
             for result, box_map in zip(results, box_maps, strict=True)

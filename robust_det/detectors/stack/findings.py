@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from robust_det.core.randomness import seeded, varies
+from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.data import load_dataset
 from robust_det.defenses.stage import Stage
 from robust_det.detectors.adapter import FIXES, Adapter, Capability, capabilities_of
@@ -52,7 +53,8 @@ def model_adapter(
         adapter.nms_ious = path.nms_ious or frozenset()
     adapter.skips_preprocessing = path.skips_preprocessing
     adapter.through_proposals = setup.through_proposals
-    adapter.with_masks = setup.predicts_like_art
+    adapter.with_shapes = tuple(SHAPE_NAMES) if setup.predicts_like_art else setup.iou_types
+    adapter.encodes_masks = not setup.predicts_like_art
     if not setup.resizes:
         adapter.resize = lambda image: image  # type: ignore[method-assign]
     return adapter

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robust_det.core import defaults
 from robust_det.core.options import SmallCount, check_value
+from robust_det.core.shapes import IouType
 from robust_det.defenses.chain import Chain, Transform
 from robust_det.defenses.stage import Stage
 from robust_det.detectors.adapter import Adapter
@@ -52,6 +53,7 @@ class DetectorSetup:
     overrides: Overrides | None = None
     resizes: bool = True  # False for images that have been through `adapter.resize` already
     predicts_like_art: bool = False  # with masks, and with boxes in the preprocessed image
+    iou_types: Sequence[IouType] = ()  # those beside boxes, for which detections have `shapes`
 
     # How gradients are taken.
     black_box: bool = False

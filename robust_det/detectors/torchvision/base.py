@@ -4,6 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models import detection, get_model_weights, list_models
 from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from robust_det.core.candidates import Candidates
@@ -19,6 +21,7 @@ from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored
 from robust_det.core.padded import CandidateBatch, ImageBatch
 from robust_det.core.settings import ModelOptions
+from robust_det.core.shapes import SHAPE_NAMES, as_column
 from robust_det.detectors.adapter import Adapter, by_image
 from robust_det.detectors.family import (
     Family,
@@ -27,7 +30,6 @@ from robust_det.detectors.family import (
     Names,
     Resizing,
     Weights,
-    boxes_only,
     takes_grey,
 )
 from robust_det.detectors.torchvision.weights import build, set_sizes
@@ -86,10 +88,11 @@ class TorchvisionAdapter(Family):
         self.classes = list(options.classes) if has_custom_predictor and options.classes else None
         self._grey = takes_grey(model.backbone) and len(self._stock_transform.image_mean) == 1
         self._check_transform()
-        unscored_heads = [
-            name for name in ("mask", "keypoint") if getattr(roi_heads, f"{name}_head", None)
+        self.iou_types = [
+            kind
+            for kind, name in SHAPE_NAMES.items()
+            if getattr(roi_heads, f"{name}_roi_pool", None)
         ]
-        self.notes = [boxes_only(f"{name}s") for name in unscored_heads]
 
     def _check_transform(self) -> None:
         stock = self._stock_transform
@@ -184,16 +187,21 @@ class TorchvisionAdapter(Family):
             stack.enter_context(self.observed(Observer()))
             if "resize" in vars(self):  # the resized threat model has done that already
                 stack.enter_context(patched(self._stock_transform, resize=lambda *both: both))
-            # Without its pooling layer a head is skipped, which saves time where only boxes are scored.
-            if heads := getattr(self.model, "roi_heads", None):
-                masks = getattr(heads, "mask_roi_pool", None) if self.with_masks else None
-                stack.enter_context(patched(heads, mask_roi_pool=masks, keypoint_roi_pool=None))
+            if self.iou_types:
+                stack.enter_context(self._without_unwanted_heads())
+            if self.encodes_masks and "segm" in self.with_shapes:
+                stack.enter_context(intercepted(self.model.transform, "postprocess", _unpasted))
             outputs = self.model(Convention(grey=self._grey).argument(images))
-        return list(map(read_detections, outputs, images))
+        return list(map(_read_output, outputs, images))
+
+    def _without_unwanted_heads(self) -> AbstractContextManager[None]:
+        """Skip the mask and keypoint heads that are not asked for, by hiding their pooling layers."""
+        unwanted = [name for kind, name in SHAPE_NAMES.items() if kind not in self.with_shapes]
+        return patched(self.model.roi_heads, **{f"{name}_roi_pool": None for name in unwanted})
 
     @contextmanager
     def observed(self, observer: Observer) -> Iterator[None]:
-        """Observe the model, which also runs at this adapter's sizes and trains on boxes alone."""
+        """Observe the model, which also runs at this adapter's sizes and trains only the heads asked for."""
 
         def enter(
             forward: Callable, images: Sequence[Tensor], *args: object, **kwargs: object
@@ -209,7 +217,11 @@ class TorchvisionAdapter(Family):
             if self._max_size:
                 stack.enter_context(patched(stock, max_size=self._max_size))
             if heads is not None and heads.training:
-                stack.enter_context(patched(heads, mask_roi_pool=None, keypoint_roi_pool=None))
+                stack.enter_context(self._without_unwanted_heads())
+                if getattr(heads, "keypoint_roi_pool", None):
+                    stack.enter_context(
+                        intercepted(heads.keypoint_predictor, "forward", _contiguous)
+                    )
             stack.enter_context(intercepted(transform, "forward", enter))
             stack.enter_context(self._observed_heads(observer))
             yield
@@ -285,6 +297,33 @@ class TorchvisionAdapter(Family):
     def _features(self, batch: ImageList) -> dict[str, Tensor]:
         features = self.model.backbone(batch.tensors)
         return OrderedDict({"0": features}) if isinstance(features, Tensor) else features
+
+
+def _contiguous(predictor: Callable, features: Tensor) -> Tensor:
+    """Undo the fast layers' channels-last layout, which torchvision's keypoint loss cannot take."""
+    return predictor(features).contiguous()
+
+
+def _unpasted(postprocess: Callable, outputs: list[dict], *sizes: object) -> list[dict]:
+    """Keep torchvision from pasting all the masks into copies of the image at once."""
+    for output in outputs:
+        if "masks" in output:
+            output["box_masks"] = output.pop("masks")
+    return postprocess(outputs, *sizes)
+
+
+def _read_output(output: dict[str, Tensor], image: Tensor) -> Instances:
+    """Read one image's detections. Masks that are still unpasted are pasted and encoded one by one."""
+    detections = read_detections(output, image)
+    if "box_masks" not in output:
+        return detections
+    masks = output["box_masks"][output["scores"].argsort(descending=True, stable=True)]
+    shapes = []
+    for row in range(len(detections)):
+        one = detections[row : row + 1]
+        pasted = paste_masks_in_image(masks[row : row + 1], one.boxes, image.shape[1:])
+        shapes += replace(one, masks=pasted).compact().every_shape()
+    return replace(detections, shapes=as_column(shapes))
 
 
 def _published_ap(name: str) -> float:

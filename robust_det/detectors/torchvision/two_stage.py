@@ -1,4 +1,4 @@
-"""torchvision's Faster, Mask and Keypoint R-CNN. Only the box branch runs."""
+"""torchvision's Faster, Mask and Keypoint R-CNN."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +23,7 @@ from robust_det.core.padded import (
     stack,
 )
 from robust_det.core.randomness import kept_torch_state
+from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.torchvision.base import (
     TorchvisionAdapter,
@@ -41,12 +42,16 @@ from robust_det.detectors.torchvision.regions import (
     FirstStage,
     pool_regions,
 )
+from robust_det.detectors.torchvision.shapes import ShapeHeads
 from robust_det.detectors.transform import scale_boxes
 from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted, patched
 from robust_det.ops.regions import FollowRegions
 
 _LEAST_SIDE = 1e-2  # of a detection, in torchvision
+# For how many candidates an objective runs the heads, which cost much for each.
+_MOST_MASKS = 32
+_MOST_POSES = 12
 
 
 class _Sample(NamedTuple):
@@ -55,6 +60,7 @@ class _Sample(NamedTuple):
     regions: Tensor
     labels: list[Tensor]
     deltas: list[Tensor]
+    objects: Tensor
 
 
 class TwoStageAdapter(TorchvisionAdapter):
@@ -77,11 +83,20 @@ class TwoStageAdapter(TorchvisionAdapter):
         batch = self._inputs(images)
         features = self._features(batch)
         first = FirstStage.run(self._rpn(training=True), batch, features, cached=False)
-        return self._losses(first, features, resized_targets(targets, images, batch))
+        losses, samples = self._losses(first, features, resized_targets(targets, images, batch))
+        for index, (sample, target) in enumerate(zip(samples, targets, strict=True)):
+            sizes = batch.image_sizes[index], images[index].shape[1:]
+            heads = ShapeHeads(self.model.roi_heads, features, index, *sizes)
+            for kind in target.iou_types:
+                if kind in (self.iou_types or ()):
+                    is_object = sample.labels[0] > 0
+                    matched = sample.regions[is_object], sample.objects[is_object]
+                    losses[index][f"loss_{SHAPE_NAMES[kind]}"] = heads.loss(kind, *matched, target)
+        return losses
 
     def _losses(
         self, first: FirstStage, features: dict[str, Tensor], targets: list[dict[str, Tensor]]
-    ) -> list[dict[str, Tensor]]:
+    ) -> tuple[list[dict[str, Tensor]], list[_Sample]]:
         """Return torchvision's four losses for each image, with the second stage run on all at once."""
         heads = copy.copy(self.model.roi_heads)
         heads.check_targets = lambda targets: None  # it would ask Mask R-CNN's targets for masks
@@ -91,10 +106,10 @@ class TwoStageAdapter(TorchvisionAdapter):
             # Every image samples from the same state, so the rest of the batch does not matter.
             with kept_torch_state(proposals.device):
                 rpn_losses.append(first.losses(index, targets[index]))
-                (regions,), _, labels, deltas = heads.select_training_samples(
+                (regions,), (objects,), labels, deltas = heads.select_training_samples(
                     [proposals], [targets[index]]
                 )
-            samples.append(_Sample(regions, labels, deltas))
+            samples.append(_Sample(regions, labels, deltas, objects))
 
         counts = [len(sample.regions) for sample in samples]
         logits, deltas = self._classify(
@@ -105,7 +120,7 @@ class TwoStageAdapter(TorchvisionAdapter):
         for output, sample, rpn_loss in zip(outputs, samples, rpn_losses, strict=True):
             box_loss = fastrcnn_loss(*output, sample.labels, sample.deltas)
             losses.append(dict(zip(self.loss_names, (*box_loss, *rpn_loss), strict=True)))
-        return losses
+        return losses, samples
 
     def replace_head(self, change: Relabelling) -> None:
         heads = self.model.roi_heads
@@ -167,7 +182,15 @@ class TwoStageAdapter(TorchvisionAdapter):
             for row, count in enumerate(counts.tolist()):
                 outputs = class_logits[row, :count], deltas[row, :count], proposals[row, :count]
                 postprocess = partial(self._postprocess, *outputs, sizes[row], originals[row])
-                results.append(Candidates(boxes[row, :count], logits[row, :count], postprocess))
+                candidates = Candidates(boxes[row, :count], logits[row, :count], postprocess)
+                heads = ShapeHeads(self.model.roi_heads, features, row, sizes[row], originals[row])
+                if "segm" in (self.iou_types or ()):
+                    candidates.masks = partial(heads.masks, resized_boxes[row])
+                    candidates.most_shapes = _MOST_MASKS
+                if "keypoints" in (self.iou_types or ()):
+                    candidates.keypoints = partial(heads.keypoints, resized_boxes[row])
+                    candidates.most_shapes = _MOST_POSES
+                results.append(candidates)
             return results
 
         return CandidateBatch(

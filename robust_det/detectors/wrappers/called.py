@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robust_det.core.candidates import NEVER, Candidates
+from robust_det.core.candidates import NEVER, Candidates, ShapeHead
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import saved_state
 from robust_det.defenses.straight_through import straight_through
@@ -22,6 +22,7 @@ from robust_det.detectors.wrappers.user_code import trying_user_code
 
 _LEAST_HELD = 0.9  # the share of a model's detections that a widened call must still return
 _SCORE_TOLERANCE = 1e-4
+_MOST_SHAPES = 64  # for an objective; returned masks are as large as the image
 
 
 class CopiedResults(ValueError):
@@ -55,6 +56,7 @@ class Probe(NamedTuple):
 class CalledAdapter(Family):
     """Calls the user's detector on one image at a time. A subclass implements `call`."""
 
+    iou_types = None
     takes_half_precision = False  # the user's code may not expect it
     may_be_service = True
     """Whether only a call can show if it has gradients."""
@@ -126,7 +128,12 @@ class CalledAdapter(Family):
             _check_attached(returned, tracer)
         boxes, logits = _as_table(returned, self.labels.stop)
         return Candidates(
-            boxes, logits, lambda: (detections.boxes, detections.labels, detections.scores)
+            boxes,
+            logits,
+            lambda: (detections.boxes, detections.labels, detections.scores),
+            masks=_shape_head(returned.masks, returned, boxes),
+            keypoints=_shape_head(returned.keypoints, returned, boxes),
+            most_shapes=_MOST_SHAPES,
         )
 
     def _traced(self, image: Tensor, tracer: Tracer) -> Instances:
@@ -169,6 +176,18 @@ def _check_attached(returned: Instances, tracer: Tracer) -> None:
 def _copy_of(value: Tensor, copies: list[Copy]) -> Copy | None:
     """Return the first copy that holds this value."""
     return next((copy for copy in copies if (copy.values == value.to(copy.values)).any()), None)
+
+
+def _shape_head(shapes: Tensor | None, returned: Instances, boxes: Tensor) -> ShapeHead | None:
+    """Look up the returned masks or keypoints by a candidate's box and label, if they have a gradient."""
+    if shapes is None or not shapes.requires_grad or not len(returned):
+        return None
+
+    def shapes_of(rows: Tensor, labels: Tensor) -> Tensor:
+        distances = (boxes[rows, None] - returned.boxes).detach().abs().sum(2)
+        return shapes[(distances + (labels[:, None] != returned.labels)).argmin(1)]
+
+    return shapes_of
 
 
 def _as_table(returned: Instances, class_count: int) -> tuple[Tensor, Tensor]:

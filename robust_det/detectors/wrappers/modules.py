@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from robust_det.core.instances import Instances
+from robust_det.core.shapes import SHAPE_NAMES, IouType, write_shapes
 from robust_det.defenses.straight_through import rejoin
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.family import Family, Losses, Resizing
@@ -165,7 +166,14 @@ class ModuleAdapter(CalledAdapter):
     def training_call(self, images: list[Tensor], targets: list[Instances]) -> dict[str, Tensor]:
         """Return the losses that the module gives in training mode, as torchvision's detectors do."""
         given = [{"boxes": y.boxes.clone(), "labels": y.labels.clone()} for y in targets]
-        with self._in_mode(training=True), self._observing(images[0]):
+        for target, columns in zip(targets, given, strict=True):
+            shapes = write_shapes(() if target.shapes is None else target.shapes)
+            for name in shapes.keys() & {"masks", "keypoints"}:
+                columns[name] = torch.as_tensor(shapes[name], device=target.boxes.device)
+        labelled = [
+            kind for kind, name in SHAPE_NAMES.items() if all(f"{name}s" in y for y in given)
+        ]
+        with self._in_mode(training=True), self._observing(images[0], labelled):
             losses = self.model(self._argument(images), given)
         if not isinstance(losses, Mapping) or not all(map(torch.is_tensor, losses.values())):
             raise ValueError("in training mode the model must return a dict of losses")
@@ -185,11 +193,13 @@ class ModuleAdapter(CalledAdapter):
             yield
 
     @contextmanager
-    def _observing(self, image: Tensor) -> Iterator[Observer]:
+    def _observing(self, image: Tensor, with_shapes: Sequence[IouType] = ()) -> Iterator[Observer]:
         observer = Observer(partial(self._reattach, image))
         with ExitStack() as stack:
             for member in self.members:
-                stack.enter_context(self._running(member).observed(observer))
+                adapter = self._running(member)
+                adapter.with_shapes = with_shapes
+                stack.enter_context(adapter.observed(observer))
             yield observer
 
     def _reattach(self, image: Tensor, detector_input: Tensor) -> Tensor:

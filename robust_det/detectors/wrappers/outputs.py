@@ -1,6 +1,8 @@
 """Reads and checks the detections that a user's module or function returns for one image."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -51,10 +53,12 @@ def read_detections(
         raise WrongOutput(f"it has {counts}; give one label and one score for each box")
     detections = Instances(boxes, labels, scores)
     if result.get("masks") is not None:
-        masks = torch.as_tensor(result["masks"], device=image.device).detach()
-        detections = Instances(
-            boxes, labels, scores, masks=masks[:, 0] if masks.ndim == 4 else masks
-        )
+        masks = torch.as_tensor(result["masks"], device=image.device)
+        detections = replace(detections, masks=masks[:, 0] if masks.ndim == 4 else masks)
+    with suppress(KeyError, TypeError, ValueError):  # keypoints in another convention are not read
+        keypoints = _as_floats(result["keypoints"]).to(image)
+        if keypoints.ndim == 3 and len(keypoints) == len(boxes):
+            detections = replace(detections, keypoints=keypoints)
     return detections[scores.argsort(descending=True, stable=True)]
 
 
