@@ -19,7 +19,7 @@ NO_GRADIENTS = "no gradients"
 UNFAITHFUL = "the gradients are not those of the model's own call"
 
 _OVERSHOOT = 0.03  # AP of a whole set wavers a little, since each image keeps its own best step
-_LEAST_CLEAN_AP50 = 0.05
+LEAST_CLEAN_AP50 = 0.05
 _GREAT_RESIZE = 4
 
 Resampled = Mapping[str, np.ndarray]  # each row's AP on the same resamples of the images
@@ -83,7 +83,7 @@ def _clean(summary: Summary) -> Check:
     if ap50 is None or len(summary.clean_details.failed) == summary.images:
         return Check("clean", None, "No object was scored.")
     problems = []
-    if ap50 < _LEAST_CLEAN_AP50:
+    if ap50 < LEAST_CLEAN_AP50:
         sentence = (
             f"The clean AP50 is only {percent(ap50)}, so the attacked figures do not show "
             f"robustness. {' '.join(_causes_of_low_ap(summary))}"
@@ -308,6 +308,7 @@ def _weaker_attacks(summary: Summary, resampled: Resampled) -> Check:
 def _rising_eps(summary: Summary, resampled: Resampled) -> Check:
     """Check that the strongest attack at each eps left no more AP than it did at a smaller one."""
     attacks = [row for row in _scored(summary.attacks) if row.eps and not row.unaware]
+    attacks = [row for row in attacks if row.iou_type == "bbox"]
     pairs = [
         (small, large)
         for large in _strongest_by_eps(attacks).values()
@@ -353,7 +354,9 @@ def _scored(rows: Sequence[Row]) -> list[Row]:
 def _iterative(rows: Sequence[Row]) -> list[Row]:
     """Return the attacks that follow the defended model's gradient, at one eps, for several steps."""
     adaptive = [row for row in _scored(rows) if row.gradients and not row.unaware]
-    return [row for row in adaptive if row.eps and not row.traits.baseline]
+    return [
+        row for row in adaptive if row.eps and not row.traits.baseline and row.iou_type == "bbox"
+    ]
 
 
 def _strongest_by_eps(rows: Sequence[Row]) -> dict[float | None, Row]:

@@ -1,6 +1,6 @@
 """Tests whether B is worse than A by more than noise, for two runs or two attacks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from robust_det.analysis.gates import is_within_interval
 from robust_det.analysis.percent import beside_limit, percent, signed
 from robust_det.core.corruptions import COCO_C
 from robust_det.core.messages import counted, listed
+from robust_det.core.shapes import SHAPE_NAMES, IouType
 from robust_det.core.specs import format_eps
 from robust_det.metrics.interval import Estimate, difference, mean_of
 from robust_det.runs.gates import Grade
@@ -68,6 +69,7 @@ class Change(Delta, kw_only=True):
 
     row: str
     eps: float | None = None
+    iou_type: IouType = "bbox"
     attacks: tuple[str, str] | None = None  # where each side has its own
     grades: tuple[Grade | None, Grade | None] = (None, None)
     limits: list[str] = []  # of either side's attack
@@ -93,6 +95,42 @@ class Compared(Struct, kw_only=True):
     passed: bool | None = None  # None without max_drop
     reasons: list[str] = []  # why it failed
     within_interval: bool = False  # other images of the same kind could give the other verdict
+
+
+def with_shapes(compare: Callable[[Run, Run], Compared], a: Run, b: Run) -> Compared:
+    """Compare the boxes, and add the same comparison of the masks or keypoints that both runs score."""
+    compared = compare(a, b)
+    for kind, name in SHAPE_NAMES.items():
+        reasons = []
+        if kind in a.by_iou_type and kind in b.by_iou_type and a.shapes_sha256 == b.shapes_sha256:
+            part = compare(a.by_iou_type[kind], b.by_iou_type[kind])
+            compared.verdict += [f"{name.capitalize()} AP: {sentence}" for sentence in part.verdict]
+            compared.headline = compared.headline + _of_shapes(part.headline, kind)
+            compared.rows = compared.rows + _of_shapes(part.rows, kind)
+            reasons = [
+                f"{name} AP: {text}" for text in part.reasons if text not in compared.reasons
+            ]
+            if compared.passed and (reasons or part.within_interval):
+                compared.within_interval = part.within_interval
+        elif kind in a.by_iou_type or kind in b.by_iou_type:
+            compared.notes.append(
+                f"The runs do not score the same {name}s, so those are not compared."
+            )
+            if kind in a.by_iou_type and compared.max_drop is not None:
+                reasons = [f"{compared.b} lacks the {name} AP that {compared.a} has"]
+        if reasons:
+            compared.passed = False
+            compared.reasons = compared.reasons + reasons
+    return compared
+
+
+def _of_shapes(changes: Sequence[Change], iou_type: IouType) -> list[Change]:
+    """Name the rows by their IoU type, and drop the counts, which are of boxes."""
+    prefix = f"{SHAPE_NAMES[iou_type]} AP, "
+    return [
+        replace(change, row=prefix + change.row, iou_type=iou_type, recall=None, images=[])
+        for change in changes
+    ]
 
 
 def compare_runs(a: Run, b: Run, max_drop: float | None = None) -> Compared:

@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import to_builtins
 from msgspec.structs import asdict
 
+from robust_det.analysis.grades import of_type
 from robust_det.analysis.summary import summarise
 from robust_det.analysis.tally import Tally
 from robust_det.core import defaults
+from robust_det.core.shapes import IouType
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.coco import id_order
 from robust_det.metrics.interval import Estimate, estimate_ap, estimate_share, mean_of
+from robust_det.metrics.matching import Matches
 from robust_det.metrics.operating import Counts
-from robust_det.runs.folder import RunFolder
+from robust_det.runs.folder import RunFolder, json_digest
 from robust_det.runs.results import Row, Summary
 from robust_det.runs.schema import CLEAN, Identity, Job
 
@@ -53,6 +57,8 @@ class Run(NamedTuple):
     image_names: list[str]
     class_ids: dict[str, int | str]  # two models may call one class of the data by two names
     identity: Identity
+    by_iou_type: dict[IouType, "Run"]  # the same run, with its mask or keypoint AP as its AP
+    shapes_sha256: str  # of the labels' masks and keypoints, where they are scored
 
 
 def read_run(path: Path, threshold: float | None = None) -> Run:
@@ -76,7 +82,18 @@ def read_run(path: Path, threshold: float | None = None) -> Run:
         ap = estimate_ap(matches, average_precision(tally.matches), groups)
         draws[key].append(Evidence(ap, estimate_share(images[:, 1], images[:, 0], groups), images))
 
-    summary = summarise(folder, export=False, threshold=threshold, watch=watch)
+    shape_aps: dict[tuple[str, IouType], Estimate] = {}
+
+    def watch_shapes(key: str, iou_type: IouType, by_draw: list[list[Matches]]) -> None:
+        indices = range(len(truth.images))
+        groups = truth.frame_groups(indices, list(map(truth.objects, indices)))
+        aps = [
+            estimate_ap([matches[n] for n in in_data_order], average_precision(matches), groups)
+            for matches in by_draw
+        ]
+        shape_aps[key, iou_type] = mean_of(aps)
+
+    summary = summarise(folder, False, threshold, watch, watch_shapes)
     evidence = {}
     for key, by_draw in draws.items():
         aps, recalls, images = zip(*by_draw, strict=True)
@@ -84,7 +101,16 @@ def read_run(path: Path, threshold: float | None = None) -> Run:
     rows = [Measured(row, jobs[row.key], evidence[row.key]) for row in summary.rows]
     class_ids = {category.name: category.id for category in truth.categories}
     names = [image.name for image in truth.images]
-    return Run(path, summary, rows, names, class_ids, manifest.identity)
+    digest = json_digest(to_builtins(truth.shapes)) if summary.iou_types else ""
+    run = Run(path, summary, rows, names, class_ids, manifest.identity, {}, digest)
+    for kind in summary.iou_types:
+        projected = of_type(summary, kind)
+        rows = [
+            Measured(row, jobs[row.key], evidence[row.key]._replace(ap=shape_aps[row.key, kind]))
+            for row in projected.rows
+        ]
+        run.by_iou_type[kind] = run._replace(summary=projected, rows=rows, by_iou_type={})
+    return run
 
 
 def efforts(summary: Summary) -> dict[str, object]:

@@ -1,12 +1,14 @@
 """The COCO files that are derived from a run's records."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import msgspec
 
 from robust_det.core.files import replacing, write_json
+from robust_det.core.shapes import IouType, Shape
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.schema import Record
 from robust_det.runs.truth import Objects, Truth
@@ -28,7 +30,9 @@ class Exports:
 
             def add(record: Record) -> None:
                 objects[record.image] = record.truth or self.truth.images[record.image].objects
-                if items := msgspec.json.encode(self._detections(record))[1:-1]:
+                if items := msgspec.json.encode(self._detections(record, "bbox", record.boxes))[
+                    1:-1
+                ]:
                     file.write(b"," + items if file.tell() > 1 else items)
                 if record.attack != key:  # a suite's choice among its members
                     self._copy_image(record, key)
@@ -38,6 +42,18 @@ class Exports:
         if (self.folder.path / "images" / key).is_dir():
             self._write_labels(key, objects)
 
+    def write_shapes(self, name: str, iou_type: IouType, records: Iterable[Record]) -> None:
+        """Export the masks or the keypoints. They have no boxes, which pycocotools would read instead."""
+        field = "segmentation" if iou_type == "segm" else "keypoints"
+        path = self.folder.own("detections") / Path(name).name
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            file.write(b"[")
+            for record in records:
+                shapes = [getattr(shape, field) for shape in record.shapes]
+                if items := msgspec.json.encode(self._detections(record, field, shapes))[1:-1]:
+                    file.write(b"," + items if file.tell() > 1 else items)
+            file.write(b"]\n")
+
     def keep_previews(self, key: str, worst_first: Sequence[int], count: int) -> None:
         """Keep only the worst of the previews that exist, which another threshold may have chosen."""
         present = {path.name for path in self.folder.own("previews").glob("*.png")}
@@ -45,16 +61,18 @@ class Exports:
         for name in existing[count:]:
             (self.folder.own("previews") / name).unlink()
 
-    def _detections(self, record: Record) -> list[dict[str, object]]:
+    def _detections(
+        self, record: Record, field: str, values: Sequence[object]
+    ) -> list[dict[str, object]]:
         image = self.truth.images[record.image].id
         return [
             {
                 "image_id": image,
                 "category_id": self.category_ids[label],
-                "bbox": box,
+                field: value,
                 "score": score,
             }
-            for box, label, score in zip(record.boxes, record.labels, record.scores, strict=True)
+            for value, label, score in zip(values, record.labels, record.scores, strict=True)
             if label in self.category_ids
         ]
 
@@ -67,19 +85,35 @@ class Exports:
     def _write_labels(self, key: str, objects: dict[int, Objects]) -> None:
         """Write the saved images' ground truth, so that they can be rescored even if objects moved."""
         images = []
+        sigmas = {}
         annotations: list[dict[str, object]] = []
         for index, truth in objects.items():
             image = self.truth.images[index]
             size = {"width": image.width, "height": image.height}
             images.append({"file_name": f"{key}/{image.png}", "id": image.id, **size})
-            for box, label, crowd, area in zip(
-                truth.boxes, truth.labels, truth.crowd, truth.areas, strict=True
+            # The masks and keypoints are of the labels' objects, and not of ones that have moved.
+            has_shapes = self.truth.shapes and truth == image.objects
+            shapes = self.truth.shapes[index] if has_shapes else [Shape()] * len(truth.boxes)
+            for box, label, crowd, area, shape in zip(
+                truth.boxes, truth.labels, truth.crowd, truth.areas, shapes, strict=True
             ):
                 ids = {"image_id": image.id, "category_id": self.category_ids[label]}
                 facts = {"bbox": box, "area": area, "iscrowd": int(crowd)}
-                annotations.append({"id": len(annotations) + 1, **ids, **facts})
+                annotations.append(
+                    {"id": len(annotations) + 1, **ids, **facts, **_coco_fields(shape)}
+                )
+                if shape.sigmas:
+                    sigmas[label] = {"sigmas": shape.sigmas}
         categories = [
-            {"id": category.id, "name": category.name} for category in self.truth.categories
+            {"id": category.id, "name": category.name, **sigmas.get(category.label, {})}
+            for category in self.truth.categories
         ]
         document = {"images": images, "annotations": annotations, "categories": categories}
         write_json(self.folder.own("images") / f"{key}.json", {"info": {}, **document})
+
+
+def _coco_fields(shape: Shape) -> dict[str, object]:
+    fields = msgspec.to_builtins(Shape(shape.segmentation, shape.keypoints))
+    if shape.keypoints:
+        fields["num_keypoints"] = int((shape.points[:, 2] > 0).sum())
+    return fields

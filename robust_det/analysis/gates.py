@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from robust_det.analysis.grades import grade_of_all, limits_of_all, worst_cases
+from robust_det.analysis.grades import grade_of_all, limits_of_all, of_type, worst_cases
 from robust_det.analysis.percent import beside_limit
 from robust_det.core.corruptions import COCO_C
 from robust_det.core.messages import listed
 from robust_det.core.registry import did_you_mean
+from robust_det.core.shapes import SHAPE_NAMES, IouType
 from robust_det.core.specs import format_eps
 from robust_det.runs.gates import OF_ALL_CORRUPTIONS, Gate, Verdict
 from robust_det.runs.results import Row, Summary
@@ -42,7 +43,10 @@ class _Figure(NamedTuple):
 def judge(gate: Gate, summary: Summary) -> Verdict:
     """Compare each figure that the gate covers with its limit."""
     title = _title(gate, summary)
-    figures = sorted(_figures(gate, summary), key=lambda figure: figure.value or 0)
+    figures = []
+    if gate.iou_type in ("bbox", *summary.iou_types):
+        summary = of_type(summary, gate.iou_type)
+        figures = sorted(_figures(gate, summary), key=lambda figure: figure.value or 0)
     if not figures:
         reason = f"the run has no figure for the gate: {title}"
         return Verdict(gate, title, False, None, None, [reason], grade=grade_of_all(summary, []))
@@ -50,6 +54,9 @@ def judge(gate: Gate, summary: Summary) -> Verdict:
         figure for figure in figures if figure.value is None or figure.value < gate.at_least - 1e-12
     ]
     objections = [*summary.faults, *_objections_to_truth(gate, summary)]
+    if gate.iou_type != "bbox" and not objections:  # its figure has faults of its own
+        covered = [row for row in summary.rows if _covers(gate, row)]
+        objections = list(dict.fromkeys(fault for row in covered for fault in row.faults))
     reasons = [_shortfall(figure, gate) for figure in short] + objections
     judges_attacks = gate.metric not in OF_ALL_CORRUPTIONS
     cases = worst_cases(row for row in summary.attacks if judges_attacks and _covers(gate, row))
@@ -112,6 +119,15 @@ def _objections_to_truth(gate: Gate, summary: Summary) -> Iterator[str]:
         )
 
 
+def check_metric(gate: Gate, iou_types: Collection[IouType]) -> None:
+    """Before any work, refuse a gate on masks or keypoints that the run does not score."""
+    if gate.iou_type not in ("bbox", *iou_types):
+        raise ValueError(
+            f"a gate on {gate.metric} needs a model and labels that both have "
+            f"{SHAPE_NAMES[gate.iou_type]}s, in a run that scores them"
+        )
+
+
 def check_gate(gate: Gate, jobs: Sequence[Job], classes: Collection[str], norm: str) -> None:
     """Before any work, refuse a gate that would have nothing to judge.
 
@@ -151,7 +167,8 @@ def _figures(gate: Gate, summary: Summary) -> Iterator[_Figure]:
     if gate.metric not in OF_ALL_CORRUPTIONS:
         for row in summary.rows:
             if _covers(gate, row):
-                yield _Figure(row.title, *row.figure(gate.metric, gate.class_name))
+                metric = gate.metric.removeprefix(f"{SHAPE_NAMES.get(gate.iou_type)}_")
+                yield _Figure(row.title, *row.figure(metric, gate.class_name))
     elif (corruptions := summary.corruptions) and corruptions.mPC is not None:
         means = corruptions.per_class.get(gate.class_name) if gate.class_name else corruptions
         interval = corruptions.interval if gate.figure == "mPC" else None

@@ -16,23 +16,36 @@ from robust_det.analysis.exports import Exports
 from robust_det.analysis.gates import judge
 from robust_det.analysis.grades import grade_run
 from robust_det.analysis.job_kinds import summarise_corruptions, summarise_patch, summarise_search
+from robust_det.analysis.shapes import ShapeScorer
 from robust_det.analysis.tally import EFFORT, Tally, mean_of_draws, widened
 from robust_det.core.instances import Instances
 from robust_det.core.messages import counted, listed
+from robust_det.core.shapes import IouType
 from robust_det.metrics.ap import average_precision, class_ap
 from robust_det.metrics.coco import id_order
 from robust_det.metrics.errors import error_costs
 from robust_det.metrics.interval import interval
+from robust_det.metrics.matching import Matches
 from robust_det.metrics.operating import Counts
 from robust_det.metrics.selection import View, choose
 from robust_det.runs.folder import RunFolder, json_digest
 from robust_det.runs.records import Location, Records
-from robust_det.runs.results import CleanDetails, Failure, Figures, PatchFigures, Row, Summary
+from robust_det.runs.results import (
+    CleanDetails,
+    Failure,
+    Figures,
+    Metrics,
+    PatchFigures,
+    Row,
+    Summary,
+    shape_metrics,
+)
 from robust_det.runs.schema import CLEAN, IDLE_DEFAULTS, Job, Settings
 
 WORST_SHOWN = 4
 _HASH_OF_NO_WEIGHTS = hashlib.sha256().hexdigest()
 Watcher = Callable[[str, Tally, Counts], None]
+ShapeWatcher = Callable[[str, IouType, list[list[Matches]]], None]
 
 
 def summarise(
@@ -40,6 +53,7 @@ def summarise(
     export: bool = True,
     threshold: float | None = None,
     watch: Watcher | None = None,
+    watch_shapes: ShapeWatcher | None = None,
 ) -> Summary:
     """Compute all the figures of a run, check them and grade them.
 
@@ -47,8 +61,9 @@ def summarise(
         export: also write the COCO files, and drop the previews that are not needed.
         threshold: the operating point's score; by default the last launch's.
         watch: gets each row's key and images, of which the summary keeps nothing.
+        watch_shapes: likewise gets the matches of its masks or keypoints, in each draw.
     """
-    summary = _Summariser(folder, export, threshold, watch).summary()
+    summary = _Summariser(folder, export, threshold, watch, watch_shapes).summary()
     if summary.gates and summary.threshold != folder.manifest().threshold:
         summary.gates = summarise(folder, export=False).gates  # a verdict stays as it was given
     return summary
@@ -64,13 +79,19 @@ class _Single(NamedTuple):
 
 class _Summariser:
     def __init__(
-        self, folder: RunFolder, export: bool, threshold: float | None, watch: Watcher | None
+        self,
+        folder: RunFolder,
+        export: bool,
+        threshold: float | None,
+        watch: Watcher | None,
+        watch_shapes: ShapeWatcher | None,
     ) -> None:
         truth = folder.truth()
         self.manifest = folder.manifest()
         self.settings = self.manifest.settings
         self.threshold = self.manifest.threshold if threshold is None else threshold
         self.watch = watch
+        self.watch_shapes = watch_shapes
         self.records = Records(folder, self.manifest).refresh()
         self.exports = Exports(folder, truth) if export else None
         self.jobs = {job.key: job for job in self.manifest.attacks}
@@ -93,10 +114,24 @@ class _Summariser:
         self.clean = self._tally(CLEAN, self.clean_locations, list(map(truth.objects, self.order)))
         self.clean_metrics = self.clean.metrics()
         self.groups = truth.frame_groups(self.order, self.clean.truths)
+        self.shape_scorers = [
+            ShapeScorer(
+                kind,
+                self.records,
+                self.exports,
+                [truth.counted_labels(index, kind) for index in self.order],
+                self.names,
+                len(self.clean.draws),
+                self.settings.seed,
+                self.groups,
+            )
+            for kind in self.manifest.iou_types
+        ]
 
     def summary(self) -> Summary:
         manifest = self.manifest
         clean_details = self._clean_details()
+        self._add_shapes(CLEAN, clean_details, self.clean_metrics, [self.clean_locations])
         jobs = [job for job in manifest.attacks if not job.member]
         finished = [job for job in jobs if job.key not in manifest.dropped and self._is_done(job)]
         rows = [self._suite(job) if job.suite else self._single(job).row for job in finished]
@@ -215,6 +250,7 @@ class _Summariser:
             for record in self.records.read_each(round_locations.values()):
                 tally.add_effort(record)
         row = self._row(job, tally)
+        self._add_shapes(job.key, row, row.metrics, [locations])
         row.converged = tally.converged if job.converges else has_converged(row)
         ranked = self._worst_first(tally)
         row.worst = ranked[:WORST_SHOWN]
@@ -226,6 +262,20 @@ class _Summariser:
         if self.exports:
             self.exports.keep_previews(job.key, ranked, WORST_SHOWN)
         return _Single(row, locations, tally.views)
+
+    def _add_shapes(
+        self, key: str, row: Figures, metrics: Metrics, members: Sequence[Sequence[Location]]
+    ) -> None:
+        """Add the mask and keypoint figures of a pass, or of the worst of several on each image."""
+        for scorer in self.shape_scorers:
+            score = scorer.score(key, scorer.worst_of(members) if members[1:] else members[0])
+            name = shape_metrics(scorer.iou_type)["AP"]
+            if key != CLEAN and (clean_ap := self.clean_metrics[name]):
+                score.figures.retained = (score.metrics[name] or 0) / clean_ap
+            metrics.update(score.metrics)
+            row.shapes[scorer.iou_type] = score.figures
+            if self.watch_shapes:
+                self.watch_shapes(key, scorer.iou_type, score.draws)
 
     def _add_search(self, row: Row, locations: Sequence[Location], tally: Tally) -> None:
         names = (self.images[index].name for index in self.order)
@@ -252,6 +302,7 @@ class _Summariser:
         chosen = choose([member.views for member in members], by_worth=not job.by_image_score)
         locations = [members[number].locations[position] for position, number in enumerate(chosen)]
         row = self._row(job, self._tally(job.key, locations, self.clean.truths))
+        self._add_shapes(job.key, row, row.metrics, [member.locations for member in members])
         row.members = [member.row for member in members]
         for number, member in enumerate(row.members):
             member.chosen = chosen.count(number)
@@ -290,6 +341,7 @@ class _Summariser:
             objective=self.settings.objective if uses_objective else None,
             masked=2 * sum(tally.masked) > len(tally.masked) if tally.masked else None,
             converges=job.converges,
+            iou_type=job.iou_type,
         )
         self._count_unchanged(row, job, tally)
         if job.eps:

@@ -7,22 +7,24 @@ from typing import ClassVar
 from torch import Tensor
 
 from robust_det.attacks.ascent import Schedule, ascend
-from robust_det.attacks.base import PASSES_PER_GRADIENT, Batch, Batched, PixelAttack
+from robust_det.attacks.base import PASSES_PER_GRADIENT, Attack, Batch, Batched, PixelAttack
 from robust_det.attacks.batch import Outcome
 from robust_det.attacks.rounds import TELLING_STEPS, History, Round, converging_round
 from robust_det.attacks.threat import PixelSpace
 from robust_det.core import defaults
 from robust_det.core.options import Count, SmallCount
 from robust_det.core.padded import InstanceBatch
+from robust_det.core.shapes import IouType
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.devices import grouped
 from robust_det.detectors.steps import StepBatch
-from robust_det.estimator.art_estimator import Targets
+from robust_det.estimator.art_estimator import RobustDetector, Targets
 from robust_det.estimator.pixels import Images
 from robust_det.metrics.matching import Matches
 from robust_det.metrics.prices import LOGITS, Prices
 from robust_det.objectives.ap_contribution import LowerContribution, PriceTable, ap_contributions
+from robust_det.objectives.similarity import scored_target
 
 # Over a round, each falls from a smooth approximation towards the model's own behaviour.
 _TEMPERATURES = 0.4, 0.15
@@ -52,6 +54,8 @@ class APDescent(Batched, PixelAttack):
         random_start: whether each round starts from noise.
         restarts: runs that share the steps of the last round, or without `steps` of each long one.
         early_stop: stop on an image once none of its objects is found.
+        iou_type: the AP to lower: of boxes, masks or keypoints. By default `generate` attacks
+            boxes, and a run attacks each one that it scores, as a suite.
 
     Examples:
         >>> attacked = APDescent(detector, eps=4 / 255, steps=20).generate(x, y)
@@ -61,6 +65,7 @@ class APDescent(Batched, PixelAttack):
     random_start: bool = False
     restarts: SmallCount = 1
     early_stop: bool = False
+    iou_type: IouType | None = None
 
     _given: ClassVar[Prices | None] = None
 
@@ -72,6 +77,16 @@ class APDescent(Batched, PixelAttack):
     @property
     def converges(self) -> bool:
         return self.steps is None and self._given is None
+
+    @property
+    def attacked_iou_type(self) -> IouType:
+        return self.iou_type or "bbox"
+
+    def members(self, estimator: RobustDetector) -> list[tuple[str, Attack]]:
+        is_open = self.iou_type is None and type(self) is APDescent
+        iou_types = estimator.detector.attackable_iou_types() if is_open else []
+        kinds: list[IouType] = ["bbox", *iou_types] if iou_types else []
+        return [(f"ap-descent:iou_type={kind}", replace(self, iou_type=kind)) for kind in kinds]
 
     def generate(self, x: Images, y: Targets | None = None, **kwargs: object) -> Images:
         """Return `x` attacked so as to lower each image's own AP, or with `prices` a whole data set's AP."""
@@ -111,9 +126,15 @@ class APDescent(Batched, PixelAttack):
             early_stop=self.early_stop,
         )
         prices = [self._given or lesson for lesson in batch.lessons]
+        iou_type = self.attacked_iou_type
+        batch = replace(
+            batch, targets=[scored_target(iou_type, target) for target in batch.targets]
+        )
         outcomes: dict[int, Outcome] = {}
         for rows in grouped(map(id, prices)):
-            results = _descend(detector, self.spaces(batch.select(rows)), schedule, prices[rows[0]])
+            results = _descend(
+                detector, self.spaces(batch.select(rows)), schedule, prices[rows[0]], iou_type
+            )
             outcomes |= dict(zip(rows, results, strict=True))
         return [outcomes[row] for row in sorted(outcomes)]
 
@@ -139,7 +160,11 @@ class APDescent(Batched, PixelAttack):
 
 
 def _descend(
-    detector: Detector, spaces: list[PixelSpace], schedule: Schedule, prices: Prices
+    detector: Detector,
+    spaces: list[PixelSpace],
+    schedule: Schedule,
+    prices: Prices,
+    iou_type: IouType,
 ) -> list[Outcome]:
     exact, smooth = (
         PriceTable.of(each.gains, each.costs, LOGITS, spaces[0].image)
@@ -148,7 +173,7 @@ def _descend(
 
     def objective_at(progress: float) -> LowerContribution:
         temperature, width = (a * (b / a) ** progress for a, b in (_TEMPERATURES, _WIDTHS))
-        return LowerContribution(smooth, detector.nms_iou, temperature, width)
+        return LowerContribution(smooth, detector.nms_iou, temperature, width, iou_type)
 
     def by_contribution(step: StepBatch, moved: InstanceBatch, original: InstanceBatch) -> Tensor:
         assert step.detections is not None

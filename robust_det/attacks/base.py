@@ -17,6 +17,7 @@ from robust_det.core import defaults
 from robust_det.core.instances import Instances
 from robust_det.core.options import Positive, check_fields, check_options, parameters
 from robust_det.core.randomness import image_seed, seeded_unlocked
+from robust_det.core.shapes import IouType
 from robust_det.core.specs import LEVELS, format_eps, parse_norm, parse_number
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
@@ -118,6 +119,11 @@ class Attack(_Declared):
         return None
 
     @property
+    def attacked_iou_type(self) -> IouType:
+        """The similarity by which its rounds are scored."""
+        return "bbox"
+
+    @property
     def digest(self) -> str | None:
         """A string that tells this attack from another with the same options."""
         return f"v{self.version}" if hasattr(self, "version") else None
@@ -160,6 +166,8 @@ class Attack(_Declared):
         with torch.inference_mode(False):
             images = [image.detach().clamp(0, 1) for image in pixels.read(x)]
             detector = estimator.detector.pin()
+            if self.attacked_iou_type != "bbox":
+                detector = detector.with_setup(iou_types=[self.attacked_iou_type])
             targets = (
                 detector.targets(detector.detect(images, "score"))
                 if y is None
@@ -189,7 +197,9 @@ class Attack(_Declared):
             images = [outcome.image for outcome in outcomes.values()]
             answers = detector.detect(images, "choose") if images else []
             for row, detections in zip(rows, answers, strict=True):
-                histories[row][index][row] = view_of(detections, batch.targets[row])
+                histories[row][index][row] = view_of(
+                    detections, batch.targets[row], self.attacked_iou_type
+                )
         return [_result_of(row, round_, outcomes_by_round) for row, round_ in enumerate(rounds)]
 
     def run_enforced(self, detector: Detector, batch: Batch) -> list[Outcome]:
@@ -252,9 +262,9 @@ class Attack(_Declared):
             self.aim(self.estimator.detector)  # which checks the objective
 
 
-def view_of(detections: Instances, target: Instances) -> View:
+def view_of(detections: Instances, target: Instances, iou_type: IouType = "bbox") -> View:
     """Score one image's detections, for an attacker who chooses among results."""
-    matches = matched(detections.numpy(), target.numpy())
+    matches = matched(detections.numpy(), target.numpy(), iou_type=iou_type)
     return View(matches, float(image_score(detections, target)))
 
 

@@ -48,7 +48,8 @@ class Auto(Batched, PixelAttack):
     def _members(self, detector: Detector) -> list[tuple[str, Attack]]:
         ball = self.ball
         run = {"eps": ball.eps, "norm": ball.norm, "quantize": ball.quantize}
-        members = [resolve_attack(spec, detector, run) for spec in MEMBERS]
+        on_shapes = [f"ap-descent:iou_type={kind}" for kind in detector.attackable_iou_types()]
+        members = [resolve_attack(spec, detector, run) for spec in (*MEMBERS, *on_shapes)]
         if "candidates" in detector.capabilities:
             return members
         runnable = [pair for pair in members if not pair[1].traits.gradients]

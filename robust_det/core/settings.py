@@ -291,6 +291,14 @@ class EvaluateOptions(JobOptions, AttackSettings):
     without_defense: bool = option(
         False, "score weights without the --defense that they were trained behind"
     )
+    boxes_only: bool = option(False, "neither score nor attack the model's masks or keypoints")
+    keypoint_sigmas: str | Sequence[float] | None = option(
+        None,
+        "the tolerance of OKS for each keypoint, such as 0.05,0.05,0.08",
+        "LIST",
+        default_text="the labels' own, or COCO's for its skeleton",
+        read=str,
+    )
     save_images: bool = option(False, "write the attacked images as PNG files")
     no_pictures: bool = option(
         False, "keep the images out of the report and the run folder's previews"

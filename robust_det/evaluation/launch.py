@@ -9,9 +9,10 @@ from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
-from robust_det.analysis.gates import NO_LABELS, check_gate
+from robust_det.analysis.gates import NO_LABELS, check_gate, check_metric
 from robust_det.core import defaults
 from robust_det.core.settings import AttackSettings
+from robust_det.core.specs import parse_number
 from robust_det.data.dataset import Dataset
 from robust_det.evaluation import access
 from robust_det.evaluation.caveats import caveats
@@ -20,6 +21,7 @@ from robust_det.evaluation.plan import Plan
 from robust_det.evaluation.provenance import data_settings, launch_facts, model_settings
 from robust_det.evaluation.resuming import Resumption, check_continues
 from robust_det.evaluation.runner import Runner
+from robust_det.evaluation.shapes import with_shapes
 from robust_det.evaluation.worker import Worker
 from robust_det.runs.distributed import joined
 from robust_det.runs.folder import RunFolder
@@ -40,6 +42,10 @@ class Evaluation:
     dataset: Dataset
 
     def __post_init__(self) -> None:
+        if sigmas := self.plan.options.keypoint_sigmas:
+            values = sigmas.split(",") if isinstance(sigmas, str) else sigmas
+            self.dataset = self.dataset.with_sigmas([parse_number(value) for value in values])
+        self.plan, self._shape_notes = with_shapes(self.plan, self.dataset)
         plan = self.plan
         options = plan.options
         self.options = options
@@ -59,6 +65,7 @@ class Evaluation:
 
     def run(self, folder: RunFolder, finish: Callable[[], T]) -> T:
         """Run the missing work, then call `finish` on the main process once every worker is done."""
+        self._follow(folder)
         truth = self.truth
         loaders = self.options.loaders
         if loaders is None:
@@ -90,6 +97,7 @@ class Evaluation:
 
     def check_gate(self, gate: Gate, folder: RunFolder | None) -> None:
         """Refuse a gate that would have nothing to judge."""
+        self._follow(folder)
         if not self.dataset.labelled and self.options.truth != "clean":
             raise ValueError(NO_LABELS)
         truth = self.truth
@@ -105,6 +113,7 @@ class Evaluation:
             if category.label in scored or not self.dataset.labelled
         ]
         stored = folder.manifest().attacks if folder and folder.started else []
+        check_metric(gate, self.plan.detector.setup.iou_types)
         check_gate(gate, [*stored, *(job for job, _ in self.plan.tasks)], names, self.options.norm)
 
     def work_ahead(self, folder: RunFolder) -> tuple[int, int]:
@@ -112,6 +121,7 @@ class Evaluation:
 
         It refuses a folder with different settings, and writes nothing.
         """
+        self._follow(folder)
         jobs = [Job(CLEAN, key=CLEAN), *(job for job, _ in self.plan.tasks if not job.suite)]
         passes = sum(job.traits.rounds for job in jobs)
         done = 0
@@ -122,6 +132,15 @@ class Evaluation:
             for job in [jobs[0], *(job for job, _ in self.plan.tasks_in(stored.attacks))]:
                 done += records.count_done(job)
         return passes, passes * len(self.dataset) - done
+
+    def _follow(self, folder: RunFolder | None) -> None:
+        """Go on with boxes alone in a folder that was begun so, since its records have nothing else."""
+        plan = self.plan
+        is_begun_on_boxes = folder and folder.started and not folder.manifest().iou_types
+        if is_begun_on_boxes and plan.detector.setup.iou_types:
+            options = dataclasses.replace(self.options, boxes_only=True)
+            self.plan = Plan(plan.detector.with_setup(iou_types=()), plan.source, options)
+            self.__post_init__()
 
     def _opening(self, folder: RunFolder) -> Iterator[str]:
         """Yield the messages to show before the work starts, which the results do not repeat."""
@@ -143,14 +162,16 @@ class Evaluation:
         shared["truth"] = "labels" if dataset.labelled else "clean"
         settings = Settings(
             **asdict(model_settings(plan.detector, self.options.objective)),
-            **asdict(data_settings(dataset, truth)),
+            **asdict(data_settings(dataset, truth, plan.detector.setup.iou_types)),
             **shared,
             source=model_settings(plan.source, self.options.objective) if plan.source else None,
         )
         facts = DataFacts(dataset.source, dataset.labelled, dataset.boxes_read, self._data_notes())
         facts.unmatched = list(self.classes.unmatched)
         launch = launch_facts(plan.detector, self.options.command, workers)
-        manifest = Manifest(FORMAT, settings, facts, [], [launch], caveats(self.worker, truth))
+        manifest = Manifest(
+            FORMAT, settings, facts, [], [launch], caveats(self.worker, truth) + self._shape_notes
+        )
         return replace(
             manifest,
             adaptation=plan.adaptation(),
@@ -159,6 +180,7 @@ class Evaluation:
             truth_asked=self.options.truth == "clean",
             threshold=self.options.threshold,
             gates=self.gates,
+            iou_types=list(plan.detector.setup.iou_types),
         )
 
 

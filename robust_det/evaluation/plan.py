@@ -17,6 +17,7 @@ from robust_det.core.fingerprint import are_alike
 from robust_det.core.options import flag_of, warn_ignored
 from robust_det.core.registry import ATTACKS
 from robust_det.core.settings import EvaluateOptions
+from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.core.specs import Spec, format_eps, parse_number
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
@@ -226,6 +227,7 @@ class Plan:
         if isinstance(attack, APDescent):
             is_ours = type(attack) is APDescent  # a subclass may do anything
             job = amended(job, descends_ap=is_ours, steps=attack.steps, converges=attack.converges)
+            job = amended(job, iou_type=attack.attacked_iou_type)
         job = amended(
             job,
             uses=self._options_used(job, attack),
@@ -281,6 +283,15 @@ class Plan:
     def _check_task(self, job: Job, attack: Attack) -> None:
         check_access(job, attack, self.source, self.attacked)
         attack.check_channels(self.detector.setup.examples)
+        if job.traits.moves_boxes and self.detector.setup.iou_types:
+            raise ValueError(
+                f"{job.name} moves the boxes, but not the masks or keypoints; give --boxes-only"
+            )
+        if job.iou_type != "bbox" and job.iou_type not in self.attacked.attackable_iou_types():
+            raise ValueError(
+                f"{job.spec} needs labels with {SHAPE_NAMES[job.iou_type]}s, and the scored model's "
+                "own gradient of them; drop iou_type, or see docs/masks.md"
+            )
         if self.source and job.traits.moves_boxes:
             raise ValueError(
                 f"{job.name} moves the source model's boxes, so it cannot be transferred; "

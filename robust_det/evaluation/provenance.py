@@ -4,7 +4,7 @@ import hashlib
 import os
 import platform
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -17,10 +17,11 @@ from robust_det.core.files import sha256
 from robust_det.core.fingerprint import Contents, source_of, summary_of
 from robust_det.core.privacy import salted_digest
 from robust_det.core.registry import versioned_name
+from robust_det.core.shapes import IouType
 from robust_det.core.specs import describe, public_command
 from robust_det.data.dataset import Dataset
 from robust_det.detectors.detector import Detector
-from robust_det.runs.folder import json_digest
+from robust_det.runs.folder import json_digest, truth_digest
 from robust_det.runs.identity import REVISION
 from robust_det.runs.schema import DataSettings, Identity, Launch, ModelSettings, validated
 from robust_det.runs.truth import Truth
@@ -75,7 +76,9 @@ def _hashes(things: Mapping[str, object]) -> dict[str, str]:
     return hashes
 
 
-def data_settings(dataset: Dataset, truth: Truth) -> DataSettings:
+def data_settings(
+    dataset: Dataset, truth: Truth, iou_types: Sequence[IouType] = ()
+) -> DataSettings:
     # Objects are hashed by the data's class ids, not the model's, so that runs can be compared.
     ids = {category.label: category.id for category in truth.categories}
     objects = [
@@ -84,7 +87,7 @@ def data_settings(dataset: Dataset, truth: Truth) -> DataSettings:
     return DataSettings(
         images=len(dataset),
         data_objects_sha256=json_digest(objects),
-        data_names_and_classes_sha256=json_digest(msgspec.to_builtins(truth)),
+        data_names_and_classes_sha256=truth_digest(msgspec.to_builtins(truth), iou_types),
         data_pixels_sha256=hashlib.sha256("".join(dataset.digests()).encode()).hexdigest(),
     )
 

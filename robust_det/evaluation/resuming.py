@@ -143,5 +143,10 @@ def check_continues(folder: RunFolder, stored: Manifest, wanted: Manifest) -> No
         raise ValueError(
             f"{folder.path} holds white-box attacks; drop --black-box, or give another --out"
         )
+    if stored.iou_types != wanted.iou_types:
+        raise ValueError(
+            f"{folder.path} scores other masks or keypoints than this launch would. Repeat its "
+            "labels and options, or give another --out."
+        )
     old, new = msgspec.to_builtins([stored.settings, wanted.settings])
     check_settings(folder.path, old, new, () if stored.attacks else _ATTACK_SETTINGS)

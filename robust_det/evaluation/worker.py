@@ -19,6 +19,7 @@ from robust_det.attacks.rounds import Round
 from robust_det.attacks.threat import Budget
 from robust_det.core import defaults
 from robust_det.core.instances import CONFIDENT, Instances, from_xywh, to_xywh
+from robust_det.core.shapes import IouType, Shape
 from robust_det.core.specs import LEVELS, describe
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch
@@ -132,7 +133,7 @@ class Worker:
         def labelled(detector: Detector, classes: ClassMatch) -> Labelled:
             on_device = image.to(detector.device, detector.dtype)
             if self.dataset.labelled:
-                truth = self.dataset.objects(index, classes)
+                truth = self.dataset.objects(index, classes, detector.setup.iou_types)
             else:
                 truth = _confident_detections(detector, on_device, size)
             (target,) = detector.targets([truth])
@@ -184,6 +185,9 @@ class Worker:
             draws = [self._record(pass_.key, prepared, draw, moved) for draw in scored_draws[row]]
             for draw, seen in zip(draws, cycle(seen_draws[row]), strict=False):
                 draw.view = self._view(seen, prepared)
+                draw.shape_views = {
+                    kind: self._view(seen, prepared, kind) for kind in detector.setup.iou_types
+                }
             record = amended(draws[0], draws=draws[1:], seconds=seconds)
             _add_effort(record, outcome, image, prepared.image, attack.ball)
             if prepared.attacked is prepared.scored:  # a source model may have other objects
@@ -199,7 +203,7 @@ class Worker:
     def plan_pass(self, records: Records, job: Job, attack: Attack, index: int) -> Pass:
         """Ask the attack what its round is to do, given the stored records of the earlier ones."""
         *earlier, (basis, _) = islice(records.rounds(job), index + 1)
-        history = [self._stored_views(records, locations) for _, locations in earlier]
+        history = [self._stored_views(records, locations, job.iou_type) for _, locations in earlier]
         return Pass(job, attack.next_round(history), basis)
 
     def replay(self, records: Records, job: Job, attack: Attack, record: Record) -> Record:
@@ -252,15 +256,19 @@ class Worker:
         draws = detector.detect_draws(images, "choose", self.draws if detector.is_random else 1)
         return list(zip(*draws, strict=True))
 
-    def _stored_views(self, records: Records, locations: dict[int, Location]) -> dict[int, View]:
+    def _stored_views(
+        self, records: Records, locations: dict[int, Location], iou_type: IouType
+    ) -> dict[int, View]:
         """Return what the attacker saw in a round, in an order that does not depend on the data's."""
         succeeded = [location for location in locations.values() if not location.failed]
         views = {}
         for record in records.read_each(sorted(succeeded, key=attrgetter("digest"))):
             if record.truth:
-                labels = record.truth.instances().labels
+                truth = record.truth.instances()
             else:
-                labels = self.dataset.objects(record.image, self.classes).labels
+                truth = self.dataset.objects(record.image, self.classes, {iou_type} - {"bbox"})
+            labels = truth.labels[truth.counts_for(iou_type)]
+            record = record.of_type(iou_type)
             views[record.image] = attackers_view(record, as_matches(record, labels))
         return views
 
@@ -292,17 +300,22 @@ class Worker:
             image=prepared.index,
             boxes=to_xywh(stored.boxes).round(3).tolist(),
             score=float(image_score(detections, target)),
+            shapes=[Shape(shape.segmentation, shape.keypoints) for shape in stored.every_shape()],
+            shape_matches={
+                kind: self._matched(stored, truth, kind)[2] for kind in self.scoring.setup.iou_types
+            },
             truth=objects,
             moved=moved is not None,
         )
 
-    def _view(self, detections: Instances, prepared: Prepared) -> AttackersView:
+    def _view(
+        self, detections: Instances, prepared: Prepared, iou_type: IouType = "bbox"
+    ) -> AttackersView:
         stored = _as_stored(detections, prepared.image, prepared.stored_size)
         known = prepared.attacked
         score = float(image_score(detections, known.target))
-        return AttackersView(
-            *self._matched(stored, known.truth), known.truth.labels.tolist(), score
-        )
+        objects = known.truth.labels[known.truth.counts_for(iou_type)]
+        return AttackersView(*self._matched(stored, known.truth, iou_type), objects.tolist(), score)
 
     def _steps(self, trace: list[Instances], prepared: Prepared) -> list[Scored | None]:
         """Score the detections before each step; None repeats the entry before it.
@@ -320,10 +333,10 @@ class Worker:
         return steps
 
     def _matched(
-        self, detections: Instances, truth: Instances
+        self, detections: Instances, truth: Instances, iou_type: IouType = "bbox"
     ) -> tuple[list[int], list[float], list[int]]:
         """Return the fields of `Scored`: the labels, the scores and how COCO matches them."""
-        bits = match(detections, truth, self.plan.options.max_detections)
+        bits = match(detections, truth, self.plan.options.max_detections, iou_type)
         return detections.labels.tolist(), detections.scores.tolist(), bits.tolist()
 
 
@@ -370,10 +383,14 @@ def _as_stored(
     detections: Instances, image: Tensor, size: tuple[int, ...]
 ) -> Instances[np.ndarray]:
     """Rescale and round detections as records store them, so that figures match the stored numbers."""
-    exact = detections.to(torch.device("cpu"), torch.float64)
+    exact = Instances(detections.boxes, detections.labels, detections.scores).to(
+        torch.device("cpu"), torch.float64
+    )
     rescaled = _rescaled(exact, image.shape[1:], size).numpy()
     boxes = from_xywh(to_xywh(rescaled.boxes).round(3))
-    return Instances.from_arrays(boxes, rescaled.labels, rescaled.scores.round(9))
+    return Instances.from_arrays(
+        boxes, rescaled.labels, rescaled.scores.round(9), shapes=detections.shapes
+    )
 
 
 def _add_effort(

@@ -47,7 +47,9 @@ class Settings:
     def plan(self, models: Models, label_map: object = None) -> Plan:
         """Return the plan that `evaluate` would run, unchecked. `models` come from `applied_to`."""
         given = {name: getattr(self, name) for name in SHARED if getattr(self, name) is not None}
-        options = EvaluateOptions.read({"attacks": self.attack, "label_map": label_map, **given})
+        options = EvaluateOptions.read(
+            {"attacks": self.attack, "label_map": label_map, "boxes_only": True, **given}
+        )
         return Plan(models.detector, models.source, options)
 
     def used(self, models: Models) -> list[str]:

@@ -86,6 +86,8 @@ def as_input(picture: Image.Image, detector: Detector) -> Tensor:
 
 def detect(picture: Image.Image, detector: Detector) -> Instances[np.ndarray]:
     """Return the deployed model's detections, which match `predict`'s on the saved file."""
+    if not detector.setup.defenses:  # which may move the boxes, but not their masks or keypoints
+        detector = detector.with_setup(iou_types=detector.adapter.iou_types or ())
     (detections,) = detector.detect([as_input(picture, detector)], "score")
     return detections.to(torch.device("cpu"), torch.float64).numpy()
 

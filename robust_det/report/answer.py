@@ -6,10 +6,11 @@ from pathlib import PureWindowsPath
 from typing import NamedTuple, Protocol
 
 from robust_det.analysis.gates import WITHIN_INTERVAL
-from robust_det.analysis.grades import FEWEST_STEPS
+from robust_det.analysis.grades import FEWEST_STEPS, of_type
 from robust_det.analysis.percent import beside_limit, percent
 from robust_det.core import defaults
 from robust_det.core.messages import counted, listed
+from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.core.specs import format_eps
 from robust_det.core.traits import PastedPatch
 from robust_det.metrics.survival import Survival
@@ -137,6 +138,7 @@ def headlines(summary: Summary) -> list[Headline]:
         *(_of_worst_attack(summary, row) for row in summary.worst_attacks),
         *(_of_ap(f"AP under {row.label}", row, _cost(summary, row)) for row in unbudgeted),
         *(_of_patch(summary, row) for row in summary.attacks if row.patch and row not in controls),
+        *_of_shapes(summary),
         *_of_targeted_attacks(summary),
         *(_of_search(row, search) for row, search in summary.searches),
         *_of_corruptions(summary),
@@ -217,6 +219,11 @@ def caveats(summary: Summary) -> list[str]:
     return [
         threat_model(summary),
         *(f"The figure of {row.title} is {grade(row)}." for row in graded),
+        *(
+            f"The {SHAPE_NAMES[kind]} AP of {row.title} is {grade(row)}."
+            for kind in summary.iou_types
+            for row in of_type(summary, kind).worst_attacks
+        ),
         *medians,
         *search_counts(summary),
         *map(gate, summary.gates),
@@ -277,6 +284,19 @@ def _of_worst_attack(summary: Summary, row: Row) -> Headline:
         return headline
     advice = _way_to_robust_map(summary) if (row.retained or 0) > _WORTH_A_STRONGER_ATTACK else ""
     return headline._replace(doubt=f"{limited_attack(row.limits)} {advice}".strip())
+
+
+def _of_shapes(summary: Summary) -> Iterator[Headline]:
+    """Give the lowest mask AP and keypoint AP at each eps."""
+    for iou_type in summary.iou_types:
+        projected = of_type(summary, iou_type)
+        for row in projected.worst_attacks:
+            details = [*_interval(row.interval), f"clean {percent(projected.clean['AP'])}"]
+            heading = f"{SHAPE_NAMES[iou_type].capitalize()} AP under {row.label}"
+            if row.grade == "robust":
+                heading = f"Robust {SHAPE_NAMES[iou_type]} AP"
+            doubt = limited_attack(row.limits) if row.grade == "limited" else _doubt(row.faults)
+            yield Headline(f"{heading} at {row.budget}", percent(row.ap), details, doubt)
 
 
 def _way_to_robust_map(summary: Summary) -> str:

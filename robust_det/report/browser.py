@@ -4,6 +4,7 @@ import base64
 import gzip
 import io
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
@@ -12,12 +13,14 @@ import numpy as np
 from PIL import Image
 
 from robust_det.core.instances import Instances, reach, to_xywh
+from robust_det.core.shapes import as_column
 from robust_det.data.images import read_pixels
 from robust_det.data.text import read_json
 from robust_det.metrics.errors import ERROR_TYPES, HIT, find_errors
 from robust_det.metrics.outcomes import Baseline, confident, find_changes
 from robust_det.report.plots.canvas import data_address
 from robust_det.report.plots.marks import STYLES
+from robust_det.report.plots.outlines import svg_path
 from robust_det.report.plots.pictures import magnified_change
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import Records
@@ -30,6 +33,7 @@ _MOST_CHANGE_PICTURES = 4
 _MOST_ENTRIES = 60_000  # rows times images, of which the worst three rows are always shown
 _MOST_WEAK_BOXES = 300_000  # in the whole page
 _WEAK_PER_IMAGE = 40
+_MOST_OUTLINED = 100  # images whose masks and skeletons are drawn, beside the worst-hit ones
 _LEAST_SCORE = 0.05
 _KINDS = [*STYLES, "not found when clean"]
 
@@ -56,6 +60,8 @@ class _Browser:
         self.rows = self.every_row[: max(_MOST_ENTRIES // summary.images, 3)]
         entries = (len(self.rows) + 1) * summary.images
         self.most_weak = min(_MOST_WEAK_BOXES // entries, _WEAK_PER_IMAGE)
+        worst = (image for row in summary.single_attacks for image in row.worst)
+        self.outlined = {*range(_MOST_OUTLINED), *worst}
         self.baselines: list[Baseline] = []
 
     def data(self) -> dict[str, object]:
@@ -96,6 +102,8 @@ class _Browser:
         """Describe one image under one attack. Boxes end in a label, a kind and an error type."""
         objects = record.truth.instances() if record.truth else self.truth.objects(record.image)
         every = record.detections()
+        if record.shapes and record.image in self.outlined:
+            every = replace(every, shapes=as_column(record.shapes))
         shown = confident(every, self.summary.threshold)
         if record.attack == CLEAN:
             self.baselines.append(Baseline.of(shown, objects))
@@ -115,6 +123,7 @@ class _Browser:
             "score": round(record.score, 4),
             "objects": _boxes(objects, changes.objects, missed),
             "found": _boxes(shown, changes.detections, np.where(is_error, errors.types, HIT)),
+            "paths": list(map(svg_path, shown.every_shape())),
             "weak": _boxes(weak, ["ignored"] * len(weak), [HIT] * len(weak)),
         }
 

@@ -4,18 +4,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from robust_det.analysis.grades import of_type
 from robust_det.analysis.percent import percent
 from robust_det.core.corruptions import SEVERITIES
 from robust_det.core.registry import did_you_mean
+from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.metrics import voc
 from robust_det.metrics.coco import NAMES
 from robust_det.metrics.operating import RATES
 from robust_det.report import answer
 from robust_det.report.formats import Table
 from robust_det.runs.gates import Grade
-from robust_det.runs.results import HiddenShare, Row, Summary, strongest
+from robust_det.runs.results import HiddenShare, Row, Summary, shape_metrics, strongest
 
-METRICS = (*NAMES, voc.NAME, "retained", *RATES)
+_SHAPE_METRICS = {key: kind for kind in SHAPE_NAMES for key in shape_metrics(kind).values()}
+METRICS = (*NAMES, voc.NAME, *_SHAPE_METRICS, "retained", *RATES)
 AP_LEGEND = (
     "AP is COCO's mAP, in percent. Its interval is for all images like these. Retained is the share "
     "of the clean AP that is left. Eps is the attacker's budget: in the L-infinity norm, the largest "
@@ -80,6 +83,30 @@ def ap_table(summary: Summary) -> Table:
         "gradients per image",
     ]
     return Table(header, rows)
+
+
+def shape_tables(summary: Summary, with_members: bool = True) -> Iterator[Table]:
+    """Tabulate the mask AP and the keypoint AP, where the run scores them."""
+    attacks = [(row.label, row) for row in (summary.clean_row, *summary.attacks)]
+    corrupted = [(row.label, row) for row in short_corruption_rows(summary)]
+    named = [*(named_rows(summary) if with_members else attacks), *corrupted]
+    for iou_type in summary.iou_types:
+        rows = [
+            [
+                name + answer.fault_mark(row),
+                row.budget,
+                answer.short_grade(row),
+                percent(row.metrics["AP"]),
+                interval_of(row),
+                percent(row.metrics["AP50"]),
+                percent(row.metrics["AP75"]),
+            ]
+            for name, row in ((name, row.of_type(iou_type)) for name, row in named)
+            if row.kind != "min-eps"
+        ]
+        figure = f"{SHAPE_NAMES[iou_type]} AP"
+        header = ["attack", "eps", "grade", figure, "95% interval", "AP50", "AP75"]
+        yield Table(header, rows).without_empty_columns()
 
 
 def rates_table(summary: Summary, every_row: bool = False) -> Table:
@@ -157,7 +184,8 @@ def _hidden(share: HiddenShare) -> str:
 
 
 def every_table(summary: Summary) -> list[Table]:
-    return list(filter(None, [ap_table(summary), rates_table(summary), corruption_table(summary)]))
+    ap_tables = [ap_table(summary), *shape_tables(summary)]
+    return list(filter(None, [*ap_tables, rates_table(summary), corruption_table(summary)]))
 
 
 def records(summary: Summary) -> list[dict[str, object]]:
@@ -236,6 +264,11 @@ def _figures_for_programs(row: Row) -> dict[str, object]:
         value, interval = row.figure(name)
         low, high = interval or (None, None)
         figures |= {name: figures.get(name, value), f"{name}_low": low, f"{name}_high": high}
+    for iou_type, shapes in row.shapes.items():
+        name = SHAPE_NAMES[iou_type]
+        low, high = shapes.interval or (None, None)
+        figures |= {f"{name}_AP_low": low, f"{name}_AP_high": high, f"{name}_grade": shapes.grade}
+        figures[f"{name}_limits"] = "; ".join(shapes.faults or shapes.limits)
     return figures | {f"AP[{label}]": ap for label, ap in row.per_class.items()}
 
 
@@ -251,6 +284,8 @@ def _figures_by_attack(run: Summary, metric: str) -> dict[str, _Figure]:
         targeted = row.figure("targeted_success_rate")[0] if metric == "success_rate" else None
         return row.figure(metric)[0] if targeted is None else targeted
 
+    if _SHAPE_METRICS.get(metric) in run.iou_types:  # for the grades of that figure
+        run = of_type(run, _SHAPE_METRICS[metric])
     whole = run.corruptions if run.corruptions and run.corruptions.mPC is not None else None
     figures = {}
     for row in (run.clean_row, *run.ap_attacks, *(() if whole else run.corruption_rows)):

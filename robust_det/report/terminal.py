@@ -14,7 +14,7 @@ from robust_det.runs.results import Row, Summary
 VERDICTS = {True: "ok", False: "WARNING", None: "not run"}
 _WIDEST_NAME = 28  # characters, beside which the other columns fit in 100
 _HIGHLIGHTS = {
-    r"(?m)^(Robust mAP|Clean mAP|AP under|Objects hidden|Targeted|Median|Mean AP).*?: \S+": "bold",
+    r"(?m)^(Robust \w+|Clean mAP|AP under|Objects hidden|Targeted|Median|Mean AP).*?: \S+": "bold",
     r"(?m)^Warning:|\bWARNING\b": "bold yellow",
     r"\b(FAILED|FAULTY)\b": "bold red",
     r"(?m)^Gate passed|\bPASSED\b": "bold green",
@@ -22,7 +22,7 @@ _HIGHLIGHTS = {
 
 
 def run_text(summary: Summary, verbose: bool = False) -> str:
-    shown = [_short_table(summary)]
+    shown = [_short_table(summary), *tables.shape_tables(summary, with_members=False)]
     if verbose:
         explaining = filter(None, [causes.error_table(summary), causes.size_table(summary)])
         shown = [*tables.every_table(summary), *explaining, *tables.hidden_tables(summary)]

@@ -27,6 +27,11 @@ def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
+def truth_digest(truth: Mapping[str, object], iou_types: Collection[str]) -> str:
+    """Hash the contents of truth.json. Masks and keypoints count only in a run that scores them."""
+    return json_digest({name: truth[name] for name in truth if iou_types or name != "shapes"})
+
+
 def _read_ours(path: Path) -> dict:
     stored = read_json(path)
     if not isinstance(stored, dict) or stored.get("format") not in range(1, FORMAT + 1):
@@ -60,7 +65,11 @@ class RunFolder:
     def truth(self) -> Truth:
         stored = read_json(self.path / "truth.json")
         truth = validated(stored, Truth, self.path / "truth.json")
-        if json_digest(stored) != self.manifest().settings.data_names_and_classes_sha256:
+        manifest = self.manifest()
+        if (
+            truth_digest(stored, manifest.iou_types)
+            != manifest.settings.data_names_and_classes_sha256
+        ):
             raise _edited(self.path / "truth.json")
         return truth
 
@@ -206,6 +215,8 @@ def _new_key(job: Job, known: list[Job], several_eps: bool, norm: str) -> str:
         re.sub(r"[^\w-]", "_", name.rpartition(":")[2])[:60].lstrip("-") or "attack"
         for name in names
     ]
+    if job.iou_type != "bbox":
+        parts.append(job.iou_type)
     if job.unaware:
         parts.append("unaware")
     if job.severity:

@@ -6,9 +6,25 @@ from typing import Literal
 from msgspec import Struct, field
 
 from robust_det.core.options import NonNegative, Positive, check_value
+from robust_det.core.shapes import SHAPE_NAMES, IouType
 from robust_det.core.specs import parse_eps, public_spec
 
-GateMetric = Literal["AP", "AP50", "AP75", "VOC07_AP50", "recall", "precision", "mPC", "rPC"]
+GateMetric = Literal[
+    "AP",
+    "AP50",
+    "AP75",
+    "VOC07_AP50",
+    "recall",
+    "precision",
+    "mPC",
+    "rPC",
+    "mask_AP",
+    "mask_AP50",
+    "mask_AP75",
+    "keypoint_AP",
+    "keypoint_AP50",
+    "keypoint_AP75",
+]
 Grade = Literal["robust", "limited", "faulty"]
 OF_ALL_CORRUPTIONS = ("mPC", "rPC")
 
@@ -36,8 +52,13 @@ class Gate(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"the gate is a fraction here; {fix}")
         if self.metric in OF_ALL_CORRUPTIONS and (self.under or self.eps):
             raise ValueError(f"{self.metric} covers all corruptions; drop `under` and `eps`")
-        if self.metric in ("AP50", "AP75", "VOC07_AP50") and self.class_name:
+        if self.metric.endswith(("AP50", "AP75")) and self.class_name:
             raise ValueError(f"a class has no {self.metric}; use AP, recall or precision")
+
+    @property
+    def iou_type(self) -> IouType:
+        named = (kind for kind, name in SHAPE_NAMES.items() if self.metric.startswith(name))
+        return next(named, "bbox")
 
     @property
     def figure(self) -> str:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from msgspec import UNSET, Struct, UnsetType, field
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from robust_det.core import defaults
+from robust_det.core.shapes import SHAPE_NAMES, IouType
 from robust_det.core.specs import format_eps
 from robust_det.core.traits import JobKind, Traits
 from robust_det.metrics.operating import OperatingPoint
@@ -19,6 +20,23 @@ Metrics = dict[str, float | None]
 class Failure(Struct):
     image: str
     error: str
+
+
+def shape_metrics(iou_type: IouType) -> dict[str, str]:
+    """Return the keys of an IoU type's figures in `metrics`, by those of the same figures of boxes."""
+    return {name: f"{SHAPE_NAMES[iou_type]}_{name}" for name in ("AP", "AP50", "AP75")}
+
+
+class ShapeFigures(Struct, kw_only=True):
+    """What goes with a row's mask AP or keypoint AP."""
+
+    interval: list[float] | None
+    per_class: dict[str, float]
+    detections: str
+    retained: float | None = None
+    grade: Grade | None = None
+    limits: list[str] = []
+    faults: list[str] = []
 
 
 class Figures(Struct, kw_only=True):
@@ -36,6 +54,7 @@ class Figures(Struct, kw_only=True):
     ap_by_draw: list[float] = []  # where the model or a defense is random
     faults: list[str] = []  # why the figure shows nothing; each fails a gate
     notes: list[str] = []  # what else qualifies it
+    shapes: dict[IouType, ShapeFigures] = {}
 
 
 class CleanDetails(Figures, kw_only=True):
@@ -91,6 +110,7 @@ class Row(Figures, kw_only=True):
     unchanged: int = 0  # images of which no pixel changed
     has_effect: bool = True  # it changed an image that had something to lose
     masked: bool | None = None
+    iou_type: IouType = "bbox"  # the similarity that it attacked
     converges: bool = False  # it chose its own number of steps
     converged: bool | None = None  # None if that cannot be told, as for a single step
     grade: Grade | None = None  # None for the clean pass and a corruption, unless they are faulty
@@ -129,6 +149,14 @@ class Row(Figures, kw_only=True):
     @property
     def title(self) -> str:
         return f"{self.label} at {self.budget}" if self.eps else self.label
+
+    def of_type(self, iou_type: IouType) -> "Row":
+        """Return the row with the figures and the grade of this IoU type in place of its boxes'."""
+        if iou_type == "bbox":
+            return self
+        metrics = {name: self.metrics[key] for name, key in shape_metrics(iou_type).items()}
+        figures = asdict(self.shapes[iou_type])
+        return replace(self, metrics=self.metrics | metrics, **figures)
 
     def figure(
         self, metric: str, class_name: str | None = None
@@ -220,6 +248,11 @@ class Summary(Struct, kw_only=True):
         figures = {name: getattr(self.clean_details, name) for name in Figures.__struct_fields__}
         grade: Grade | None = "faulty" if self.clean_details.faults else None
         return Row(**figures, name=CLEAN, spec=CLEAN, key=CLEAN, metrics=self.clean, grade=grade)
+
+    @property
+    def iou_types(self) -> list[IouType]:
+        """The IoU types that are scored beside boxes."""
+        return list(self.clean_details.shapes)
 
     @property
     def corruption_rows(self) -> list[Row]:

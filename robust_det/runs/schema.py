@@ -16,6 +16,7 @@ from robust_det.core.instances import Instances, from_xywh
 from robust_det.core.options import Count, Positive, Share
 from robust_det.core.privacy import public_error
 from robust_det.core.settings import AttackSettings
+from robust_det.core.shapes import IouType, Shape
 from robust_det.core.specs import Spec
 from robust_det.core.traits import JobKind, Traits
 from robust_det.runs.gates import Gate
@@ -67,6 +68,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     converges: bool = False  # it goes on until AP stops falling
     fallback: bool = False  # it stands in for a stronger attack, for lack of gradients
     by_image_score: bool = False  # a suite that does not choose by the effect on the set's AP
+    iou_type: IouType = "bbox"  # the similarity that it attacks
 
     @cached_property
     def parsed(self) -> Spec:
@@ -223,6 +225,7 @@ class Manifest(Struct, forbid_unknown_fields=True):
     dropped: list[str] = []  # the keys of finished jobs that its plan file no longer has
     threshold: Share = defaults.THRESHOLD
     gates: list[Gate] = []
+    iou_types: list[IouType] = []  # those that are scored beside boxes
 
 
 class Scored(Struct):
@@ -256,6 +259,9 @@ class Record(Scored, omit_defaults=True, kw_only=True):
     converged: bool | None = None  # of such an attack: whether the set's AP had stopped falling
     view: AttackersView | None = None
     draws: list["Record"] = []  # the further draws of a random model or defense
+    shapes: list[Shape] = []  # each detection's mask and keypoints, where those are scored
+    shape_matches: dict[IouType, list[int]] = field(default_factory=dict)
+    shape_views: dict[IouType, AttackersView] = field(default_factory=dict)
     truth: Objects | None = None
     moved: bool = False
     repeatable: bool | None = None
@@ -290,6 +296,17 @@ class Record(Scored, omit_defaults=True, kw_only=True):
             return self
         shared = {"patch_sides": self.patch_sides, "parameters": self.parameters}
         return msgspec.structs.replace(self.draws[number - 1], **shared)
+
+    def of_type(self, iou_type: IouType) -> "Record":
+        """Return the record with the matches of this IoU type in place of those of its boxes."""
+        if iou_type == "bbox" or self.error:
+            return self
+        return msgspec.structs.replace(
+            self,
+            matches=self.shape_matches[iou_type],
+            view=self.shape_views.get(iou_type, self.view),
+            draws=[draw.of_type(iou_type) for draw in self.draws],
+        )
 
     def detections(self) -> Instances[np.ndarray]:
         boxes = np.fromiter(chain.from_iterable(self.boxes), float).reshape(-1, 4)

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from robust_det.core.files import unreserved
 from robust_det.core.instances import Instances, from_xywh, ignoring_unverified, to_xywh
+from robust_det.core.shapes import IouType, Shape
 from robust_det.data.annotations import Annotations, Sample
 from robust_det.data.images import portable
 from robust_det.data.labels import ClassMatch
@@ -69,12 +70,13 @@ class Category(Struct):
     name: str
 
 
-class Truth(Struct):
+class Truth(Struct, omit_defaults=True):
     """The contents of truth.json."""
 
     model_classes: list[str | None]
     categories: list[Category]
     images: Annotated[list[StoredImage], Meta(min_length=1)]
+    shapes: list[list[Shape]] = []  # of each image's objects, if any has a mask or keypoints
 
     @classmethod
     def of(cls, dataset: Annotations, match: ClassMatch) -> "Truth":
@@ -84,8 +86,18 @@ class Truth(Struct):
             Category(label, key, match.names[label] or str(label))
             for label, key in _ids_by_label(dataset, match).items()
         ]
-        samples = map(match.relabel, dataset.samples)
-        return cls(match.names, categories, list(map(_stored, samples, pngs)))
+        samples = list(map(match.relabel, dataset.samples))
+        truth = cls(match.names, categories, list(map(_stored, samples, pngs)))
+        if any(sample.shapes is not None for sample in samples):
+            truth.shapes = [sample.every_shape() for sample in samples]
+        return truth
+
+    def counted_labels(self, index: int, iou_type: IouType) -> np.ndarray:
+        """Return the labels of an image's objects that count for masks or keypoints."""
+        image = self.images[index]
+        rows = zip(image.labels, image.crowd, self.shapes[index], strict=True)
+        labels = [label for label, is_crowd, shape in rows if shape.has(iou_type) and not is_crowd]
+        return np.array(labels, np.int64)
 
     def objects(self, index: int) -> Instances[np.ndarray]:
         image = self.images[index]

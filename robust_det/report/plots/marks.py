@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib import patheffects
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
@@ -14,6 +15,7 @@ from matplotlib.transforms import Bbox
 
 from robust_det.core.instances import Instances, to_xywh
 from robust_det.core.messages import counted
+from robust_det.core.shapes import Shape
 from robust_det.metrics.outcomes import Baseline, find_changes
 from robust_det.report.plots.canvas import (
     GREEN,
@@ -25,6 +27,7 @@ from robust_det.report.plots.canvas import (
     YELLOW,
     literal,
 )
+from robust_det.report.plots.outlines import outlines
 
 Names = Sequence[str | None] | None
 # Each kind of box has its own colour and dashes, so that colour is never the only sign.
@@ -48,6 +51,7 @@ class Mark(NamedTuple):
     box: np.ndarray
     kind: str
     label: str
+    shape: Shape = Shape()
 
 
 class Room(NamedTuple):
@@ -62,9 +66,11 @@ def detection_marks(
     detections: Instances[np.ndarray], classes: Names, kinds: Iterable[str] | None = None
 ) -> list[Mark]:
     kinds = ["kept"] * len(detections) if kinds is None else kinds
-    rows = zip(detections.boxes, kinds, detections.labels, detections.scores, strict=True)
+    shapes = detections.compact().every_shape() or [Shape()] * len(detections)
+    rows = zip(detections.boxes, kinds, detections.labels, detections.scores, shapes, strict=True)
     return [
-        Mark(box, kind, f"{_name(label, classes)} {score:.2f}") for box, kind, label, score in rows
+        Mark(box, kind, f"{_name(label, classes)} {score:.2f}", shape)
+        for box, kind, label, score, shape in rows
     ]
 
 
@@ -142,6 +148,8 @@ def _draw_in(panel: Axes, marks: list[Mark], room: Room) -> None:
         is_real = mark.kind in _ON_AN_OBJECT
         frame.set(path_effects=outline, linewidth=1.8 if is_real else 1.0, zorder=1 + is_real)
         panel.add_patch(frame)
+        if lines := outlines(mark.shape):
+            panel.add_collection(LineCollection(lines, colors=STYLES[mark.kind][0], linewidths=1))
         if len(taken) < room.labels:
             taken += _label(panel, mark, room.font_size, taken)
 

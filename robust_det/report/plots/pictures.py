@@ -90,7 +90,7 @@ def read_boxes(given: Boxes) -> Instances[np.ndarray]:
     if isinstance(given, Instances):
         return given.numpy()
     if isinstance(given, Mapping):
-        return Instances.from_dict(given)
+        return Instances.from_dict(given, with_shapes="scores" in given)
     if len(given) != 1:
         raise ValueError(
             f"these are the boxes of {counted(len(given), 'images')}; pick one, as [0]"

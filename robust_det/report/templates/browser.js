@@ -28,6 +28,7 @@
     const unpacked = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
     return (await new Response(unpacked).json()).map((entry, image) => {
       const [objects, found, weak] = [entry.objects, entry.found, entry.weak].map((boxes) => boxes.map(readBox));
+      entry.paths.forEach((path, index) => (found[index].path = path));
       const totals = { lost: count(objects, ...LOSSES), fabricated: count(found, "fabricated") };
       return { ...entry, ...totals, image, objects, found, weak, atStake: totals.lost + count(objects, "kept") };
     });
@@ -128,7 +129,8 @@
     const truth = byId("truth").checked ? entry.objects.map((box) => ({ ...box, kind: "ground truth" })) : [];
     const objects = [...truth, ...entry.objects.filter((box) => box.kind === "vanished")];
     const boxes = [...objects, ...detections];
-    for (const { x, y, width, height, kind } of boxes) {
+    for (const { x, y, width, height, kind, path } of boxes) {
+      if (path) add(svg, "path", { d: path, fill: "none", stroke: STYLES[kind][0], "vector-effect": "non-scaling-stroke" });
       add(svg, "rect", { x, y, width, height, class: "shadow" });
       add(svg, "rect", { x, y, width, height, ...stroke(kind) });
     }
