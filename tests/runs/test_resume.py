@@ -165,10 +165,12 @@ def test_a_format_1_folder_opens_whole(tmp_path):
     (folder / "results.json").unlink()
     assert cli.main(["report", str(folder)]) == 0
     rebuilt = Results(folder)
-    assert rebuilt["clean"] == pytest.approx(stored["clean"])
+    assert {name: rebuilt["clean"][name] for name in stored["clean"]} == pytest.approx(stored["clean"])
     for ours, theirs in zip(rebuilt["attacks"], stored["attacks"], strict=True):
         assert theirs.keys() <= ours.keys()
-        assert all(ours[key] == pytest.approx(theirs[key]) for key in ("metrics", "per_class", "ap_by_step", "rates"))
+        assert {name: ours["metrics"][name] for name in theirs["metrics"]} == pytest.approx(theirs["metrics"])
+        for key in ("per_class", "ap_by_step", "rates"):
+            assert ours[key] == pytest.approx(theirs[key])
 
 
 def test_reading_an_unfinished_run_says_how_to_finish_it(run):
