@@ -241,8 +241,9 @@ class Detector:
         """Return the detector without its defenses, and without the user's code around the model."""
         bare = self.with_setup(defenses=(), findings={})
         if self.setup.overrides_method("predict"):
-            # It counts as a defense if it changes the images, which the gradient has to approximate.
-            if not bare.approximated_steps():
+            # With the defenses gone, only the override can need an approximate gradient.
+            override_changes_images = bool(bare.approximated_steps())
+            if not override_changes_images:  # so it is no defense
                 return bare
             return bare.with_setup(overrides=None).undefended()
         adapter = self.adapter.undefended()
@@ -336,10 +337,11 @@ class Detector:
         runs_user_code = setup.chain.steps or path.has_user_code
         if not (has_gradient and runs_user_code):
             return []
-        exact = replace(self, objective=missed_objects, watchers=()).with_setup(draws=1)
+        # One gradient is taken and thrown away, to see which steps it approximates.
+        trial = replace(self, objective=missed_objects, watchers=()).with_setup(draws=1)
         no_objects = self.targets([{"boxes": [], "labels": []}])
         with recording_approximations() as steps, trying_user_code():
-            exact.gradients(list(setup.examples[:1]), no_objects)
+            trial.gradients(list(setup.examples[:1]), no_objects)
         return sorted(steps)
 
     # The stack.

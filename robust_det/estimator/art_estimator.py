@@ -354,9 +354,11 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
         targets = read_targets(
             y, count, self.labels, self.device, self._loaded.dtype, self._loaded.may_have_shapes
         )
-        if self.objective == "training" and not current_call.get():
-            return targets  # in which the background's label is a target like any other
-        return [target[target.labels >= self.labels.start] for target in targets]
+        is_inside_override = current_call.get() is not None
+        if self.objective == "training" and not is_inside_override:
+            return targets  # the training loss accepts boxes that are labelled as background
+        first_object_label = self.labels.start
+        return [target[target.labels >= first_object_label] for target in targets]
 
     def _set_mode(self, kind: type[nn.Module], train: bool) -> None:
         for module in self.model.modules():
@@ -384,8 +386,11 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     def _chosen_losses(self) -> tuple[str, ...] | None:
         """Return the losses that the user chose, or None. Setting the default value again counts as None."""
         names = self._attack_losses
-        is_default = names is self._loss_names or (names == () and not self._known_losses())
-        return None if is_default else _loss_names(names)
+        if names is self._loss_names:  # the very tuple that `attack_losses` gives by default
+            return None
+        if names == () and not self._known_losses():  # the default of a model without losses
+            return None
+        return _read_loss_names(names)
 
     def _losses(self, x: Images, y: Targets) -> list[dict[str, Tensor]]:
         if not (losses := self._configured().losses(*self.read(x, y))):
@@ -449,7 +454,7 @@ def warn_of_ignored(keywords: Mapping[str, object], call: str) -> None:
         warn_ignored(name, f"{call} has no such option")
 
 
-def _loss_names(names: Sequence[str] | None) -> tuple[str, ...] | None:
+def _read_loss_names(names: Sequence[str] | None) -> tuple[str, ...] | None:
     if names is None:
         return None
     if not len(names):
@@ -464,8 +469,10 @@ def _read_defenses(defenses: object) -> list[Preprocessor]:
 
 def _summed(values: list[Tensor], x: Images) -> Tensor | np.floating:
     total = torch.stack(values).sum()
-    is_on_graph = hasattr(x, "__getitem__") and isinstance(x[0], Tensor)
-    return total if is_on_graph else total.detach().cpu().numpy().flat[0]
+    is_indexable = hasattr(x, "__getitem__")  # a single path or PIL image is not
+    if is_indexable and isinstance(x[0], Tensor):
+        return total
+    return total.detach().cpu().numpy().flat[0]  # a NumPy scalar
 
 
 def as_detector(given: object) -> Detector:

@@ -157,8 +157,9 @@ class PredictAdapter(CalledAdapter):
         if "candidates" not in self._detector.capabilities:
             return Probe(is_service=True)
         nms_iou = self._detector.nms_iou
-        probe = super().probe(image)
-        return probe and Probe(nms_ious=frozenset([] if nms_iou is None else [nms_iou]))
+        if super().probe(image) is None:  # the model has found nothing
+            return None
+        return Probe() if nms_iou is None else Probe(nms_ious=frozenset([nms_iou]))
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         return self._detector.features(images)
@@ -179,8 +180,9 @@ class PredictAdapter(CalledAdapter):
         return mean_terms(self._detector.losses(inputs, [target] * len(inputs)))
 
     def _traced(self, image: Tensor, tracer: Tracer) -> Instances:
+        """Run the override on the model's candidates, and put those that it returns back on the graph."""
         attached = image if image.requires_grad else image.clone().requires_grad_()
-        offered: list[Instances] = []
+        offered: list[Instances] = []  # what `super().predict` gave the override, with its graph
 
         @torch.enable_grad()
         def detect(images: list[Tensor]) -> list[Instances]:
@@ -193,8 +195,10 @@ class PredictAdapter(CalledAdapter):
             return results
 
         returned = read_detections(self._predict(image, detect), image)
+        # The tracer cannot follow NumPy, so it is told what it would have seen.
         tracer.has_reached_weights = bool(offered)
         tracer.has_widened = tracer.widens
+        # If the scores come back without a graph, the error message points at the override.
         code = inspect.unwrap(self._estimator.predict).__code__
         location = f"{code.co_filename}, line {code.co_firstlineno}, where predict changes its detections in NumPy"
         tracer.copies.append(Copy(returned.scores, location))

@@ -210,6 +210,6 @@ def _like(tensor: Tensor, original: object) -> Images:
     if isinstance(original, Tensor):
         kind = original.dtype if original.is_floating_point() else torch.float32
         return tensor.to(original.device, kind)
-    dtype = np.asarray(0 if isinstance(original, _Stored) else original).dtype
+    dtype = np.dtype(np.float32) if isinstance(original, _Stored) else np.asarray(original).dtype
     exact = tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
     return np.ascontiguousarray(exact, dtype=dtype if dtype.kind == "f" else np.float32)

@@ -64,13 +64,15 @@ class Runner:
         """Count, for each pass, the images that are left and the forward passes that each costs."""
         forward_passes = {CLEAN: float(self.worker.draws)}
         images_left = {CLEAN: len(self._lacking(self.records.refresh().places(CLEAN))) / workers}
-        draws = self.worker.attacked.setup.draws if self.worker.draws > 1 else 1
+        is_random = self.worker.draws > 1
+        gradient_draws = self.worker.attacked.setup.draws if is_random else 1
         for job, attack in self.tasks:
             for index, (_, locations) in enumerate(self.records.rounds(job)):
                 key = job.round_key(index)
-                forward_passes[key] = attack.passes(index) * draws + self.worker.draws
-                # Whether the long rounds of a converging attack are needed is not known yet.
-                is_certain = not job.suite and not (job.converges and index > 2)
+                forward_passes[key] = attack.passes(index) * gradient_draws + self.worker.draws
+                # A converging attack always runs rounds 0 to 2, and the later ones only if needed.
+                may_be_skipped = job.converges and index > 2
+                is_certain = not job.suite and not may_be_skipped
                 images_left[key] = len(self._lacking(locations)) / workers if is_certain else 0
         return Forecast(forward_passes, images_left)
 
@@ -108,12 +110,13 @@ class Runner:
             for image, location in locations.items()
             if location.failed
         }
-        if pass_.round.choices:
+        is_closing_round = bool(pass_.round.choices)
+        if is_closing_round:
             for image in sorted(missing):
                 self._close(pass_, image, earlier, errors.get(image))
-        elif missing := set(filter(pass_.round.attacks, missing)):
+        elif to_attack := {image for image in missing if pass_.round.attacks(image)}:
             phase.passes.append(pass_)
-            phase.missing[pass_.key] = missing
+            phase.missing[pass_.key] = to_attack
             phase.blocked |= {(pass_.key, image): error for image, error in errors.items()}
 
     def _close(
@@ -125,7 +128,8 @@ class Runner:
             locations = {index: held[image] for index, held in enumerate(earlier) if image in held}
             by_round = dict(zip(locations, self.records.read_each(locations.values()), strict=True))
             record = closing_record(pass_, image, by_round)
-            self._pictures.copy(by_round[pass_.round.choices[-1][image]].attack, pass_.key, image)
+            best_round = pass_.round.choices[-1][image]
+            self._pictures.copy(by_round[best_round].attack, pass_.key, image)
         else:
             record = Record.failure(pass_.key, image, error)
         record.basis = pass_.basis

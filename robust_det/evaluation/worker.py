@@ -80,7 +80,9 @@ class Pass:
     @property
     def gives_results(self) -> bool:
         """Whether its attacked images may be the job's results, and not just inform a later round."""
-        return self.round.index > 0 if self.job.converges else self.is_last and self.key != CLEAN
+        if self.job.converges:
+            return self.round.index > 0  # round 0 only scores the clean images
+        return self.is_last and self.key != CLEAN
 
 
 CLEAN_PASS = Pass(Job(CLEAN, key=CLEAN))
@@ -174,8 +176,8 @@ class Worker:
             images.append(self._allowed(outcome.image, prepared.image, attack.ball))
         scored_draws = self._detect(images)
         seen_draws = self._seen_by_attacker(pass_, detector, images)
-        keeps_steps = pass_.is_last and detector is self.scoring
-        keeps_steps &= not job.member or len(self.dataset) <= MOST_TRACED
+        is_in_large_suite = job.member and len(self.dataset) > MOST_TRACED
+        keeps_steps = pass_.is_last and detector is self.scoring and not is_in_large_suite
 
         results = []
         for row, (prepared, outcome, image) in enumerate(
@@ -183,6 +185,7 @@ class Worker:
         ):
             moved = outcome.target if job.traits.moves_boxes else None
             draws = [self._record(pass_.key, prepared, draw, moved) for draw in scored_draws[row]]
+            # The attacker saw no draws of its own, one that stands for all, or one for each.
             for draw, seen in zip(draws, cycle(seen_draws[row]), strict=False):
                 draw.view = self._view(seen, prepared)
                 draw.shape_views = {
@@ -202,7 +205,8 @@ class Worker:
 
     def plan_pass(self, records: Records, job: Job, attack: Attack, index: int) -> Pass:
         """Ask the attack what its round is to do, given the stored records of the earlier ones."""
-        *earlier, (basis, _) = islice(records.rounds(job), index + 1)
+        *earlier, current = islice(records.rounds(job), index + 1)
+        basis, _ = current  # the digest of the earlier rounds
         history = [self._stored_views(records, locations, job.iou_type) for _, locations in earlier]
         return Pass(job, attack.next_round(history), basis)
 
@@ -342,12 +346,14 @@ class Worker:
 
 def closing_record(pass_: Pass, image: int, by_round: dict[int, Record]) -> Record:
     """Return an image's final record: a copy of its best round's, with the best after each earlier step."""
-    *before, chosen = (choice[image] for choice in pass_.round.choices)
+    best_round_by_step = [choice[image] for choice in pass_.round.choices]
+    *before, chosen = best_round_by_step
     steps: list[Scored | None] = []
     for previous, index in pairwise([-1, *before]):
         record = by_round[index]
         is_repeat = index == previous
         steps.append(None if is_repeat else Scored(record.labels, record.scores, record.matches))
+    no_effort = dict.fromkeys(EFFORT, 0) | {"over_budget": False}  # the rounds' records count it
     return amended(
         by_round[chosen],
         attack=pass_.key,
@@ -355,7 +361,7 @@ def closing_record(pass_: Pass, image: int, by_round: dict[int, Record]) -> Reco
         converged=pass_.round.converged,
         steps=steps,
         masked=None,
-        **(dict.fromkeys(EFFORT, 0) | {"over_budget": False}),  # the rounds' records count these
+        **no_effort,
     )
 
 

@@ -24,7 +24,9 @@ def values_of(
     targets: InstanceBatch,
 ) -> Tensor:
     """Evaluate the objective on each image, in one call if it is written for batches."""
-    if type(objective).__call__ is BatchObjective.__call__:
+    # A subclass that overrides `__call__` must be called image by image.
+    is_batched = type(objective).__call__ is BatchObjective.__call__
+    if is_batched:
         return cast(BatchObjective, objective).batch(candidates, targets)
     values = [objective(*pair) for pair in zip(candidates.each(), targets.given, strict=True)]
     if any(not isinstance(value, Tensor) or value.numel() != 1 for value in values):
@@ -45,12 +47,13 @@ def read_objective(
     if not callable(objective):
         raise OBJECTIVES.unknown(objective)
     options = dict(spec.options)
-    for name in ("label", "source") if spec.name in OBJECTIVES else ():
-        if options.get(name) is not None:
+    for name in ("label", "source"):  # the built-in options that name a class
+        if spec.name in OBJECTIVES and options.get(name) is not None:
             options[name] = label_of(options[name], classes or [], labels)
     if isinstance(objective, type):
         return objective(**check_options(objective, options, spec.name))
-    if ":" in spec.name:
+    is_users_function = ":" in spec.name  # as in `module:name`
+    if is_users_function:  # whose first two arguments are the candidates and the target
         options = check_options(objective, options, spec.name, given=2)
     return partial(objective, **options) if options else objective
 

@@ -134,13 +134,13 @@ class LowerContribution(BatchObjective):
         on_objects = (
             rows_on_objects[..., :_PAIRS_PER_OBJECT] * class_count + targets.labels[..., None]
         )
+        # A padding object repeats the best pair, and so is dropped with the other repeats.
         on_objects = on_objects.where(targets.valid[..., None], best_anywhere[:, :1, None])
 
         pairs = torch.cat([best_anywhere, on_objects.flatten(1)], 1).sort().values
-        is_repeat = pairs.diff(prepend=pairs[:, :1] - 1) == 0
-        ranked = (
-            logits.gather(1, pairs).masked_fill(is_repeat, NEVER).sort(descending=True, stable=True)
-        )
+        is_repeat = F.pad(pairs[:, 1:] == pairs[:, :-1], (1, 0))
+        pair_logits = logits.gather(1, pairs).masked_fill(is_repeat, NEVER)
+        ranked = pair_logits.sort(descending=True, stable=True)
         pairs = pairs.gather(1, ranked.indices)
         return pairs // class_count, pairs % class_count, ranked.values > NEVER / 2
 

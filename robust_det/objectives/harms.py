@@ -99,11 +99,13 @@ class Mislabel(BatchObjective):
         class_logits = _class_logits(candidates, *likeliest(candidates, targets))
         right = class_logits.gather(2, labels)[..., 0]
         wrong = self._wrong_logits(class_logits, labels)
-        if candidates.boxes.ndim == 3:
+        has_one_box_per_row = candidates.boxes.ndim == 3
+        if has_one_box_per_row:
             # A traced model may return each class with a box of its own, and so in other rows.
             nearby_logits = _class_logits(candidates, *self._best_on_objects(candidates, targets))
             wrong = wrong.where(wrong > NEVER / 2, self._wrong_logits(nearby_logits, labels))
-        cost = F.softplus(right + _MARGIN) + F.softplus(_MARGIN - wrong) * (wrong > NEVER / 2)
+        has_wrong_class = wrong > NEVER / 2
+        cost = F.softplus(right + _MARGIN) + F.softplus(_MARGIN - wrong) * has_wrong_class
         return -balanced(cost * self.attacked(targets), targets)
 
     def _wrong_logits(self, class_logits: Tensor, labels: Tensor) -> Tensor:
@@ -152,15 +154,20 @@ class LowerAP(BatchObjective):
         logits, iou = _hits(candidates, targets, MATCH - 0.05)
         # Twice the usual margin, because AP still counts a hit that scores 0.01.
         confidence = logits.logsumexp(2) + 2 * _MARGIN
-        expected_iou = (logits.detach().softmax(2) * iou).sum(2) * confidence.detach().sigmoid()
+        shares = logits.detach().softmax(2)  # of each candidate on its object
+        chance_detected = confidence.detach().sigmoid()
+        expected_iou = (shares * iou).sum(2) * chance_detected
         true_cost = balanced(F.softplus(confidence) + _OVERLAP_WEIGHT * expected_iou, targets)
         # The first few false positives matter most, and must outscore the best true one of any image.
         false_logits, is_real = false_of_own_classes(candidates, targets, count=60, limit=0.4)
-        weights = is_real / (is_real.cumsum(2) + 1)
+        ranks = is_real.cumsum(2)
+        weights = is_real / (ranks + 1)
         shortfall = (weights * F.softplus(2 * _MARGIN - false_logits)).sum((1, 2))
-        values = -true_cost - _FALSE_WEIGHT * (shortfall / weights.sum((1, 2)).clamp(min=0.5))
-        if all(map(len, targets.given)):
+        false_cost = shortfall / weights.sum((1, 2)).clamp(min=0.5)
+        values = -true_cost - _FALSE_WEIGHT * false_cost
+        if all(len(target) > 0 for target in targets.given):
             return values
+        # An image without objects can only gain false positives.
         return torch.where(targets.valid.any(1), values, Fabricate().batch(candidates, targets))
 
 

@@ -8,6 +8,7 @@ from robust_det.core.padded import InstanceBatch
 from robust_det.objectives.terms import MATCH, balanced, in_crowd, iou_thresholds, nearest_objects
 
 _FALSE_POSITIVE_WEIGHT = 0.05
+_USUAL_MOST_DETECTIONS = 100
 
 
 def moved_scores(
@@ -45,14 +46,15 @@ def image_scores(detections: InstanceBatch, targets: InstanceBatch) -> Tensor:
     object_labels = targets.labels[:, None].expand_as(best_scores)
     counted_labels = labels.masked_fill(~is_counted, -1)[:, None].expand_as(scores_on_objects)
     every_score = scores[:, None].expand_as(scores_on_objects)
+    # The precision at each object's best score, among the detections of its class.
     true_so_far = _count_at_least(best_scores, object_labels, best_scores, object_labels)
     all_so_far = _count_at_least(best_scores, object_labels, every_score, counted_labels)
     precision = true_so_far / all_so_far.maximum(true_so_far).clamp(min=1)
 
     has_objects_class = (labels[..., None] == targets.classes[:, None]).any(2)
-    matters = has_objects_class | ~targets.valid.any(1, keepdim=True)
-    is_false = is_counted & ~is_on_object & matters
-    penalty = _FALSE_POSITIVE_WEIGHT * (scores.square() * is_false).sum(1) / 100
+    image_is_empty = ~targets.valid.any(1, keepdim=True)
+    is_false = is_counted & ~is_on_object & (has_objects_class | image_is_empty)
+    penalty = _FALSE_POSITIVE_WEIGHT * (scores.square() * is_false).sum(1) / _USUAL_MOST_DETECTIONS
     return balanced((best_scores * precision).mean(1), targets) - penalty
 
 
@@ -63,4 +65,6 @@ def _count_at_least(
     # Scores are at most 1, so these keys order by label and then by score.
     keys = (2 * other_labels + other_scores.double()).sort().values
     first = torch.searchsorted(keys, 2 * labels + scores.double())
-    return torch.searchsorted(keys, 2 * labels.double() + 1.5) - first
+    # A label's keys end at 2 * label + 1, and the next label's start at 2 * label + 2.
+    end_of_label = torch.searchsorted(keys, 2 * labels.double() + 1.5)
+    return end_of_label - first

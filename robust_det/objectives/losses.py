@@ -50,10 +50,11 @@ def object_losses(candidates: Candidates, target: Instances) -> tuple[Tensor, Te
 def _assigned(candidates: Candidates, target: Instances) -> tuple[Tensor, Tensor]:
     """Return each candidate's IoU with its object, or 0, and that object. Every object gets a candidate."""
     overlap = candidates.logits.new_zeros(len(candidates.logits))
-    objects = overlap.long()
+    objects = torch.zeros_like(overlap, dtype=torch.int64)
     for index, (box, label) in enumerate(zip(target.boxes, target.labels, strict=True)):
         iou = box_iou(box[None], candidates.boxes_of(slice(None), label))[0].nan_to_num(0)
-        better = (iou >= iou.amax().clamp(max=_POSITIVE)) & (iou > overlap)
+        least_iou = iou.amax().clamp(max=_POSITIVE)  # lowered if no candidate reaches it
+        better = (iou >= least_iou) & (iou > overlap)
         overlap = torch.where(better, iou, overlap)
         objects = torch.where(better, index, objects)
     return overlap, objects

@@ -55,7 +55,10 @@ def likeliest(
     with torch.no_grad():
         for chunk in _chunks(candidates.logits.shape[1], labels.shape[1]):
             boxes = candidates.boxes[:, chunk]
-            boxes = boxes[:, None] if boxes.ndim == 3 else take(boxes.transpose(1, 2), labels)
+            has_box_for_each_class = boxes.ndim == 4
+            boxes = (
+                take(boxes.transpose(1, 2), labels) if has_box_for_each_class else boxes[:, None]
+            )
             logits = take(candidates.logits[:, chunk].mT, labels)
             # A logit is discounted by 1 for each 0.025 that the IoU falls short.
             discounts = (
@@ -66,10 +69,12 @@ def likeliest(
                 .clamp_(max=0)
             )
             top = (logits + discounts).topk(min(_CANDIDATES_PER_OBJECT, logits.shape[2]))
+            # This chunk's best are merged with the best of the earlier chunks.
             fits = torch.cat([best_fits, top.values], 2)
+            rows = torch.cat([best_rows, top.indices + chunk.start], 2)
             order = fits.argsort(dim=2, descending=True, stable=True)[..., :_CANDIDATES_PER_OBJECT]
             best_fits = fits.gather(2, order)
-            best_rows = torch.cat([best_rows, top.indices + chunk.start], 2).gather(2, order)
+            best_rows = rows.gather(2, order)
     return best_rows, overlap(candidates.boxes_of(best_rows, labels[..., None]), object_boxes)
 
 
@@ -100,14 +105,17 @@ def best_overlaps(
 
     With `above`, an IoU counts as 1 if it is higher than that, and otherwise as 0.
     """
-    maxima = []
+    best_ious = []
+    best_indices = []
     for chunk in _chunks(labels.shape[1], other_labels.shape[1]):
         iou = overlap(boxes[:, chunk, None], other_boxes[:, None])
-        iou = iou if above is None else (iou > above).to(iou.dtype)
-        maxima.append((iou * (labels[:, chunk, None] == other_labels[:, None])).max(2))
-    return torch.cat([best.values for best in maxima], 1), torch.cat(
-        [best.indices for best in maxima], 1
-    )
+        if above is not None:
+            iou = (iou > above).to(iou.dtype)
+        has_same_label = labels[:, chunk, None] == other_labels[:, None]
+        best = (iou * has_same_label).max(2)
+        best_ious.append(best.values)
+        best_indices.append(best.indices)
+    return torch.cat(best_ious, 1), torch.cat(best_indices, 1)
 
 
 def _chunks(box_count: int, object_count: int) -> list[slice]:
@@ -174,12 +182,15 @@ def false_of_own_classes(
         boxes = candidates.boxes_of(rows, classes)
         # Each object is compared only with the boxes of its own class.
         is_of_class = (classes == targets.labels[:, None]).float()  # (B, K, M)
-        boxes_by_object = take(boxes, is_of_class.argmax(1))
+        class_of_object = is_of_class.argmax(1)  # (B, M), as an index into K
+        boxes_by_object = take(boxes, class_of_object)
         is_near = overlap(boxes_by_object, targets.boxes[:, :, None]) >= limit
-        is_on_object = is_of_class @ is_near.float() > 0
+        near_object_counts = is_of_class @ is_near.float()  # (B, K, N)
+        is_on_object = near_object_counts > 0
         is_in_crowd = in_crowd(boxes.flatten(1, 2), classes.expand_as(rows).flatten(1), targets)
-        is_false = ~is_on_object & ~is_in_crowd.view_as(rows) & (area(boxes) > 1) & (classes >= 0)
-        per_class = count // (classes >= 0).sum(1, keepdim=True).clamp(min=1)
+        is_real_class = classes >= 0
+        is_false = ~is_on_object & ~is_in_crowd.view_as(rows) & (area(boxes) > 1) & is_real_class
+        per_class = count // is_real_class.sum(1, keepdim=True).clamp(min=1)
         kept, is_real = survivors(
             boxes, scores, is_false, MATCH, count, wanted=per_class.clamp(min=2)
         )

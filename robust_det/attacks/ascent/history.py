@@ -69,14 +69,16 @@ class History:
         """Return each image's best iterate, with its point."""
         iterate_counts = self._iterate_counts.tolist()
         traces = self._traces(iterate_counts)
-        health = torch.stack(self._gradient_health or [self._best_scores], 1)
+        health = torch.stack(self._gradient_health, 1) if self._gradient_health else None
         results = []
         for row, point in enumerate(unstack(self.best_points, self._spaces.shapes)):
             space = self._spaces.spaces[row]
             image, target = space.render(point)
-            outcome = Outcome(image, None if target is space.target else target, traces[row])
+            moved_target = None if target is space.target else target
+            outcome = Outcome(image, moved_target, traces[row])
             # An image that has stopped is not charged for the batch's later gradients.
-            if gradient_count := bisect_right(self._judged_by_gradient, iterate_counts[row]):
+            gradient_count = bisect_right(self._judged_by_gradient, iterate_counts[row])
+            if health is not None:
                 outcome.count(list(health[row, :gradient_count].unbind()))
             outcome.queries = max(iterate_counts[row] - outcome.gradients, 0)
             results.append((outcome, point))

@@ -1,6 +1,5 @@
 """The changes that an attack may make to an image, and a batch of them as one padded tensor."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -43,9 +42,14 @@ class SpaceBatch:
 
     def render(self, points: Tensor) -> tuple[ImageBatch, InstanceBatch]:
         """Return the changed images, on the graph of the points, and their ground truth."""
-        pairs = zip(self.spaces, unstack(points.requires_grad_(), self.shapes), strict=True)
-        images, targets = zip(*(space.render(point) for space, point in pairs), strict=True)
-        are_unmoved = all(map(operator.is_, targets, self.targets.given))
+        points.requires_grad_()  # for `gradient_at`
+        images = []
+        targets = []
+        for space, point in zip(self.spaces, unstack(points, self.shapes), strict=True):
+            image, target = space.render(point)
+            images.append(image)
+            targets.append(target)
+        are_unmoved = all(new is old for new, old in zip(targets, self.targets.given, strict=True))
         return ImageBatch.of(images), self.targets if are_unmoved else InstanceBatch.of(targets)
 
     def gradient_at(self, points: Tensor, images: ImageBatch, image_gradient: Tensor) -> Tensor:

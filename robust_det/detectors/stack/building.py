@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from robust_det.detectors.adapter import Adapter
@@ -40,7 +41,11 @@ def differentiable_stack(
         if setup.adapter.takes_half_precision and not path.is_traced
         else None
     )
-    fast = Fast(partial(model_adapter, setup, path, True), half, setup.device, path.has_user_code)
+
+    def in_precision(dtype: torch.dtype | None) -> Adapter:
+        return model_adapter(setup, path, fast=True, half=dtype)
+
+    fast = Fast(in_precision, half, setup.device, crosses_user_code=path.has_user_code)
     return _deployed(fast, setup, draw, findings.model_is_random)  # type: ignore[return-value]
 
 

@@ -108,11 +108,13 @@ class Defended(WrappingAdapter):
         *targets: list[Instances],
     ) -> list[Result]:
         """Call the model on the preprocessed images: together, unless their sizes have changed."""
-        if {sample.shape[1:] for sample in inputs} <= {image.shape[1:] for image in images}:
+        original_sizes = {image.shape[1:] for image in images}
+        if all(sample.shape[1:] in original_sizes for sample in inputs):
             return method(inputs, *targets)
         results = []
         for index, sample in enumerate(inputs):
-            its_target = [column[index : index + 1] for column in targets]
+            # `targets` holds one list for `losses`, and none for the other methods.
+            its_target = [per_sample[index : index + 1] for per_sample in targets]
             with seeded(self._draw.seed, sample.device):
                 results += method([sample], *its_target)
         return results

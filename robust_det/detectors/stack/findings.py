@@ -134,7 +134,7 @@ class Findings:
         if not self.model_may_be_random or setup.findings.get("fails on its examples"):
             return False
         answer = self._remembered("is random", self._model_varies)
-        # The run reports such a failure for each image, so it need not be met again and again here.
+        # None means that every trial failed. It is not cached, so each call would try again.
         setup.findings["fails on its examples"] = answer is None and bool(setup.examples)
         return bool(answer)
 

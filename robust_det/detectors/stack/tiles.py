@@ -92,13 +92,13 @@ class Tiled(WrappingAdapter):
         return Candidates(boxes, logits, partial(_merged, list(detections.values()), windows))
 
     def _losses(self, image: Tensor, target: Instances) -> dict[str, Tensor]:
-        names: list[str] = []
+        names: list[str] = []  # filled by `of_tile`, which can return only tensors
 
         def of_tile(tile: Tensor, window: Window) -> Sequence[Tensor]:
             boxes = clip_boxes_to_image(target.boxes - _corner(window, tile), tile.shape[1:])
             visible = box_area(boxes) > _LEAST_VISIBLE * box_area(target.boxes)
             (terms,) = self.inner.losses([tile], [Instances(boxes, target.labels)[visible]])
-            names[:] = terms
+            names[:] = terms.keys()
             return [value.reshape(1) for value in terms.values()]
 
         values = self._by_tile(of_tile, image, self.tiling.windows(*image.shape[1:]))
@@ -165,7 +165,9 @@ def _cropped(image: Tensor, window: Window) -> Tensor:
 
 
 def _corner(window: Window, like: Tensor) -> Tensor:
-    return like.new_tensor(window[:2] * 2)
+    """Return the offset that moves an xyxy box from the tile into the image."""
+    left, top, _, _ = window
+    return like.new_tensor([left, top, left, top])
 
 
 def _merged(parts: Sequence[Instances], windows: Sequence[Window]) -> tuple[Tensor, ...]:

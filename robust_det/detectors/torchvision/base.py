@@ -184,9 +184,12 @@ class TorchvisionAdapter(Family):
         if self.ignores_user_code:
             return super().detect(images)
         with ExitStack() as stack:
-            stack.enter_context(self.observed(Observer()))
-            if "resize" in vars(self):  # the resized threat model has done that already
-                stack.enter_context(patched(self._stock_transform, resize=lambda *both: both))
+            stack.enter_context(self.observed(Observer()))  # for its sizes and its check for NaN
+            # `resize` is replaced on the instance where the images have been resized already.
+            if "resize" in vars(self):
+                stack.enter_context(
+                    patched(self._stock_transform, resize=lambda image, target: (image, target))
+                )
             if self.iou_types:
                 stack.enter_context(self._without_unwanted_heads())
             if self.encodes_masks and "segm" in self.with_shapes:
@@ -201,7 +204,10 @@ class TorchvisionAdapter(Family):
 
     @contextmanager
     def observed(self, observer: Observer) -> Iterator[None]:
-        """Observe the model, which also runs at this adapter's sizes and trains only the heads asked for."""
+        """Hook the model, so that `observer` sees its input images and its scores.
+
+        Inside the block it also uses this adapter's sizes, and trains only the heads that are asked for.
+        """
 
         def enter(
             forward: Callable, images: Sequence[Tensor], *args: object, **kwargs: object
@@ -209,7 +215,8 @@ class TorchvisionAdapter(Family):
             return forward([observer.enter(image) for image in images], *args, **kwargs)
 
         stock = self._stock_transform
-        transform = self.model.transform if stock is _PLAIN_TRANSFORM else stock
+        has_custom_transform = stock is _PLAIN_TRANSFORM
+        transform = self.model.transform if has_custom_transform else stock
         heads = getattr(self.model, "roi_heads", None)
         with ExitStack() as stack:
             if self._min_size:
@@ -281,10 +288,11 @@ class TorchvisionAdapter(Family):
         sizes = [self.resized_size(*shape[1:]) for shape in images.shapes]
         padded_height = round_up(max(height for height, _ in sizes), transform.size_divisible)
         padded_width = round_up(max(width for _, width in sizes), transform.size_divisible)
-        runs = [(shape, len(list(run))) for shape, run in groupby(images.shapes)]
+        shapes_by_run = [list(equal) for _, equal in groupby(images.shapes)]
+        pixels_by_run = pixels.split([len(shapes) for shapes in shapes_by_run])
         resized_runs = []
-        for (shape, _), run in zip(runs, pixels.split([count for _, count in runs]), strict=True):
-            _, height, width = shape
+        for shapes, run in zip(shapes_by_run, pixels_by_run, strict=True):
+            _, height, width = shapes[0]
             new_height, new_width = self.resized_size(height, width)
             resized = F.interpolate(
                 run[..., :height, :width], (new_height, new_width), mode="bilinear"

@@ -146,7 +146,8 @@ class TwoStageAdapter(TorchvisionAdapter):
             observer.report(torch.cat(scores), torch.cat(labels))
             return boxes, scores, labels
 
-        # The pooling layer would keep the scales of the first image that it sees.
+        # The pooling layer caches the scales of the first image that it sees. Patching them with
+        # their present values puts those back when the block ends.
         pool = vars(heads.box_roi_pool)
         scales = {name: pool[name] for name in ("scales", "map_levels") if name in pool}
         with (
@@ -208,11 +209,10 @@ class TwoStageAdapter(TorchvisionAdapter):
         """Return the class logits and box deltas of all images' regions."""
         heads = self.model.roi_heads
         pool = copy.copy(heads.box_roi_pool)  # it would keep the first image's scales
-        if not isinstance(regions, Tensor):
+        has_hooks = pool._forward_hooks or pool._forward_pre_hooks
+        if not isinstance(regions, Tensor):  # the training loss's samples, in a list
             pooled = pool(features, regions, sizes)
-        elif type(pool) is MultiScaleRoIAlign and not (
-            pool._forward_hooks or pool._forward_pre_hooks
-        ):
+        elif type(pool) is MultiScaleRoIAlign and not has_hooks:  # padded proposals
             pooled = pool_regions(pool, features, regions.detach(), sizes)
         else:
             pooled = pool(features, list(regions.detach()), sizes)

@@ -109,20 +109,23 @@ class CalledAdapter(Family):
         return _detached(detections)
 
     def _candidates(self, image: Tensor) -> Candidates:
+        """Trace with lowered thresholds for more candidates, or with the model's own if that fails."""
         restore_random_state = saved_state(image.device)
-        tracer = Tracer(True, self.nms_ious, self.through_proposals)
+        tracer = Tracer(
+            widens=True, opened_ious=self.nms_ious, through_proposals=self.through_proposals
+        )
         returned = None
-        with trying_user_code():  # which may rely on its own limits
+        with trying_user_code():  # which may fail on more boxes than it expects
             returned = self._traced(image, tracer)
         if returned is not None and not tracer.has_widened:
-            detections = _detached(returned)
+            detections = _detached(returned)  # nothing was lowered, so these are the real ones
         else:
             restore_random_state()
             detections = self._detect(image)
         # More boxes may crowd out the real ones, or change the ones that the code merges.
-        if returned is None or not _holds(returned, detections):
+        if returned is None or not _contains_detections(returned, detections):
             restore_random_state()
-            tracer = Tracer(False, through_proposals=self.through_proposals)
+            tracer = Tracer(widens=False, through_proposals=self.through_proposals)
             returned = self._traced(image, tracer)
         if len(returned) and torch.is_grad_enabled():
             _check_attached(returned, tracer)
@@ -155,7 +158,7 @@ def _detached(detections: Instances) -> Instances:
     return Instances(**{name: value.detach().clone() for name, value in columns.items()})
 
 
-def _holds(returned: Instances, detections: Instances) -> bool:
+def _contains_detections(returned: Instances, detections: Instances) -> bool:
     """Check that nearly all the detections are among the returned boxes, by label and score."""
     same_label = detections.labels[:, None] == returned.labels
     same_score = (detections.scores[:, None] - returned.scores).abs() < _SCORE_TOLERANCE
@@ -167,9 +170,11 @@ def _check_attached(returned: Instances, tracer: Tracer) -> None:
     if not returned.scores.requires_grad:
         copy = _copy_of(returned.scores[0], tracer.copies) or next(iter(tracer.copies), None)
         raise CopiedResults("scores", copy.location if copy else None)
-    if not returned.boxes.requires_grad:  # which is right for boxes on a fixed grid
-        of_boxes = (copy for copy in tracer.copies if copy.values.shape[-1:] == (4,))
-        if copy := _copy_of(returned.boxes.max(), tracer.copies) or next(of_boxes, None):
+    # Boxes on a fixed grid rightly have no gradient, so this raises only if a copy is to blame.
+    if not returned.boxes.requires_grad:
+        box_shaped = (copy for copy in tracer.copies if copy.values.shape[-1:] == (4,))
+        one_coordinate = returned.boxes.max()
+        if copy := _copy_of(one_coordinate, tracer.copies) or next(box_shaped, None):
             raise CopiedResults("boxes", copy.location)
 
 
