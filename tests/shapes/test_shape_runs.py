@@ -1,5 +1,7 @@
 """Runs that score and attack masks and keypoints, against pycocotools."""
 
+import base64
+import gzip
 import json
 
 import numpy as np
@@ -10,6 +12,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from robust_det import RobustDetector, evaluate
 from robust_det.data import load_dataset
+from robust_det.report.browser import browser_data
+from robust_det.runs.folder import RunFolder
 
 import toy
 
@@ -76,6 +80,12 @@ def test_a_comparison_has_rows_for_masks_and_keypoints(results):
     assert rows["segm"]["a"] == pytest.approx(results["clean"]["mask_AP"])
     assert rows["keypoints"]["b"] == pytest.approx(results["attacks"][0]["metrics"]["keypoint_AP"])
     assert any(reason.startswith("mask AP") for reason in comparison["reasons"])
+
+
+def test_the_reports_browser_has_an_outline_for_each_detection(results):
+    clean_row = browser_data(results.summary, RunFolder(results.path), results.path)["rows"][0]
+    entry = json.loads(gzip.decompress(base64.b64decode(clean_row["entries"])))[0]
+    assert [path.count("M") for path in entry["paths"]] == [4, 4]  # a mask and three keypoints
 
 
 def test_saved_labels_score_as_the_originals_do(results, run, make):
