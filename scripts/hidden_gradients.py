@@ -149,7 +149,7 @@ def main() -> None:
         steps = "; ".join(results["adaptation"]["approximated"])
         rows.append([name, *(100 * each for each in figures), card.heading, card.doubt, steps])
         print(*rows[-1], flush=True)
-    header = ["defense", "clean", "auto", "called", "doubt", "approximated"]
+    header = ["defense", "clean", flags.attack, "called", "doubt", "approximated"]
     print(tabulate(rows, header, "pipe", floatfmt=".1f"))
 
 
