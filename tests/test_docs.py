@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from robust_det import Adapter
 from robust_det.cli import main
 from robust_det.core.settings import ModelOptions
 from robust_det.data import discover
@@ -16,6 +15,7 @@ from robust_det.data.labels import coco_names
 from robust_det.detectors import loading as registry
 from robust_det.detectors.huggingface import adapter as huggingface
 from robust_det.detectors.torchvision import base as torchvision_base
+from torch import nn
 
 import zoo
 
@@ -28,20 +28,23 @@ EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 def stand_ins(tmp_path, monkeypatch):
     def torchvision(name, weights):
         model = zoo.small_faster_rcnn(91) if "rcnn" in name else zoo.small_retinanet(91)
+        if "rcnn" not in name:  # so that it reports a class of the data
+            model.head.classification_head.cls_logits.bias.data[coco_names().index("cup") :: 91] += 3
         return model, coco_names()
 
     def hugging_face(name):
         return zoo.hugging_face_model(name, id2label=dict(enumerate(each or "N/A" for each in coco_names())))
 
-    def small(model):
-        return ModelOptions() if isinstance(model, Adapter) else ModelOptions(min_size=48, max_size=64)
+    def adapt(model, options, real=registry._adapt):
+        is_stand_in = isinstance(model, nn.Module | tuple)
+        return real(model, ModelOptions(min_size=48, max_size=64) if is_stand_in else options)
 
     document = json.loads(discover.SAMPLE.read_text())
     document |= {"images": document["images"][1:2], "annotations": document["annotations"][1:4]}  # the coffee
     for name in ("my-data", "other-data"):
         folder = shutil.copytree(discover.SAMPLE.parent, tmp_path / name)
         (folder / discover.SAMPLE.name).write_text(json.dumps(document))
-    monkeypatch.setattr(registry, "_adapt", lambda model, *_, adapt=registry._adapt: adapt(model, small(model)))
+    monkeypatch.setattr(registry, "_adapt", adapt)
     monkeypatch.setattr(torchvision_base, "build", torchvision)
     monkeypatch.setattr(huggingface, "load", hugging_face)
     monkeypatch.setattr(discover, "read_val2017", lambda *_: discover.load_dataset(limit=1))

@@ -50,6 +50,10 @@ def adapter():
     return Toy()
 
 
+def swapped():
+    return Toy(classes=CLASSES[::-1])
+
+
 def slow():
     """Leaves time to kill a run in the middle."""
     return Toy(lambda images: time.sleep(float(os.environ.get("TOY_DELAY", 0))) or images)

@@ -218,7 +218,7 @@ def test_the_saved_png_scores_the_same_and_the_code_repeats_it(make, pair, shell
 
 
 def test_an_attack_is_crafted_on_the_source_while_that_is_ticked(make, pair, shell, device):
-    swapped = make("toy:adapter", classes=toy.CLASSES[::-1])  # so it aims at the wrong colour
+    swapped = make("toy:swapped")  # so it aims at the wrong colour
     explorer = explore(make("toy:adapter"), pair, source=swapped)
     transferred = explorer.run("0.png", eps="4/255", objective="vanish")
     with np.printoptions(formatter={"float_kind": "{:11.5g}".format}):  # as Ultralytics sets, in one thread
@@ -226,7 +226,7 @@ def test_an_attack_is_crafted_on_the_source_while_that_is_ticked(make, pair, she
     assert_repeats(transferred, explorer, shell, device)
     put(explorer, explorer._controls.on_source, False)
     click(explorer, explorer._attack_button)
-    assert [trial.settings.source for trial in explorer.history] == ["toy:adapter", None]
+    assert [trial.settings.source for trial in explorer.history] == ["toy:swapped", None]
     assert explorer.run("0.png", eps="4/255", objective="vanish", on_source=False).attacked != transferred.attacked
 
 
