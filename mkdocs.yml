@@ -34,6 +34,7 @@ nav:
       - transfer.md
       - corruptions.md
       - models.md
+      - masks.md
       - onnx.md
       - black-box.md
       - wrappers.md
