@@ -97,7 +97,7 @@ class APDescent(Batched, PixelAttack):
         attack._given = prices  # type: ignore[misc]
         return super(APDescent, attack).generate(x, y, **kwargs)
 
-    def aim(self, detector: Detector) -> Detector:
+    def with_objective(self, detector: Detector) -> Detector:
         return detector.with_objective("ap").with_setup(through_proposals=True)
 
     def passes(self, round_index: int) -> float:

@@ -13,7 +13,7 @@ from robust_det.core.options import Natural, Share, SmallCount
 from robust_det.core.padded import InstanceBatch
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.steps import StepBatch
-from robust_det.objectives.harms import Mislabel, as_targeted
+from robust_det.objectives.standard import Mislabel, as_targeted
 
 
 class APGD(Batched, PixelAttack):

@@ -140,12 +140,12 @@ class Attack(_Declared):
         """Return the attacks that a suite chooses among, each with its spec."""
         return []
 
-    def aim(self, detector: Detector) -> Detector:
+    def with_objective(self, detector: Detector) -> Detector:
         """Return the detector with this attack's objective, as `run` gets it."""
-        return self.aimed_at(getattr(self, "objective", None), detector)
+        return self.with_given_objective(getattr(self, "objective", None), detector)
 
     @classmethod
-    def aimed_at(cls, objective: object, detector: Detector) -> Detector:
+    def with_given_objective(cls, objective: object, detector: Detector) -> Detector:
         """Set the detector's objective to the first there is of `objective`, its own and the default."""
         if objective is None and detector.objective != "training":
             return detector
@@ -213,7 +213,7 @@ class Attack(_Declared):
     def run_round(self, detector: Detector, batch: Batch) -> list[Outcome]:
         """Call `run` with a seed from the image, count its gradients and check its result."""
         self.check_channels(batch.images)
-        detector = self.aim(detector)
+        detector = self.with_objective(detector)
         outcomes = {}
         for rows in grouped(map(self.batch_key, batch.images)):
             part = batch.select(rows)
@@ -259,7 +259,7 @@ class Attack(_Declared):
     def _check_params(self) -> None:
         check_fields(self, type(self).__name__)
         if self.estimator is not None and self.traits.gradients:
-            self.aim(self.estimator.detector)  # which checks the objective
+            self.with_objective(self.estimator.detector)  # which checks the objective
 
 
 def view_of(detections: Instances, target: Instances, iou_type: IouType = "bbox") -> View:

@@ -127,8 +127,8 @@ class MinEps(Batched, Attack):
 
     def _at(self, level: int, detector: Detector) -> Attack:
         threat = {"eps": level / LEVELS, "norm": "inf", "quantize": True}
-        aim = self.aim(detector).objective
-        run = {**threat, "steps": self.steps, "objective": aim, "every_step": False}
+        objective = self.with_objective(detector).objective
+        run = {**threat, "steps": self.steps, "objective": objective, "every_step": False}
         return resolve_attack(self.attack, detector, run)[1]
 
     def _check_params(self) -> None:

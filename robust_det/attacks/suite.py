@@ -56,7 +56,7 @@ class Auto(Batched, PixelAttack):
         specs = _ON_THE_TRAINING_LOSS if "losses" in detector.capabilities else ()
         return [*(resolve_attack(spec, detector, run) for spec in specs), *runnable]
 
-    def aim(self, detector: Detector) -> Detector:
+    def with_objective(self, detector: Detector) -> Detector:
         return detector  # each member has its own objective
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:

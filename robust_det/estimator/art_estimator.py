@@ -23,13 +23,13 @@ from robust_det.core.targets import read_targets
 from robust_det.defenses import read_defense
 from robust_det.defenses.chain import Transform
 from robust_det.defenses.stage import Stage
-from robust_det.detectors.black_box import FunctionAdapter
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.devices import Batching
 from robust_det.detectors.fit import default_optimizer, train_epoch
 from robust_det.detectors.loading import load_detector, with_precision
 from robust_det.detectors.stack.base import check_loss_names
 from robust_det.detectors.transform import normalize
+from robust_det.detectors.wrappers.functions import FunctionAdapter
 from robust_det.detectors.wrappers.user_code import DROPOUT
 from robust_det.estimator.overrides import SuperCall, current_call, overrides_of
 from robust_det.estimator.pixels import Images, Pixels

@@ -11,9 +11,9 @@ from robust_det.core import defaults
 from robust_det.core.settings import AttackSettings, EvaluateOptions
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch, LabelMap, wanted_names
-from robust_det.detectors.black_box import FunctionAdapter
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.wrappers.ensemble import members_of
+from robust_det.detectors.wrappers.functions import FunctionAdapter
 from robust_det.evaluation.class_order import checked_classes
 from robust_det.runs.schema import Job
 
@@ -55,7 +55,7 @@ def check_access(job: Job, attack: Attack, source: Detector | None, attacked: De
             f"{job.name} is crafted on one model; give one --source-model, or use --attack transfer"
         )
     elif job.traits.gradients and not job.suite and getattr(attack, "steps", None) != 0:
-        trains = attack.aim(attacked).objective == "training"
+        trains = attack.with_objective(attacked).objective == "training"
         attacked.require("losses" if trains else "candidates", job.spec)
     if is_black_box(attacked) and source is None and attack.ball and not attack.ball.quantize:
         raise ValueError(

@@ -31,7 +31,7 @@ from robust_det.evaluation.access import (
     lacks_gradients,
 )
 from robust_det.evaluation.provenance import deployment
-from robust_det.objectives.harms import as_targeted
+from robust_det.objectives.standard import as_targeted
 from robust_det.runs.schema import IDLE_DEFAULTS, Adaptation, Job, Target
 
 _ARTS_BOOKKEEPING = ("estimator", "_estimator", "_summary_writer", "_summary_writer_arg")
@@ -245,8 +245,10 @@ class Plan:
 
     def _target(self, job: Job, attack: Attack) -> Target | None:
         """Return a targeted attack's classes, under the labels of the model that is scored."""
-        is_aimed = job.traits.gradients and not (job.suite or job.traits.features)
-        targeted = as_targeted(attack.aim(self.attacked).objective) if is_aimed else None
+        has_objective = job.traits.gradients and not (job.suite or job.traits.features)
+        targeted = (
+            as_targeted(attack.with_objective(self.attacked).objective) if has_objective else None
+        )
         if targeted is None:
             return None
         source = None if targeted.source is None else self._scored_label(targeted.source)
@@ -273,10 +275,12 @@ class Plan:
             used.append("precision")
             if self.attacked.is_random:
                 used.append("draws")
-            aimed = attack.aim(self.attacked)
-            if aimed.objective == "training":
+            configured = attack.with_objective(self.attacked)
+            if configured.objective == "training":
                 used.append("attack_losses")
-            elif aimed is self.attacked and self.options.objective is None:  # the detector's own
+            elif (
+                configured is self.attacked and self.options.objective is None
+            ):  # the detector's own
                 used.append("objective")
         return tuple(used)
 

@@ -72,7 +72,9 @@ class Resumption:
         if plan.source and self.tasks:
             parts["source"] = deployment(plan.source)
         for job, attack in self.tasks:
-            objective = attack.aim(plan.attacked).objective if job.traits.gradients else None
+            objective = (
+                attack.with_objective(plan.attacked).objective if job.traits.gradients else None
+            )
             parts[attack_part(job.key)] = attack_identity(attack) | {"objective": objective}
             if job.traits.patch and job.digest:
                 file = Path(vars(attack)["file"]).resolve()

@@ -23,11 +23,11 @@ from robust_det.core.shapes import IouType, Shape
 from robust_det.core.specs import LEVELS, describe
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch
-from robust_det.detectors.black_box import FunctionAdapter
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.family import Family
 from robust_det.detectors.inspection import misleads, missed_objects
 from robust_det.detectors.transform import scale_boxes
+from robust_det.detectors.wrappers.functions import FunctionAdapter
 from robust_det.evaluation.plan import Plan
 from robust_det.metrics.matching import match
 from robust_det.metrics.selection import View
@@ -224,7 +224,7 @@ class Worker:
 
     def is_masked(self, attack: Attack, prepared: Prepared) -> bool | None:
         """Check whether the gradient fails to predict the change of the attack's objective."""
-        detector = for_masking_check(attack.aim(self.attacked))
+        detector = for_masking_check(attack.with_objective(self.attacked))
         name = describe(detector.objective), getattr(detector.objective, "__code__", None)
         if name not in prepared.masked:
             attacked = prepared.attacked

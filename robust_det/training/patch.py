@@ -53,7 +53,9 @@ class PatchTraining:
         for detector in detectors:
             detector.require("candidates", "training a patch")
         self.detectors = detectors
-        self.attackers = [Attack.aimed_at(options.objective, detector) for detector in detectors]
+        self.attackers = [
+            Attack.with_given_objective(options.objective, detector) for detector in detectors
+        ]
         self.classes = [
             checked_classes(detector, dataset, options.label_map) for detector in detectors
         ]

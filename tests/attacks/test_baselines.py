@@ -119,7 +119,7 @@ def test_a_step_of_cwa_weighs_each_class_alike(make):
             loss += weight * (F.softplus(-logits[rows, label]) + (boxes[rows] - box).abs().sum(1) / 16).mean()
         return loss.item() / sum(weights)
 
-    detector = CWA().aim(make().detector)
+    detector = CWA().with_objective(make().detector)
     (step,) = detector.step(
         [torch.tensor(x[0], device=detector.device)], detector.targets([{"boxes": truth, "labels": labels}])
     )

@@ -13,8 +13,8 @@ from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, InstanceBatch
 from robust_det.core.registry import OBJECTIVES
 from robust_det.objectives import terms
-from robust_det.objectives.harms import Vanish
 from robust_det.objectives.image_score import image_score, image_scores
+from robust_det.objectives.standard import Vanish
 from robust_det.ops import suppression
 from torchvision.ops import batched_nms, box_iou
 

@@ -4,7 +4,7 @@ import torch
 from robust_det import Candidates, RobustDetector, evaluate
 from robust_det.attacks import APGD
 from robust_det.core.instances import Instances
-from robust_det.objectives.harms import LowerAP, Mislabel, Vanish
+from robust_det.objectives.standard import LowerAP, Mislabel, Vanish
 
 import toy
 

@@ -31,7 +31,7 @@ class AFOG(Batched, PixelAttack):
     mode: Literal["untargeted", "vanishing"] = "untargeted"
     revision: ClassVar[int] = 2
 
-    def aim(self, detector: Detector) -> Detector:
+    def with_objective(self, detector: Detector) -> Detector:
         return detector.with_objective("training")
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:

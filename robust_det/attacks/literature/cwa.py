@@ -24,7 +24,7 @@ class CWA(Batched, PixelAttack):
 
     steps: Count = defaults.STEPS
 
-    def aim(self, detector: Detector) -> Detector:
+    def with_objective(self, detector: Detector) -> Detector:
         return replace(detector, objective=class_wise_loss)
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:

@@ -33,7 +33,7 @@ class DAG(Batched, PixelAttack):
 
     steps: Count = defaults.STEPS
 
-    def aim(self, detector: Detector) -> Detector:
+    def with_objective(self, detector: Detector) -> Detector:
         names = detector.classes
         used = [label for label in detector.labels if names is None or names[label]]
         generator = torch.Generator().manual_seed(derive_seed(detector.seed, "dag"))

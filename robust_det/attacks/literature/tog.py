@@ -33,7 +33,7 @@ class TOG(Batched, PixelAttack):
     steps: Count = defaults.STEPS
     mode: Literal["untargeted", "vanishing", "fabricating", "mislabelling"] = "untargeted"
 
-    def aim(self, detector: Detector) -> Detector:
+    def with_objective(self, detector: Detector) -> Detector:
         return detector.with_objective("training")
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:

@@ -15,7 +15,6 @@ from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.data import load_dataset
 from robust_det.defenses.stage import Stage
 from robust_det.detectors.adapter import FIXES, Adapter, Capability, capabilities_of
-from robust_det.detectors.black_box import FunctionAdapter
 from robust_det.detectors.devices import without_tf32
 from robust_det.detectors.frozen import LiveModel
 from robust_det.detectors.inspection import (
@@ -26,6 +25,7 @@ from robust_det.detectors.inspection import (
 )
 from robust_det.detectors.stack.setup import DetectorSetup
 from robust_det.detectors.wrappers.called import CalledAdapter
+from robust_det.detectors.wrappers.functions import FunctionAdapter
 from robust_det.detectors.wrappers.user_code import trying_user_code
 
 Answer = TypeVar("Answer")
