@@ -175,9 +175,9 @@ def test_a_file_from_another_tool(make, tmp_path):
         make("tiny:rcnn", weights=tmp_path / "gone.safetensors")
 
 
-def test_classes_that_move_a_stored_name_are_warned_of(fit, make, recwarn):
+def test_classes_that_move_a_stored_name_are_refused(fit, make, recwarn):
     weights = fit(make("tiny:rcnn"))
     make("tiny:rcnn", weights=weights, classes=["green", "scarlet"])
     assert not [each for each in recwarn if "--classes" in str(each.message)]
-    with pytest.warns(UserWarning, match="has 'red' as label 2"):
+    with pytest.raises(ValueError, match="--classes calls label"):
         make("tiny:rcnn", weights=weights, classes=["red", "green"])
