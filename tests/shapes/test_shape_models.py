@@ -105,6 +105,14 @@ def test_an_rcnns_losses_are_torchvisions(wrap, make):
         assert ours[name] == pytest.approx(theirs[name].item(), rel=1e-4)
 
 
+@pytest.mark.parametrize(("is_wrapped", "expected"), [(False, ["segm", "keypoints"]), (True, ["segm"])])
+def test_the_peaks_of_a_wrapped_rcnns_heat_maps_count_as_without_gradient(is_wrapped, expected, make):
+    model, image = model_and_image("rcnn", "keypoints")
+    detector = make(Wrapper(model).eval() if is_wrapped else model).detector
+    detector = detector.with_setup(iou_types=list(NAMES), examples=[image.to(detector.device)])
+    assert detector.attackable_iou_types() == expected
+
+
 def test_an_rcnns_scored_shapes_are_torchvisions(make):
     model, image = model_and_image("rcnn", "segm")
     (theirs,) = model([image])

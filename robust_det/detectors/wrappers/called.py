@@ -130,12 +130,14 @@ class CalledAdapter(Family):
         if len(returned) and torch.is_grad_enabled():
             _check_attached(returned, tracer)
         boxes, logits = _as_table(returned, self.labels.stop)
+        # Peaks are on the graph through their boxes alone, and an attack on those would miss the head.
+        keypoints = None if tracer.has_taken_peaks else returned.keypoints
         return Candidates(
             boxes,
             logits,
             lambda: (detections.boxes, detections.labels, detections.scores),
             masks=_shape_head(returned.masks, returned, boxes),
-            keypoints=_shape_head(returned.keypoints, returned, boxes),
+            keypoints=_shape_head(keypoints, returned, boxes),
             most_shapes=_MOST_SHAPES,
         )
 

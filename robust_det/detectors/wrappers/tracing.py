@@ -41,6 +41,7 @@ _COMPARISONS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "les
 _COPIES = {"numpy", "array", "tolist", "item", "tensor", "float", "int", "long", "to", "detach"}
 _SPLITS = {"unbind", "split", "split_with_sizes", "chunk"}
 _PROPOSAL_NETWORK = "torchvision.models.detection.rpn"
+_PEAK_DECODER = "heatmaps_to_keypoints"  # torchvision's function
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class Tracer(TorchFunctionMode):
         self.has_reached_weights = False
         self.pixels_left_first = False
         """Whether the image left torch before it reached any weights."""
+        self.has_taken_peaks = False
+        """Whether the keypoints are the peaks of heat maps, whose positions have no gradient."""
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -124,6 +127,8 @@ class Tracer(TorchFunctionMode):
             args = args[0], self._raised_limit(*args)
         elif name == "detach" and self._through_proposals and _is_in_proposal_network():
             return args[0]
+        elif name == "argmax":
+            self.has_taken_peaks |= _users_frame().f_code.co_name == _PEAK_DECODER
         elif name == "roi_align":
             features, regions, *settings = args
             return self._pooled(function(features, regions.detach(), *settings, **kwargs), regions)
