@@ -33,6 +33,7 @@ _BLUR = 0.25  # logits
 _SCHEDULE = Schedule(0, momentum=0.5, first_size=1.5, last_size=0.5)
 _SHORT_ROUND = 2  # steps
 _ONE_MORE_ROUND_FROM = 30  # steps
+_EXTRA_ROUND_DIVISOR = 6  # that round takes a sixth of the steps
 _STEPS_UNTIL_CONVERGED = (0, _SHORT_ROUND, 5, TELLING_STEPS, 40, 80)  # by round
 MOST_STEPS = sum(_STEPS_UNTIL_CONVERGED)
 
@@ -67,7 +68,7 @@ class APDescent(Batched, PixelAttack):
     early_stop: bool = False
     iou_type: IouType | None = None
 
-    _given: ClassVar[Prices | None] = None
+    _given_prices: ClassVar[Prices | None] = None
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
@@ -76,7 +77,7 @@ class APDescent(Batched, PixelAttack):
 
     @property
     def converges(self) -> bool:
-        return self.steps is None and self._given is None
+        return self.steps is None and self._given_prices is None
 
     @property
     def attacked_iou_type(self) -> IouType:
@@ -94,7 +95,7 @@ class APDescent(Batched, PixelAttack):
         if not isinstance(prices, Prices | None):
             raise ValueError("prices must come from Prices.from_predictions(predictions, targets)")
         attack = copy.copy(self)
-        attack._given = prices  # type: ignore[misc]
+        attack._given_prices = prices  # type: ignore[misc]
         return super(APDescent, attack).generate(x, y, **kwargs)
 
     def with_objective(self, detector: Detector) -> Detector:
@@ -125,7 +126,7 @@ class APDescent(Batched, PixelAttack):
             random_start=self.random_start,
             early_stop=self.early_stop,
         )
-        prices = [self._given or lesson for lesson in batch.lessons]
+        prices = [self._given_prices or lesson for lesson in batch.lessons]
         iou_type = self.attacked_iou_type
         batch = replace(
             batch, targets=[scored_target(iou_type, target) for target in batch.targets]
@@ -140,14 +141,15 @@ class APDescent(Batched, PixelAttack):
 
     @property
     def _steps_by_round(self) -> list[int]:
-        if self._given is not None:
+        """The steps of each round. The first scores the clean images, and short ones correct the prices."""
+        if self._given_prices is not None:
             return [self.steps or defaults.STEPS]
         if self.steps is None:
             return list(_STEPS_UNTIL_CONVERGED)
-        earlier = [_SHORT_ROUND] if self.steps > 2 * _SHORT_ROUND else []
+        short_rounds = [_SHORT_ROUND] if self.steps > 2 * _SHORT_ROUND else []
         if self.steps >= _ONE_MORE_ROUND_FROM:
-            earlier.append(self.steps // 6)
-        return [0, *earlier, self.steps - sum(earlier)]
+            short_rounds.append(self.steps // _EXTRA_ROUND_DIVISOR)
+        return [0, *short_rounds, self.steps - sum(short_rounds)]
 
     def _check_params(self) -> None:
         super()._check_params()

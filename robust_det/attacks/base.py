@@ -161,18 +161,18 @@ class Attack(_Declared):
             raise ValueError(f"generate needs a detector: write {type(self).__name__}(detector)")
         mask = kwargs.pop("mask", None)
         warn_of_ignored(kwargs, "generate")
-        # The slack is small, because clipping would count against the budget.
+        # Pixels may hardly leave their range here, because clipping them would use up the budget.
         pixels = replace(estimator.pixels, slack=(1e-3, 1e-3))
         with torch.inference_mode(False):
             images = [image.detach().clamp(0, 1) for image in pixels.read(x)]
             detector = estimator.detector.pin()
             if self.attacked_iou_type != "bbox":
                 detector = detector.with_setup(iou_types=[self.attacked_iou_type])
-            targets = (
-                detector.targets(detector.detect(images, "score"))
-                if y is None
-                else estimator.read(x, y)[1]
-            )
+            if y is None:
+                targets = detector.targets(detector.detect(images, "score"))
+            else:
+                _, targets = estimator.read(x, y)
+            # A label below the model's first class is the background, and no object.
             targets = [target[target.labels >= detector.labels.start] for target in targets]
             if mask is not None and not isinstance(mask, str):
                 mask = pixels.read_masks(mask, images)

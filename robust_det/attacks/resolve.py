@@ -69,7 +69,7 @@ def resolve_attack(
         return _built(thing, run)
     if not callable(thing):
         raise ATTACKS.unknown(given)
-    text = public_spec(given) if isinstance(given, str) else _shown(spec, thing)
+    text = public_spec(given) if isinstance(given, str) else _redacted_spec(spec, thing)
     options = dict(spec.options)
     if fixed := options.keys() & {"norm", "quantize"}:
         raise ValueError(f"{text}: {min(fixed)} belongs to the whole run; use --norm or --threat")
@@ -81,7 +81,7 @@ def resolve_attack(
     if isinstance(attack, ArtClass) and (idle := list(filter(attack.ignores, spec.options))):
         warn_ignored(", ".join(idle), f"{spec.name} does not use it")
         kept = {name: value for name, value in spec.options.items() if name not in idle}
-        return _shown(Spec(spec.name, kept), thing), attack
+        return _redacted_spec(Spec(spec.name, kept), thing), attack
     return text, attack
 
 
@@ -95,8 +95,8 @@ def _named(given: object) -> tuple[object, Spec]:
     return given, Spec(_name(given), {})
 
 
-def _shown(spec: Spec, owner: object) -> str:
-    """Write a spec for the results, with any text for the user's code hidden."""
+def _redacted_spec(spec: Spec, owner: object) -> str:
+    """Write a spec for the results. A string for the user's code may be a secret, so it becomes a digest."""
     options = {}
     for name, value in spec.options.items():
         is_plain = isinstance(value, int | float | str | tuple | None)
@@ -150,7 +150,7 @@ def _built(attack: EvasionAttack, run: Mapping[str, object]) -> tuple[str, Attac
         value = getattr(attack, name, usual[name])
         if name not in _OF_THE_THREAT + _OF_NO_EFFECT and str(value) != str(usual[name]):
             options[name] = value
-    return _shown(Spec(_name(type(attack)), options), type(attack)), result
+    return _redacted_spec(Spec(_name(type(attack)), options), type(attack)), result
 
 
 def _name(thing: object) -> str:

@@ -236,14 +236,16 @@ def _with_best_crossing(
         with trying_user_code():  # autograd cannot undo some in-place steps
             gradient = _measure(adapter, image, target).gradient
         if gradient.any() and gradient.isfinite().all():
-            if len(trials) == 1 or not _is_masked(adapter, gradient, image, target):
+            if len(trials) == 1 or not _has_masked_gradient(adapter, gradient, image, target):
                 return trial
             usable.append(trial)
     return usable[0] if usable else replace(path, is_blocked=True)
 
 
 @torch.no_grad()
-def _is_masked(adapter: Adapter, gradient: Tensor, image: Tensor, target: Instances) -> bool:
+def _has_masked_gradient(
+    adapter: Adapter, gradient: Tensor, image: Tensor, target: Instances
+) -> bool:
     def values(images: list[Tensor]) -> list[float]:
         return [float(_objective(adapter, trial, target)[0]) for trial in images]
 

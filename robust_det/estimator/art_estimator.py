@@ -375,13 +375,17 @@ class RobustDetector(ObjectDetectorMixin, LossGradientsMixin, NeuralNetworkMixin
     @torch.no_grad()
     def _loss_names_on_grey_image(self) -> tuple[str, ...]:
         detector = self._loaded.with_setup(tuned=False)
-        shape = self.input_shape if self.channels_first else np.roll(self.input_shape, 1)
+        shape = self.input_shape
+        if not self.channels_first:
+            shape = (shape[-1], *shape[:-1])
         # A side of -1 may have any length.
         sides = zip(shape, (3, 128, 128), strict=True)
         channels, height, width = (side if side > 0 else usual for side, usual in sides)
         image = torch.full((channels, height, width), 0.5, device=self.device, dtype=detector.dtype)
-        target = {"boxes": [[0, 0, width / 2, height / 2]], "labels": [min(1, self.labels[-1])]}
-        return tuple(detector.losses([image], detector.targets([target]))[0])
+        label = min(1, self.labels[-1])  # 0 may be the background, unless it is the only label
+        target = {"boxes": [[0, 0, width / 2, height / 2]], "labels": [label]}
+        (losses,) = detector.losses([image], detector.targets([target]))
+        return tuple(losses.keys())
 
     def _chosen_losses(self) -> tuple[str, ...] | None:
         """Return the losses that the user chose, or None. Setting the default value again counts as None."""

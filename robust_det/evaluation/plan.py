@@ -34,7 +34,7 @@ from robust_det.evaluation.provenance import deployment
 from robust_det.objectives.standard import as_targeted
 from robust_det.runs.schema import IDLE_DEFAULTS, Adaptation, Job, Target
 
-_ARTS_BOOKKEEPING = ("estimator", "_estimator", "_summary_writer", "_summary_writer_arg")
+_ART_INTERNAL_ATTRIBUTES = ("estimator", "_estimator", "_summary_writer", "_summary_writer_arg")
 
 
 @dataclass(frozen=True)
@@ -276,11 +276,10 @@ class Plan:
             if self.attacked.is_random:
                 used.append("draws")
             configured = attack.with_objective(self.attacked)
+            keeps_objective_of_detector = configured is self.attacked
             if configured.objective == "training":
                 used.append("attack_losses")
-            elif (
-                configured is self.attacked and self.options.objective is None
-            ):  # the detector's own
+            elif keeps_objective_of_detector and self.options.objective is None:
                 used.append("objective")
         return tuple(used)
 
@@ -351,15 +350,19 @@ class Plan:
 
 
 def attack_identity(attack: Attack) -> dict[str, object]:
-    """Return an attack's class and values, less the budget and file digest, which the job holds."""
-    is_ours = type(attack).__module__.startswith("robust_det.")
-    values = _options(attack) if is_ours else vars(attack)
-    apart = {*_ARTS_BOOKKEEPING, "objective"}
+    """Return the class and the options that identify an attack.
+
+    The objective is compared separately, and the job holds the budget and the file's digest.
+    """
+    is_built_in = type(attack).__module__.startswith("robust_det.")
+    values = _options(attack) if is_built_in else vars(attack)
+    excluded = {*_ART_INTERNAL_ATTRIBUTES, "objective"}
     if attack.ball:
-        apart |= {"eps", "norm", "budget"}
-    if attack.digest and is_ours:
-        apart.add("file")
-    return {"class": type(attack)} | {name: values[name] for name in values if name not in apart}
+        excluded |= {"eps", "norm", "budget"}
+    if attack.digest and is_built_in:
+        excluded.add("file")
+    options = {name: value for name, value in values.items() if name not in excluded}
+    return {"class": type(attack)} | options
 
 
 def _options(attack: Attack) -> dict[str, object]:

@@ -97,7 +97,10 @@ class Runner:
         return phase
 
     def _add_round(self, phase: Phase, job: Job, attack: Attack, index: int) -> None:
-        """Add a round's remaining images to the phase. A last round that only copies each best result is done now."""
+        """Queue a round's unfinished images.
+
+        The closing round attacks nothing, so each image's best earlier result is stored at once.
+        """
         records_by_round = [locations for _, locations in self.records.rounds(job)]
         earlier = records_by_round[:index]
         pass_ = self.worker.plan_pass(self.records, job, attack, index)
@@ -113,13 +116,13 @@ class Runner:
         is_closing_round = bool(pass_.round.choices)
         if is_closing_round:
             for image in sorted(missing):
-                self._close(pass_, image, earlier, errors.get(image))
+                self._store_best_round(pass_, image, earlier, errors.get(image))
         elif to_attack := {image for image in missing if pass_.round.attacks(image)}:
             phase.passes.append(pass_)
             phase.missing[pass_.key] = to_attack
             phase.blocked |= {(pass_.key, image): error for image, error in errors.items()}
 
-    def _close(
+    def _store_best_round(
         self, pass_: Pass, image: int, earlier: list[dict[int, Location]], error: str | None
     ) -> None:
         """Store an image's best round as its final result, under the job's own key."""

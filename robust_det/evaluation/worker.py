@@ -228,7 +228,7 @@ class Worker:
         name = describe(detector.objective), getattr(detector.objective, "__code__", None)
         if name not in prepared.masked:
             attacked = prepared.attacked
-            prepared.masked[name] = _is_masked(detector, attacked.image, attacked.target)
+            prepared.masked[name] = _has_masked_gradient(detector, attacked.image, attacked.target)
         return prepared.masked[name]
 
     @cached_property
@@ -426,7 +426,8 @@ def for_masking_check(detector: Detector) -> Detector:
     return replace(detector, objective=missed_objects) if is_built_in else detector
 
 
-def _is_masked(detector: Detector, image: Tensor, target: Instances) -> bool | None:
+def _has_masked_gradient(detector: Detector, image: Tensor, target: Instances) -> bool | None:
+    """Check whether the gradient fails to predict the objective nearby. None is inconclusive."""
     detector = detector.with_setup(same_draws=True, draws=1)
 
     def values(images: list[Tensor]) -> list[float]:
@@ -436,8 +437,8 @@ def _is_masked(detector: Detector, image: Tensor, target: Instances) -> bool | N
     verdict = misleads(detector.gradients([image], [target])[0], image, values, detector.seed)
     # A library's training loss jumps as it samples and matches boxes anew. On a hardened model
     # those jumps can outweigh the slope, so a smooth objective must confirm the finding.
-    is_librarys = isinstance(detector.adapter, Family) and not detector.setup.overrides
-    has_smooth_objective = is_librarys and "candidates" in detector.capabilities
+    is_library_model = isinstance(detector.adapter, Family) and not detector.setup.overrides
+    has_smooth_objective = is_library_model and "candidates" in detector.capabilities
     if verdict and has_smooth_objective and detector.objective == "training":
-        return _is_masked(replace(detector, objective=missed_objects), image, target)
+        return _has_masked_gradient(replace(detector, objective=missed_objects), image, target)
     return verdict

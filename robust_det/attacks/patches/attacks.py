@@ -124,7 +124,7 @@ class Patch(Batched, Attack):
     @property
     def traits(self) -> Traits:  # type: ignore[override]
         height, width = self.patch.shape[1:]
-        pasted = PastedPatch(self._origin, width, height, self.placed)
+        pasted = PastedPatch(self._origin, width, height, self.chosen_placement)
         return Traits(gradients=self._origin == "optimised", patch=pasted)
 
     @property
@@ -143,9 +143,13 @@ class Patch(Batched, Attack):
             generator = torch.Generator().manual_seed(detector.seed)
             noise = torch.rand(patch[:3].shape, generator=generator, device="cpu")
             patch = torch.cat([noise, patch[3:]])
-        chosen = [chosen_objects(target, self.placed, detector) for target in batch.targets]
+        chosen = [
+            chosen_objects(target, self.chosen_placement, detector) for target in batch.targets
+        ]
         spaces = [
-            _PatchSpace(image, target[is_patched], patch.to(image), self.placed, detector.seed)
+            _PatchSpace(
+                image, target[is_patched], patch.to(image), self.chosen_placement, detector.seed
+            )
             for image, target, is_patched in zip(batch.images, batch.targets, chosen, strict=True)
         ]
         outcomes = []
@@ -172,17 +176,21 @@ class Patch(Batched, Attack):
         return [(Outcome(space.image), space.start(None)) for space in spaces]
 
     def _check_params(self) -> None:
+        """Check the options, and then load the patch and its placement."""
+        # The base class reads `traits`, which needs a patch and a placement. Defaults stand in.
         stored: dict[str, Any] = {}
-        self.patch = opaque(torch.full((3, *[defaults.PATCH_SIZE] * 2), 0.5, device="cpu"))
-        self.placed = choose_placement({}, stored)  # `traits` is read while the options are checked
+        side = defaults.PATCH_SIZE
+        self.patch = opaque(torch.full((3, side, side), 0.5, device="cpu"))
+        self.chosen_placement = choose_placement({}, stored)
         super()._check_params()
         if self.file is not None:
             self.patch, stored, self.trained_through = _read_patch(Path(self.file))
         elif self._origin == "file":
             raise ValueError("--attack patch needs --patch FILE; `robust-det patch` trains one")
-        self.placed = choose_placement(vars(self), stored)
+        self.chosen_placement = choose_placement(vars(self), stored)
         if self.estimator is not None:
-            patched_labels(self.placed, self.estimator.detector)  # which checks the classes
+            # This raises for a class that the model lacks.
+            patched_labels(self.chosen_placement, self.estimator.detector)
 
 
 class RandomPatch(Patch):
@@ -222,7 +230,9 @@ class AdaptivePatch(Patch):
         self, detector: Detector, spaces: list["_PatchSpace"]
     ) -> list[tuple[Outcome, Tensor]]:
         results = super()._search(detector, spaces)
-        rows = [n for n, space in enumerate(spaces) if len(space.target) or self.placed.at]
+        rows = [
+            n for n, space in enumerate(spaces) if len(space.target) or self.chosen_placement.at
+        ]
         schedule = Schedule(self.steps, first_size=0.3, last_size=0.03)
         ends = ascend(detector, [spaces[row] for row in rows], schedule)
         for row, end in zip(rows, ends, strict=True):

@@ -76,7 +76,7 @@ def paste(
     angle = None
     if placement.physical:
         steepest = min(_VIEWING_ANGLE * placement.physical, _STEEPEST_VIEW)
-        angle = steepest * _draws(patch, 1, generator)[0]
+        angle = steepest * _signed_uniform(patch, 1, generator)[0]
     covered = torch.zeros_like(image[:1])
     for (x, y, _), side in sorted(zip(spots, sides, strict=True), key=lambda pair: -pair[0][2]):
         sticker = _sticker(patch, side, placement, angle, generator)
@@ -108,39 +108,44 @@ def _spot(box: Sequence[float], placement: Placement) -> tuple[float, float, flo
 def _sticker(
     patch: Tensor, side: int, placement: Placement, angle: Tensor | None, generator: torch.Generator
 ) -> Tensor:
-    """Return one distorted copy as RGBA, with its colours already multiplied by the opacity."""
+    """Return one distorted copy as RGBA, with its colours already multiplied by the opacity.
+
+    `angle` is the viewing angle of the simulated camera, or None if there is no camera.
+    """
     colours = patch[:3]
     opacity = patch[3:]
     physical = placement.physical
-    draw = placement.jitter * _draws(patch, 6, generator)
-    rotation = _DEGREES * draw[2]
-    shift = _SHIFT * side * draw[3:5]
-    zoom = 1 + _ZOOM * draw[5]
+    jitter = placement.jitter * _signed_uniform(patch, 6, generator)
+    brightness, contrast, turn, *offset, growth = jitter
+    rotation = _DEGREES * turn
+    shift = _SHIFT * side * torch.stack(offset)
+    zoom = 1 + _ZOOM * growth
     if physical:
         colours = _printed_and_lit(colours, physical, generator)
-    colours = ops.adjust_brightness(colours, 1 + _LIGHT * draw[0])
-    colours = ops.adjust_contrast(colours, 1 + _LIGHT * draw[1])
+    colours = ops.adjust_brightness(colours, 1 + _LIGHT * brightness)
+    colours = ops.adjust_contrast(colours, 1 + _LIGHT * contrast)
     rows, columns = (
         max(round(length * side / max(patch.shape[1:])), 1) for length in patch.shape[1:]
     )
     sticker = resize(torch.cat([colours * opacity, opacity]), rows, columns, antialias=True)
     if not (placement.jitter or physical):
         return sticker
+    # Without a margin, the rotation, shift and zoom would crop the patch.
     margin = math.ceil(placement.jitter + physical) * (side // 3 + 1)
     sticker = F.pad(sticker, [margin] * 4)
     if angle is not None:
-        tilt, distance, blur = physical * _draws(patch, 3, generator)
+        tilt, distance, blur = physical * _signed_uniform(patch, 3, generator)
         rotation = rotation + _TILT * tilt
         zoom = zoom * (1 + _DISTANCE * distance)
         sticker = turn_away(sticker, angle, _CAMERA_DISTANCE * side / (side + 2 * margin))
-        width = 2 * min(margin, 4) + 1
-        sticker = ops.gaussian_blur(sticker, [width, width], _BLUR * blur.abs() + 0.1)
+        kernel_side = 2 * min(margin, 4) + 1
+        sticker = ops.gaussian_blur(sticker, [kernel_side] * 2, _BLUR * blur.abs() + 0.1)
     return ops.affine(sticker, rotation, shift, zoom, 0.0)
 
 
 def _printed_and_lit(colours: Tensor, strength: float, generator: torch.Generator) -> Tensor:
     """Fade the colours to what a printer can give, and then light them at random."""
-    draw = strength * _draws(colours, 6, generator)
+    draw = strength * _signed_uniform(colours, 6, generator)
     colours = ops.adjust_saturation(colours, 1 - _FADING * (strength + draw[0]) / 2)
     colours = _INK_BLACK * strength + (1 - 2 * _INK_BLACK * strength) * colours
     colours = ops.adjust_contrast(colours, 1 + _CONTRAST * draw[1]) + _BRIGHTNESS * draw[2]
@@ -150,7 +155,7 @@ def _printed_and_lit(colours: Tensor, strength: float, generator: torch.Generato
 @torch.no_grad()
 def _camera_error(image: Tensor, strength: float, generator: torch.Generator) -> Tensor:
     """Return what sensor noise and JPEG add to the image. A gradient passes straight through both."""
-    noise, loss = (strength * _draws(image, 2, generator).abs()).tolist()
+    noise, loss = (strength * _signed_uniform(image, 2, generator).abs()).tolist()
     noisy = image + torch.empty_like(image).normal_(0, 1, generator=generator) * _NOISE * noise
     levels = (noisy.clamp(0, 1) * LEVELS).round().byte().permute(1, 2, 0).cpu().numpy()
     file = io.BytesIO()
@@ -158,5 +163,5 @@ def _camera_error(image: Tensor, strength: float, generator: torch.Generator) ->
     return image.new_tensor(np.array(Image.open(file))).permute(2, 0, 1) / LEVELS - image
 
 
-def _draws(like: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def _signed_uniform(like: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return like.new_empty(count).uniform_(-1, 1, generator=generator)

@@ -131,12 +131,13 @@ class Findings:
     @property
     def model_is_random(self) -> bool:
         setup = self.setup
-        if not self.model_may_be_random or setup.findings.get("fails on its examples"):
+        if not self.model_may_be_random or setup.findings.get("randomness probe failed"):
             return False
-        answer = self._remembered("is random", self._model_varies)
-        # None means that every trial failed. It is not cached, so each call would try again.
-        setup.findings["fails on its examples"] = answer is None and bool(setup.examples)
-        return bool(answer)
+        varies = self._remembered("is random", self._model_varies)
+        # None means that every trial failed, and `_remembered` does not keep it. The failure is
+        # stored here, so that later calls do not try the same examples again.
+        setup.findings["randomness probe failed"] = varies is None and bool(setup.examples)
+        return bool(varies)
 
     def _model_varies(self) -> bool | None:
         adapter = model_adapter(self.setup)
