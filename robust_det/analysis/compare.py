@@ -416,17 +416,20 @@ def _delta(a: Estimate, b: Estimate, objection: Finding | None) -> Delta:
 
 
 def _check_comparable(a: Run, b: Run) -> None:
+    names = labels([a.path, b.path])
     if unlike := mismatches(a.summary, b.summary):
         raise ValueError(
-            f"{a.path} and {b.path} cannot be compared, since they differ in their "
+            f"{' and '.join(names)} cannot be compared, since they differ in their "
             f"{', '.join(unlike)}. Evaluate both on the same data, under the same threat model."
         )
     if a.summary.clean["AP"] is None:
-        raise ValueError(f"{a.path} has no AP: {counted(a.summary.images, 'images')} and no object")
+        raise ValueError(
+            f"{names[0]} has no AP: {counted(a.summary.images, 'images')} and no object"
+        )
     budgets_a = _budgets(a.rows)
     budgets_b = _budgets(b.rows)
     if (budgets_a or budgets_b) and not budgets_a & budgets_b:
-        raise _no_eps_in_common((a.path, b.path), a.rows, b.rows, a.summary.settings.norm)
+        raise _no_eps_in_common(names, a.rows, b.rows, a.summary.settings.norm)
 
 
 def _no_eps_in_common(

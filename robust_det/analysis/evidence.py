@@ -139,8 +139,8 @@ def mismatches(one: Summary, other: Summary, with_efforts: bool = False) -> list
 
 
 def labels(paths: Sequence[Path]) -> list[str]:
-    """Return the folders' names, or their paths where the names do not tell them apart."""
-    names = [path.resolve().name for path in paths]
+    """Return the runs' names, or their paths where the names do not tell them apart."""
+    names = [RunFolder(path).name for path in paths]
     if len(set(names)) < len(names):
         shared = os.path.commonpath([path.resolve().parent for path in paths])
         names = [

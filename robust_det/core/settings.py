@@ -310,6 +310,9 @@ class EvaluateOptions(JobOptions, AttackSettings):
     command: str | None = option(
         None, "what the report shows for repeating the run", only_in="python"
     )
+    # Only a plan file sets these two.
+    name: str | None = None  # of the run, in place of its folder's
+    transfer_matrix: bool = False  # its attacked images are saved, and scored on other models
 
     def __post_init__(self) -> None:
         if not self.budgets:

@@ -139,7 +139,8 @@ class Evaluation:
         is_begun_on_boxes = folder and folder.started and not folder.manifest().iou_types
         if is_begun_on_boxes and plan.detector.setup.iou_types:
             options = dataclasses.replace(self.options, boxes_only=True)
-            self.plan = Plan(plan.detector.with_setup(iou_types=()), plan.source, options)
+            detector = plan.detector.with_setup(iou_types=())
+            self.plan = dataclasses.replace(plan, detector=detector, options=options)
             self.__post_init__()
 
     def _opening(self, folder: RunFolder) -> Iterator[str]:
@@ -180,6 +181,7 @@ class Evaluation:
             truth_asked=self.options.truth == "clean",
             threshold=self.options.threshold,
             gates=self.gates,
+            name=self.options.name,
             iou_types=list(plan.detector.setup.iou_types),
         )
 

@@ -95,6 +95,7 @@ class Resumption:
             manifest,
             adaptation=adaptation,
             id=stored.id,
+            name=manifest.name or stored.name,
             launches=earlier_launches + manifest.launches,
             identity=merged(stored.identity, manifest.identity),
             unsealed=stored.unsealed,

@@ -113,7 +113,8 @@ def _take_over(folder: Path, held: ExitStack) -> None:
 
 def _loaded(run: PlannedRun, folder: Path, command: str | None = None) -> Evaluation:
     out = str(folder / "runs" / file_name(run.name))
-    options = replace(run.options, out=out, gates=list(run.gates.values()), command=command)
+    gates = list(run.gates.values())
+    options = replace(run.options, name=run.name, out=out, gates=gates, command=command)
     return api.load_evaluation(run.model, run.sources, run.data, options)
 
 

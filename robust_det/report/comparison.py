@@ -15,9 +15,10 @@ _WRITERS = {"text": formats.as_text, "markdown": formats.as_markdown, "latex": f
 
 def differences(runs: Sequence[Results]) -> list[str]:
     """Return the reasons why these runs' figures cannot be compared."""
+    first_name, *other_names = labels([run.path for run in runs])
     return [
-        f"Not comparable: {runs[0].path} and {run.path} differ in their {', '.join(unlike)}."
-        for run in runs[1:]
+        f"Not comparable: {first_name} and {name} differ in their {', '.join(unlike)}."
+        for name, run in zip(other_names, runs[1:], strict=True)
         if (unlike := mismatches(runs[0].summary, run.summary, with_efforts=True))
     ]
 
@@ -81,10 +82,7 @@ def link(run: Path, folder: Path) -> str | None:
 
 
 def _records(label: str, run: Results, unlike: list[str]) -> list[dict[str, object]]:
-    names = {
-        "run": label if run.path.is_absolute() else str(run.path),
-        "model": run["settings"]["model"],
-    }
+    names = {"run": label, "model": run["settings"]["model"]}
     return [
         names | row | {"notes": "; ".join(filter(None, [str(row["notes"]), *unlike]))}
         for row in tables.records(run.summary)

@@ -39,6 +39,11 @@ class Results(JsonMapping):
             self.summary = summarise(RunFolder(self.path), False, self.summary.threshold)
         super().__init__(self.summary)
 
+    @property
+    def name(self) -> str:
+        """The name that a plan gave the run, or else that of its folder."""
+        return RunFolder(self.path).name
+
     def to_pandas(self) -> "pandas.DataFrame":
         """Return a row for the clean pass, each attack and each corruption, with figures as fractions."""
         import pandas

@@ -52,6 +52,11 @@ class RunFolder:
     def started(self) -> bool:
         return (self.path / "run.json").is_file()
 
+    @property
+    def name(self) -> str:
+        """The run's name in every output: the one that a plan gave it, or else the folder's."""
+        return self.manifest().name or self.path.resolve().name
+
     def manifest(self) -> Manifest:
         if not self.started:
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")

@@ -218,6 +218,7 @@ class Manifest(Struct, forbid_unknown_fields=True):
     unsealed: dict[str, str] = {}  # format 1's record files, with their hashes
     adaptation: Adaptation = field(default_factory=Adaptation)
     # No record depends on these, so each launch sets them anew.
+    name: str | None = None  # that a plan file gave the run
     is_black_box: bool = False  # the scored model gave detections and nothing else
     model_cap: int | None = None  # the most detections that the model says it reports
     truth_asked: bool = False  # the user chose the model's own detections as the ground truth

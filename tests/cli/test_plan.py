@@ -178,3 +178,13 @@ def test_a_plan_runs_from_python(plan):
     outcome = run_plan(plan('"none", "squeezing:bit_depth=7"', '"none"'), out="out")
     assert not outcome.passed and "FAILED for ../dim" in str(outcome)
     assert outcome.runs["toy"]["clean"] == Results("out/runs/toy")["clean"]
+
+
+def test_a_run_has_the_plans_name_in_every_output(plan, shell):
+    run_plan(plan('  "apgd",\n', ""), out="out")
+    folders = "out/runs/toy", "out/runs/toy+squeezing_bit_depth=7"
+    name = "toy+squeezing:bit_depth=7"
+    assert Results(folders[1]).name == name
+    assert Results(folders[0]).compare(folders[1])["b"] == name
+    assert f"\n{name}," in shell("report", *folders, "--format=csv")[1]
+    assert "squeezing_bit_depth=7 has" not in Path("out/index.html").read_text()
