@@ -1,36 +1,24 @@
 """The training step, for `RobustDetector.fit` and for `train`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.randomness import derive_seed, seeded
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.family import Family, grouped_losses
-from robust_det.detectors.frozen import LiveModel
 from robust_det.detectors.wrappers.modules import ModuleAdapter
-from robust_det.detectors.wrappers.user_code import differentiable, set_eval
-
-FurtherLoss = Callable[[list[Candidates], list[Instances]], Tensor]
+from robust_det.detectors.wrappers.user_code import differentiable
 
 
 class TrainingLoss(nn.Module):
     """The mean loss of a batch, through the live model. It is a module to suit DistributedDataParallel."""
 
-    def __init__(
-        self,
-        detector: Detector,
-        half: torch.dtype | None = None,
-        further: FurtherLoss | None = None,
-    ) -> None:
-        """Set up the loss. `further` is an extra term, computed from the candidates in eval mode."""
+    def __init__(self, detector: Detector, half: torch.dtype | None = None) -> None:
         super().__init__()
-        self.further = further
         self.model = detector.adapter.model
         self.detector = detector
         self.half_dtype = half
@@ -55,14 +43,7 @@ class TrainingLoss(nn.Module):
                     losses = adapter.batch_losses(inputs, objects)
                 else:
                     losses = grouped_losses(adapter, inputs, objects)
-        loss = torch.stack(list(map(detector.total, losses))).mean()
-        if self.further is None:
-            return loss
-        live = replace(detector, seed=derive_seed(detector.seed, *draw))
-        live = live.with_setup(copies=LiveModel(self.model, device))
-        with kept_modes(self.model):
-            set_eval(self.model)
-            return loss + self.further(live.candidates(images), targets)
+        return torch.stack(list(map(detector.total, losses))).mean()
 
 
 def default_optimizer(model: nn.Module) -> torch.optim.Optimizer:

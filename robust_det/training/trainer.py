@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.threat import PixelSpace
+from robust_det.core.randomness import derive_seed
 from robust_det.detectors.detector import PRECISIONS, Detector
 from robust_det.detectors.devices import Batching
 from robust_det.detectors.fast.patterns import takes_any_layout
@@ -42,13 +43,23 @@ class Diverged(ValueError):
 class _BatchLoss(nn.Module):
     """All terms of a batch's loss. They are in one module to suit DistributedDataParallel."""
 
-    def __init__(self, loss: TrainingLoss, distillation: Distillation | None) -> None:
+    def __init__(
+        self, live: Detector, ap_loss: APLoss | None, half_dtype: torch.dtype | None
+    ) -> None:
         super().__init__()
-        self.loss = loss
-        self.distillation = distillation
+        self.live = live
+        self.training_loss = TrainingLoss(replace(live, attack_losses=None), half_dtype)
+        self.ap_loss = ap_loss
+        self.distillation = Distillation.of(live.adapter)
 
     def forward(self, images: list[Tensor], batch: TrainingBatch, replay: int, rank: int) -> Tensor:
-        loss = self.loss(images, batch.targets, batch.number, replay, rank)
+        loss = self.training_loss(images, batch.targets, batch.number, replay, rank)
+        if self.ap_loss is not None:
+            seed = derive_seed(self.live.seed, batch.number, replay, rank)
+            with kept_modes(self.live.adapter.model) as model:
+                set_eval(model)
+                candidates = replace(self.live, seed=seed).candidates(images)
+            loss = loss + self.ap_loss(candidates, batch.targets)
         if self.distillation is None:
             return loss
         return loss + self.distillation(batch.images, images, batch.targets)
@@ -64,15 +75,13 @@ class Trainer:
         self.batches = batches
         self.model = detector.adapter.model
         self.device = detector.device
-        live_model = LiveModel(self.model, self.device)
-        self.attacker = detector.with_objective(self.recipe.objective).with_setup(copies=live_model)
+        live = detector.with_setup(copies=LiveModel(self.model, self.device))
+        self.attacker = live.with_objective(self.recipe.objective)
         self.ap_loss = None
         if self.recipe.method == "ap-descent":
             self.ap_loss = APLoss(setup.labels_with_objects(), detector.nms_iou)
         half_dtype = PRECISIONS[self.recipe.precision]
-        loss = TrainingLoss(replace(detector, attack_losses=None), half_dtype, self.ap_loss)
-        whole_loss = _BatchLoss(loss, Distillation.of(detector.adapter))
-        self.loss_of = group.parallel(whole_loss, self.device)
+        self.loss_of = group.parallel(_BatchLoss(live, self.ap_loss, half_dtype), self.device)
         self.optimizer = self._optimizer(detector.adapter.in_backbone)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=half_dtype == torch.float16)
         self.updates = 0
