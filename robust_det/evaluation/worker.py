@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import cycle, islice, pairwise
@@ -26,6 +27,7 @@ from robust_det.data.labels import ClassMatch
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.family import Family
 from robust_det.detectors.inspection import misleads, missed_objects
+from robust_det.detectors.steps import StepWatcher
 from robust_det.detectors.transform import scale_boxes
 from robust_det.detectors.wrappers.functions import FunctionAdapter
 from robust_det.evaluation.plan import Plan
@@ -96,6 +98,7 @@ class Worker:
         attacked: the detector that attacks are crafted on, which in a transfer attack is the source.
         draws: how often each image is scored.
         probed: the first few images with objects, on which gradients are checked for masking.
+        watcher_for: if set, returns the watcher of an attack's own calls to the detector.
     """
 
     def __init__(
@@ -116,6 +119,7 @@ class Worker:
             if not dataset.labelled or len(dataset.objects(index, source_classes))
         )
         self.probed = list(islice(with_objects, _SLOPE_CHECKED))
+        self.watcher_for: Callable[[Job, Attack], StepWatcher] | None = None
         # By the job's key, the round's index and the digest of the earlier rounds.
         self._replayed_passes: dict[tuple[str, int, str], Pass] = {}
 
@@ -164,8 +168,11 @@ class Worker:
         """Attack the images, and score them. Return each one's record and attacked image."""
         job = pass_.job
         detector = self._undefended if job.unaware else self.attacked
+        watched = detector
+        if self.watcher_for:
+            watched = detector.watched_by(self.watcher_for(job, attack))
         started = time.perf_counter()
-        outcomes = attack.run_round(detector, self._batch(pass_, attack, inputs))
+        outcomes = attack.run_round(watched, self._batch(pass_, attack, inputs))
         seconds = round((time.perf_counter() - started) / len(inputs), 4)
 
         images = []
