@@ -121,16 +121,19 @@ def gaussian_blur(img: Tensor, kernel_size: Parameter, sigma: Parameter | None =
         spread = pair_per_image(as_tensor(sigma, batch), batch, "sigma", True)
     if bool((spread <= 0).any()):
         raise ValueError("sigma must be above 0")
-    width = int(sizes[0])
-    height = int(sizes[1])
+    return blur_batch(batch, int(sizes[0]), int(sizes[1]), spread).view_as(img)
+
+
+def blur_batch(batch: Tensor, width: int, height: int, sigmas: Tensor) -> Tensor:
+    """Blur (N, C, H, W) images by (N, 2) sigmas. It checks nothing, so it never waits for a GPU."""
     channels = batch.shape[1]
     padding = [width // 2, width // 2, height // 2, height // 2]
     planes = F.pad(batch, padding, mode="reflect").flatten(0, 1)
-    across = _kernels(width, spread[:, 0], channels)[:, None, None, :]
+    across = _kernels(width, sigmas[:, 0], channels)[:, None, None, :]
     planes = F.conv2d(planes, across, groups=len(planes))
-    down = _kernels(height, spread[:, 1], channels)[:, None, :, None]
+    down = _kernels(height, sigmas[:, 1], channels)[:, None, :, None]
     planes = F.conv2d(planes, down, groups=len(planes))
-    return planes.view_as(img)
+    return planes.view_as(batch)
 
 
 def _kernels(size: int, sigma: Tensor, channels: int) -> Tensor:

@@ -54,6 +54,22 @@ def affine(
     return _warp(batch, matrix, shift, size, interpolation, fill).view_as(img)
 
 
+def move_each(images: list[Tensor], degrees: Tensor, shifts: Tensor, zooms: Tensor) -> list[Tensor]:
+    """Do as `affine` without shear, on (C, H, W) images of different sizes, in few operations."""
+    cos = degrees.deg2rad().cos()
+    sin = degrees.deg2rad().sin()
+    inverses = torch.stack([cos, sin, -sin, cos], 1).view(-1, 2, 2) / zooms[:, None, None]
+    offsets = -inverses @ shifts[:, :, None]
+    # `affine_grid` measures each axis in half-lengths of the image.
+    half_sizes = shifts.new_tensor([[image.shape[2], image.shape[1]] for image in images]) / 2
+    matrices = torch.cat([inverses * half_sizes[:, None], offsets], 2) / half_sizes[:, :, None]
+    moved = []
+    for image, matrix in zip(images, matrices.split(1), strict=True):
+        grid = F.affine_grid(matrix, [1, *image.shape], align_corners=False)
+        moved.append(F.grid_sample(image[None], grid, align_corners=False).squeeze(0))
+    return moved
+
+
 def turn_away(image: Tensor, degrees: Tensor, distance: float) -> Tensor:
     """Turn a flat (C, H, W) image about its vertical axis, as seen from `distance` half-widths away."""
     identity = torch.eye(2, 3, dtype=image.dtype, device=image.device)[None]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from robust_det.attacks.base import Attack
 from robust_det.attacks.patches.attacks import choose_placement, opaque, save_patch
-from robust_det.attacks.patches.pasting import chosen_objects, paste
+from robust_det.attacks.patches.pasting import Scene, chosen_objects, paste
 from robust_det.core.instances import Instances
 from robust_det.core.messages import Meter
 from robust_det.core.randomness import derive_seed
@@ -146,7 +146,7 @@ class PatchTraining:
         generator = torch.Generator(patch.device).manual_seed(seed)
         image = self.dataset.image(index).to(patch)
         boxes = self._objects(0, index).boxes.tolist()
-        return paste(opaque(patch), image, boxes, self.placement, generator).image
+        return paste([Scene(opaque(patch), image, boxes, generator)], self.placement)[0].image
 
     def _objects(self, model: int, index: int) -> Instances:
         """Return the objects of an image that get a patch, under one model's labels."""

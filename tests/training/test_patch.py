@@ -5,13 +5,15 @@ import pypdfium2
 import pytest
 import torch
 from PIL import Image
-from robust_det import evaluate, train_patch
+from robust_det import evaluate, ops, train_patch
 from robust_det.attacks import Patch
+from robust_det.attacks.patches.pasting import Scene, paste
 from robust_det.core.instances import Instances
 from robust_det.core.specs import parse_length
+from robust_det.core.traits import Placement
 from robust_det.defenses.lgs import LocalGradientSmoothing
 from robust_det.metrics.outcomes import hidden_objects
-from robust_det.ops.geometry import turn_away
+from robust_det.ops.geometry import move_each, turn_away
 
 import toy
 
@@ -188,3 +190,23 @@ def test_the_pdf_has_the_true_size(paper, width, sheets, shell, tmp_path):
 def test_a_bad_printout_is_refused(words, cause, shell, red):
     status, text = shell("print", red, *words)
     assert status == 2 and cause in text and list(red.parent.iterdir()) == [red]
+
+
+@pytest.mark.parametrize("physical", [0, 1])
+def test_a_pasted_image_does_not_depend_on_the_others_in_the_call(physical):
+    placement = Placement(scale=0.4, at=None, physical=physical)
+
+    def scene(seed):
+        generator = torch.Generator().manual_seed(seed)
+        patch, image = torch.rand(4, 8, 6, generator=generator), torch.rand(3, 40 + seed, 50, generator=generator)
+        return Scene(patch, image, [[2, 3, 30, 38], [25, 5, 45, 20]][:seed], generator)
+
+    for seed, together in enumerate(paste([scene(0), scene(1), scene(2)], placement)):
+        torch.testing.assert_close(together.image, paste([scene(seed)], placement)[0].image)
+
+
+def test_images_of_several_sizes_move_as_in_affine():
+    images = [torch.rand(4, *size, generator=torch.Generator().manual_seed(0)) for size in [(9, 14), (20, 7)]]
+    degrees, shifts, zooms = torch.tensor([20.0, -7]), torch.tensor([[1.5, -2], [0, 3]]), torch.tensor([0.8, 1.3])
+    expected = [ops.affine(*values, 0.0) for values in zip(images, degrees, shifts, zooms, strict=True)]
+    torch.testing.assert_close(move_each(images, degrees, shifts, zooms), expected)

@@ -15,7 +15,7 @@ from torch import Tensor
 from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.base import Attack, Batch, Batched
 from robust_det.attacks.batch import Outcome
-from robust_det.attacks.patches.pasting import Pasted, chosen_objects, paste, patched_labels
+from robust_det.attacks.patches.pasting import Pasted, Scene, chosen_objects, paste, patched_labels
 from robust_det.core import defaults
 from robust_det.core.files import replacing, sha256
 from robust_det.core.instances import Instances
@@ -264,4 +264,5 @@ class _PatchSpace:
         patch = torch.cat([colours, self.patch[3:]])
         boxes = self.target.boxes.tolist()
         generator = image_generator(self.image, self.seed)
-        return paste(patch, self.image, boxes, self.placement, generator)
+        (pasted,) = paste([Scene(patch, self.image, boxes, generator)], self.placement)
+        return pasted
