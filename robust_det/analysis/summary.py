@@ -202,6 +202,9 @@ class _Summariser:
                 f"The images are frames of video, so the intervals count them as {blocks} videos "
                 "or blocks of frames."
             )
+        machines = dict.fromkeys(launch.hardware for launch in manifest.launches)
+        if len(machines) > 1 and summary.attacks:
+            yield f"The run was launched on {listed(machines)}, so its times may be of either."
         if rejected := self.records.rejected:
             yield f"{counted(len(rejected), 'records')} left out: {rejected[0]}."
         if dropped:
@@ -337,6 +340,7 @@ class _Summariser:
             ap_by_step=tally.ap_by_step(),
             objective_by_step=tally.objective_by_step(),
             norms=tally.norms(),
+            distortion=tally.distortion(),
             traits=job.traits,
             objective=self.settings.objective if uses_objective else None,
             masked=2 * sum(tally.masked) > len(tally.masked) if tally.masked else None,

@@ -23,6 +23,7 @@ from robust_det.metrics.operating import Counts
 from robust_det.metrics.outcomes import Baseline, Outcomes, confident, find_changes, turned_objects
 from robust_det.metrics.selection import View
 from robust_det.runs.records import as_matches, attackers_view
+from robust_det.runs.results import Distortion
 from robust_det.runs.schema import Record, Target
 
 MOST_TRACED = 500
@@ -60,6 +61,8 @@ class Tally:
         self.repeatable = True
         self.located: list[bool] = []  # for each object, in the clean pass alone
         self.sizes: dict[str, list[float]] = {"linf": [], "l2": []}
+        self._psnrs: list[float | None] = []  # of the images that changed
+        self._ssims: list[float | None] = []  # of those that did not fail
         self.lost: list[int] = []  # how many of the objects found clean are lost
         self.error_types: list[Errors] = []
         self._baselines: list[Baseline] = []  # in the clean pass alone
@@ -86,6 +89,10 @@ class Tally:
         self.scores.append(None if record.error else record.score)
         if record.error:
             self.errors[record.image] = public_error(record.error)  # earlier formats kept it all
+        else:
+            self._ssims.append(record.ssim)
+        if record.l2:
+            self._psnrs.append(record.psnr)
         if record.converged is not None:
             self.converged = record.converged
         self.repeatable &= record.repeatable is not False
@@ -152,6 +159,13 @@ class Tally:
             norms[norm] = {"max": float(measured.max()), "mean": float(measured.mean())}
         return norms
 
+    def distortion(self) -> Distortion | None:
+        """Return the mean distortion, or None if every image failed."""
+        if not self._ssims:
+            return None
+        l2 = self.norms()["l2"]["mean"]
+        return Distortion(_mean_if_known(self._psnrs), _mean_if_known(self._ssims), l2)
+
     def counts(self, groups: Groups) -> Counts:
         """Count the hits, false positives and lost objects at the threshold."""
         changed = None if self._moved else self._changes
@@ -174,6 +188,12 @@ class Tally:
             turned = turned_objects(before.is_found, detections, truth, target.label, target.source)
             self._changes[-1] |= turned
         self._moved |= moved
+
+
+def _mean_if_known(values: Sequence[float | None]) -> float | None:
+    """Average the values, unless one is missing, as in the records of an earlier release."""
+    known = [value for value in values if value is not None]
+    return fmean(known) if known and len(known) == len(values) else None
 
 
 def _compact(matches: Matches) -> Matches:

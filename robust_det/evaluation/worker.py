@@ -31,6 +31,7 @@ from robust_det.detectors.steps import StepWatcher
 from robust_det.detectors.transform import scale_boxes
 from robust_det.detectors.wrappers.functions import FunctionAdapter
 from robust_det.evaluation.plan import Plan
+from robust_det.metrics.distortion import psnr, ssim
 from robust_det.metrics.matching import match
 from robust_det.metrics.selection import View
 from robust_det.objectives.image_score import image_score
@@ -413,6 +414,8 @@ def _add_effort(
     change = attacked.double() - clean.double()
     record.linf = float(change.abs().amax())
     record.l2 = float(change.norm())
+    record.psnr = psnr(record.l2, change.numel())
+    record.ssim = ssim(clean, attacked) if record.l2 else 1.0
     record.over_budget = bool(outcome.image.amin() < -1e-4 or outcome.image.amax() > 1 + 1e-4)
     if budget is not None:
         limit = max(budget.eps, budget.radius) * (1 + 1e-3) + 1e-6

@@ -1,6 +1,7 @@
 """The tables of one or several runs, with all that qualifies them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from robust_det.analysis.evidence import labels, mismatches, read_run
@@ -8,6 +9,7 @@ from robust_det.report import answer, formats, page, tables
 from robust_det.report.results import Results
 from robust_det.report.verdict import LEGEND, Comparison
 from robust_det.runs.folder import RunFolder
+from robust_det.runs.results import Summary
 from robust_det.runs.sharing import address
 
 _WRITERS = {"text": formats.as_text, "markdown": formats.as_markdown, "latex": formats.as_latex}
@@ -54,16 +56,15 @@ def comparison(
         return formats.as_csv(records)
     if len(runs) == 1 and kind == "html":
         return page.run_page(runs[0].summary, RunFolder(runs[0].path), folder)
+    summaries = {name: run.summary for name, run in labelled.items()}
     if len(runs) == 1 and metric is None:
-        closing = [*answer.corruption_means(runs[0].summary), *answer.caveats(runs[0].summary)]
-        return _WRITERS[kind](tables.every_table(runs[0].summary), closing)
-    summaries = [run.summary for run in runs]
-    table, caption = tables.paper_table(summaries, names, metric or "AP", not unlike)
-    notes = [
-        f"{name}: {note}" for name, run in labelled.items() for note in answer.caveats(run.summary)
-    ]
+        return _one_run(runs[0].summary, kind)
+    table, caption = tables.paper_table(list(summaries.values()), names, metric or "AP", not unlike)
     if kind != "html":
-        return _WRITERS[kind]([table], [caption, *unlike, *notes])
+        shown = [table._replace(caption=caption)]
+        if metric is None:
+            shown.append(tables.results_table(summaries))
+        return _WRITERS[kind](shown, [*unlike, *merged_caveats(summaries)])
     return page.render(
         "comparison.html",
         verdicts=verdicts(runs),
@@ -71,9 +72,36 @@ def comparison(
         table=table,
         caption=caption,
         unlike=unlike,
-        runs={name: run.summary for name, run in labelled.items()},
+        runs=summaries,
         links={name: link(run.path, folder) for name, run in labelled.items()},
     )
+
+
+def merged_caveats(runs: Mapping[str, Summary]) -> list[str]:
+    """Return what qualifies several runs. Each sentence stands once, after the runs that it is about."""
+    models = [f"{name} is {answer.subject(summary)}" for name, summary in runs.items()]
+    runs_by_sentence: dict[str, list[str]] = defaultdict(list)
+    for name, summary in runs.items():
+        threat_model, *other_caveats = answer.caveats(summary)
+        without_model = threat_model.replace(f"{answer.subject(summary)},", "Scored", 1)
+        for sentence in dict.fromkeys([without_model, *other_caveats]):
+            runs_by_sentence[sentence].append(name)
+    sentences = [
+        sentence if len(names) == len(runs) else f"{', '.join(names)}: {sentence}"
+        for sentence, names in runs_by_sentence.items()
+    ]
+    return [f"{'; '.join(models)}.", *sentences]
+
+
+def _one_run(summary: Summary, kind: str) -> str:
+    notes = [*answer.corruption_means(summary), *answer.caveats(summary)]
+    if kind != "latex":
+        return _WRITERS[kind](tables.every_table(summary), notes)
+    # The tables of rates and of a suite's members are too wide for a paper's page.
+    shown = [tables.results_table({"": summary}), *tables.shape_tables(summary, with_members=False)]
+    if corruptions := tables.corruption_table(summary):
+        shown.append(corruptions)
+    return formats.as_latex(shown, notes)
 
 
 def link(run: Path, folder: Path) -> str | None:

@@ -8,6 +8,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +19,13 @@ from robust_det.runs.sharing import without_folders
 
 WIDTH = 100
 _BOLD = {"pipe": "**{}**", "latex_raw": r"\textbf{{{}}}"}
+_ROWS_PER_FLOAT = 36  # with its caption and notes, a longer float would run off the page
+_LATEX_OPENING = r"""\begin{table}[tp]
+% Uses booktabs and graphicx where the document loads them.
+\providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}
+\providecommand{\resizebox}[3]{#3}
+\centering\small\setlength{\tabcolsep}{4pt}"""
+_SHRUNK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -38,6 +46,7 @@ class Table(NamedTuple):
     names: int = 1  # the columns of text, before those of numbers
     bold: frozenset[tuple[int, int]] = frozenset()  # row and column, with the header as row 0
     widest_name: int | None = None  # longer ones are wrapped
+    caption: str = ""  # for exports; a page has its own headings and legends
 
     @property
     def alignment(self) -> list[str]:
@@ -52,7 +61,7 @@ class Table(NamedTuple):
             n for n in range(len(self.header)) if any(row[n] not in ("", "-") for row in self.rows)
         ]
         header, *rows = ([row[n] for n in kept] for row in self.rows_with_header)
-        return self._replace(header=header, rows=rows)
+        return self._replace(header=header, rows=rows, names=sum(n < self.names for n in kept))
 
     def formatted(self, style: str, escape: Callable[[str], str]) -> str:
         header, *rows = cells = [list(map(escape, row)) for row in self.rows_with_header]
@@ -88,19 +97,48 @@ def wrapped(text: str, indent: int = 0) -> str:
 
 def as_text(tables: Sequence[Table], notes: Sequence[str]) -> str:
     shown = (table.formatted("plain", _one_line) for table in tables)
-    return "\n\n".join([*shown, *map(wrapped, notes)])
+    return "\n\n".join([*shown, *map(wrapped, [*_captions(tables), *notes])])
 
 
 def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
     shown = (table.formatted("pipe", _markdown) for table in tables)
-    return "\n\n".join([*shown, *map(_markdown, notes)]) + "\n"
+    return "\n\n".join([*shown, *map(_markdown, [*_captions(tables), *notes])]) + "\n"
 
 
 def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
-    """Write the notes below the tables, since a comment would never reach the paper's readers."""
-    shown = "\n\\par\\medskip\n".join(table.formatted("latex_raw", _latex) for table in tables)
-    below = [rf"\par{{\footnotesize {_latex(note)}}}" for note in notes]
-    return "\n".join([shown, *below]) + "\n"
+    """Write a `table` float, or several if the rows fill more than a page, with the notes at its foot."""
+    floats: list[list[str]] = []
+    free_rows = 0
+    for row_count, tabular in chain.from_iterable(map(_tabulars, tables)):
+        if row_count > free_rows:
+            floats.append([])
+            free_rows = _ROWS_PER_FLOAT
+        floats[-1].append(tabular)
+        free_rows -= row_count
+    if notes:
+        paragraph = "\n".join(map(_latex, notes))
+        floats[-1].append(rf"{{\footnotesize\raggedright {paragraph}\par}}")
+    captions = [" ".join(_captions(tables)), *["Continued."] * (len(floats) - 1)]
+    lines = []
+    for caption, parts in zip(captions, floats, strict=True):
+        lines += [_LATEX_OPENING, rf"\caption{{{_latex(caption)}}}"]
+        lines += [f"\\par\\medskip\n{part}" for part in parts]
+        lines.append(r"\end{table}")
+    return "\n".join(lines) + "\n"
+
+
+def _tabulars(table: Table) -> Iterator[tuple[int, str]]:
+    """Yield a table as LaTeX, in parts that fit on a page, each with its number of lines."""
+    opening, _, header, _, *rows, _, closing = table.formatted("latex_raw", _latex).splitlines()
+    most_rows = _ROWS_PER_FLOAT - 2
+    for start in range(0, len(rows), most_rows):
+        part = rows[start : start + most_rows]
+        lines = [opening, r"\toprule", header, r"\midrule", *part, r"\bottomrule", closing]
+        yield len(part) + 2, _SHRUNK_TO_FIT + "{%\n" + "\n".join(lines) + "}"
+
+
+def _captions(tables: Sequence[Table]) -> list[str]:
+    return list(dict.fromkeys(table.caption for table in tables if table.caption))
 
 
 def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
@@ -126,7 +164,8 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return "".join(_LATEX.get(char, char) for char in _shared(text))
+    escaped = "".join(_LATEX.get(char, char) for char in _shared(text))
+    return re.sub("-(?=-)", "-{}", escaped)  # or a flag's two hyphens would become a dash
 
 
 def _shared(text: str) -> str:

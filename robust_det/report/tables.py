@@ -1,7 +1,7 @@
 """The tables of one run, and the table of runs by attacks that papers show."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from robust_det.analysis.grades import of_type
@@ -16,14 +16,35 @@ from robust_det.report import answer
 from robust_det.report.formats import Table
 from robust_det.runs.gates import Grade
 from robust_det.runs.results import HiddenShare, Row, Summary, shape_metrics, strongest
+from robust_det.runs.schema import CLEAN
+
+
+class _Cost(NamedTuple):
+    """A figure of what an attack costs, which unlike AP is no percentage."""
+
+    header: str
+    number_format: str
+    meaning: str
+
 
 _SHAPE_METRICS = {key: kind for kind in SHAPE_NAMES for key in shape_metrics(kind).values()}
-METRICS = (*NAMES, voc.NAME, *_SHAPE_METRICS, "retained", *RATES)
+_COSTS = {
+    "psnr": _Cost("PSNR", ".1f", "Mean PSNR in dB"),
+    "ssim": _Cost("SSIM", ".3f", "Mean SSIM"),
+    "l2": _Cost("L2", ".2f", "Mean L2 norm of the change, for pixels in [0, 1]"),
+    "seconds_per_image": _Cost("s/image", ".3f", "Seconds that the attack took per image"),
+}
+COST_COLUMNS = [cost.header for cost in _COSTS.values()]
+METRICS = (*NAMES, voc.NAME, *_SHAPE_METRICS, "retained", *RATES, *_COSTS)
 AP_LEGEND = (
     "AP is COCO's mAP, in percent. Its interval is for all images like these. Retained is the share "
     "of the clean AP that is left. Eps is the attacker's budget: in the L-infinity norm, the largest "
     "change of any pixel value, where 1/255 is one 8-bit level. A figure is robust if AP descent ran "
     "on the model's own gradients until it converged, and limited under any lesser attack."
+)
+COST_LEGEND = (
+    "PSNR (in dB), SSIM and L2 (for pixels in [0, 1]) are means over the images. PSNR leaves out "
+    "unchanged images. The seconds per image are the attack's own, without loading and scoring."
 )
 RATES_LEGEND = (
     "In percent, with 95% intervals in brackets. A hit has the right class and an IoU of 0.5. False "
@@ -55,58 +76,101 @@ def short_corruption_rows(summary: Summary) -> list[Row]:
     return rows if len(rows) <= _MOST_CORRUPTIONS else list(filter(None, [strongest(rows)]))
 
 
+def main_rows(summary: Summary) -> list[tuple[str, Row]]:
+    """Return the named rows of a short table, which has no members of a suite."""
+    rows = summary.clean_row, *summary.ap_attacks, *short_corruption_rows(summary)
+    return [(row.label, row) for row in rows]
+
+
+def rows_table(summary: Summary, rows: Iterable[tuple[str, Row]], columns: Sequence[str]) -> Table:
+    """Tabulate named rows of a run, under these headers of `_cells`."""
+    lines = []
+    for name, row in rows:
+        cells = _cells(summary, row)
+        lines.append([name, *(cells[column] for column in columns)])
+    return Table(["attack", *columns], lines)
+
+
 def ap_table(summary: Summary) -> Table:
-    rows = [
-        [
-            name + answer.fault_mark(row),
-            row.budget,
-            answer.short_grade(row),
-            percent(row.metrics["AP"]),
-            interval_of(row),
-            f"{percent(row.retained, 0)}%" if row.retained is not None else "-",
-            percent(row.metrics["AP50"]),
-            percent(row.metrics["AP75"]),
-            f"{row.gradients / summary.images:.3g}",
-        ]
-        for name, row in named_rows(summary)
-        if row.kind == "attack"
-    ]
-    header = [
-        "attack",
-        "eps",
-        "grade",
-        "AP",
-        "95% interval",
-        "retained",
-        "AP50",
-        "AP75",
-        "gradients per image",
-    ]
-    return Table(header, rows)
+    rows = [(name, row) for name, row in named_rows(summary) if row.kind == "attack"]
+    columns = ["eps", "grade", "AP", "95% interval", "retained", "AP50", "AP75", "VOC07 AP50"]
+    return rows_table(summary, _with_fault_marks(rows), columns)
+
+
+def cost_table(summary: Summary, with_members: bool = True) -> Table | None:
+    """Tabulate how far each attack changed the images, and the work that it took."""
+    rows = [(name, row) for name, row in _rows(summary, with_members) if row.key != CLEAN]
+    columns = ["eps", *COST_COLUMNS, "gradients per image"]
+    table = rows_table(summary, _with_fault_marks(rows), columns)
+    return table.without_empty_columns() if rows else None
 
 
 def shape_tables(summary: Summary, with_members: bool = True) -> Iterator[Table]:
     """Tabulate the mask AP and the keypoint AP, where the run scores them."""
-    attacks = [(row.label, row) for row in (summary.clean_row, *summary.attacks)]
-    corrupted = [(row.label, row) for row in short_corruption_rows(summary)]
-    named = [*(named_rows(summary) if with_members else attacks), *corrupted]
+    columns = ["eps", "grade", "AP", "95% interval", "AP50", "AP75"]
     for iou_type in summary.iou_types:
-        rows = [
-            [
-                name + answer.fault_mark(row),
-                row.budget,
-                answer.short_grade(row),
-                percent(row.metrics["AP"]),
-                interval_of(row),
-                percent(row.metrics["AP50"]),
-                percent(row.metrics["AP75"]),
-            ]
-            for name, row in ((name, row.of_type(iou_type)) for name, row in named)
-            if row.kind != "min-eps"
-        ]
-        figure = f"{SHAPE_NAMES[iou_type]} AP"
-        header = ["attack", "eps", "grade", figure, "95% interval", "AP50", "AP75"]
-        yield Table(header, rows).without_empty_columns()
+        rows = [(name, row.of_type(iou_type)) for name, row in _rows(summary, with_members)]
+        table = rows_table(summary, _with_fault_marks(rows), columns)
+        table.header[table.header.index("AP")] = f"{SHAPE_NAMES[iou_type]} AP"
+        yield table.without_empty_columns()
+
+
+def results_table(runs: Mapping[str, Summary]) -> Table:
+    """Tabulate what papers report of each run and attack: accuracy, distortion and time."""
+    columns = ["eps", "grade", "AP", "95% interval", "AP50", "VOC07 AP50", *COST_COLUMNS]
+    if len(runs) == 1:  # the column of run names makes room for this
+        columns.append("gradients per image")
+    lines = []
+    for name, summary in runs.items():
+        table = rows_table(summary, main_rows(summary), columns)
+        lines += [[name if len(runs) > 1 else "", *line] for line in table.rows]
+    caption = "AP is COCO's, and VOC07 AP50 the 11-point AP of Pascal VOC 2007, in percent."
+    if any(summary.rows[1:] for summary in runs.values()):
+        machines = dict.fromkeys(summary.hardware for summary in runs.values())
+        caption += f" {COST_LEGEND} Timed on {' and on '.join(machines)}."
+    table = Table(["run", "attack", *columns], lines, names=2, caption=caption)
+    return table.without_empty_columns()
+
+
+def _rows(summary: Summary, with_members: bool) -> list[tuple[str, Row]]:
+    if not with_members:
+        return main_rows(summary)
+    attacks = [(name, row) for name, row in named_rows(summary) if row.kind == "attack"]
+    return attacks + [(row.label, row) for row in short_corruption_rows(summary)]
+
+
+def _with_fault_marks(rows: Iterable[tuple[str, Row]]) -> list[tuple[str, Row]]:
+    return [(name + answer.fault_mark(row), row) for name, row in rows]
+
+
+def _cells(summary: Summary, row: Row) -> dict[str, str]:
+    """Write each figure of a row, by the header of its column."""
+    is_targeted = row.figure("targeted_success_rate")[0] is not None
+    return {
+        "eps": row.budget,
+        "grade": answer.short_grade(row),
+        "AP": percent(row.metrics["AP"]),
+        "95% interval": interval_of(row),
+        "retained": _share(row, "retained") or "-",
+        "AP50": percent(row.metrics["AP50"]),
+        "AP75": percent(row.metrics["AP75"]),
+        "VOC07 AP50": percent(row.metrics[voc.NAME]),
+        "recall": _share(row, "recall"),
+        "objects lost": "" if is_targeted else _share(row, "success_rate"),
+        **{cost.header: _cell(_value(summary, row, name), name) for name, cost in _COSTS.items()},
+        "gradients per image": f"{row.gradients / summary.images:.4g}" if row.gradients else "-",
+    }
+
+
+def _value(summary: Summary, row: Row, metric: str) -> float | None:
+    if metric == "seconds_per_image":
+        return summary.seconds_per_image(row)
+    return row.figure(metric)[0]
+
+
+def _share(row: Row, name: str) -> str:
+    value, _ = row.figure(name)
+    return "" if value is None else f"{percent(value, 0)}%"
 
 
 def rates_table(summary: Summary, every_row: bool = False) -> Table:
@@ -185,7 +249,8 @@ def _hidden(share: HiddenShare) -> str:
 
 def every_table(summary: Summary) -> list[Table]:
     ap_tables = [ap_table(summary), *shape_tables(summary)]
-    return list(filter(None, [*ap_tables, rates_table(summary), corruption_table(summary)]))
+    others = [cost_table(summary), rates_table(summary), corruption_table(summary)]
+    return [*ap_tables, *filter(None, others)]
 
 
 def records(summary: Summary) -> list[dict[str, object]]:
@@ -196,7 +261,7 @@ def records(summary: Summary) -> list[dict[str, object]]:
     table = []
     corrupted = [(row.label, row) for row in summary.corruption_rows]
     for name, row in (*named_rows(summary), *corrupted):
-        figures = _figures_for_programs(row)
+        figures = _figures_for_programs(summary, row)
         if row.kind == "min-eps":  # it has no single budget, so its other figures mean nothing
             median = (row.min_eps and row.min_eps.median) or None
             figures = dict.fromkeys(row.metrics) | {"median_eps": median}
@@ -233,19 +298,22 @@ def paper_table(
     columns = list(dict.fromkeys(name for by_column in figures for name in by_column))
     rate = RATES.get(metric)
     best_of = min if rate and not rate.higher_is_better else max
+    is_ranked = comparable and metric not in _COSTS
     rows = [[label] for label in labels]
     bold = set()
     for column, name in enumerate(columns, 1):
         cells = [by_column.get(name, _Figure(None)) for by_column in figures]
         sound = [cell for cell in cells if cell.value is not None and cell.grade != "faulty"]
-        is_contest = comparable and len(sound) > 1 and len({cell.grade for cell in sound}) == 1
+        is_contest = is_ranked and len(sound) > 1 and len({cell.grade for cell in sound}) == 1
         best = _cell(best_of(cell.value or 0 for cell in sound), metric) if is_contest else None
         for row, cell in enumerate(cells):
             rows[row].append(_cell(cell.value, metric, cell.grade == "faulty"))
             if rows[row][-1] == best:
                 bold.add((row + 1, column))
     unit = "per image" if rate and rate.per_image else "in percent"
-    caption = f"{rate.label if rate else metric} {unit}"
+    caption = f"{rate.label if rate else metric.replace('_', ' ')} {unit}"
+    if metric in _COSTS:
+        caption = _COSTS[metric].meaning
     if rate:
         scores = [f"{run.threshold:g}" for run in runs]
         caption += f", at score {' and '.join(scores if len(set(scores)) > 1 else scores[:1])}"
@@ -257,13 +325,15 @@ def interval_of(row: Row) -> str:
     return " to ".join(map(percent, row.interval)) if row.interval else "-"
 
 
-def _figures_for_programs(row: Row) -> dict[str, object]:
+def _figures_for_programs(summary: Summary, row: Row) -> dict[str, object]:
     figures: dict[str, object] = {**row.metrics, "retained": row.retained, **(row.rates or {})}
     figures["threshold"] = row.operating_point and row.operating_point.threshold
     for name in ("AP", *RATES):
         value, interval = row.figure(name)
         low, high = interval or (None, None)
         figures |= {name: figures.get(name, value), f"{name}_low": low, f"{name}_high": high}
+    figures |= {name: _value(summary, row, name) for name in _COSTS}
+    figures["unchanged_images"] = None if row.key == CLEAN else row.unchanged
     for iou_type, shapes in row.shapes.items():
         name = SHAPE_NAMES[iou_type]
         low, high = shapes.interval or (None, None)
@@ -282,7 +352,7 @@ def _figures_by_attack(run: Summary, metric: str) -> dict[str, _Figure]:
 
     def value_of(row: Row) -> float | None:
         targeted = row.figure("targeted_success_rate")[0] if metric == "success_rate" else None
-        return row.figure(metric)[0] if targeted is None else targeted
+        return _value(run, row, metric) if targeted is None else targeted
 
     if _SHAPE_METRICS.get(metric) in run.iou_types:  # for the grades of that figure
         run = of_type(run, _SHAPE_METRICS[metric])
@@ -300,8 +370,14 @@ def _figures_by_attack(run: Summary, metric: str) -> dict[str, _Figure]:
 
 
 def _cell(value: float | None, metric: str, is_faulty: bool = False) -> str:
-    is_count = metric in RATES and RATES[metric].per_image
-    text = f"{value:.2f}" if is_count and value is not None else percent(value)
+    if value is None:
+        text = "-"
+    elif metric in _COSTS:
+        text = format(value, _COSTS[metric].number_format)
+    elif metric in RATES and RATES[metric].per_image:
+        text = f"{value:.2f}"
+    else:
+        text = percent(value)
     return f"{text} FAULTY" if is_faulty else text
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from robust_det.analysis.percent import percent
 from robust_det.core.messages import printable
 from robust_det.report import answer, causes, tables
 from robust_det.report.formats import Table, as_text, wrapped
@@ -22,7 +21,7 @@ _HIGHLIGHTS = {
 
 
 def run_text(summary: Summary, verbose: bool = False) -> str:
-    shown = [_short_table(summary), *tables.shape_tables(summary, with_members=False)]
+    shown = _short_tables(summary)
     if verbose:
         explaining = filter(None, [causes.error_table(summary), causes.size_table(summary)])
         shown = [*tables.every_table(summary), *explaining, *tables.hidden_tables(summary)]
@@ -34,43 +33,27 @@ def run_text(summary: Summary, verbose: bool = False) -> str:
             for check in summary.checks
             if check.passed is not None
         )
-        legends = [tables.AP_LEGEND, tables.RATES_LEGEND, causes.LEGEND]
+        legends = [tables.AP_LEGEND, tables.COST_LEGEND, tables.RATES_LEGEND, causes.LEGEND]
         if any(row.unaware for row in summary.attacks):
             legends.append(tables.UNAWARE_LEGEND)
         parts += ["\n".join(["Self-checks", *checks]), wrapped(" ".join(legends))]
     return "\n\n".join(parts)
 
 
-def _short_table(summary: Summary) -> Table:
-    def share(row: Row, name: str) -> str:
-        value = row.figure(name)[0]
-        return "" if value is None else f"{percent(value, 0)}%"
+def _short_tables(summary: Summary) -> list[Table]:
+    rows = [(_short_name(summary, row), row) for _, row in tables.main_rows(summary)]
+    columns = ["eps", "grade", "AP", "95% interval", "AP50", "recall", "objects lost"]
+    shown = [tables.rows_table(summary, rows, columns), *tables.shape_tables(summary, False)]
+    if attacked_rows := rows[1:]:
+        shown.append(tables.rows_table(summary, attacked_rows, ["eps", *tables.COST_COLUMNS]))
+    return [table.without_empty_columns()._replace(widest_name=_WIDEST_NAME) for table in shown]
 
-    def name(row: Row) -> str:
-        """Return a row's name, without a patch's options, which the sentence above the table gives."""
-        namesakes = {other.spec for other in summary.attacks if other.name == row.name}
-        is_told = row.traits.patch and len(namesakes) == 1
-        return row.label.replace(row.spec, row.name) if is_told else row.label
 
-    def lost(row: Row) -> str:
-        is_targeted = row.figure("targeted_success_rate")[0] is not None
-        return "" if is_targeted else share(row, "success_rate")
-
-    rows = [
-        [
-            name(row),
-            row.budget,
-            answer.short_grade(row),
-            percent(row.metrics["AP"]),
-            tables.interval_of(row),
-            percent(row.metrics["AP50"]),
-            share(row, "recall"),
-            lost(row),
-        ]
-        for row in (summary.clean_row, *summary.ap_attacks, *tables.short_corruption_rows(summary))
-    ]
-    header = ["attack", "eps", "grade", "AP", "95% interval", "AP50", "recall", "objects lost"]
-    return Table(header, rows, widest_name=_WIDEST_NAME).without_empty_columns()
+def _short_name(summary: Summary, row: Row) -> str:
+    """Return a row's name, without a patch's options, which the sentence above the table gives."""
+    specs_of_that_name = {other.spec for other in summary.attacks if other.name == row.name}
+    is_described = row.traits.patch and len(specs_of_that_name) == 1
+    return row.label.replace(row.spec, row.name) if is_described else row.label
 
 
 def _closing(summary: Summary, verbose: bool) -> Iterator[str]:

@@ -84,6 +84,14 @@ class PatchFigures(Struct):
     by_angle: list[HiddenShare]  # in degrees; empty unless a camera was simulated
 
 
+class Distortion(Struct):
+    """How far the scored images are from the clean ones, as means over those that did not fail."""
+
+    psnr: float | None  # in dB, over the images that changed
+    ssim: float | None  # like `psnr`, None unless each image's record has it
+    l2: float  # for pixels in [0, 1]
+
+
 class Row(Figures, kw_only=True):
     """The result of one attack at one budget, of one corruption, or of the clean pass."""
 
@@ -103,6 +111,7 @@ class Row(Figures, kw_only=True):
     queries: int = 0
     over_budget: int = field(default=0, name="strayed")
     seconds: float = 0
+    distortion: Distortion | None = None
     norms: dict[str, dict[str, float]] = {}
     worst: list[int] = []
     traits: Traits = Traits()
@@ -164,6 +173,8 @@ class Row(Figures, kw_only=True):
         """Return any figure by its name, with its 95% interval where it has one."""
         if metric == "retained":
             return self.retained, None
+        if metric in Distortion.__struct_fields__:
+            return getattr(self.distortion, metric, None), None
         if metric in self.metrics:
             if class_name:
                 return self.per_class.get(class_name), None
@@ -291,6 +302,11 @@ class Summary(Struct, kw_only=True):
     def unbudgeted_attacks(self) -> list[Row]:
         """The attacks without an eps, such as a patch."""
         return [row for row in self.ap_attacks if not row.eps]
+
+    def seconds_per_image(self, row: Row) -> float | None:
+        """Return an attack's mean time. A failed image has none, and is left out."""
+        scored_images = self.images - len(row.failed)
+        return row.seconds / scored_images if scored_images and row.key != CLEAN else None
 
     def random_control(self, row: Row) -> Row | None:
         """Return the row of the noise that took the place of this row's patch."""

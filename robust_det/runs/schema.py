@@ -269,6 +269,8 @@ class Record(Scored, omit_defaults=True, kw_only=True):
     masked: bool | None = None
     linf: float | None = None
     l2: float | None = None
+    psnr: float | None = None  # None for an unchanged image, whose PSNR is infinite
+    ssim: float | None = None
     over_budget: bool = field(default=False, name="strayed")
     values: list[float | None] = []
     steps: list[Scored | None] = []
