@@ -45,6 +45,7 @@ def self_checks(summary: Summary, jobs: Mapping[str, Job], resampled: Resampled)
         _weaker_attacks(summary, resampled),
         _rising_eps(summary, resampled),
         _repeatability(summary),
+        *_source(summary, jobs),
     ]
 
 
@@ -136,6 +137,16 @@ def _access(summary: Summary, jobs: Mapping[str, Job]) -> Check:
         )
         problems.append(_Problem(sentence, rows))
     return _result("access", problems, "No attack fell back on a weaker one.", NO_GRADIENTS)
+
+
+def _source(summary: Summary, jobs: Mapping[str, Job]) -> list[Check]:
+    """Fail the rows whose images come from a faulty attack in another run. Other runs lack this check."""
+    problems = [
+        _Problem(f"{row.title} was faulty on the source model ({', '.join(faults)}).", [row])
+        for row in summary.attacks
+        if (faults := jobs[row.key].source_faults)
+    ]
+    return [_result("source", problems, "", "a faulty attack on the source")] if problems else []
 
 
 def _fidelity(summary: Summary) -> Check:

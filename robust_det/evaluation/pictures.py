@@ -33,22 +33,31 @@ class Pictures:
 
     Args:
         pngs: the name that each image is saved under.
+        jobs: those of this launch.
     """
 
-    def __init__(self, folder: RunFolder, pngs: list[str], options: EvaluateOptions) -> None:
+    def __init__(
+        self, folder: RunFolder, pngs: list[str], jobs: list[Job], options: EvaluateOptions
+    ) -> None:
         self._folder = folder
         self._pngs = pngs
         self._options = options
+        self._saved_keys = {
+            job.round_key(index)
+            for job in jobs
+            if options.save_images or (options.transfer_matrix and job.kind == "attack")
+            for index in range(job.traits.rounds)
+        }
         self._worst: dict[str, list[tuple[int, float, int]]] = defaultdict(list)
 
     def unsaved(self, key: str) -> set[int]:
         """Return the images that are to be saved under this key, and are not."""
-        images = range(len(self._pngs)) if self._options.save_images else ()
+        images = range(len(self._pngs)) if key in self._saved_keys else ()
         return {image for image in images if not self._png_path(key, image).exists()}
 
     def add(self, before: Record, after: Record, prepared: Prepared, attacked: Tensor) -> None:
         key = after.attack
-        if self._options.save_images:
+        if key in self._saved_keys:
             save_png(attacked, self._png_path(key, after.image))
         if self._options.no_pictures:
             return

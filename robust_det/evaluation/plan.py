@@ -284,7 +284,11 @@ class Plan:
         return tuple(used)
 
     def _check_task(self, job: Job, attack: Attack) -> None:
-        check_access(job, attack, self.source, self.attacked)
+        # In a transfer matrix, each model is the source for the others.
+        source = (
+            self.attacked if self.options.transfer_matrix and job.traits.features else self.source
+        )
+        check_access(job, attack, source, self.attacked)
         attack.check_channels(self.detector.setup.examples)
         if job.traits.moves_boxes and self.detector.setup.iou_types:
             raise ValueError(
@@ -295,10 +299,10 @@ class Plan:
                 f"{job.spec} needs labels with {SHAPE_NAMES[job.iou_type]}s, and the scored model's "
                 "own gradient of them; drop iou_type, or see docs/masks.md"
             )
-        if self.source and job.traits.moves_boxes:
+        if (self.source or self.options.transfer_matrix) and job.traits.moves_boxes:
             raise ValueError(
                 f"{job.name} moves the source model's boxes, so it cannot be transferred; "
-                "drop --source-model"
+                f"drop it, or {'--source-model' if self.source else 'transfer_matrix'}"
             )
         if attack.estimator is not None and not _alike(attack.estimator.detector, self.attacked):
             raise ValueError(

@@ -45,7 +45,8 @@ class Runner:
 
     def run(self, group: ProcessGroup) -> None:
         """Compute the missing records. The main worker plans each phase, and all share its images."""
-        self._pictures = Pictures(self.folder, self.pngs, self.worker.plan.options)
+        jobs = [job for job, _ in self.tasks]
+        self._pictures = Pictures(self.folder, self.pngs, jobs, self.worker.plan.options)
         self._forecast = group.broadcast(partial(self._work_ahead, group.size))
         meter = Meter(self.progress and group.is_main, self._forecast.seconds_left)
         with self.records.appending() as self._append, meter:

@@ -163,17 +163,21 @@ class Worker:
             results.append((record, prepared.image))
         return results
 
+    def craft(self, pass_: Pass, attack: Attack, inputs: list[Prepared]) -> list[Outcome]:
+        """Run one round of an attack on the images."""
+        detector = self._crafted_on(pass_.job)
+        if self.watcher_for:
+            detector = detector.watched_by(self.watcher_for(pass_.job, attack))
+        return attack.run_round(detector, self._batch(pass_, attack, inputs))
+
     def attack(
         self, pass_: Pass, attack: Attack, inputs: list[Prepared]
     ) -> list[tuple[Record, Tensor]]:
         """Attack the images, and score them. Return each one's record and attacked image."""
         job = pass_.job
-        detector = self._undefended if job.unaware else self.attacked
-        watched = detector
-        if self.watcher_for:
-            watched = detector.watched_by(self.watcher_for(job, attack))
+        detector = self._crafted_on(job)
         started = time.perf_counter()
-        outcomes = attack.run_round(watched, self._batch(pass_, attack, inputs))
+        outcomes = self.craft(pass_, attack, inputs)
         seconds = round((time.perf_counter() - started) / len(inputs), 4)
 
         images = []
@@ -238,6 +242,9 @@ class Worker:
             attacked = prepared.attacked
             prepared.masked[name] = _has_masked_gradient(detector, attacked.image, attacked.target)
         return prepared.masked[name]
+
+    def _crafted_on(self, job: Job) -> Detector:
+        return self._undefended if job.unaware else self.attacked
 
     @cached_property
     def _undefended(self) -> Detector:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -35,7 +35,7 @@ _SHARED_KEYS = [
     if key not in ("model", "weights", "defense", "out", "fail_under", "verbose")
 ]
 _TOP_KEYS = dict.fromkeys(
-    ["version", "title", "models", "defenses", "data", "gates", *_SHARED_KEYS]
+    ["version", "title", "models", "defenses", "data", "gates", "transfer_matrix", *_SHARED_KEYS]
 )
 _STRING_OR_COMMENT = re.compile(
     r"""(?sx)
@@ -80,6 +80,9 @@ class PlanFile:
             self._plan = plan = _decoded(text)
             self.text = _STRING_OR_COMMENT.sub(_public_string, text)  # as it may be shared
             self.title = _text(plan.get("title", f"Robustness: {path.stem}"), "title")
+            self.has_transfer_matrix = check_value(
+                plan.get("transfer_matrix", False), bool, "transfer_matrix"
+            )
             models = list(self._tables("models", "model", _MODEL_KEYS))
             data = list(self._tables("data", "path", _DATA_KEYS))
             defenses = self._defenses()
@@ -92,6 +95,8 @@ class PlanFile:
                 for dataset, model, defense in product(data, models, defenses)
             ]
             _check_names(runs)
+            if self.has_transfer_matrix:
+                _check_transferable(runs)
             names = {name for run in runs for name in (run.name, run.model_name)}
             for place, gate, judged in self._gates(names, runs[0].options.norm):
                 for run in runs:
@@ -142,6 +147,10 @@ class PlanFile:
         source = {
             key.removeprefix("source_"): given.pop(key) for key in _SOURCE_KEYS if key in given
         }
+        data_options = DataOptions.take(given, place)
+        # Every model gets the same sample, even one with a seed of its own.
+        sample_seed = check_value(self._plan.get("seed", 0), int, "seed")
+        options = EvaluateOptions.read(given, place)
         name = model.name + "".join(f"+{public_spec(spec)}" for spec in defenses)
         return PlannedRun(
             name=f"{name}@{data.name}" if has_several_data else name,
@@ -150,8 +159,8 @@ class PlanFile:
             place=f"{model.place} on {data.place}" if has_several_data else model.place,
             model=model_options,
             sources=[source_options(model_options, source, place)] if source else [],
-            data=DataOptions.take(given, place),
-            options=EvaluateOptions.read(given, place),
+            data=replace(data_options, seed=sample_seed),
+            options=replace(options, transfer_matrix=self.has_transfer_matrix),
             gates={},
         )
 
@@ -231,6 +240,24 @@ def _text(value: object, place: str) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{place} must be a text in quotes, not {value!r}")
     return value
+
+
+def _check_transferable(runs: Sequence[PlannedRun]) -> None:
+    """Refuse a transfer matrix without two models, or without saved images to score them on."""
+    options = runs[0].options
+    if len(runs) == len({run.data_name for run in runs}):
+        raise ValueError("transfer_matrix needs two models; add another [[models]]")
+    if runs[0].sources:
+        raise ValueError("with transfer_matrix, each model is a source; drop source_model")
+    if options.threat == "resized":
+        raise ValueError(
+            'two models resize differently, so transfer_matrix needs threat = "stored"'
+        )
+    if options.no_pictures and not options.save_images:
+        raise ValueError(
+            "transfer_matrix keeps the attacked images in the runs' folders, and no_pictures is "
+            "set; add save_images = true to accept that"
+        )
 
 
 def _check_names(runs: Sequence[PlannedRun]) -> None:

@@ -1,9 +1,9 @@
 """Runs a plan: checks every run, says what lies ahead, evaluates each, and publishes the verdict."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, chdir, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +11,13 @@ from robust_det import api
 from robust_det.core.files import write_text
 from robust_det.core.messages import USER_ERRORS, counted, shown
 from robust_det.evaluation.launch import Evaluation
-from robust_det.plans.file import PlanFile, PlannedRun
+from robust_det.evaluation.rescoring import Rescoring, SourceRun
+from robust_det.plans.file import PlanFile
+from robust_det.plans.loading import Loader
 from robust_det.report.formats import Table, as_text
 from robust_det.report.leaderboard import Contender, publish, publish_error, withdraw
 from robust_det.report.results import Results, rebuild
+from robust_det.report.transfer import CSV_FILE, LATEX_FILE, Transfer, TransferMatrix
 from robust_det.runs.distributed import ProcessGroup, joined
 from robust_det.runs.folder import PLAN_COPY, RunFolder, file_name
 
@@ -73,8 +76,9 @@ def run_plan(
         if is_resumed and not dry_run:
             group.broadcast(lambda: _take_over(folder, held))
         plan = PlanFile(path)
+        loader = Loader(folder, command)
         with chdir(path.resolve().parent):
-            _log_work_ahead(plan, path, folder, group)
+            _log_work_ahead(plan, path, loader, folder, group)
             if dry_run:
                 return PlanOutcome(folder)
             if not is_resumed:
@@ -82,13 +86,46 @@ def run_plan(
             group.broadcast(lambda: write_text(folder / PLAN_COPY, plan.text))
             contenders = []
             for number, run in enumerate(plan.runs, 1):
-                if group.is_main:
-                    logger.info("\nRun %d of %d: %s", number, len(plan.runs), run.name)
-                results = api.run_evaluation(_loaded(run, folder, command))
-                results = group.broadcast(partial(_without_dropped_rows, results))
+                title = f"Run {number} of {len(plan.runs)}: {run.name}"
+                results = _evaluated(loader.evaluation(run), title, group)
                 contenders.append(Contender(run.name, run.model_name, run.data_name, results))
+            runs = {contender.name: contender.results for contender in contenders}
+            matrix = None
+            if plan.has_transfer_matrix:
+                matrix = TransferMatrix(list(_transfers(plan, runs, loader, folder, group)))
+                group.broadcast(partial(_publish_matrix, matrix, folder))
         passed, verdict = group.broadcast(lambda: publish(plan.title, contenders, folder))
-    return PlanOutcome(folder, passed, {run.name: run.results for run in contenders}, verdict)
+    return PlanOutcome(folder, passed, runs, verdict)
+
+
+def _evaluated(evaluation: Evaluation, title: str, group: ProcessGroup) -> Results:
+    if group.is_main:
+        logger.info("\n%s", title)
+    results = api.run_evaluation(evaluation)
+    return group.broadcast(partial(_without_dropped_rows, results))
+
+
+def _transfers(
+    plan: PlanFile, runs: Mapping[str, Results], loader: Loader, folder: Path, group: ProcessGroup
+) -> Iterator[Transfer]:
+    """Score the saved images of each finished run on every other model that has the same data."""
+    for source in plan.runs:
+        saved = group.broadcast(partial(SourceRun.read, RunFolder(runs[source.name].path)))
+        for target in plan.runs:
+            if target is source:
+                yield Transfer(source.name, target.name, source.data_name, runs[source.name])
+            elif target.data_name == source.data_name:
+                name = f"{source.name} to {target.name}"
+                # No run's folder has a tilde in its name, so no two pairs share a folder.
+                out = folder / "transfer" / f"{file_name(source.name)}~{file_name(target.name)}"
+                rescoring = Rescoring.of(saved, loader.evaluation(target), name, out)
+                results = _evaluated(rescoring, f"Transfer from {name}", group)
+                yield Transfer(source.name, target.name, source.data_name, results)
+
+
+def _publish_matrix(matrix: TransferMatrix, folder: Path) -> None:
+    matrix.write(folder)
+    logger.info("\n%s\nWrote %s", as_text(matrix.tables, matrix.warnings), folder / CSV_FILE)
 
 
 def _check_folder(folder: Path) -> None:
@@ -108,14 +145,9 @@ def _take_over(folder: Path, held: ExitStack) -> None:
 
     held.enter_context(RunFolder(folder).locked())
     withdraw(folder)
+    for name in (CSV_FILE, LATEX_FILE):
+        (folder / name).unlink(missing_ok=True)
     held.push(on_exit)
-
-
-def _loaded(run: PlannedRun, folder: Path, command: str | None = None) -> Evaluation:
-    out = str(folder / "runs" / file_name(run.name))
-    gates = list(run.gates.values())
-    options = replace(run.options, name=run.name, out=out, gates=gates, command=command)
-    return api.load_evaluation(run.model, run.sources, run.data, options)
 
 
 def _without_dropped_rows(results: Results) -> Results:
@@ -129,13 +161,19 @@ def _without_dropped_rows(results: Results) -> Results:
     return rebuild(results.path)
 
 
-def _log_work_ahead(plan: PlanFile, path: Path, folder: Path, group: ProcessGroup) -> None:
+def _log_work_ahead(
+    plan: PlanFile, path: Path, loader: Loader, folder: Path, group: ProcessGroup
+) -> None:
     """Load and check every run, and then say how much of each is left to do."""
     rows = []
     left = total = 0
     for run in plan.runs:
         with _checking(f"{path}: {run.place} ({run.name})"):
-            evaluation = _loaded(run, folder)
+            evaluation = loader.evaluation(run)
+            if plan.has_transfer_matrix and all(
+                job.kind != "attack" for job, _ in evaluation.plan.tasks
+            ):
+                raise ValueError("transfer_matrix needs an attack; add one to `attacks`")
             run_folder = RunFolder(Path(str(evaluation.options.out)))
             passes, missing = evaluation.work_ahead(run_folder)
         for place, gate in run.gates.items():
@@ -149,6 +187,8 @@ def _log_work_ahead(plan: PlanFile, path: Path, folder: Path, group: ProcessGrou
         f"{counted(len(rows), 'runs')} in {folder}. A pass is the clean one, a corruption, or a "
         f"round of an attack at one eps. Counting each image once per pass, {left} of {total} are to do."
     )
+    if plan.has_transfer_matrix:
+        summary += " Then each run's attacked images are scored on the other models."
     if group.is_main:
         table = Table(["run", "images", "passes", "still to do", "gates"], rows)
         logger.info(as_text([table], [summary]))

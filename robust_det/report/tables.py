@@ -254,31 +254,33 @@ def every_table(summary: Summary) -> list[Table]:
 
 
 def records(summary: Summary) -> list[dict[str, object]]:
-    """Return every figure of each row as fractions, for CSV and pandas."""
-    threat_model = answer.threat_model(summary)
-    shared = [*summary.notes, *answer.warnings(summary)]
-    shared += [*map(answer.gate, summary.gates), *answer.search_counts(summary)]
-    table = []
+    """Return every figure of each row, for CSV and pandas."""
     corrupted = [(row.label, row) for row in summary.corruption_rows]
-    for name, row in (*named_rows(summary), *corrupted):
-        figures = _figures_for_programs(summary, row)
-        if row.kind == "min-eps":  # it has no single budget, so its other figures mean nothing
-            median = (row.min_eps and row.min_eps.median) or None
-            figures = dict.fromkeys(row.metrics) | {"median_eps": median}
-        table.append(
-            {"attack": name, "norm": row.norm, "eps": row.eps, **figures}
-            | {
-                "failed_images": len(row.failed),
-                "bad_gradients": row.nan_gradients + row.zero_gradients,
-                "gradients": row.gradients,
-                "faults": "; ".join(row.faults),
-                "grade": row.grade,
-                "limits": "; ".join(row.limits),
-                "notes": "; ".join([*row.notes, *shared]),
-                "threat_model": threat_model,
-            }
-        )
-    return table
+    return [record(summary, name, row) for name, row in (*named_rows(summary), *corrupted)]
+
+
+def record(summary: Summary, name: str, row: Row) -> dict[str, object]:
+    """Return every figure of one row, with AP and rates as fractions, and all that qualifies them."""
+    figures = _figures_for_programs(summary, row)
+    if row.kind == "min-eps":  # it has no single budget, so its other figures mean nothing
+        median = (row.min_eps and row.min_eps.median) or None
+        figures = dict.fromkeys(row.metrics) | {"median_eps": median}
+    notes = [*row.notes, *summary.notes, *answer.warnings(summary)]
+    notes += [*map(answer.gate, summary.gates), *answer.search_counts(summary)]
+    return {
+        "attack": name,
+        "norm": row.norm,
+        "eps": row.eps,
+        **figures,
+        "failed_images": len(row.failed),
+        "bad_gradients": row.nan_gradients + row.zero_gradients,
+        "gradients": row.gradients,
+        "faults": "; ".join(row.faults),
+        "grade": row.grade,
+        "limits": "; ".join(row.limits),
+        "notes": "; ".join(notes),
+        "threat_model": answer.threat_model(summary),
+    }
 
 
 def check_metric(metric: str) -> str:

@@ -280,6 +280,11 @@ class Summary(Struct, kw_only=True):
         return [row for row in self.attacks if row.kind == "attack"]
 
     @property
+    def transferred_attacks(self) -> list[Row]:
+        """The attacks of a transfer matrix. A defense-unaware one is only a control."""
+        return [row for row in self.ap_attacks if not row.unaware]
+
+    @property
     def searches(self) -> list[tuple[Row, Survival]]:
         """The rows of min-eps, each with its figures."""
         return [(row, row.min_eps) for row in self.attacks if row.min_eps]

@@ -69,6 +69,7 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     fallback: bool = False  # it stands in for a stronger attack, for lack of gradients
     by_image_score: bool = False  # a suite that does not choose by the effect on the set's AP
     iou_type: IouType = "bbox"  # the similarity that it attacks
+    source_faults: tuple[str, ...] = ()  # of the row in another run whose saved images it scores
 
     @cached_property
     def parsed(self) -> Spec:
