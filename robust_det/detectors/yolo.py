@@ -17,11 +17,12 @@ from torchvision.ops import box_convert, clip_boxes_to_image
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored
-from robust_det.core.padded import at_least_float32, stack
+from robust_det.core.padded import InstanceBatch, at_least_float32, stack
 from robust_det.core.privacy import turn_off_telemetry
 from robust_det.core.settings import ModelOptions
 from robust_det.core.shapes import IouType
 from robust_det.detectors.adapter import assigned, by_image
+from robust_det.detectors.boxes import suppressed
 from robust_det.detectors.family import Family, Weights, takes_grey
 from robust_det.detectors.heads import Relabelling
 from robust_det.detectors.transform import constant, luma, round_up, scale_boxes
@@ -355,6 +356,13 @@ class YoloAdapter(Family):
         )
         boxes = upright_boxes(kept[:, :4], kept[:, -1]) if self._is_rotated else kept[:, :4]
         return restore(boxes), kept[:, 5].long(), kept[:, 4]
+
+
+def best_of_each_box(boxes: Tensor, scores: Tensor, nms_iou: float) -> InstanceBatch:
+    """Select a whole batch's detections as a YOLO does, from (B, N, 4) boxes and (B, N, C) scores."""
+    best, labels = scores.max(2)
+    is_allowed = best > SCORE_THRESHOLD
+    return suppressed(InstanceBatch(boxes, labels, best), is_allowed, nms_iou, MAX_DETECTIONS)
 
 
 def _task_of(head: nn.Module) -> str | None:

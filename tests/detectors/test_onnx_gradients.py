@@ -1,5 +1,7 @@
 """Gradients through an ONNX file, against those of the model that it was exported from."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import onnx
 import pytest
@@ -321,3 +323,35 @@ def test_a_file_is_attacked_patched_and_used_as_a_source(plain, pair, tmp_path):
     moved = evaluate(target, pair, attacks="ap-descent", source=plain, out=tmp_path / "moved", **options)
     assert moved["attacks"][0]["metrics"]["AP"] < white["clean"]["AP"]
     assert train_patch(plain, pair, epochs=1, out=tmp_path / "patch", progress=False).exists()
+
+
+def listing(boxes, scores):
+    """Finish a graph with a threshold, so that its shapes depend on the image."""
+    best, labels = scores[0].max(1)
+    return torch.cat([boxes[0] * 1.01, best[:, None], labels[:, None].float()], 1)[best > 0.001]
+
+
+@pytest.mark.parametrize(
+    ("parts", "told", "graph_runs"),
+    [
+        ({}, {"onnx_input": "0-1,letterbox"}, 1),
+        ({"finish": listing}, {"onnx_output": "xyxy,score,label,from-0"}, 2),
+    ],
+    ids=["one run for both", "a run for each"],
+)
+def test_images_of_two_sizes_share_a_batch_though_the_file_takes_one(
+    parts, told, graph_runs, image, make, tmp_path, monkeypatch
+):
+    file = tables_file(tmp_path / "a.onnx", **parts)
+    detector = make(file, batch_size=2, **TOLD | told).detector.with_objective("vanish")
+    images = [image.to(detector.device), image[:, :40].flip(2).to(detector.device)]
+    targets = [detections[:2] for detections in detector.detect(images)]
+    alone = [detector.step([x], [y], detections=True)[0] for x, y in zip(images, targets, strict=True)]
+    detector.step(images, targets)  # the first batch also tries whether the graph can run batches
+    convolve = Mock(wraps=torch.convolution)
+    monkeypatch.setattr(torch, "convolution", convolve)
+    together = detector.step(images, targets, detections=True)
+    assert convolve.call_count == graph_runs
+    for step, single, scored in zip(together, alone, detector.detect(images), strict=True):
+        torch.testing.assert_close(step.gradient, single.gradient, rtol=1e-3, atol=1e-6)
+        torch.testing.assert_close(step.detections.boxes[:2], scored.boxes[:2], rtol=0, atol=1e-3)

@@ -3,31 +3,33 @@
 Anything that the file does not specify must come from the user. It is never guessed.
 """
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import clip_boxes_to_image
 
 from robust_det.core.candidates import NEVER, Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored
+from robust_det.core.padded import CandidateBatch, ImageBatch, InstanceBatch, stack, unstack
 from robust_det.core.settings import ModelOptions
 from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.data import load_dataset
 from robust_det.data.labels import coco_names
 from robust_det.detectors.adapter import Capability
+from robust_det.detectors.boxes import clip, corners, rescale
 from robust_det.detectors.devices import choose_device
 from robust_det.detectors.family import Family, Names, Weights, boxes_only, is_background
 from robust_det.detectors.onnx.exports import recognise
 from robust_det.detectors.onnx.graph import Graph
-from robust_det.detectors.onnx.inputs import FITS, UNITS, Input, Sides
+from robust_det.detectors.onnx.inputs import FITS, UNITS, Fitted, Input
 from robust_det.detectors.onnx.outputs import HEADS, Output, Scored
-from robust_det.detectors.transform import constant, scale_boxes
+from robust_det.detectors.transform import constant
 from robust_det.detectors.wrappers.outputs import check_detections, read_detections
-from robust_det.detectors.yolo import MAX_DETECTIONS, SCORE_THRESHOLD
+from robust_det.detectors.yolo import MAX_DETECTIONS, SCORE_THRESHOLD, best_of_each_box
 from robust_det.detectors.yolo_shapes import YoloShapes
 
 _GRADIENTS: frozenset[Capability] = frozenset({"candidates", "losses", "features"})
@@ -43,6 +45,8 @@ class OnnxAdapter(Family):
     takes = ("onnx_input", "onnx_output")
     priority = 1
     takes_half_precision = False
+    _selects_itself = False
+    """Whether the detections follow from the candidates. Else the graph's selection or rounding was cut off."""
 
     @classmethod
     def loads(cls, name: str, weights: Weights) -> bool:
@@ -65,10 +69,10 @@ class OnnxAdapter(Family):
         super().__init__(holder, 0)
         self._cached_graph = graph
         self.output = export.output.told(options.onnx_output or "")
-        self.input = _fitted(export.input, graph, options)
+        self.input = _completed(export.input, graph, options)
         _check_fully_described(self.input, self.output, graph)
         photo = load_dataset(limit=1).image(0)
-        pixels = self.input.pixels(photo)[0]
+        pixels = self.input.fitted(photo).pixels
         try:  # one image now, so that a wrong reading stops the run before any work
             names = options.classes or export.classes
             if self.output.is_raw:
@@ -98,18 +102,19 @@ class OnnxAdapter(Family):
         return list(map(self._detect_in, images))
 
     def _detect_in(self, image: Tensor) -> Instances:
-        pixels, size, offset = self.input.pixels(image.detach().to("cpu", torch.float32))
+        fitted = self.input.fitted(image.detach().to("cpu", torch.float32))
         if self.output.is_raw:
-            scored = self._without_background(self._scored(pixels))
+            scored = self._without_background(self._scored(fitted.pixels))
             detections = self.output.selected(scored)
         else:
-            detections = self._listed(pixels)
-        boxes = self._restored(detections.boxes, size, offset, image.shape[1:])
+            detections = self._listed(fitted.pixels)
+        (boxes,) = self._restored(detections.boxes[None], [fitted])
         result = {"boxes": boxes, "labels": detections.labels, "scores": detections.scores}
         detections = read_detections(result, image)
         check_detections(detections, image, self.labels)
         if self.iou_types and self.with_shapes:
-            return self._as_candidates(scored, image, pixels, size, offset).with_shapes(detections)
+            (candidates,) = self._as_candidates([scored], [image], [fitted]).each()
+            return candidates.with_shapes(detections)
         return detections
 
     def _scored(self, pixels: Tensor) -> Scored:
@@ -128,36 +133,62 @@ class OnnxAdapter(Family):
         return Instances(rows[:, :4], rows[:, 4], rows[:, 5])
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
-        return list(map(self._candidates_of, images))
+        return self._candidates(images).each()
 
-    def _candidates_of(self, image: Tensor) -> Candidates:
-        pixels, size, offset = self.input.pixels(image)
-        scored = self._without_background(self._cached_converted.scored(pixels))
-        return self._as_candidates(scored, image, pixels, size, offset)
+    def candidate_batch(self, images: ImageBatch) -> CandidateBatch:
+        return self._candidates(images.each())
+
+    def batch_key(self, height: int, width: int) -> Hashable:
+        return self.input.padded_size(self.input.resized_size(height, width))
+
+    def _candidates(self, images: list[Tensor]) -> CandidateBatch:
+        fitted = list(map(self.input.fitted, images))
+        scored = self._cached_converted.scored([image.pixels for image in fitted])
+        return self._as_candidates(list(map(self._without_background, scored)), images, fitted)
 
     def _as_candidates(
-        self, scored: Scored, image: Tensor, pixels: Tensor, size: Sides, offset: Sides
+        self, scored: list[Scored], images: list[Tensor], fitted: list[Fitted]
+    ) -> CandidateBatch:
+        input_boxes = stack([table.boxes for table in scored]).to(images[0])
+        scores = stack([table.scores for table in scored]).to(images[0])
+        boxes = self._restored(input_boxes, fitted)
+        logits = _logits(scores)
+
+        def each() -> list[Candidates]:
+            counts = [(len(table.boxes),) for table in scored]
+            rows = unstack(boxes, counts), unstack(logits, counts), scored, fitted, images
+            return list(map(self._image_candidates, *rows))
+
+        def postprocess() -> InstanceBatch:
+            detections = best_of_each_box(input_boxes, scores, self.output.nms)
+            restored = self._restored(detections.boxes, fitted) * detections.valid[..., None]
+            return replace(detections, boxes=restored)
+
+        has_plain_nms = self._selects_itself and self.nms_iou and not self.output.is_rotated
+        return CandidateBatch(boxes, logits, each, postprocess if has_plain_nms else None)
+
+    def _image_candidates(
+        self, boxes: Tensor, logits: Tensor, scored: Scored, fitted: Fitted, image: Tensor
     ) -> Candidates:
-        restore = partial(self._restored, size=size, offset=offset, original=image.shape[1:])
-        postprocess = partial(self._postprocess, scored, restore, image)
-        boxes = restore(scored.boxes.to(image))
-        candidates = Candidates(boxes, _logits(scored.scores.to(image)), postprocess)
+        candidates = Candidates(boxes, logits, partial(self._postprocess, scored, fitted, image))
         if not self.iou_types or scored.extras is None:
             return candidates
-        top, left = offset
+        top, left = fitted.offset
+        height, width = fitted.size
         shapes = YoloShapes(
-            scored.extras.to(image),
-            None if scored.prototypes is None else scored.prototypes.to(image),
+            scored.extras.to(boxes),
+            None if scored.prototypes is None else scored.prototypes.to(boxes),
             self.output.values_per_point,
-            constant([left, top, left + size[1], top + size[0]], image),
-            pixels.shape[1:],
-            image.shape[1:],
+            constant([left, top, left + width, top + height], boxes),
+            fitted.pixels.shape[1:],
+            fitted.original,
         )
         return shapes.added_to(candidates)
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
         return [
-            self._cached_converted.backbone_maps(self.input.pixels(image)[0]) for image in images
+            self._cached_converted.backbone_maps(self.input.fitted(image).pixels)
+            for image in images
         ]
 
     def resize(self, image: Tensor) -> Tensor:
@@ -174,22 +205,25 @@ class OnnxAdapter(Family):
             return
         self._cached_converted = converted
         self.nms_iou = converted.nms_iou
+        self._selects_itself = self.output.is_raw and not converted.is_quantised
         if converted.is_quantised:
             note = "Gradients cross the graph's rounding straight-through (BPDA)."
             self.notes = (*self.notes, note)
 
-    def _postprocess(self, scored: Scored, restore: partial, image: Tensor) -> tuple[Tensor, ...]:
-        if self.output.is_raw and not self._cached_converted.is_quantised:
-            selected = self.output.selected(scored)
-            detections = selected.to(image.device, image.dtype).with_boxes(restore)
-        else:  # the graph's own selection or rounding was cut off
+    def _postprocess(self, scored: Scored, fitted: Fitted, image: Tensor) -> tuple[Tensor, ...]:
+        if not self._selects_itself:
             detections = self._detect_in(image)
-        return detections.boxes, detections.labels, detections.scores
+            return detections.boxes, detections.labels, detections.scores
+        detections = self.output.selected(scored).to(image.device, image.dtype)
+        (boxes,) = self._restored(detections.boxes[None], [fitted])
+        return boxes, detections.labels, detections.scores
 
-    def _restored(self, boxes: Tensor, size: Sides, offset: Sides, original: torch.Size) -> Tensor:
-        boxes = scale_boxes(boxes - constant([*offset[::-1]] * 2, boxes), size, original)
-        is_padded = self.input.fit in ("letterbox", "corner")
-        return clip_boxes_to_image(boxes, tuple(original)) if is_padded else boxes
+    def _restored(self, boxes: Tensor, fitted: list[Fitted]) -> Tensor:
+        """Move (B, ..., 4) boxes from the pixels of the graph's inputs to those of the images."""
+        originals = [image.original for image in fitted]
+        boxes = boxes - corners([image.offset for image in fitted], boxes)
+        boxes = rescale(boxes, [image.size for image in fitted], originals)
+        return clip(boxes, originals) if self.input.fit in ("letterbox", "corner") else boxes
 
     def _without_background(self, scored: Scored) -> Scored:
         """Zero the first column of scores if it is the background, which would always win."""
@@ -264,7 +298,7 @@ def _logits(scores: Tensor) -> Tensor:
     return (bounded.log() - (-bounded).log1p()).masked_fill(scores <= 0, NEVER)
 
 
-def _fitted(known: Input, graph: Graph, options: ModelOptions) -> Input:
+def _completed(known: Input, graph: Graph, options: ModelOptions) -> Input:
     """Complete the input's description with the graph's fixed type and size, and the user's options."""
     if graph.takes_bytes:
         known = known.told("0-255")

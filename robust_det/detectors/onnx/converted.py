@@ -3,6 +3,7 @@
 import copy
 import math
 import tempfile
+import warnings
 from pathlib import Path
 
 import onnx
@@ -71,6 +72,7 @@ class Converted:
             onnx.load_external_data_for_model(model, folder)
         self.is_quantised = any(map(is_rounding, model.graph.node))
         self._networks: dict[torch.device, Network] = {}
+        self._runs_batches: dict[torch.device, bool] = {}
         self._add(Network.of(model), device)
 
     def _reach_candidates(
@@ -111,8 +113,44 @@ class Converted:
         onnx.save(part, folder / "part.onnx")  # beside its weights
         return self.graph.run(self._pixels, session_of(folder / "part.onnx"))
 
-    def scored(self, pixels: Tensor) -> Scored:
+    def scored(self, inputs: list[Tensor]) -> list[Scored]:
+        """Run the graph on (3, H, W) inputs of one size: all at once if it allows that, and else in turn."""
+        device = inputs[0].device
+        if len(inputs) > 1 and device not in self._runs_batches:
+            self._runs_batches[device] = self._try_batch(device)
+        if len(inputs) > 1 and self._runs_batches[device]:
+            return self._scored_together(inputs)
+        return list(map(self._scored_alone, inputs))
+
+    def _scored_alone(self, pixels: Tensor) -> Scored:
         return self._read(self._run(self._network(pixels.device), pixels), pixels)
+
+    def _scored_together(self, inputs: list[Tensor]) -> list[Scored]:
+        """Run a batch under `vmap`, to which a graph that is fixed to one image is no obstacle."""
+
+        def tensors_by_field(pixels: Tensor) -> dict[str, Tensor]:
+            fields = self._scored_alone(pixels)._asdict()
+            return {name: tensor for name, tensor in fields.items() if tensor is not None}
+
+        with warnings.catch_warnings():  # vmap loops over the images in a few rare operators
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            batches = torch.vmap(tensors_by_field)(torch.stack(inputs))
+        rows = zip(*map(Tensor.unbind, batches.values()), strict=True)
+        return [Scored(**dict(zip(batches, row, strict=True))) for row in rows]
+
+    def _try_batch(self, device: torch.device) -> bool:
+        """Check that a batch gives an image's own scores. It fails where shapes depend on values, as in NMS."""
+        self._network(device)
+        with torch.inference_mode(False), torch.enable_grad(), without_tf32(device):
+            leaf = self._pixels.to(device, copy=True).requires_grad_()
+            try:
+                _, in_batch = self._scored_together([leaf.flip(2), leaf])
+                torch.autograd.grad(in_batch.scores.sum() + in_batch.boxes.sum(), leaf)
+            except (RuntimeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    raise
+                return False
+            return self._difference({}, in_batch) is None
 
     def backbone_maps(self, pixels: Tensor) -> list[Tensor]:
         """Return the last map of each size that a convolution reads, until the maps grow again."""
@@ -162,6 +200,7 @@ class Converted:
         pairs = {
             f"values of {name}": (outputs[name], self._expected[name])
             for name in self._checked_names
+            if name in outputs
         }
         if self.output.is_raw or self._tables:
             pairs["boxes"] = scored.boxes, theirs.boxes

@@ -1,6 +1,7 @@
 """Parses `--onnx-input`, and prepares an image as the ONNX graph expects it."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -19,6 +20,15 @@ UNITS = {
 FITS = ("as-is", "stretch", "letterbox", "corner", "within")
 _SWITCHES = ("bgr", "antialias", "bicubic")
 _GREY = 114 / 255
+
+
+class Fitted(NamedTuple):
+    """An image as the graph takes it."""
+
+    pixels: Tensor  # (3, H, W)
+    original: Sides  # the image's own size
+    size: Sides  # its size within the pixels
+    offset: Sides  # the padding above it and to its left
 
 
 @dataclass(frozen=True)
@@ -75,21 +85,32 @@ class Input:
         mode = "bicubic" if self.bicubic else "bilinear"
         return resize(image, *self.resized_size(*image.shape[1:]), mode, self.antialias)
 
-    def pixels(self, image: Tensor) -> tuple[Tensor, Sides, Sides]:
-        """Return the graph's (3, H, W) input, the size of the image within it, and its (top, left) offset."""
+    def fitted(self, image: Tensor) -> Fitted:
+        """Resize, pad and normalise an image."""
         pixels = self.resize(image)
         size = pixels.shape[1], pixels.shape[2]
-        rows = columns = top = left = 0
-        if self.size and self.fit in ("letterbox", "corner"):
-            canvas = [round_up(side, self.stride) for side in size] if self.stride else self.size
-            rows = canvas[0] - size[0]
-            columns = canvas[1] - size[1]
+        padded_height, padded_width = self.padded_size(size)
+        rows = padded_height - size[0]
+        columns = padded_width - size[1]
+        top = left = 0
         if self.fit == "letterbox":
             top = rows // 2
             left = columns // 2
-        pixels = F.pad(pixels, (left, columns - left, top, rows - top), value=_GREY)
-        pixels = normalize(pixels, list(self.mean or [0]), list(self.std or [1]))
-        return pixels.flip(0) if self.bgr else pixels, size, (top, left)
+        if rows or columns:
+            pixels = F.pad(pixels, (left, columns - left, top, rows - top), value=_GREY)
+        if (self.mean, self.std) != UNITS["0-1"]:
+            pixels = normalize(pixels, list(self.mean or [0]), list(self.std or [1]))
+        if self.bgr:
+            pixels = pixels.flip(0)
+        return Fitted(pixels, (image.shape[1], image.shape[2]), size, (top, left))
+
+    def padded_size(self, resized: Sides) -> Sides:
+        """Return the size of the graph's input for a resized image."""
+        if self.size is None or self.fit not in ("letterbox", "corner"):
+            return resized
+        if self.stride:
+            return round_up(resized[0], self.stride), round_up(resized[1], self.stride)
+        return self.size
 
     def resized_size(self, height: int, width: int) -> Sides:
         if self.size is None or self.fit == "as-is":

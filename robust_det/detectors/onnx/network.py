@@ -95,7 +95,7 @@ class Node(nn.Module):
     def forward(self, values: Mapping[str, Tensor]) -> dict[str, Value]:
         tensors = [values[name] if name else None for name in self.tensor_names]
         numbers = [self._numbers(name, values) if name else None for name in self.number_names]
-        subgraphs = {name: partial(network, values) for name, network in self.named_children()}
+        subgraphs = {name: partial(network, values) for name, network in self._modules.items()}
         try:
             results = self.function(*tensors, *numbers, **self.attributes, **subgraphs)
             results = results if isinstance(results, tuple) else (results,)

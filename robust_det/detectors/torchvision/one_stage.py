@@ -24,19 +24,19 @@ from robust_det.core.padded import (
     take,
     unbind,
 )
-from robust_det.detectors.heads import Relabelling
-from robust_det.detectors.torchvision.base import (
-    TorchvisionAdapter,
-    named,
-    resized_targets,
-)
-from robust_det.detectors.torchvision.boxes import (
+from robust_det.detectors.boxes import (
     Sizes,
     anchors_of,
     clip,
     decode,
     rescale,
     suppressed,
+)
+from robust_det.detectors.heads import Relabelling
+from robust_det.detectors.torchvision.base import (
+    TorchvisionAdapter,
+    named,
+    resized_targets,
 )
 from robust_det.detectors.transform import scale_boxes
 from robust_det.detectors.wrappers.observer import Observer

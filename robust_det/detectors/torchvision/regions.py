@@ -10,7 +10,7 @@ from torchvision.models.detection.rpn import RegionProposalNetwork, concat_box_p
 from torchvision.ops import MultiScaleRoIAlign, box_iou, poolers, roi_align
 
 from robust_det.core.padded import at_least_float32, take
-from robust_det.detectors.torchvision.boxes import Sizes, anchors_of, clip, decode, wide_enough
+from robust_det.detectors.boxes import Sizes, anchors_of, clip, decode, wide_enough
 from robust_det.objectives.terms import overlap
 from robust_det.ops.suppression import survivors
 

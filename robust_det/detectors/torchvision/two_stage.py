@@ -24,19 +24,19 @@ from robust_det.core.padded import (
 )
 from robust_det.core.randomness import kept_torch_state
 from robust_det.core.shapes import SHAPE_NAMES
-from robust_det.detectors.heads import Relabelling
-from robust_det.detectors.torchvision.base import (
-    TorchvisionAdapter,
-    named,
-    resized_targets,
-)
-from robust_det.detectors.torchvision.boxes import (
+from robust_det.detectors.boxes import (
     Sizes,
     clip,
     decode,
     rescale,
     suppressed,
     wide_enough,
+)
+from robust_det.detectors.heads import Relabelling
+from robust_det.detectors.torchvision.base import (
+    TorchvisionAdapter,
+    named,
+    resized_targets,
 )
 from robust_det.detectors.torchvision.regions import (
     FirstStage,

@@ -85,10 +85,6 @@ def convolve(
     **attributes: Unpack[WindowAttributes],
 ) -> Tensor:
     window = window_over(x, **attributes | {"kernel_shape": weight.shape[2:]})
-    if group == 1 and {*window.kernel, *window.strides} == {1}:
-        # As a matrix product it is faster, and autograd need not keep its input.
-        pixels = window.padded(x).movedim(1, -1).contiguous()
-        return F.linear(pixels, weight.flatten(1), bias).movedim(-1, 1)
     padding = window.before
     if window.before != window.after:
         x = window.padded(x)

@@ -40,12 +40,12 @@ def decode(coder: Any, deltas: Tensor, anchors: Tensor) -> Tensor:
 
 
 def clip(boxes: Tensor, sizes: Sizes) -> Tensor:
-    corners = _corners(sizes, boxes)
-    return boxes.clamp(torch.zeros_like(corners), corners)
+    limits = corners(sizes, boxes)
+    return boxes.clamp(torch.zeros_like(limits), limits)
 
 
 def rescale(boxes: Tensor, old: Sizes, new: Sizes) -> Tensor:
-    return boxes * (_corners(new, boxes) / _corners(old, boxes))
+    return boxes * (corners(new, boxes) / corners(old, boxes))
 
 
 def wide_enough(boxes: Tensor, least: float) -> Tensor:
@@ -66,6 +66,7 @@ def suppressed(
     )
 
 
-def _corners(sizes: Sizes, boxes: Tensor) -> Tensor:
+def corners(sizes: Sizes, boxes: Tensor) -> Tensor:
+    """Return each image's (width, height, width, height), shaped to broadcast over its boxes."""
     sides = [float(side) for height, width in sizes for side in (width, height, width, height)]
     return constant(sides, boxes).view(-1, *[1] * (boxes.ndim - 2), 4)
