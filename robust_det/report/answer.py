@@ -1,9 +1,10 @@
 """Words for a run's main result: the figures to quote, the threat model and the caveats."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from robust_det.analysis.gates import WITHIN_INTERVAL
 from robust_det.analysis.grades import FEWEST_STEPS, of_type
@@ -14,7 +15,7 @@ from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.core.specs import format_eps
 from robust_det.core.traits import PastedPatch
 from robust_det.metrics.survival import Survival
-from robust_det.runs.gates import Grade, Verdict
+from robust_det.runs.gates import Gate, Verdict
 from robust_det.runs.results import Row, Summary, strongest
 
 UPPER_BOUND = (
@@ -25,15 +26,6 @@ _WORTH_A_STRONGER_ATTACK = 0.1  # of the clean AP
 _FEW_IMAGES = 30
 
 
-class Graded(Protocol):
-    @property
-    def grade(self) -> Grade | None: ...
-    @property
-    def faults(self) -> list[str]: ...
-    @property
-    def limits(self) -> list[str]: ...
-
-
 class Headline(NamedTuple):
     """One figure to quote."""
 
@@ -41,6 +33,7 @@ class Headline(NamedTuple):
     figure: str
     details: list[str]
     doubt: str = ""  # why it must not be quoted, or not as a robust mAP
+    row: Row | None = None  # that it is a figure of
 
     def __str__(self) -> str:
         details = f" ({'; '.join(self.details)})" if self.details else ""
@@ -94,8 +87,7 @@ def attacker(summary: Summary) -> str:
         knows += " but not its defense" if any(row.unaware for row in summary.attacks) else ""
     if powers:
         sentences.append(f"The attacker {knows} and may {', or '.join(sorted(powers))}.")
-    controls = list(map(summary.random_control, summary.attacks))
-    patches = (row.traits.patch for row in summary.attacks if row not in controls)
+    patches = (row.traits.patch for row in _without_controls(summary, summary.attacks))
     sentences += dict.fromkeys(map(_describe_patch, filter(None, patches)))
     if summary.corruption_rows:
         sentences.append(f"Scored under {counted(len(summary.corruption_rows), 'corruptions')}.")
@@ -132,12 +124,11 @@ def _describe_patch(patch: PastedPatch) -> str:
 
 def headlines(summary: Summary) -> list[Headline]:
     """Return the figures to quote. The clean AP comes last."""
-    controls = list(map(summary.random_control, summary.attacks))
-    unbudgeted = [row for row in summary.unbudgeted_attacks if row not in controls]
+    unbudgeted = _without_controls(summary, summary.unbudgeted_attacks)
     return [
         *(_of_worst_attack(summary, row) for row in summary.worst_attacks),
         *(_of_ap(f"AP under {row.label}", row, _cost(summary, row)) for row in unbudgeted),
-        *(_of_patch(summary, row) for row in summary.attacks if row.patch and row not in controls),
+        *(_of_patch(summary, row) for row in unbudgeted if row.patch),
         *_of_shapes(summary),
         *_of_targeted_attacks(summary),
         *(_of_search(row, search) for row, search in summary.searches),
@@ -146,14 +137,56 @@ def headlines(summary: Summary) -> list[Headline]:
     ]
 
 
-def grade(row: Graded) -> str:
+def leading_row(summary: Summary) -> Row | None:
+    """Return the result that matters most: the worst attack at the gated eps, or else the largest.
+
+    Without any eps, it is the worst attack, and without attacks the worst corruption.
+    """
+
+    def importance(row: Row) -> tuple[bool, bool, float]:
+        verdicts = [verdict for verdict in summary.gates if _is_gated_at(verdict.gate, row)]
+        has_failed = any(not verdict.passed for verdict in verdicts)
+        return has_failed, bool(verdicts), row.eps or 0
+
+    if summary.worst_attacks:
+        return max(summary.worst_attacks, key=importance)
+    return strongest(
+        _without_controls(summary, summary.unbudgeted_attacks) or summary.corruption_rows
+    )
+
+
+def leading_headlines(summary: Summary) -> tuple[list[Headline], list[Headline]]:
+    """Split the headlines into those that a page opens with, and the others."""
+    *figures, clean = headlines(summary)
+    lead = leading_row(summary)
+
+    def is_leading(row: Row | None) -> bool:
+        if row is None or lead is None:
+            return False
+        return row.eps == lead.eps if lead.eps else row.key == lead.key
+
+    leading = [headline for headline in figures if is_leading(headline.row)] or figures[:1]
+    return [*leading, clean], [headline for headline in figures if headline not in leading]
+
+
+def _is_gated_at(gate: Gate, row: Row) -> bool:
+    return gate.eps is not None and math.isclose(gate.eps, row.eps or 0, abs_tol=1e-5)
+
+
+def _without_controls(summary: Summary, rows: list[Row]) -> list[Row]:
+    """Leave out the random patches that only serve as a comparison."""
+    controls = list(map(summary.random_control, summary.attacks))
+    return [row for row in rows if row not in controls]
+
+
+def grade(row: Row) -> str:
     """Write a grade with its reasons. A sound row that is no attack has none."""
     if row.grade == "faulty":
         return f"FAULTY ({', '.join(row.faults)})"
     return f"limited ({', '.join(row.limits)})" if row.grade == "limited" else row.grade or ""
 
 
-def short_grade(graded: Graded) -> str:
+def short_grade(graded: Row | Summary) -> str:
     return "FAULTY" if graded.grade == "faulty" else graded.grade or ""
 
 
@@ -270,7 +303,7 @@ def _of_ap(heading: str, row: Row, details: list[str]) -> Headline:
     if row.retained is not None:
         details = [f"{percent(row.retained, 0)}% of the clean mAP", *details]
     figure = percent(row.metrics["AP"])
-    return Headline(heading, figure, [*_interval(row.interval), *details], _doubt(row.faults))
+    return Headline(heading, figure, [*_interval(row.interval), *details], _doubt(row.faults), row)
 
 
 def _of_worst_attack(summary: Summary, row: Row) -> Headline:
@@ -296,7 +329,7 @@ def _of_shapes(summary: Summary) -> Iterator[Headline]:
             if row.grade == "robust":
                 heading = f"Robust {SHAPE_NAMES[iou_type]} AP"
             doubt = limited_attack(row.limits) if row.grade == "limited" else _doubt(row.faults)
-            yield Headline(f"{heading} at {row.budget}", percent(row.ap), details, doubt)
+            yield Headline(f"{heading} at {row.budget}", percent(row.ap), details, doubt, row)
 
 
 def _way_to_robust_map(summary: Summary) -> str:
@@ -319,7 +352,7 @@ def _of_targeted_attacks(summary: Summary) -> Iterator[Headline]:
         if rate is not None:
             heading = f"Targeted success at {row.budget}" if row.eps else "Targeted success"
             details = [*_interval(interval), f"by {row.label}"]
-            yield Headline(heading, f"{percent(rate)}%", details, _doubt(row.faults))
+            yield Headline(heading, f"{percent(rate)}%", details, _doubt(row.faults), row)
 
 
 def _of_patch(summary: Summary, row: Row) -> Headline:
@@ -335,7 +368,7 @@ def _of_patch(summary: Summary, row: Row) -> Headline:
         ap50 = percent(control.patch.AP50)
         details.append(f"a random patch hides {hidden}% and leaves AP50 {ap50}")
     figure = "-" if row.patch.hidden is None else f"{percent(row.patch.hidden, 0)}%"
-    return Headline(f"Objects hidden by {row.label}", figure, details, _doubt(row.faults))
+    return Headline(f"Objects hidden by {row.label}", figure, details, _doubt(row.faults), row)
 
 
 def _of_search(row: Row, search: Survival) -> Headline:

@@ -120,8 +120,14 @@ def _line(kind: str) -> dict:
     return {"color": color, "linestyle": (0, dashes) if dashes else "-"}
 
 
+def class_name(label: int, classes: Names) -> str:
+    """Return a label's name, or its number if it has none."""
+    name = classes[label] if classes and label < len(classes) else None
+    return name or str(label)
+
+
 def _name(label: int, classes: Names) -> str:
-    return literal(classes[label] or label if classes and label < len(classes) else label, 18)
+    return literal(class_name(label, classes), 18)
 
 
 def _remarks(marks: list[Mark], room: Room) -> str:
