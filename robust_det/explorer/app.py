@@ -1,7 +1,7 @@
 """Connects the widgets. One thread does all the work, so that the kernel can respond to Stop."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -9,17 +9,20 @@ from functools import partial
 import ipywidgets as widgets
 
 from robust_det.core import defaults
+from robust_det.core.instances import CONFIDENT
 from robust_det.core.messages import USER_ERRORS
 from robust_det.core.options import warn_ignored
 from robust_det.evaluation.access import default_attack
 from robust_det.explorer.controls import Controls, row, text, without_flags
 from robust_det.explorer.interrupts import stop_event
 from robust_det.explorer.photos import Album
-from robust_det.explorer.settings import SHARED, Models, Settings, spec_of
+from robust_det.explorer.settings import SHARED, Models, Settings, main_task, spec_of
 from robust_det.explorer.steps import Stopped, detect
-from robust_det.explorer.trial import Trial, run_trial
+from robust_det.explorer.trial import Trial, nothing_to_turn, run_trial
 from robust_det.explorer.upload import Upload
 from robust_det.explorer.viewer import Preview, Viewer
+from robust_det.metrics.outcomes import Baseline, confident
+from robust_det.runs.schema import Target
 
 _DOUBLE_CLICK = 0.6  # seconds
 
@@ -41,7 +44,8 @@ class Explorer:
         self._models = models
         self._album = album
         self._source = models.source.name if models.source else None
-        self._used: list[str] = []
+        self._used: Collection[str] = SHARED
+        self._objective: str | None = None  # as it was at the last check
         self._history: list[Trial] = []
         self._drawn: Trial | None = None
         self._worker = ThreadPoolExecutor(1, "explorer")
@@ -51,23 +55,15 @@ class Explorer:
 
         self._photo = widgets.Dropdown(options=self._album.names, description="Photo")
         self._upload = Upload(partial(self._later, self._add_upload), self._complain)
-        self._controls = Controls(
-            attacks, self._source, default_attack(models.detector, models.source)
-        )
+        first_attack = default_attack(models.detector, models.source)
+        self._controls = Controls(attacks, album.class_options, self._source, first_attack)
         self._viewer = Viewer(self._history, album.classes)
         self._attack_button = widgets.Button(description="Attack", button_style="primary")
         self._stop_button = widgets.Button(description="Stop")
         self._save_button = widgets.Button(description="Save")
         self._bar = widgets.IntProgress(layout={"display": "none"})
         self._status = widgets.HTML(layout={"flex": "1 1 260px"})
-        buttons = self._attack_button, self._stop_button, self._save_button
-        notes = widgets.HTML(text(without_flags(" ".join(self._album.notes))))
-        attack, defense, eps, steps = self._controls.main
-        for button in buttons:
-            button.layout.width = "80px"
-        top = row(self._photo, attack, defense), row(eps, steps, *buttons, self._upload)
-        middle = row(self._bar, self._status), self._controls.more
-        self._widget = widgets.VBox([*top, *middle, self._viewer.widget, notes, self._viewer.code])
+        self._widget = self._laid_out()
 
         self._show_photo()
         self._reported(self._check_attack)
@@ -122,6 +118,25 @@ class Explorer:
     def __repr__(self) -> str:
         return f"<Explorer of {self._models.detector.name}; run this cell in Jupyter to use it>"
 
+    def _laid_out(self) -> widgets.VBox:
+        controls = self._controls
+        buttons = self._attack_button, self._stop_button, self._save_button
+        for button in buttons:
+            button.layout.width = "80px"
+        notes = widgets.HTML(text(without_flags(" ".join(self._album.notes))))
+        return widgets.VBox(
+            [
+                row(self._photo, controls.attack.name, controls.defense.name),
+                row(controls.objective.name, controls.class_menus),
+                row(controls.eps, controls.steps, *buttons, self._upload),
+                row(self._bar, self._status),
+                controls.more,
+                self._viewer.widget,
+                notes,
+                self._viewer.code,
+            ]
+        )
+
     def _connect(self) -> None:
         show_photo = partial(self._later, self._show_photo)
         self._photo.observe(lambda _: self._later(self._show_chosen_photo), "value")
@@ -149,16 +164,41 @@ class Explorer:
     def _check_attack(self) -> None:
         """Find the controls that have an effect, and report at once a setting that cannot run."""
         self._say("")
-        self._used = []
-        settings = replace(self._controls.settings, defense=None)
-        models = settings.applied_to(self._models)
+        self._used = SHARED  # if a setting is refused, every field stays open for its correction
+        models = replace(self._controls.settings, defense=None).applied_to(self._models)
+        self._fit_attack_and_objective(models)
+        settings = self._controls.settings
         self._used = settings.used(models)
-        settings.effective(models).plan(models).check()
+        plan = settings.effective(models).plan(models)
+        plan.check()
+        if target := main_task(plan).job.target:
+            self._check_target(target)
+
+    def _fit_attack_and_objective(self, models: Models) -> None:
+        """Where the attack takes no objective, let the more recent of the two choices stand."""
+        controls = self._controls
+        objective = controls.settings.objective
+        is_new = objective != self._objective
+        self._objective = objective
+        if objective is None or "objective" in controls.settings.used(models):
+            return
+        fitting_attack = default_attack(models.detector, models.source, objective)
+        if is_new and controls.attack.spec() != fitting_attack:
+            controls.attack.name.value = fitting_attack
+        else:
+            controls.objective.name.value = "default"
+
+    def _check_target(self, target: Target) -> None:
+        clean = self._viewer.clean
+        detections = confident(clean.detections, CONFIDENT)
+        truth = detections if clean.photo.truth is None else clean.photo.truth
+        is_found = Baseline.of(detections, truth).is_found
+        if obstacle := nothing_to_turn(target, truth, is_found, self._album.classes):
+            self._complain(f"There is nothing to attack: {obstacle}.")
 
     def _start(self, _: object) -> None:
         now = time.monotonic()
-        before = self._clicked
-        if self._running or now - before < _DOUBLE_CLICK:
+        if self._running or now - self._clicked < _DOUBLE_CLICK:
             return
         self._running = True
         self._clicked = now
@@ -199,9 +239,9 @@ class Explorer:
         self._say(f"{count} ({part})" if part else count)
 
     def _show_chosen_photo(self) -> None:
-        trial = self._viewer.trial
-        if trial is None or trial.photo.name != self._photo.value:
+        if self._viewer.clean.photo.name != self._photo.value:
             self._show_photo()
+            self._check_attack()
 
     def _show_photo(self) -> None:
         name = self._photo.value
@@ -229,10 +269,11 @@ class Explorer:
 
     def _refresh(self) -> None:
         """Draw what has changed, and keep the photo selector in step with the pictures."""
+        self._enable()  # first, since a setting that cannot be drawn must stay open to correction
         if trial := self._viewer.trial:
             if trial is not self._drawn:
                 self._photo.value = trial.photo.name
-        elif self._viewer.preview and self._viewer.preview.photo.name != self._photo.value:
+        elif self._viewer.clean.photo.name != self._photo.value:
             self._show_photo()
         self._drawn = trial
         self._viewer.draw()

@@ -3,7 +3,7 @@
 import html
 import inspect
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Literal, get_args, get_origin
 
 import ipywidgets as widgets
@@ -18,6 +18,7 @@ from robust_det.explorer.settings import SHARED, Settings, short_name, spec_of
 _MOST_STEPS = 100
 _FITS = 40  # letters in the box of options
 _SET_ELSEWHERE = {"estimator", "norm", "quantize", *SHARED}
+_TARGETED = "mislabel"  # the objective whose two classes are chosen from menus
 _USUAL_OBJECTIVES = {
     "default": "The attack's own choice: training for ART's attacks, else ap.",
     "training": "The loss that the model was trained with.",
@@ -26,6 +27,11 @@ _USUAL_OBJECTIVES = {
 
 def row(*children: widgets.Widget) -> widgets.HBox:
     return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
+
+
+def _class_menu(title: str, no_class: str, classes: Mapping[str, str]) -> widgets.Dropdown:
+    options = [(no_class, ""), *sorted(classes.items())]
+    return widgets.Dropdown(options=options, description=title, layout={"width": "240px"})
 
 
 def without_flags(message: str) -> str:
@@ -44,7 +50,8 @@ def without_flags(message: str) -> str:
 
 def text(value: str, style: str = "") -> str:
     """Return text as HTML, inside `code` so that Jupyter does not typeset dollar signs as maths."""
-    plain = f"font-family: inherit; background: none; padding: 0; white-space: pre-wrap; {style}"
+    plain = "font-family: inherit; background: none; padding: 0; white-space: pre-wrap; "
+    plain += f"overflow-wrap: anywhere; {style}"
     return f'<div style="line-height: 1.4"><code style="{plain}">{html.escape(value)}</code></div>'
 
 
@@ -79,9 +86,9 @@ class Choice:
         self.name.observe(self._explain, "value")
         self._explain()
 
-    @property
-    def spec(self) -> str:
-        options = ",".join(filter(None, [self.variant.value, self.options.value.strip(", ")]))
+    def spec(self, more_options: Iterable[str] = ()) -> str:
+        given = [self.variant.value, *more_options, self.options.value.strip(", ")]
+        options = ",".join(filter(None, given))
         return f"{self._chosen}:{options}" if options else self._chosen
 
     @property
@@ -102,7 +109,7 @@ class Choice:
         name = self._chosen
         is_known = name in self._registry or is_reference(name)
         kind = Spec(name, {}).resolve(self._registry) if is_known else None
-        options = _options_of(kind, self._registry) if kind else []
+        options = _options_of(kind, self._registry) if kind and name != _TARGETED else []
         listed = next(filter(_words_of, options), None)
         typed = ",".join(_typed(option) for option in options if option is not listed)
         self._hint = "ART's options, as key=value" if hasattr(kind, "kind") else typed
@@ -120,49 +127,76 @@ class Choice:
 
 
 class Controls:
-    def __init__(self, own_attacks: Sequence[object], source: str | None, default: str) -> None:
-        summaries = {spec_of(attack): _first_line(attack) for attack in own_attacks}
+    """The widgets that give an attack's `Settings`.
+
+    Args:
+        classes: for each class name, the text that stands for it in an objective's options.
+        source: the name of the source model, if there is one.
+        default: the attack to start with, unless the user has given their own.
+    """
+
+    def __init__(
+        self,
+        users_attacks: Sequence[object],
+        classes: Mapping[str, str],
+        source: str | None,
+        default: str,
+    ) -> None:
+        summaries = {spec_of(attack): _first_line(attack) for attack in users_attacks}
         corruptions = {name: f"corruption:name={name}" for name in CORRUPTIONS}
         self.attack = Choice(ATTACKS, summaries, next(iter(summaries), default), corruptions)
         self.objective = Choice(OBJECTIVES, _USUAL_OBJECTIVES, "default")
         self.defense = Choice(DEFENSES, {"none": "The detector as it was given."}, "none")
-        self.eps = widgets.Text(defaults.EPS, description="Eps", layout={"width": "170px"})
+        self.old_class = _class_menu("Turn", "every class", classes)
+        self.new_class = _class_menu("into", "the nearest class", classes)
+        self.class_menus = row(self.old_class, self.new_class)
+        self.eps = widgets.Text(defaults.EPS, description="Eps", continuous_update=False)
+        self.eps.layout.width = "170px"
         self.eps.tooltip = "The largest change of a pixel value, such as 8/255"
         self.steps = widgets.IntSlider(defaults.STEPS, 1, _MOST_STEPS, description="Steps")
         self._source = source
         self.on_source = widgets.Checkbox(bool(source), description="Craft it on the source model")
         self.on_source.layout.display = None if source else "none"
-        self.main = self.attack.name, self.defense.name, self.eps, self.steps
-        details = [self.attack.details, self.defense.details]
-        details += [row(self.objective.name, self.objective.details), self.on_source]
-        self.more = widgets.Accordion([widgets.VBox(details)], titles=["Options and objective"])
+        details = [self.attack.details, self.defense.details, self.objective.details]
+        self.more = widgets.Accordion(
+            [widgets.VBox([*details, self.on_source])], titles=["Options"]
+        )
 
     @property
     def settings(self) -> Settings:
         return Settings(
-            attack=self.attack.spec,
+            attack=self.attack.spec(),
             eps=self.eps.value.strip() or None,
             steps=self.steps.value,
-            objective=None if self.objective.spec == "default" else self.objective.spec,
-            defense=None if self.defense.spec == "none" else self.defense.spec,
+            objective=None if self.objective.name.value == "default" else self._objective_spec(),
+            defense=None if self.defense.name.value == "none" else self.defense.spec(),
             source=self._source if self.on_source.value else None,
         )
 
+    def _objective_spec(self) -> str:
+        if self.objective.name.value != _TARGETED:
+            return self.objective.spec()
+        classes = {"source": self.old_class.value, "label": self.new_class.value}
+        return self.objective.spec(f"{name}={value}" for name, value in classes.items() if value)
+
     def observe(self, on_attack: Callable[[], object], on_defense: Callable[[], object]) -> None:
-        choices = self.attack, self.objective
-        for widget in self.on_source, *(part for choice in choices for part in choice.inputs):
+        others = self.old_class, self.new_class, self.eps, self.on_source
+        for widget in (*self.attack.inputs, *self.objective.inputs, *others):
             widget.observe(lambda _: on_attack(), "value")
         for widget in self.defense.inputs:
             widget.observe(lambda _: on_defense(), "value")
 
     def enable(self, enabled: bool, used: Collection[str]) -> None:
         """Enable or disable the controls. `used` lists the `SHARED` options that the attack uses."""
-        self.attack.enable(enabled)
-        self.defense.enable(enabled)
-        self.objective.enable(enabled and "objective" in used)
-        self.eps.disabled = not (enabled and "eps" in used)
-        self.steps.disabled = not (enabled and "steps" in used)
-        self.on_source.disabled = not enabled
+        for choice in (self.attack, self.objective, self.defense):
+            choice.enable(enabled)
+        for widget in (self.old_class, self.new_class, self.on_source):
+            widget.disabled = not enabled
+        for name, widget in {"eps": self.eps, "steps": self.steps}.items():
+            widget.disabled = not (enabled and name in used)
+            widget.description = name.capitalize() if name in used else f"No {name}"
+        is_targeted = self.objective.name.value == _TARGETED
+        self.class_menus.layout.display = None if is_targeted else "none"
 
 
 def _first_line(attack: object) -> str:

@@ -72,7 +72,7 @@ class Reproduction:
         given = {"attacks": self._public.attack, **self._shared, "save_images": True}
         arguments = ["detector", repr(self._data), *_keywords(given)]
         arguments += ["source=source"] if self.models.source else []
-        return "\n".join([*imports, "", *lines, f"evaluate({', '.join(arguments)})"])
+        return "\n".join([*imports, "", *lines, f"print(evaluate({', '.join(arguments)}))"])
 
     @property
     def command(self) -> str | None:
@@ -152,7 +152,7 @@ class Reproduction:
 
     def _as_coco(self, truth: Instances[np.ndarray]) -> dict[str, object]:
         objects = truth.as_dict()
-        (width, height) = self.photo.image.size
+        width, height = self.photo.image.size
         columns = to_xywh(objects["boxes"]), objects["labels"], objects["iscrowd"].astype(int)
         names = self._classes["detector"]
         rows = zip(*(column.tolist() for column in columns), strict=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from robust_det.attacks.corruption import Corruption
 from robust_det.core import defaults
 from robust_det.core.settings import EvaluateOptions
 from robust_det.core.specs import describe, format_eps, is_reference, parse_eps
@@ -12,6 +13,13 @@ from robust_det.estimator.art_estimator import as_detector
 from robust_det.evaluation.plan import Plan, Task
 
 SHARED = ("eps", "steps", "objective")
+_ALWAYS = {
+    "boxes_only": True,
+    "save_images": True,
+    "no_pictures": True,
+    "progress": False,
+    "without_defense": True,  # the explorer's own menu chooses the defense
+}
 
 
 class Models(NamedTuple):
@@ -21,9 +29,6 @@ class Models(NamedTuple):
     @classmethod
     def of(cls, detector: object, source: object) -> "Models":
         return cls(as_detector(detector), None if source is None else as_detector(source))
-
-    def pin(self) -> "Models":
-        return Models(self.detector.pin(), self.source and self.source.pin())
 
 
 @dataclass(frozen=True)
@@ -44,35 +49,40 @@ class Settings:
             detector = detector.behind([read_defense(self.defense)])
         return Models(detector, models.source if self.source else None)
 
-    def plan(self, models: Models, label_map: object = None) -> Plan:
-        """Return the plan that `evaluate` would run, unchecked. `models` come from `applied_to`."""
+    @property
+    def options(self) -> EvaluateOptions:
+        """The options of `evaluate` that run this attack, and keep the attacked image."""
         given = {name: getattr(self, name) for name in SHARED if getattr(self, name) is not None}
-        options = EvaluateOptions.read(
-            {"attacks": self.attack, "label_map": label_map, "boxes_only": True, **given}
-        )
-        return Plan(models.detector, models.source, options)
+        return EvaluateOptions.read({"attacks": self.attack, **given, **_ALWAYS})
+
+    def plan(self, models: Models) -> Plan:
+        """Return the plan that `evaluate` would run, unchecked. `models` come from `applied_to`."""
+        return Plan(models.detector, models.source, self.options)
 
     def used(self, models: Models) -> list[str]:
-        """Return the `SHARED` options that have an effect on this attack."""
-        job, attack = main_task(replace(self, objective=None).plan(models))
+        """Return the `SHARED` options that have an effect on this attack, whatever their values."""
+        job, attack = main_task(Settings(self.attack).plan(models))
         return [name for name in SHARED if attack.uses(name) and name not in job.options]
 
     def effective(self, models: Models) -> "Settings":
         """Return the settings with defaults filled in, and those that have no effect set to None."""
         used = self.used(models)
-        plan = self.plan(models)
-        job, _ = main_task(plan)
-        steps = plan.options.steps or (None if job.converges else defaults.STEPS)
-        return replace(
-            self,
-            eps=_spelled(plan.options.budgets[0]) if "eps" in used else None,
-            steps=steps if "steps" in used else None,
-            objective=self.objective if "objective" in used else None,
-        )
+        settings = replace(self, **{name: None for name in SHARED if name not in used})
+        plan = settings.plan(models)
+        job, attack = main_task(plan)
+        if type(attack) is Corruption:
+            spec = f"corruption:name={attack.name},severity={attack.severity}"
+            settings = replace(settings, attack=spec)
+        if "eps" in used:
+            settings = replace(settings, eps=_spelled(plan.options.budgets[0]))
+        if "steps" in used and not job.converges:
+            settings = replace(settings, steps=plan.options.steps or defaults.STEPS)
+        return settings
 
     def __str__(self) -> str:
-        attack, *rest = (item for item in vars(self).items() if item[1] is not None)
-        return ", ".join([short_name(attack[1]), *(f"{name} {value}" for name, value in rest)])
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        attack = short_name(given.pop("attack"))
+        return ", ".join([attack, *(f"{name} {value}" for name, value in given.items())])
 
 
 def main_task(plan: Plan) -> Task:

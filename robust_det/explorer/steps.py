@@ -3,26 +3,32 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from robust_det.attacks.base import Attack
 from robust_det.core.instances import Instances
 from robust_det.core.specs import LEVELS
 from robust_det.core.traits import Traits
 from robust_det.data.dataset import as_tensor
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.steps import Step, StepWatcher
+from robust_det.runs.schema import Job
 
 # For one attack. Past either, half of its frames are dropped.
 _MOST_FRAMES = 40
 _MOST_PIXELS = 30_000_000
 
+Progress = Callable[[str, int | None, int], None]
+"""Gets the name of the attack that is running, its number of steps if known, and the steps so far."""
 
-class Stopped(Exception):
-    """The user has stopped the attack."""
+
+class Stopped(BaseException):
+    """The user has stopped the attack. It is no `Exception`, which a run would store as a failure."""
 
 
 @dataclass
@@ -75,20 +81,44 @@ class Recorder(StepWatcher):
             raise Stopped
 
 
+@dataclass
+class Recorders:
+    """A recorder for each job of a run, which lasts through all of the job's rounds."""
+
+    stop: threading.Event
+    progress: Progress
+    _by_key: dict[str, Recorder] = field(default_factory=dict)
+
+    def for_job(self, job: Job, attack: Attack) -> Recorder:
+        name = job.spec if job.member else ""
+        if job.unaware:
+            name = "without the defense"
+        report = partial(self.progress, name, _steps_of(attack))
+        return self._by_key.setdefault(job.key, Recorder(attack.traits, self.stop, report))
+
+    def frames(self, key: str) -> list[Frame]:
+        return self._by_key[key].frames
+
+
+def _steps_of(attack: Attack) -> int | None:
+    """Return the attack's number of steps, if its options determine it."""
+    ignores_steps = "steps" in attack.inherits and not attack.uses("steps")
+    if getattr(attack, "restarts", 1) > 1 or ignores_steps:
+        return getattr(attack, "queries", None)
+    return getattr(attack, "steps", None)
+
+
 def as_picture(image: Tensor) -> Image.Image:
     levels = (image.detach().clamp(0, 1) * LEVELS).round().to(torch.uint8)
     return Image.fromarray(levels.permute(1, 2, 0).cpu().numpy())
-
-
-def as_input(picture: Image.Image, detector: Detector) -> Tensor:
-    return as_tensor(np.asarray(picture)).to(detector.device, detector.dtype)
 
 
 def detect(picture: Image.Image, detector: Detector) -> Instances[np.ndarray]:
     """Return the deployed model's detections, which match `predict`'s on the saved file."""
     if not detector.setup.defenses:  # which may move the boxes, but not their masks or keypoints
         detector = detector.with_setup(iou_types=detector.adapter.iou_types or ())
-    (detections,) = detector.detect([as_input(picture, detector)], "score")
+    image = as_tensor(np.asarray(picture)).to(detector.device, detector.dtype)
+    (detections,) = detector.detect([image], "score")
     return detections.to(torch.device("cpu"), torch.float64).numpy()
 
 

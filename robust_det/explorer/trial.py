@@ -1,9 +1,8 @@
 """One attack on one photo, and the harm that it did."""
 
+import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,34 +10,27 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
-from robust_det.analysis import checks
-from robust_det.analysis.grades import grade_of, limits_of
-from robust_det.attacks.ap_descent import MOST_STEPS
-from robust_det.attacks.base import Attack, Batch
-from robust_det.attacks.batch import Outcome
-from robust_det.attacks.suite import worst_outcome
+from robust_det.analysis.percent import percent
+from robust_det.analysis.summary import summarise
+from robust_det.api import check_evaluation
 from robust_det.core.instances import CONFIDENT, Instances
 from robust_det.core.messages import counted, printable
-from robust_det.data.dataset import as_tensor
+from robust_det.data.images import read_pixels
 from robust_det.detectors.detector import Detector
-from robust_det.evaluation.access import is_black_box
-from robust_det.evaluation.launch import Evaluation
-from robust_det.evaluation.plan import Task
-from robust_det.evaluation.worker import Prepared, Worker
 from robust_det.explorer import repeat
 from robust_det.explorer.photos import Photo
 from robust_det.explorer.settings import Models, Settings, main_task
-from robust_det.explorer.steps import Frame, Recorder, as_picture, detect
-from robust_det.metrics.ap import average_precision
-from robust_det.metrics.matching import matched
-from robust_det.metrics.outcomes import OUTCOMES, changes_at
+from robust_det.explorer.steps import Frame, Progress, Recorders, detect
+from robust_det.metrics.outcomes import OUTCOMES, Baseline, changes_at, confident, turned_objects
 from robust_det.report import answer
-from robust_det.report.plots.marks import Names
+from robust_det.report.plots.marks import Names, class_name
 from robust_det.report.plots.pictures import plot_attack
+from robust_det.runs.distributed import current_device
+from robust_det.runs.folder import RunFolder
 from robust_det.runs.gates import Grade
-
-Progress = Callable[[str, int | None, int], None]
-"""Gets a suite's current member, the number of steps where it is known, and the steps so far."""
+from robust_det.runs.records import Records
+from robust_det.runs.results import Row, Summary
+from robust_det.runs.schema import CLEAN, Target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,8 +45,10 @@ class Trial:
         before, after: the detections on each.
         truth: the photo's ground truth, or without labels the undefended model's confident detections.
         moved: the same objects afterwards, if the attack moves them.
+        target: the classes of a targeted attack.
         parameters: what the attack reports, such as an angle, or a suite's worst member.
-        faults, limits: why its `grade` is "faulty", or only "limited".
+        clean_ap: COCO's AP of the clean photo alone, from 0 to 1. None if it has no objects.
+        row: the result that `evaluate` quotes for this photo.
 
     Examples:
         >>> trial = explore(detector).run("cat.jpg", "apgd", eps="4/255")
@@ -71,45 +65,64 @@ class Trial:
     after: Instances[np.ndarray]
     truth: Instances[np.ndarray]
     moved: Instances[np.ndarray] | None
+    target: Target | None
     parameters: dict[str, float | str]
     frames: list[Frame]
-    failed_gradients: int
-    faults: list[str]
-    limits: list[str]
+    clean_ap: float | None
+    row: Row
 
     @property
     def clean(self) -> Image.Image:
         return self.photo.image
 
     @property
-    def clean_ap(self) -> float | None:
-        """COCO's AP of the clean photo alone, from 0 to 1. None if it has no objects."""
-        return _ap(self.before, self.truth)
-
-    @property
     def ap(self) -> float | None:
         """COCO's AP of the attacked photo alone, from 0 to 1. None if it has no objects."""
-        return _ap(self.after, self.truth if self.moved is None else self.moved)
+        return self.row.metrics["AP"]
 
     @property
-    def grade(self) -> Grade:
-        """What the figure is worth, by the rule that grades a run: robust, limited or faulty."""
-        return grade_of(self.faults, self.limits)
+    def grade(self) -> Grade | None:
+        """What the figure is worth: robust, limited or faulty. A sound corruption has no grade."""
+        return self.row.grade
 
     @property
     def harm(self) -> str:
         """A one-line summary. It includes counts, since AP can stay high while every score falls."""
-        clean, attacked = (
-            "n/a" if ap is None else f"{100 * ap:.1f}" for ap in (self.clean_ap, self.ap)
-        )
-        basis = " against the undefended model's detections" if self.photo.truth is None else ""
-        parts = [f"AP {clean} → {attacked}{basis}" if len(self.truth) else "no objects"]
+        before = len(confident(self.before, CONFIDENT))
+        after = len(confident(self.after, CONFIDENT))
+        parts = [self.effect, f"detections {before} → {after}", answer.grade(self.row)]
+        return ", ".join(filter(None, parts))
+
+    @property
+    def effect(self) -> str:
+        """The fall of AP, and what became of the objects."""
+        if not len(self.truth):
+            return "no objects"
+        fall = f"AP {percent(self.clean_ap)} → {percent(self.ap)}"
+        if self.photo.truth is None:
+            fall += " against the undefended model's detections"
+        if self.target:
+            return f"{fall}, {self._targeted_success(self.target)}"
         changes = changes_at(CONFIDENT, self.before, self.after, self.truth)
-        if (found := int(np.isin(changes.objects, OUTCOMES).sum())) and self.moved is None:
-            parts.append(f"{changes.lost} of {counted(found, 'found objects')} lost")
-        was, now = (int((side.scores >= CONFIDENT).sum()) for side in (self.before, self.after))
-        parts.append(f"detections {was} → {now}")
-        return ", ".join([*parts, answer.grade(self)])
+        found_clean = int(np.isin(changes.objects, OUTCOMES).sum())
+        if not found_clean or self.moved is not None:
+            return fall
+        return f"{fall}, {changes.lost} of {counted(found_clean, 'found objects')} lost"
+
+    def _targeted_success(self, target: Target) -> str:
+        is_found = Baseline.of(confident(self.before, CONFIDENT), self.truth).is_found
+        if obstacle := nothing_to_turn(target, self.truth, is_found, self.classes):
+            return obstacle
+        after = confident(self.after, CONFIDENT)
+        objects = self.truth if self.moved is None else self.moved
+        labels = turned_objects(is_found, after, objects, target.label, target.source)
+        attacked = len(labels["aimed"])
+        noun = "found object"
+        if target.source is not None:  # a user's class name has no known plural
+            noun = class_name(target.source, self.classes) + (" object" if attacked > 1 else "")
+        subject = f"{noun}s are" if attacked > 1 else f"{noun} is"
+        new_name = class_name(target.label, self.classes)
+        return f"{len(labels['turned'])} of {attacked} {subject} now called {new_name}"
 
     def plot(self, threshold: float = CONFIDENT) -> Figure:
         """Plot this trial with `plot_attack`, showing the detections from `threshold` up."""
@@ -132,8 +145,9 @@ class Trial:
             "AP": self.ap,
             "grade": self.grade,
             "summary": self.harm,
+            "parameters": self.parameters,
         }
-        return self.recipe.write(figures | {"parameters": self.parameters})
+        return self.recipe.write(figures)
 
     @property
     def recipe(self) -> repeat.Reproduction:
@@ -145,6 +159,23 @@ class Trial:
         return printable(f"{self.photo.name}, {self.settings}: {self.harm}")
 
 
+def nothing_to_turn(
+    target: Target, truth: Instances[np.ndarray], is_found: np.ndarray, classes: Names
+) -> str | None:
+    """Say why a targeted attack cannot succeed on a photo, if it cannot."""
+    if target.source is None:
+        wanted = f"object other than {class_name(target.label, classes)}"
+        is_attacked = truth.labels != target.label
+    else:
+        wanted = class_name(target.source, classes)
+        is_attacked = truth.labels == target.source
+    if not is_attacked.any():
+        return f"the photo has no {wanted}"
+    if not is_found[is_attacked].any():
+        return f"the model finds no {wanted} even on the clean photo"
+    return None
+
+
 @torch.inference_mode(False)
 def run_trial(
     models: Models,
@@ -154,30 +185,33 @@ def run_trial(
     stop: threading.Event,
     progress: Progress,
 ) -> Trial:
-    """Attack one photo, as `evaluate` would attack a data set of that photo alone."""
+    """Evaluate a data set of this photo alone, and keep the result that its report leads with."""
     models = settings.applied_to(models)
     settings = settings.effective(models)
-    plan = settings.plan(models.pin(), photo.label_map)
-    worker = Evaluation(plan, photo.dataset).worker
-    prepared = worker.prepare(photo.index, as_tensor(np.asarray(photo.image)))
-    batch = Batch.of([prepared.image], [prepared.attacked.target])
+    sources = [models.source] if models.source else None
+    options = replace(settings.options, label_map=photo.label_map)
+    evaluation = check_evaluation(models.detector, sources, photo.dataset, options)
+    detector = evaluation.plan.detector
+    recorders = Recorders(stop, progress)
+    evaluation.worker.watcher_for = recorders.for_job
+    with tempfile.TemporaryDirectory() as scratch, current_device(detector.device):
+        folder = RunFolder(Path(scratch))
+        summary = evaluation.run(folder, lambda: summarise(folder, export=False))
+        row = _quoted_row(summary)
+        manifest = folder.manifest()
+        key = row.chosen_members[0] if row.chosen_members else row.key
+        job = next(job for job in manifest.attacks if job.key == key)
+        records = Records(folder, manifest).refresh()
+        clean_record = records.read(records.places(CLEAN)[0])
+        record = records.read(records.results(job)[0])
+        pixels = read_pixels(folder.image_path(key, evaluation.truth.images[0].png))
 
-    job, attack = main_task(plan)
-    tasks = [task for task in plan.tasks if task.job.member] or [Task(job, attack)]
-    outcomes = []
-    frames = []
-    for number, (member, member_attack) in enumerate(tasks, 1):
-        part = f"{member.name}, {number} of {len(tasks)}" if job.suite else ""
-        recorder = Recorder(
-            member_attack.traits, stop, partial(progress, part, _steps_of(member_attack))
-        )
-        outcomes += member_attack.run_alone(worker.attacked.watched_by(recorder), batch)
-        frames.append(recorder.frames)
-    worst = worst_outcome(worker.attacked, outcomes, batch.targets[0]) if job.suite else 0
-
-    outcome = outcomes[worst]
-    attacked = as_picture(outcome.image)
-    moved = outcome.target if attack.traits.moves_boxes else None
+    attacked = Image.fromarray(pixels)
+    parameters: dict[str, float | str] = {"member": job.spec} if job.member else {}
+    if row.unaware or row.spec != main_task(evaluation.plan).job.spec:
+        parameters["strongest attack"] = row.label
+    truth = clean_record.truth.instances() if clean_record.truth else photo.truth
+    assert truth is not None
     return Trial(
         photo=photo,
         settings=settings,
@@ -185,55 +219,21 @@ def run_trial(
         source=models.source,
         classes=classes,
         attacked=attacked,
-        before=detect(photo.image, plan.detector),
-        after=detect(attacked, plan.detector),
-        truth=prepared.scored.truth,
-        moved=None if moved is None else moved.numpy(),
-        parameters={"member": tasks[worst].job.spec} if job.suite else dict(outcome.parameters),
-        frames=frames[worst],
-        failed_gradients=_failed_gradients(outcomes),
-        faults=list(_faults(worker, prepared, Task(job, attack), outcomes)),
-        limits=limits_of(
-            [part for part, _ in tasks],
-            black_box=is_black_box(worker.attacked) and plan.source is None,
-            source=plan.source is not None,
-            converged=outcome.gradients < MOST_STEPS if job.converges else None,
-        ),
+        before=detect(photo.image, detector),
+        after=detect(attacked, detector),
+        truth=truth,
+        moved=record.truth.instances() if record.truth and record.moved else None,
+        target=job.target,
+        parameters=parameters | record.parameters,
+        frames=recorders.frames(key),
+        clean_ap=summary.clean["AP"],
+        row=row,
     )
 
 
-def _failed_gradients(outcomes: list[Outcome]) -> int:
-    return sum(outcome.nan_gradients + outcome.zero_gradients for outcome in outcomes)
-
-
-def _faults(
-    worker: Worker, prepared: Prepared, task: Task, outcomes: list[Outcome]
-) -> Iterator[str]:
-    """Yield the faults that a run's self-checks would find on this photo."""
-    job, attack = task
-    adaptation = worker.plan.adaptation()
-    if job.fallback or adaptation.blocked:
-        yield checks.NO_GRADIENTS
-    if adaptation.faithful is False:
-        yield checks.UNFAITHFUL
-    if _failed_gradients(outcomes):
-        yield checks.GRADIENTS.fault
-    is_checkable = any(outcome.gradients for outcome in outcomes)
-    is_checkable &= not (job.traits.features or adaptation.blocked)
-    if is_checkable and len(prepared.attacked.truth) and worker.is_masked(attack, prepared):
-        yield checks.MASKING.fault
-    is_unchanged = all(torch.equal(outcome.image, prepared.image) for outcome in outcomes)
-    if is_unchanged and job.kind == "attack":
-        yield checks.EFFECT.fault
-
-
-def _ap(detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> float | None:
-    return average_precision([matched(detections, truth)]) if len(truth) else None
-
-
-def _steps_of(attack: Attack) -> int | None:
-    """Return the attack's number of steps, if its options determine it."""
-    ignores_steps = "steps" in attack.inherits and not attack.uses("steps")
-    if getattr(attack, "restarts", 1) > 1 or ignores_steps:
-        return getattr(attack, "queries", None)
-    return getattr(attack, "steps", None)
+def _quoted_row(summary: Summary) -> Row:
+    """Return the row to show. With one photo, an error is the whole result, so it is raised."""
+    for row in summary.rows:
+        for failure in row.failed:
+            raise ValueError(failure.error)
+    return answer.leading_row(summary) or summary.attacks[0]  # min-eps has no AP to lead with

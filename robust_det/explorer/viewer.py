@@ -8,18 +8,20 @@ import ipywidgets as widgets
 import numpy as np
 
 from robust_det.core.instances import CONFIDENT, Instances
-from robust_det.core.messages import counted
+from robust_det.core.messages import counted, printable
 from robust_det.core.specs import format_eps
 from robust_det.explorer.controls import row, text
 from robust_det.explorer.photos import Photo
 from robust_det.explorer.steps import Frame, detect
 from robust_det.explorer.trial import Trial
 from robust_det.metrics.outcomes import Baseline, confident
+from robust_det.report import answer
 from robust_det.report.plots.canvas import Canvas
 from robust_det.report.plots.marks import Names
 from robust_det.report.plots.pictures import plot_change, plot_detections, plot_heat, plot_outcomes
 
 _DPI = 130
+_LONGEST_NAME = 24  # letters of a photo's name, in the history
 _PICTURE = {"width": "100%", "margin": "0", "object_fit": "contain", "object_position": "top"}
 _CLEAN = 0  # in both lists; the trials count from 1
 
@@ -84,6 +86,12 @@ class Viewer:
     def trial(self) -> Trial | None:
         return self._history[self.chosen.value - 1] if self.chosen.value else None
 
+    @property
+    def clean(self) -> Preview:
+        """The chosen entry's photo, before any attack."""
+        assert self.preview is not None
+        return _before(self.trial) if self.trial else self.preview
+
     def show_photo(self, preview: Preview) -> None:
         self.preview = preview
         self.chosen.value = _CLEAN
@@ -103,11 +111,8 @@ class Viewer:
             self._stepped = trial
             self.step.max = len(trial.frames) if trial else 0
             self.step.value = self.step.max
-        if trial is None:
-            assert self.preview is not None
-            self._draw_photo(self.left, self.preview)
-        elif beside == _CLEAN:
-            self._draw_photo(self.left, _before(trial))
+        if trial is None or beside == _CLEAN:
+            self._draw_photo(self.left, self.clean)
         else:
             self._draw_trial(self.left, beside, len(self._history[beside - 1].frames))
         if trial is not None:
@@ -134,7 +139,8 @@ class Viewer:
         return widgets.HBox([self.left.widget, self.right.widget], layout=layout)
 
     def _list(self) -> None:
-        entries = [(f"{n}. {trial}", n) for n, trial in enumerate(self._history, 1)][::-1]
+        numbered = list(enumerate(self._history, 1))
+        entries = [(_entry(number, trial), number) for number, trial in reversed(numbered)]
         beside = self.beside.value or _CLEAN
         self.chosen.options = [*entries, ("The chosen photo, not attacked", _CLEAN)]
         self.beside.options = [("Its clean photo", _CLEAN), *entries]
@@ -181,6 +187,15 @@ class Viewer:
 @lru_cache(1)  # the same object, so that its picture is not drawn again
 def _before(trial: Trial) -> Preview:
     return Preview(trial.photo, trial.before, trial.settings.defense, trial.truth)
+
+
+def _entry(number: int, trial: Trial) -> str:
+    """Write a line of the history. The figures come first, since a menu cuts off a line's end."""
+    name = trial.photo.name
+    if len(name) > _LONGEST_NAME:  # names tend to differ at the end
+        name = "…" + name[-_LONGEST_NAME:]
+    figures = ", ".join(filter(None, [trial.effect, answer.short_grade(trial.row)]))
+    return printable(f"{number}. {figures} | {trial.settings} | {name}")
 
 
 def _plot_boxes(trial: Trial, frame: Frame, threshold: float) -> Canvas:

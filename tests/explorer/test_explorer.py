@@ -100,20 +100,78 @@ def test_it_offers_all_that_is_registered_with_a_line_on_each(explorer):
 @pytest.mark.parametrize(
     ("attack", "options", "enabled"),
     [
-        ("apgd", "", "eps steps objective"),
-        ("apgd", "steps=3", "eps objective"),
-        ("fgsm", "", "eps objective"),
-        ("ap-descent", "", "eps steps"),
+        ("apgd", "", "eps steps"),
+        ("apgd", "steps=3", "eps"),
+        ("apgd", "stpes=3", "eps steps"),
         ("noise", "", "eps"),
-        ("spatial", "", "objective"),
+        ("spatial", "", ""),
     ],
 )
 def test_controls_without_effect_are_disabled(explorer, attack, options, enabled):
     controls = explorer._controls
     put(explorer, controls.attack.name, attack)
     put(explorer, controls.attack.options, options)
-    widgets = {"eps": controls.eps, "steps": controls.steps, "objective": controls.objective.name}
+    widgets = {"eps": controls.eps, "steps": controls.steps}
     assert [name for name, widget in widgets.items() if not widget.disabled] == enabled.split()
+
+
+def test_a_bad_eps_stays_open_to_correction_and_stops_only_the_attacks_that_use_it(explorer):
+    controls = explorer._controls
+    put(explorer, controls.eps, "8")
+    put(explorer, controls.attack.name, "apgd")
+    assert "Did you mean 8/255" in said(explorer._status)
+    assert not controls.eps.disabled
+    put(explorer, controls.attack.name, "corruption:name=contrast")
+    click(explorer, explorer._attack_button)
+    assert said(explorer._viewer.right.title) == "1. 0.png, corruption:name=contrast,severity=3"
+
+
+def test_the_later_of_an_attack_and_an_objective_that_do_not_fit_stands(explorer):
+    controls = explorer._controls
+    assert not controls.objective.name.disabled
+    put(explorer, controls.objective.name, "vanish")
+    assert (controls.settings.attack, controls.settings.objective) == ("apgd", "vanish")
+    put(explorer, controls.attack.name, "noise")
+    assert (controls.settings.attack, controls.settings.objective) == ("noise", None)
+
+
+def test_a_targeted_attack_says_whether_it_worked(make, tmp_path):
+    name = "green, label=7"
+    pixels, target = toy.scene(0)
+    red = list(target["labels"]).index(0)
+    only_red = {"boxes": [target["boxes"][red]], "labels": [0]}
+    detector = make(toy.Toy(classes=["red", name]))
+    explorer = explore(detector, [(pixels, only_red)], data_classes=["red", name])
+    controls = explorer._controls
+    put(explorer, controls.objective.name, "mislabel")
+    controls.old_class.label = "red"
+    controls.new_class.label = name
+    settle(explorer)
+    photo = explorer._photo.value
+    for eps, turned in ("1/255", 0), ("16/255", 1):
+        trial = explorer.run(photo, eps=eps, objective=controls.settings.objective)
+        assert f", {turned} of 1 red is now called {name}, " in trial.harm
+    controls.old_class.label = name
+    controls.new_class.label = "red"
+    settle(explorer)
+    assert said(explorer._status) == f"There is nothing to attack: the photo has no {name}."
+
+
+@pytest.mark.parametrize("defense", ["jpeg:quality=50", "gaussian:sigma=0.02"])
+def test_behind_a_defense_the_figure_and_the_grade_are_those_of_evaluate(make, pair, defense):
+    trial = explore(make(), pair).run("0.png", steps=2, defense=defense)
+    detector = make(preprocessing_defences=defense)
+    results = evaluate(detector, pair, steps=2, limit=1, progress=False)
+    assert trial.ap == min(row["metrics"]["AP"] for row in results["attacks"])
+    assert trial.clean_ap == results["clean"]["AP"]
+    assert trial.grade == results["grade"]
+
+
+def test_a_long_name_leaves_the_figures_first_in_the_history(explorer):
+    name = "holiday " * 20 + "0042.png"
+    upload(explorer, name, png(toy.scene(5)[0]))
+    explorer.run(name, "noise")
+    assert re.fullmatch(r"1\. AP .* \| noise, eps 2/255 \| ….{16}0042\.png", explorer._viewer.chosen.label)
 
 
 def test_a_result_keeps_its_own_title_and_any_two_can_be_compared(explorer):
@@ -258,10 +316,10 @@ def test_a_users_attacks_are_offered_and_their_own_gradients_are_steps(detector,
     assert np.count_nonzero(trial.frames[0].heat) == toy.SIDE**2
     put(explorer, choice.name, "test_explorer:unchanged")
     assert choice.options.placeholder == "share=0.5" and explorer._controls.eps.disabled
-    assert choice.spec == "test_explorer:unchanged:side=right"
+    assert choice.spec() == "test_explorer:unchanged:side=right"
     put(explorer, choice.variant, "side=left")
     put(explorer, choice.options, "share=1")
-    assert choice.spec == "test_explorer:unchanged:side=left,share=1" and not said(explorer._status)
+    assert choice.spec() == "test_explorer:unchanged:side=left,share=1" and not said(explorer._status)
     assert explorer.run("0.png", unchanged).ap == trial.clean_ap
     with pytest.raises(ValueError, match="top level"):
         explorer.run("0.png", Dim(turns=1))
@@ -274,12 +332,13 @@ def test_a_suite_names_its_worst_member_and_shows_that_ones_steps(explorer):
 
 
 @pytest.mark.parametrize("options", [{}, {"model": "toy:adapter", "preprocessing_defences": "squeezing:bit_depth=7"}])
-def test_no_command_is_made_up_for_a_detector_built_in_python(make, pair, options):
+def test_no_command_is_made_up_for_a_detector_built_in_python(make, pair, options, capsys):
     trial = explore(make(**options), pair).run("0.png", steps=2)
     trial.save()
     exec(trial.recipe.python, {"trial": trial})
     (run,) = Path("runs").iterdir()
     assert has_saved(run, trial.attacked)
+    assert f"AP under ap-descent at 2/255: {100 * trial.ap:.1f}" in capsys.readouterr().out
     assert trial.recipe.command is None
 
 
@@ -329,7 +388,7 @@ def test_a_model_without_gradients_and_of_other_classes_gets_the_bundled_photos(
 
     explorer = explore(make(Asked(torch.nn.Identity(), toy.CLASSES)))
     assert set(explorer._photo.options) == {sample.name for sample in load_dataset().samples}
-    assert explorer._controls.attack.spec == "square"
+    assert explorer._controls.attack.spec() == "square"
     put(explorer, explorer._controls.attack.name, "apgd")
     assert "needs the model's candidates" in said(explorer._status)
     assert explorer.run("cat.jpg", "noise").ap is None
