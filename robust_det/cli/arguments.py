@@ -60,8 +60,8 @@ class ReportOptions(Options):
     )
     metric: str | None = option(
         None,
-        "the figure in the table of runs by attacks: one of COCO's 12, retained, or one at the "
-        "threshold such as recall",
+        "the figure in the table of runs by attacks: one of COCO's 12, VOC07_AP50, retained, "
+        "psnr, ssim, l2, seconds_per_image, or one at the threshold such as recall",
         "NAME",
         default_text="AP",
     )

@@ -17,7 +17,7 @@ from robust_det.plans.loading import Loader
 from robust_det.report.formats import Table, as_text
 from robust_det.report.leaderboard import Contender, publish, publish_error, withdraw
 from robust_det.report.results import Results, rebuild
-from robust_det.report.transfer import CSV_FILE, LATEX_FILE, Transfer, TransferMatrix
+from robust_det.report.transfer import CSV_FILE, Transfer, TransferMatrix
 from robust_det.runs.distributed import ProcessGroup, joined
 from robust_det.runs.folder import PLAN_COPY, RunFolder, file_name
 
@@ -93,8 +93,11 @@ def run_plan(
             matrix = None
             if plan.has_transfer_matrix:
                 matrix = TransferMatrix(list(_transfers(plan, runs, loader, folder, group)))
-                group.broadcast(partial(_publish_matrix, matrix, folder))
-        passed, verdict = group.broadcast(lambda: publish(plan.title, contenders, folder))
+        passed, verdict = group.broadcast(lambda: publish(plan.title, contenders, folder, matrix))
+        if matrix and group.is_main:
+            logger.info(
+                "\n%s\nWrote %s", as_text(matrix.tables, matrix.warnings), folder / CSV_FILE
+            )
     return PlanOutcome(folder, passed, runs, verdict)
 
 
@@ -123,11 +126,6 @@ def _transfers(
                 yield Transfer(source.name, target.name, source.data_name, results)
 
 
-def _publish_matrix(matrix: TransferMatrix, folder: Path) -> None:
-    matrix.write(folder)
-    logger.info("\n%s\nWrote %s", as_text(matrix.tables, matrix.warnings), folder / CSV_FILE)
-
-
 def _check_folder(folder: Path) -> None:
     if folder.is_file():
         raise ValueError(f"{folder} is a file; give a folder as --out")
@@ -145,8 +143,6 @@ def _take_over(folder: Path, held: ExitStack) -> None:
 
     held.enter_context(RunFolder(folder).locked())
     withdraw(folder)
-    for name in (CSV_FILE, LATEX_FILE):
-        (folder / name).unlink(missing_ok=True)
     held.push(on_exit)
 
 

@@ -13,6 +13,7 @@ from robust_det.report import answer, page
 from robust_det.report.comparison import differences, link, verdicts
 from robust_det.report.results import Results
 from robust_det.report.tables import paper_table
+from robust_det.report.transfer import CSV_FILE, LATEX_FILE, TransferMatrix
 from robust_det.runs.folder import RunFolder, file_name
 from robust_det.runs.gates import Verdict
 from robust_det.runs.results import Row, Summary, strongest
@@ -56,7 +57,9 @@ class Contender(NamedTuple):
         return "passed" if self.summary.gates else "no gate"
 
 
-def publish(title: str, contenders: Sequence[Contender], out: Path) -> tuple[bool, str]:
+def publish(
+    title: str, contenders: Sequence[Contender], out: Path, matrix: TransferMatrix | None
+) -> tuple[bool, str]:
     """Write the page, the cards and the XML. Return whether the plan passed, and the verdict."""
     for model in dict.fromkeys(run.model for run in contenders):
         runs = [run for run in contenders if run.model == model]
@@ -64,10 +67,19 @@ def publish(title: str, contenders: Sequence[Contender], out: Path) -> tuple[boo
         card["runs"] = [_shareable(_card(run, out)) for run in runs]
         write_json(out / "cards" / f"{file_name(model)}.json", card, indent=1)
 
-    tests = [test for run in contenders for test in run.tests]
-    _write_junit(out, title=title, runs=contenders, tests=tests)
+    # A transfer has no gates and no rank, but it fails the plan if it is faulty.
+    judged = list(contenders)
+    if matrix:
+        matrix.write(out)
+        judged += [
+            Contender(transfer.results.name, transfer.target, transfer.data, transfer.results)
+            for transfer in matrix.transfers
+            if not transfer.is_own
+        ]
+    tests = [test for run in judged for test in run.tests]
+    _write_junit(out, title=title, runs=judged, tests=tests)
     failed = [test for test in tests if test.reasons]
-    verdict = _verdict(contenders)
+    verdict = _verdict(contenders, [run.name for run in judged if not run.passed])
     data_sets = dict.fromkeys(run.data for run in contenders)
     index = page.render(
         "index.html",
@@ -78,7 +90,8 @@ def publish(title: str, contenders: Sequence[Contender], out: Path) -> tuple[boo
         boards=[
             _board(data, [run for run in contenders if run.data == data]) for data in data_sets
         ],
-        links={run.name: link(run.results.path, out) for run in contenders},
+        links={run.name: link(run.results.path, out) for run in judged},
+        matrix=matrix,
     )
     write_text(out / "index.html", index)
     reasons = [f"  {test.run}: {test.reasons[0]}" for test in failed]
@@ -88,7 +101,7 @@ def publish(title: str, contenders: Sequence[Contender], out: Path) -> tuple[boo
 def withdraw(out: Path) -> None:
     """Remove what an earlier launch published, so that its verdict cannot pass for a later one's."""
     cards = RunFolder(out).own("cards").glob("*.json")
-    for path in (out / "index.html", out / "junit.xml", *cards):
+    for path in (out / "index.html", out / "junit.xml", out / CSV_FILE, out / LATEX_FILE, *cards):
         path.unlink(missing_ok=True)
 
 
@@ -97,12 +110,12 @@ def publish_error(error: BaseException, out: Path) -> None:
     _write_junit(out, error=type(error).__name__, message=public_error(str(error)))
 
 
-def _verdict(contenders: Sequence[Contender]) -> str:
+def _verdict(contenders: Sequence[Contender], failed_runs: Sequence[str]) -> str:
     """Say whether the plan passed, and in the same place what a pass is worth."""
     gates = [gate for run in contenders for gate in run.summary.gates]
     met = sum(gate.passed for gate in gates)
     tally = f"{met} of {counted(len(gates), 'gates')} met." if gates else "the plan has no gates."
-    failed = ", ".join(run.name for run in contenders if not run.passed)
+    failed = ", ".join(failed_runs)
     sentences = [f"FAILED for {failed}: {tally}" if failed else f"PASSED: {tally}"]
     if not failed:
         limits = [limit for gate in gates for limit in gate.limits]

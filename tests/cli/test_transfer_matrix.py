@@ -108,8 +108,10 @@ def test_it_resumes_without_crafting_again(out, pair, tmp_path):
 def test_other_saved_images_are_scored_again(out, pair, tmp_path):
     for png in (out / "runs/plain/images/ap-descent").glob("*.png"):
         shutil.copyfile(pair.with_name(png.name), png)
-    run_plan(write(tmp_path, pair), out=out)
+    outcome = run_plan(write(tmp_path, pair), out=out)
     assert matrix(out)["plain", "keen: 1.1"]["faults"] == "no pixel changed"
+    assert outcome.verdict.startswith("FAILED for plain to keen: 1.1")
+    assert "Transfer matrix" in (out / "index.html").read_text()
 
 
 def test_images_from_a_faulty_run_give_a_faulty_figure(pair, tmp_path):
