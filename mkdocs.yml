@@ -4,6 +4,8 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
+hooks:
+  - scripts/reference.py  # adds index.md, flags.md and functions.md
 plugins:
   - search
   - mkdocstrings:
@@ -18,37 +20,27 @@ nav:
   - index.md
   - Guides:
       - publish.md
-      - report.md
+      - results.md
       - release.md
       - training.md
       - patches.md
-      - extend.md
-      - adapters.md
-      - recipes.md
-      - explorer.md
-      - art.md
-  - Manual:
-      - cli.md
-      - api.md
+  - Attacks:
       - attacks.md
-      - transfer.md
-      - corruptions.md
-      - models.md
-      - masks.md
-      - onnx.md
+      - defenses.md
       - black-box.md
-      - wrappers.md
+  - Models and data:
+      - models.md
+      - onnx.md
+      - masks.md
       - data.md
-      - intervals.md
-      - run-folder.md
-      - resuming.md
-  - Measurements:
-      - strength.md
-      - performance.md
+  - Python:
+      - api.md
+      - art.md
+      - extend.md
   - Reference:
       - flags.md
       - names.md
       - functions.md
-  - Maintainers:
-      - architecture.md
-      - contributing.md
+      - run-folder.md
+      - measurements.md
+      - maintainers.md

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The comparisons in docs/strength.md: `compare_attacks.py STUDY [flags of robust-det evaluate]`.
+"""The comparisons in docs/measurements.md: `compare_attacks.py STUDY [flags of robust-det evaluate]`.
 
 Like that command it resumes, and it can run under torchrun.
 """

@@ -1,88 +1,118 @@
 #!/usr/bin/env python3
-"""Writes the manual's pages of flags and of names, from the parser and the registries."""
+"""Makes the manual's pages that come from the code.
+
+As a script it writes docs/names.md. As a hook of mkdocs it adds the front page, the flags and the
+functions to the site, and those are not kept as files.
+"""
 
 import argparse
 import typing
 from collections.abc import Iterable, Iterator, Sequence
+from inspect import Parameter
 from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
 
 from robust_det.attacks.art_classes import ArtClass
 from robust_det.cli.arguments import parser
 from robust_det.core import registry
+from robust_det.core.corruptions import NAMES as CORRUPTIONS
 from robust_det.core.options import parameters
+from robust_det.core.specs import format_eps
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
 MARK = "<!-- Written by scripts/reference.py. Change the code, and run that. -->"
-OF_THE_RUN = ("estimator", "eps", "norm", "quantize", "objective", "file", "options")
+SET_BY_THE_RUN = ("estimator", "eps", "norm", "quantize", "objective", "file", "options")
+PUBLIC_PACKAGES = ("", ".attacks", ".data", ".report", ".ops")
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    """Add the pages that exist only in the built site. mkdocs calls this by its name."""
+    pages = {"index.md": front_page(), "flags.md": flags(), "functions.md": functions()}
+    for name, blocks in pages.items():
+        files.append(File.generated(config, name, content=as_page(blocks)))
+    return files
+
+
+def front_page() -> Iterator[str]:
+    """Yield the README's title, its first paragraph and its table of the manual's pages."""
+    blocks = (ROOT / "README.md").read_text("utf-8").split("\n\n")
+    yield from blocks[:2]
+    yield blocks[blocks.index("## Manual") + 1].replace("(docs/", "(")
 
 
 def flags() -> Iterator[str]:
     yield "# Flags"
-    yield "`robust-det COMMAND --help` prints the same. [Command line](cli.md) explains them."
-    subcommands = next(each for each in parser()._actions if each.dest == "command")
-    for name, command in typing.cast(dict, subcommands.choices).items():
+    for name, command in commands().items():
         yield f"## {name}"
-        yield _sentence(command.description)
-        actions = [each for each in command._actions if each.dest != "help"]
-        if actions:
-            yield _table(("Flag", "Meaning"), [(_usage(each), each.help) for each in actions])
+        yield f"```text\n{command.format_help()}```"
+
+
+def commands() -> dict[str, argparse.ArgumentParser]:
+    action = next(action for action in parser()._actions if action.dest == "command")
+    return typing.cast(dict, action.choices)
+
+
+def functions() -> Iterator[str]:
+    yield "# Functions"
+    for package in PUBLIC_PACKAGES:
+        yield f"::: robust_det{package}"  # mkdocstrings puts the docstrings here
 
 
 def names() -> Iterator[str]:
+    yield MARK
     yield "# Names"
     yield "Write options as `NAME:key=value,key=value`. They are shown with their defaults."
-    for title, flag, known in (
+    for title, flag, entries in (
         ("Attacks", "--attack", registry.ATTACKS),
         ("Objectives", "--objective", registry.OBJECTIVES),
         ("Defenses", "--defense", registry.DEFENSES),
     ):
         yield f"## {title}"
-        rows = [(f"`{name}`", known.summary(name), _options(known[name])) for name in known]
+        rows = [(f"`{name}`", entries.summary(name), _options(entries[name])) for name in entries]
         yield _table((f"`{flag}`", "What it is", "Options"), rows)
-        yield f"Also: {known.also.removeprefix('or ')}."
-    yield "## Labels"
-    formats = [(name, registry.READERS.summary(name)) for name in registry.READERS]
-    yield _table(("Format", "What it is"), formats)
+        yield f"Also: {entries.also.removeprefix('or ')}."
+    yield "## Corruptions"
+    yield ", ".join(f"`{name}`" for name in CORRUPTIONS) + "."
 
 
-def pages() -> dict[Path, str]:
-    parts = {"flags.md": flags(), "names.md": names()}
-    return {DOCS / name: "\n\n".join([MARK, *blocks]) + "\n" for name, blocks in parts.items()}
+def as_page(blocks: Iterable[str]) -> str:
+    return "\n\n".join(blocks) + "\n"
 
 
-def _usage(action: argparse.Action) -> str:
-    value = action.metavar or " or ".join(map(str, action.choices or ()))
-    words = [*action.option_strings, *(value if isinstance(value, tuple) else [value])]
-    return f"`{' '.join(words).strip()}`"
-
-
-def _options(thing: type) -> str:
-    if isinstance(thing, type) and issubclass(thing, ArtClass):
+def _options(entry: type) -> str:
+    if isinstance(entry, type) and issubclass(entry, ArtClass):
         return "those of ART's class"
-    own = [each for name, each in parameters(thing).items() if name not in OF_THE_RUN]
-    return ", ".join(_option(each.name, each.default, each.annotation) for each in own)
+    options = parameters(entry).values()
+    return ", ".join(_option(option) for option in options if option.name not in SET_BY_THE_RUN)
 
 
-def _option(name: str, default: object, kind: object) -> str:
-    if default is None:
-        return f"`{name}`"
-    choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
-    others = ", ".join(f"`{each}`" for each in choices if each != default)
-    shown = str(default).lower() if isinstance(default, bool) else default
-    return f"`{name}={shown}`" + (f" (or {others})" if others else "")
+def _option(option: Parameter) -> str:
+    if option.default is None:
+        return f"`{option.name}`"
+    text = f"`{option.name}={_as_typed(option.default)}`"
+    if typing.get_origin(option.annotation) is not typing.Literal:
+        return text
+    others = [choice for choice in typing.get_args(option.annotation) if choice != option.default]
+    if not others or option.default in CORRUPTIONS:  # which have a section of their own
+        return text
+    return f"{text} (or {', '.join(f'`{choice}`' for choice in others)})"
 
 
-def _sentence(text: str) -> str:
-    return f"{text[0].upper()}{text[1:]}."
+def _as_typed(value: object) -> str:
+    """Write a default as it would be typed. A float with endless digits is a number of levels."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value != round(value, 6):
+        return format_eps(value)
+    return str(value)
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [head, ["---"] * len(head), *rows]
-    return "\n".join(
-        "| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |" for line in lines
-    )
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 if __name__ == "__main__":
-    for path, text in pages().items():
-        path.write_text(text, encoding="utf-8")
+    (ROOT / "docs" / "names.md").write_text(as_page(names()), encoding="utf-8")

@@ -23,7 +23,7 @@ _NO_GRADIENTS = (
 )
 _NO_CANDIDATES = (
     "Candidates are the boxes and logits before NMS: write candidates() in a robust_det.Adapter "
-    "(docs/adapters.md). Without them, use --attack pgd or fgsm if the model has a training loss. Any "
+    "(docs/extend.md). Without them, use --attack pgd or fgsm if the model has a training loss. Any "
     "model supports --attack square, auto, spatial:steps=0, color:steps=0, or transfer with --source-model."
 )
 FIXES: dict[Capability, str] = {

@@ -32,7 +32,7 @@ class ModelInfo(NamedTuple):
 class Family(Adapter):
     """An adapter built as `cls(model, options)`, and found through `@FAMILIES.register("name")`.
 
-    docs/adapters.md has a complete example.
+    docs/extend.md has a complete example.
     """
 
     model: Any

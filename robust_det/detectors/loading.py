@@ -289,7 +289,7 @@ def _adapt(model: object, options: ModelOptions) -> Adapter:
     else:
         raise ValueError(
             f"{type(model).__name__} is not a detector of a known family ({FAMILIES.choices()}); "
-            "give a module or a function that returns boxes, labels and scores (docs/adapters.md)"
+            "give a module or a function that returns boxes, labels and scores (docs/models.md)"
         )
     if options.processor is not None and not hasattr(adapter, "processor"):
         warn_ignored("the processor", "this model prepares its own input")

@@ -50,7 +50,7 @@ def _of_model(worker: Worker, truth: Truth) -> Iterator[str]:
     if is_black_box(detector) and detector.gradient_path().is_service:
         yield (
             "The image leaves PyTorch before it reaches any weights, so the model is attacked as a "
-            "service. To get the gradients of a model that runs in this process, see docs/recipes.md."
+            "service. To get the gradients of a model that runs in this process, see docs/models.md."
         )
     dtypes = {weight.dtype for weight in detector.adapter.model.parameters()}
     if dtypes & {torch.float16, torch.bfloat16}:

@@ -2,7 +2,7 @@
 
 AP on a sample is biased upward, and with few objects per class the bootstrap sees only part of that. So
 the spread comes from the bootstrap, and most of the bias from leaving each hit out of its own
-precision. docs/intervals.md has the reasons and the measured coverage.
+precision. docs/results.md has the reasons, and docs/measurements.md the measured coverage.
 """
 
 import math

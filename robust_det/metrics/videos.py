@@ -1,7 +1,6 @@
 """Groups the frames of videos, so that an interval does not take them for independent images.
 
 Frames are known by their names, or by objects that stay in place from one image to the next.
-docs/intervals.md has the rules.
 """
 
 import math

@@ -153,7 +153,7 @@ def test_the_list_says_what_each_model_needs():
 
 @pytest.mark.slow
 def test_a_new_family_is_one_new_file(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "extend.md").read_text()
     (tmp_path / "grid.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
     script = """
 import torch

@@ -48,7 +48,7 @@ def test_auto_runs_its_black_box_members_and_says_how_often_it_asked(ask, run):
     assert f"black-box, {(len(calls) - 2 * clean) // 2} queries per image" in text
     assert results["attacks"][0]["queries"] == len(calls) - 2 * clean
     assert "can only query the model" in text
-    assert "docs/recipes.md" in " ".join(results["notes"])
+    assert "docs/models.md" in " ".join(results["notes"])
 
 
 @pytest.mark.parametrize("attack", ["apgd", "pgd", "spatial"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-RECIPES = re.findall(r"^```py\n(.*?)^```", (Path(__file__).parents[2] / "docs/report.md").read_text(), re.M | re.S)
+RECIPES = re.findall(r"^```py\n(.*?)^```", (Path(__file__).parents[2] / "docs/results.md").read_text(), re.M | re.S)
 
 
 @pytest.fixture

@@ -122,7 +122,7 @@ class HuggingFaceAdapter(Family):
         if any(name.endswith("input_ids") for name in inputs):
             raise ValueError(
                 f"{type(self.network).__name__} takes text, and is not OWL-ViT, OWLv2 or Grounding "
-                "DINO; wrap it in a robust_det.Adapter (docs/adapters.md)"
+                "DINO; wrap it in a robust_det.Adapter (docs/extend.md)"
             )
         config = self.network.config
         queries = getattr(config, "num_queries", getattr(config, "num_detection_tokens", 1))

@@ -94,7 +94,7 @@ def detection_count(processor: "BaseImageProcessor", queries: int, labels: int) 
     except AttributeError as error:
         raise ValueError(
             f"{type(processor).__name__} does not find boxes from logits and pred_boxes alone "
-            f"({error}); wrap the model in a robust_det.Adapter (docs/adapters.md)"
+            f"({error}); wrap the model in a robust_det.Adapter (docs/extend.md)"
         ) from None
     return len(kept["scores"])
 

@@ -37,7 +37,7 @@ class CopiedResults(ValueError):
         super().__init__(
             f"the model's {what} are copied off the autograd graph {where}, so an attack gets no "
             "gradient from them. Return the tensors from before that copy, write a "
-            "robust_det.Adapter (docs/adapters.md), or give --black-box to attack without gradients."
+            "robust_det.Adapter (docs/extend.md), or give --black-box to attack without gradients."
         )
 
 

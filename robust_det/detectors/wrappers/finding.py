@@ -31,7 +31,7 @@ scores for each. For another convention, give a function in its place:
         result = model(...)
         return {"boxes": ..., "labels": ..., "scores": ...}
 
-docs/recipes.md has this function for common libraries, and docs/adapters.md shows how to write an Adapter."""
+docs/extend.md has this function for common libraries, and shows how to write an Adapter."""
 
 
 def find_members(
