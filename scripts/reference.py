@@ -63,7 +63,10 @@ def functions() -> Iterator[str]:
 def names() -> Iterator[str]:
     yield MARK
     yield "# Names"
-    yield "Write options as `NAME:key=value,key=value`. They are shown with their defaults."
+    yield (
+        "Write options as `NAME:key=value,key=value`. They are shown with their defaults. The "
+        "docstrings explain them, as in `help(robust_det.attacks.APGD)`."
+    )
     for title, flag, entries in (
         ("Attacks", "--attack", registry.ATTACKS),
         ("Objectives", "--objective", registry.OBJECTIVES),
