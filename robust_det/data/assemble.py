@@ -15,7 +15,7 @@ from robust_det.data.dataset import Dataset
 from robust_det.data.entries import Entry, Size
 from robust_det.data.images import check_16_bits, inspect_image
 from robust_det.data.reader import EVERY_CLASS, Parsed
-from robust_det.data.selection import chosen_rows, select_images
+from robust_det.data.selection import chosen_rows, sample_caveats, select_images
 from robust_det.data.shapes import in_pixels
 
 _SHOWN = 5
@@ -44,6 +44,8 @@ def assemble(parsed: Parsed, request: DataOptions) -> Dataset:
     usable = [entry for entry in entries if not entry.problem]
     samples = [to_sample(entry, len(parsed.classes), parsed.notes) for entry in usable]
     parsed.notes.update(entry.note for entry in usable if entry.note)
+    drawn_from = len(parsed.entries[: request.limit])
+    caveats = parsed.caveats + sample_caveats(drawn_from, request.sample, request.seed)
     return Dataset(
         str(parsed.source),
         samples,
@@ -53,7 +55,7 @@ def assemble(parsed: Parsed, request: DataOptions) -> Dataset:
         unused_ids=parsed.unused_ids,
         ordered=parsed.ordered,
         unscorable=parsed.unscorable,
-        caveats=parsed.caveats + _skipped_note(entries, parsed.source),
+        caveats=caveats + _skipped_note(entries, parsed.source),
     )
 
 

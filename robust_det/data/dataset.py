@@ -14,7 +14,7 @@ from robust_det.core.shapes import IouType, Shape, as_column
 from robust_det.data.annotations import Annotations
 from robust_det.data.images import read_pixels
 from robust_det.data.labels import ClassMatch, LabelMap, match_classes
-from robust_det.data.selection import chosen_rows
+from robust_det.data.selection import chosen_rows, sample_caveats
 from robust_det.data.shapes import for_scoring, with_sigmas
 
 if TYPE_CHECKING:
@@ -143,7 +143,8 @@ class Dataset(Annotations):
 
     def sampled(self, sample: int | None, seed: int = 0) -> "Dataset":
         """Return a data set of `sample` images, chosen at random by the seed."""
-        return self.subset(chosen_rows(len(self), None, sample, seed))
+        chosen = self.subset(chosen_rows(len(self), None, sample, seed))
+        return replace(chosen, caveats=self.caveats + sample_caveats(len(self), sample, seed))
 
     def subset(self, indices: Sequence[int]) -> "Dataset":
         """Return a data set of the images at these indices, with all that is known of them."""

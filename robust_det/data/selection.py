@@ -46,6 +46,13 @@ def chosen_rows(
     return sorted(shuffled[:sample].tolist())
 
 
+def sample_caveats(count: int, sample: int | None, seed: int) -> tuple[str, ...]:
+    """Say how a sample of `count` images was drawn, if it leaves any out."""
+    if sample is None or sample >= count:
+        return ()
+    return (f"The images are a random sample of {sample:,} from {count:,}, with seed {seed}.",)
+
+
 def entries_under(given: Path, parsed: Parsed) -> list[Entry]:
     """Keep the entries of the images that `--data` names, and the missing ones that belong there."""
     for split in {entry.split for entry in parsed.entries}:  # each may have a folder of its own

@@ -169,6 +169,10 @@ def test_a_sample_depends_on_the_seed_alone_and_opens_no_other_image(tmp_path):
     assert chosen == ["c", "e", "i", "j"]  # the first four of RandomState(0).permutation(10)
     assert ids(load_dataset(tmp_path).sampled(4)) == chosen
     assert ids(load_dataset(tmp_path, sample=4, seed=1)) != chosen
+    caveats = ("The images are a random sample of 4 from 8, with seed 1.",)
+    assert load_dataset(tmp_path, limit=8, sample=4, seed=1).caveats == caveats
+    assert load_dataset(tmp_path, limit=8).sampled(4, seed=1).caveats == caveats
+    assert load_dataset(tmp_path, sample=10).caveats == ()
     (tmp_path / "a.png").unlink()
     assert ids(load_dataset(tmp_path, sample=4)) == chosen
 
