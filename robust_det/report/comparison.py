@@ -86,11 +86,15 @@ def merged_caveats(runs: Mapping[str, Summary]) -> list[str]:
         without_model = threat_model.replace(f"{answer.subject(summary)},", "Scored", 1)
         for sentence in dict.fromkeys([without_model, *other_caveats]):
             runs_by_sentence[sentence].append(name)
-    sentences = [
-        sentence if len(names) == len(runs) else f"{', '.join(names)}: {sentence}"
-        for sentence, names in runs_by_sentence.items()
+    sentences_by_runs: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for sentence, names in runs_by_sentence.items():
+        sentences_by_runs[tuple(names)].append(sentence)
+    of_all_runs = sentences_by_runs.pop(tuple(runs), [])
+    of_some_runs = [
+        f"{', '.join(names)}: {' '.join(sentences)}"
+        for names, sentences in sentences_by_runs.items()
     ]
-    return [f"{'; '.join(models)}.", *sentences]
+    return [f"{'; '.join(models)}.", *of_all_runs, *of_some_runs]
 
 
 def _one_run(summary: Summary, kind: str) -> str:

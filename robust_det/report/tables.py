@@ -43,8 +43,8 @@ AP_LEGEND = (
     "on the model's own gradients until it converged, and limited under any lesser attack."
 )
 COST_LEGEND = (
-    "PSNR (in dB), SSIM and L2 (for pixels in [0, 1]) are means over the images. PSNR leaves out "
-    "unchanged images. The seconds per image are the attack's own, without loading and scoring."
+    "PSNR (in dB, of the images that changed), SSIM and L2 (for pixels in [0, 1]) are means over "
+    "the images. The seconds per image are the attack's own, without loading and scoring."
 )
 RATES_LEGEND = (
     "In percent, with 95% intervals in brackets. A hit has the right class and an IoU of 0.5. False "
@@ -124,7 +124,7 @@ def results_table(runs: Mapping[str, Summary]) -> Table:
     for name, summary in runs.items():
         table = rows_table(summary, main_rows(summary), columns)
         lines += [[name if len(runs) > 1 else "", *line] for line in table.rows]
-    caption = "AP is COCO's, and VOC07 AP50 the 11-point AP of Pascal VOC 2007, in percent."
+    caption = "AP and AP50 are COCO's, and VOC07 AP50 is the 11-point AP of Pascal VOC 2007."
     if any(summary.rows[1:] for summary in runs.values()):
         machines = dict.fromkeys(summary.hardware for summary in runs.values())
         caption += f" {COST_LEGEND} Timed on {' and on '.join(machines)}."

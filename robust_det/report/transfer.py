@@ -79,7 +79,7 @@ class TransferMatrix:
 
     def write(self, folder: Path) -> None:
         write_text(folder / CSV_FILE, as_csv(list(map(_record, self._cells))))
-        notes = [*self.warnings, "The starred figures:", *merged_caveats(self._own_runs)]
+        notes = [*self.warnings, "On the models' own runs:", *merged_caveats(self._own_runs)]
         write_text(folder / LATEX_FILE, as_latex(self.tables, notes))
 
     def _table(self, title: str, cells: Sequence[_Cell]) -> Table:
