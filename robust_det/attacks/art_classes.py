@@ -14,7 +14,7 @@ from art.attacks.attack import EvasionAttack
 from art.estimators.estimator import LossGradientsMixin
 from torch import Tensor
 
-from robust_det.attacks.base import Attack, Batch, GradientLog
+from robust_det.attacks.base import Attack, Batch, GradientLog, unstated_traits
 from robust_det.attacks.threat import Budget, PixelSpace
 from robust_det.core import defaults
 from robust_det.core.options import MOST, Count, Share, check_options, parameters
@@ -37,11 +37,6 @@ _TRAITS = {
 def art_class(name: str) -> type | None:
     kind = getattr(evasion, name, None)
     return kind if isinstance(kind, type) and issubclass(kind, EvasionAttack) else None
-
-
-def unstated_traits(estimator: RobustDetector) -> Traits:
-    """Return the traits of an attack that declares none: it uses gradients if the model has them."""
-    return Traits(gradients=bool(estimator.detector.capabilities & {"candidates", "losses"}))
 
 
 def _traits_of(kind: type[EvasionAttack], estimator: RobustDetector) -> Traits:

@@ -32,6 +32,11 @@ from robust_det.objectives.image_score import image_score
 PASSES_PER_GRADIENT = 2.5  # the time of a gradient, in forward passes
 
 
+def unstated_traits(estimator: RobustDetector) -> Traits:
+    """Return the traits of an attack that declares none: it uses gradients if the model has them."""
+    return Traits(gradients=bool(estimator.detector.capabilities & {"candidates", "losses"}))
+
+
 @dataclass_transform(eq_default=False, kw_only_default=True)
 class _Declared(EvasionAttack):
     """Makes each subclass a dataclass, whose annotated attributes are its options."""
@@ -131,6 +136,10 @@ class Attack(_Declared):
     def uses(self, option: str) -> bool:
         """Check whether an option of the run has any effect on this attack."""
         return option in self.inherits and option in self.attack_params
+
+    def ignores(self, option: str) -> bool:
+        """Check whether an option of the attack is accepted but changes nothing."""
+        return False
 
     def is_unaware_of(self, detector: Detector) -> bool:
         """Check whether the attack was prepared beforehand, without the detector's defenses."""

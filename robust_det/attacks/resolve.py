@@ -4,13 +4,14 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 
 from art.attacks.attack import EvasionAttack
 from torch import Tensor
 
 from robust_det.attacks.ap_descent import APDescent
-from robust_det.attacks.art_classes import ArtClass, ArtInstance, art_class, unstated_traits
-from robust_det.attacks.base import Attack, Batch, PixelAttack
+from robust_det.attacks.base import Attack, Batch, PixelAttack, unstated_traits
 from robust_det.core import defaults
 from robust_det.core.options import check_options, parameters, warn_ignored
 from robust_det.core.registry import ATTACKS
@@ -78,7 +79,7 @@ def resolve_attack(
     attack = _build(thing, RobustDetector.around(detector), options, run)
     if "eps" in spec.options and not (attack.uses("eps") or isinstance(attack, PixelAttack)):
         raise ValueError(f"{text}: {spec.name} has no eps; drop it")
-    if isinstance(attack, ArtClass) and (idle := list(filter(attack.ignores, spec.options))):
+    if idle := list(filter(attack.ignores, spec.options)):
         warn_ignored(", ".join(idle), f"{spec.name} does not use it")
         kept = {name: value for name, value in spec.options.items() if name not in idle}
         return _redacted_spec(Spec(spec.name, kept), thing), attack
@@ -89,7 +90,10 @@ def _named(given: object) -> tuple[object, Spec]:
     """Return the class, function or object, and a spec of its name and given options."""
     if isinstance(given, str):
         spec = Spec.parse(given, ATTACKS)
-        return art_class(spec.name) or spec.resolve(ATTACKS), spec
+        may_be_arts = spec.name not in ATTACKS and ":" not in spec.name
+        if may_be_arts and (kind := _art_classes().art_class(spec.name)):
+            return kind, spec
+        return spec.resolve(ATTACKS), spec
     if isinstance(given, partial) and not given.args:
         return given.func, Spec(_name(given.func), given.keywords)
     return given, Spec(_name(given), {})
@@ -118,7 +122,7 @@ def _build(
     if issubclass(kind, Attack) and _is_run_directly(kind):
         return kind.build(estimator, options, run)
     if issubclass(kind, EvasionAttack):
-        return ArtClass.build(estimator, options, run, kind)
+        return _art_classes().ArtClass.build(estimator, options, run, kind)
     raise ValueError(
         f"{_name(kind)} must subclass robust_det.attacks.Attack or ART's EvasionAttack"
     )
@@ -139,7 +143,9 @@ def _built(attack: EvasionAttack, run: Mapping[str, object]) -> tuple[str, Attac
             attack.objective = run.get("objective")
     elif isinstance(attack.estimator, RobustDetector):
         usual |= {name: None for name in ("max_iter", "steps") if name in usual}
-        result = ArtInstance(attack.estimator, instance=attack, quantize=bool(run["quantize"]))
+        result = _art_classes().ArtInstance(
+            attack.estimator, instance=attack, quantize=bool(run["quantize"])
+        )
     else:
         raise ValueError(
             f"this {type(attack).__name__} is built on a {type(attack.estimator).__name__}; "
@@ -151,6 +157,11 @@ def _built(attack: EvasionAttack, run: Mapping[str, object]) -> tuple[str, Attac
         if name not in _OF_THE_THREAT + _OF_NO_EFFECT and str(value) != str(usual[name]):
             options[name] = value
     return _redacted_spec(Spec(_name(type(attack)), options), type(attack)), result
+
+
+def _art_classes() -> ModuleType:
+    """Import the module that runs ART's attacks. That takes seconds, which most runs are spared."""
+    return import_module("robust_det.attacks.art_classes")
 
 
 def _name(thing: object) -> str:

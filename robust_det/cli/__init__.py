@@ -1,23 +1,22 @@
 """The `robust-det` command. Nothing heavy is imported until the arguments have been accepted."""
 
-import ctypes
 import errno
 import io
 import logging
 import os
-import platform
 import shlex
 import sys
 from collections.abc import Sequence
 
 from robust_det.cli import commands
 from robust_det.cli.arguments import parser, read_options
+from robust_det.cli.startup import keep_freed_memory
 from robust_det.core.messages import USER_ERRORS, is_out_of_memory, shown
 from robust_det.core.privacy import without_hidden_texts
 
 logger = logging.getLogger(__name__)
-_BAD_INPUT, _INTERRUPTED = 2, 130
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from glibc's malloc.h
+_BAD_INPUT = 2
+_INTERRUPTED = 130
 _RESUME = "What has finished is kept, and the same command with the same --out goes on from there."
 
 
@@ -51,15 +50,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         advice = "lower --batch-size or --min-size, or use --tile for large images"
         logger.error("robust-det: error: out of memory; %s. %s", advice, resume)
         return _BAD_INPUT
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor's memory, whose pages would then fault in again.
-
-    The setting holds for the whole process, so only the command makes it, and never the library.
-    """
-    is_configured = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_configured:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_MMAP_MAX, 0)
-        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)

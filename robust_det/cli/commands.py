@@ -17,6 +17,7 @@ from robust_det.cli.arguments import (
     RunOptions,
     ScoreOptions,
 )
+from robust_det.cli.startup import quick_imports
 from robust_det.core.files import write_text
 from robust_det.core.messages import counted, printable
 from robust_det.core.settings import (
@@ -45,7 +46,8 @@ def evaluate(
     options: EvaluateOptions,
     sources: list[ModelOptions],
 ) -> int:
-    from robust_det import api
+    with quick_imports():
+        from robust_det import api
     from robust_det.report import terminal
 
     results = api.run_evaluation(
@@ -82,7 +84,8 @@ def score(command: str, options: ScoreOptions, data: DataOptions) -> int:
 def train(command: str, options: TrainOptions, model: ModelOptions, data: DataOptions) -> int:
     if data.data is None:
         raise ValueError("train needs labelled images; give them as --data")
-    from robust_det import api
+    with quick_imports():
+        from robust_det import api
 
     dataset, options = api.read_training_data(replace(data, seed=model.seed), options)
     (detector,) = api.load_detectors([model])
@@ -101,7 +104,8 @@ def patch(
     options: PatchOptions,
     sources: list[ModelOptions],
 ) -> int:
-    from robust_det import api
+    with quick_imports():
+        from robust_det import api
     from robust_det.data.discover import read_dataset
 
     dataset = read_dataset(replace(data, default_split="train", seed=model.seed))
@@ -166,7 +170,8 @@ def compare(command: str, options: CompareOptions) -> int:
 
 
 def run(command: str, options: RunOptions) -> int:
-    from robust_det.plans import run_plan
+    with quick_imports():
+        from robust_det.plans import run_plan
     from robust_det.report import terminal
 
     outcome = run_plan(options.plan, out=options.out, dry_run=options.dry_run, command=command)
@@ -176,7 +181,8 @@ def run(command: str, options: RunOptions) -> int:
 
 
 def models(command: str) -> int:
-    from robust_det.detectors.loading import list_models, needs
+    with quick_imports():
+        from robust_det.detectors.loading import list_models, needs
 
     rows = [(each.name, each.published_ap, needs(each)) for each in list_models()]
     _print(tabulate(rows, ["model", "COCO AP", "needs"], "plain", floatfmt=".1f"))
