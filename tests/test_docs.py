@@ -18,6 +18,7 @@ from robust_det.data.labels import coco_names
 from robust_det.detectors import loading
 from robust_det.detectors.huggingface import adapter as huggingface
 from robust_det.detectors.torchvision import base as torchvision_base
+from robust_det.plans.file import PlanFile
 from torch import nn
 
 import zoo
@@ -134,6 +135,13 @@ def test_flags_in_the_text_exist(page):
     prose = re.sub(r"(?ms)^```.*?^```", "", text_of(page))
     known = set(re.findall(r"--[\w-]+", "\n".join(REFERENCE["flags"]())))
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", prose)) <= known
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```toml" in text_of(page)], ids=lambda page: page.name)
+def test_plans_are_valid(page, tmp_path):
+    for plan in re.findall(r"^```toml\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL):
+        (tmp_path / "plan.toml").write_text(plan)
+        assert PlanFile(tmp_path / "plan.toml").runs
 
 
 def anchors_of(page):
