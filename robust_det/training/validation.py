@@ -77,7 +77,9 @@ def warnings_at(epochs: Sequence[Epoch], method: str | None) -> list[str]:
     for epoch in reversed(earlier if method != "plain" else []):
         if (then := epoch.scores) is None or then.failed_gradients:
             continue
-        if min(now.fgsm - then.fgsm, then.robust - now.robust) > _NOTICEABLE:
+        # On a few validation images, AP wanders by several points. Only a collapse is a sign.
+        has_collapsed = now.robust < min(then.robust / 2, then.robust - _NOTICEABLE)
+        if has_collapsed and now.fgsm > then.fgsm + _NOTICEABLE:
             fix = "--method pgd" if method == "free" else "more --steps"
             return [
                 f"Epoch {last.number}: since epoch {epoch.number}, AP under one step has risen from "

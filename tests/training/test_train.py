@@ -208,6 +208,12 @@ def test_failed_gradients_are_no_robustness_and_plain_goes_by_clean_ap():
     assert "NaN or zero" in warnings_at(epochs[:2], "free")[0]
 
 
+def test_a_dip_in_validation_is_not_called_catastrophic_overfitting():
+    scores = Scores(0.4, 0.21, 0.18), Scores(0.4, 0.25, 0.14)
+    epochs = [Epoch(number, 1, 1, 1, 1, figures) for number, figures in enumerate(scores, 1)]
+    assert warnings_at(epochs, "pgd") == []
+
+
 def test_a_nan_loss_stops_with_its_cause_and_keeps_the_last_checkpoint(fit, make, tmp_path, monkeypatch):
     end_epoch = run.Training._end_epoch
 
