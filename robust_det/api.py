@@ -226,7 +226,7 @@ def run_training(detector: Model, data: object, options: TrainOptions) -> Path:
     stored = read_state(Path(options.out)).get("settings", {}) if options.out else {}
     if options.out and not stored:
         RunFolder(Path(options.out)).check_unused()
-    options = settled(options, stored, "candidates" in pinned.capabilities)
+    options = settled(options, stored, pinned)
     dataset = _dataset(detector, data, options, "train").clipped()
     val = _validation_data(detector, dataset, options, stored)
     for name, reason in unused_options(options, validates=val is not None).items():

@@ -357,8 +357,16 @@ class Recipe(Options):
     eps_warm_up: Share = option(
         0.2, "the share of the run over which eps rises from 0", tags=("ap-descent", "free", "pgd")
     )
+    distillation: NonNegative | None = option(
+        None,
+        "the weight of the loss that keeps a mask or keypoint head working; 0 trains for boxes alone",
+        "WEIGHT",
+        default_text="30 for a trained model with such a head",
+    )
     learning_rate: Positive | None = option(
-        None, "AdamW's peak learning rate", default_text="1e-4 to 1e-3, by the model's size"
+        None,
+        "AdamW's peak learning rate",
+        default_text="1e-4 to 1e-3, by the model's size; 1e-4 with distillation",
     )
     backbone_factor: NonNegative = option(0.5, "the backbone's share of that rate")
     weight_decay: NonNegative = option(0.05, "AdamW's weight decay; biases and norms have none")

@@ -209,6 +209,8 @@ def continuable_state(state: dict, folder: Path) -> dict:
         check_continuable(3 if "releases" in state else 2, folder)
         settings = dict(state["settings"])
         settings.pop("val_attack", None)  # which now follows from the model
+        if "method" in settings:  # a model's training, and not a patch's
+            settings["distillation"] = 0.0
         return state | {"settings": settings, "identity": {}, "losses": {}}
     if state["format"] > FORMAT:
         raise ValueError(f"{folder} is from a later release; continue it with that")

@@ -26,7 +26,7 @@ from robust_det.evaluation.replay import evenly_spaced
 from robust_det.runs.truth import Truth
 from robust_det.training.checkpoint import REPLAYED_IMAGES, Checkpoint, replayed_losses
 from robust_det.training.classes import fit_classes
-from robust_det.training.distillation import head_warnings
+from robust_det.training.distillation import has_shape_head
 from robust_det.training.schedule import budget_at, default_rate, stored_settings
 from robust_det.training.validation import Validation
 
@@ -102,7 +102,16 @@ def prepare(
         **_data_settings(dataset, classes),
         **stored_settings(recipe, validates=val is not None),
     }
-    warnings = [*classes.notes, *head_warnings(detector.adapter)]
+    warnings = list(classes.notes)
+    if recipe.distillation:
+        notes.append(
+            "The features are held near the starting model's, so that its mask or keypoint head "
+            "keeps working. If you need only boxes, --distillation 0 lets them move freely."
+        )
+    elif has_shape_head(model):
+        warnings.append(
+            "Only boxes are trained, so the masks or keypoints of these weights will be poor."
+        )
     validation = None
     if val is not None:
         val_classes = match_classes(val, detector.classes, detector.labels, label_map)
@@ -121,9 +130,7 @@ def prepare(
 
 def _with_rate_and_precision(recipe: Recipe, detector: Detector) -> Recipe:
     """Choose the learning rate and the precision, where they were left open."""
-    weight_count = sum(weight.numel() for weight in detector.adapter.model.parameters())
-    highest = getattr(detector.adapter, "highest_learning_rate", Family.highest_learning_rate)
-    rate = recipe.learning_rate or default_rate(weight_count, highest)
+    rate = recipe.learning_rate or default_rate(recipe, detector.adapter)
     # Training runs the model's own layers, so those are timed.
     precision = with_precision(detector.with_setup(tuned=False), recipe.precision).setup.precision
     return replace(recipe, learning_rate=rate, precision=cast(Precision, precision))

@@ -8,21 +8,34 @@ from typing import TypeVar
 from robust_det.attacks.threat import Budget
 from robust_det.core.settings import Recipe
 from robust_det.core.specs import describe
+from robust_det.detectors.adapter import Adapter
+from robust_det.detectors.detector import Detector
+from robust_det.detectors.family import Family
+from robust_det.training.distillation import has_shape_head
 
 R = TypeVar("R", bound=Recipe)
 _RATE_WARM_UP = 0.1  # the share of the run over which the learning rate rises
 _RATE_TIMES_WEIGHTS = 4e3  # 1e-3 suits 4 million weights, and 1e-4 a ResNet-50 detector's 40
 _LOWEST_RATE = 1e-4
+_DISTILLATION = 30.0
 
 
-def settled(recipe: R, stored: Mapping[str, object], has_candidates: bool) -> R:
-    """Choose the method if it was left open. A `stored` run keeps its own method and precision."""
+def settled(recipe: R, stored: Mapping[str, object], detector: Detector) -> R:
+    """Make the choices that were left open. A `stored` run keeps those that it began with."""
     choices = {}
     if recipe.method is None:
-        best = "ap-descent" if has_candidates and not recipe.is_given("replays") else "free"
-        choices["method"] = stored.get("method", best)
+        may_use_ap = "candidates" in detector.capabilities and not recipe.is_given("replays")
+        choices["method"] = stored.get("method", "ap-descent" if may_use_ap else "free")
     if recipe.precision == "auto":
         choices["precision"] = stored.get("precision", "auto")
+    if not has_shape_head(detector.adapter.model):
+        recipe.warn_if_given(["distillation"], "no mask or keypoint head was found in this model")
+        choices["distillation"] = 0.0
+    elif recipe.distillation is None:
+        is_trained = detector.setup.about.get("weights", "given") is not None
+        choices["distillation"] = stored.get("distillation", _DISTILLATION if is_trained else 0.0)
+    if choices.get("distillation", recipe.distillation):
+        choices["freeze_batch_norm"] = True  # new statistics would change the features and the head
     return replace(recipe, **choices)  # type: ignore[arg-type]
 
 
@@ -64,6 +77,11 @@ def rate_at(recipe: Recipe, done: float) -> float:
     return recipe.learning_rate * (1 + math.cos(math.pi * fallen)) / 2
 
 
-def default_rate(weights: int, highest: float) -> float:
+def default_rate(recipe: Recipe, adapter: Adapter) -> float:
     """Choose a learning rate. Adam moves every weight alike, so a larger model needs a lower one."""
-    return float(f"{min(max(_RATE_TIMES_WEIGHTS / weights, _LOWEST_RATE), highest):.1g}")
+    if recipe.distillation:  # faster steps move the features further than it can pull them back
+        return _LOWEST_RATE
+    weight_count = sum(weight.numel() for weight in adapter.model.parameters())
+    by_size = max(_RATE_TIMES_WEIGHTS / weight_count, _LOWEST_RATE)
+    highest = getattr(adapter, "highest_learning_rate", Family.highest_learning_rate)
+    return float(f"{min(by_size, highest):.1g}")

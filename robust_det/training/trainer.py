@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.threat import PixelSpace
 from robust_det.core.randomness import derive_seed
+from robust_det.core.settings import Recipe
 from robust_det.detectors.detector import PRECISIONS, Detector
 from robust_det.detectors.devices import Batching
 from robust_det.detectors.fast.patterns import takes_any_layout
@@ -43,26 +44,33 @@ class Diverged(ValueError):
 class _BatchLoss(nn.Module):
     """All terms of a batch's loss. They are in one module to suit DistributedDataParallel."""
 
-    def __init__(
-        self, live: Detector, ap_loss: APLoss | None, half_dtype: torch.dtype | None
-    ) -> None:
+    def __init__(self, live: Detector, recipe: Recipe, ap_loss: APLoss | None) -> None:
         super().__init__()
         self.live = live
-        self.training_loss = TrainingLoss(replace(live, attack_losses=None), half_dtype)
         self.ap_loss = ap_loss
-        self.distillation = Distillation.of(live.adapter)
+        every_term = replace(live, attack_losses=None)
+        if (
+            recipe.distillation
+        ):  # a random defense must treat the clean and the attacked image alike
+            every_term = every_term.with_setup(same_draws=True)
+        self.training_loss = TrainingLoss(every_term, PRECISIONS[recipe.precision])
+        self.distillation = None
+        if recipe.distillation:
+            self.distillation = Distillation(self.training_loss, recipe.distillation)
 
     def forward(self, images: list[Tensor], batch: TrainingBatch, replay: int, rank: int) -> Tensor:
-        loss = self.training_loss(images, batch.targets, batch.number, replay, rank)
-        if self.ap_loss is not None:
-            seed = derive_seed(self.live.seed, batch.number, replay, rank)
-            with kept_modes(self.live.adapter.model) as model:
-                set_eval(model)
-                candidates = replace(self.live, seed=seed).candidates(images)
-            loss = loss + self.ap_loss(candidates, batch.targets)
+        draw = batch.number, replay, rank
         if self.distillation is None:
+            loss = self.training_loss(images, batch.targets, *draw)
+        else:
+            loss = self.distillation(images, batch.images, batch.targets, *draw)
+        if self.ap_loss is None:
             return loss
-        return loss + self.distillation(batch.images, images, batch.targets)
+        with kept_modes(self.live.adapter.model) as model:
+            set_eval(model)
+            seed = derive_seed(self.live.seed, *draw)
+            candidates = replace(self.live, seed=seed).candidates(images)
+        return loss + self.ap_loss(candidates, batch.targets)
 
 
 class Trainer:
@@ -80,10 +88,11 @@ class Trainer:
         self.ap_loss = None
         if self.recipe.method == "ap-descent":
             self.ap_loss = APLoss(setup.labels_with_objects(), detector.nms_iou)
-        half_dtype = PRECISIONS[self.recipe.precision]
-        self.loss_of = group.parallel(_BatchLoss(live, self.ap_loss, half_dtype), self.device)
+        self.loss_of = group.parallel(_BatchLoss(live, self.recipe, self.ap_loss), self.device)
         self.optimizer = self._optimizer(detector.adapter.in_backbone)
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=half_dtype == torch.float16)
+        self.scaler = torch.amp.GradScaler(
+            self.device.type, enabled=self.recipe.precision == "fp16"
+        )
         self.updates = 0
         self.unattacked_batches = 0  # in a row, on which the attack had no gradient
         self._needs_own_pass = self.recipe.method == "free" and _may_block_gradients(detector)

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from robust_det import train, train_patch
 from robust_det.data import load_dataset
+from robust_det.detectors.fit import TrainingLoss
 from robust_det.report import training as page
 from robust_det.training.batches import without_crowds
 from robust_det.training.distillation import Distillation
@@ -122,49 +123,67 @@ def head_outputs(model, name):
     return outputs[0][:, 1:].sigmoid() if name == "mask" else outputs[0].flatten(2).softmax(2)
 
 
+class Wrapper(nn.Module):
+    def __init__(self, detector):
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, images, targets=None):
+        return self.detector(images, targets)
+
+
 @pytest.mark.slow
-def test_mask_and_keypoint_heads_keep_their_outputs(fit, make, squares, tmp_path, monkeypatch):
-    def drift(out):
+def test_mask_and_keypoint_heads_keep_their_outputs(fit, make, squares, tmp_path):
+    def drift(out, **options):
         model = rcnn_with_both_heads()
-        fit(squares, make(model), epochs=10, learning_rate=3e-3, freeze_batch_norm=True, out=tmp_path / out)
+        fit(squares, make(model), epochs=4, learning_rate=3e-3, out=tmp_path / out, **options)
         start = rcnn_with_both_heads()
         return [(head_outputs(model, name) - head_outputs(start, name)).abs().mean() for name in ("mask", "keypoint")]
 
     masks, keypoints = drift("kept")
-    monkeypatch.setattr(Distillation, "of", lambda adapter: None)
-    spoilt_masks, spoilt_keypoints = drift("spoilt")
+    spoilt_masks, spoilt_keypoints = drift("spoilt", distillation=0, freeze_batch_norm=True)
     assert masks < spoilt_masks / 2
     assert keypoints < spoilt_keypoints / 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["yolov8n-seg.pt", "yolov8n-pose.pt"])
-def test_a_yolos_other_head_is_pulled_back_to_the_starting_model(name, make):
-    detector = make(zoo.yolo_model(name), max_size=64, device="cpu").detector
-    distillation = Distillation.of(detector.adapter)
+def test_a_yolo_pays_for_drift_below_its_head_and_not_within_it(name, make):
+    detector = make(copy.deepcopy(zoo.yolo_model(name)), max_size=64, device="cpu").detector
+    training_loss = TrainingLoss(detector)
+    distillation = Distillation(training_loss, weight=1)
     images = [zoo.photo(0, 48, 64)]
     targets = detector.targets([{"boxes": [[8, 8, 56, 40]], "labels": [0]}])
-    at_start = distillation(images, images, targets)
-    bias = detector.adapter.model.model[-1].cv4[0][-1].bias
-    with torch.no_grad():
-        for branch in detector.adapter.model.model[-1].cv4:
-            branch[-1].bias += 1
-    loss = distillation(images, images, targets)
-    assert loss > at_start
-    assert torch.autograd.grad(loss, bias)[0].sum() > 0
+
+    @torch.no_grad()
+    def drift_after_changing(layer):
+        next(layer.parameters()).mul_(2)
+        return distillation(images, images, targets, 0) - training_loss(images, targets, 0)
+
+    *_, last_of_neck, head = detector.adapter.model.model
+    assert drift_after_changing(head) == 0
+    assert drift_after_changing(last_of_neck) > 1e-3
 
 
-def test_a_head_inside_the_users_module_is_warned_of(fit, make, pair, caplog):
-    class Wrapper(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.detector = rcnn_with_both_heads()
+def test_a_head_inside_the_users_module_is_kept_too(fit, make, pair):
+    detector = make(Wrapper(rcnn_with_both_heads()).eval(), classes=toy.CLASSES)
+    assert stored_settings(fit(pair, detector))["distillation"] > 0
 
-        def forward(self, images):
-            return self.detector(images)
 
-    fit(pair, make(Wrapper().eval(), classes=toy.CLASSES))
-    assert "the mask head of detector will no longer fit" in caplog.text
+def test_a_random_defense_adds_nothing_to_the_drift_of_the_features(fit, make, pair, tmp_path):
+    def first_loss(distillation):
+        detector = make(rcnn_with_both_heads(), preprocessing_defences="gaussian")
+        slight_attack = {"method": "pgd", "steps": 1, "eps_warm_up": 0, "norm": 2, "eps": 0.02}
+        out = tmp_path / str(distillation)
+        weights = fit(pair, detector, distillation=distillation, batch_size=2, out=out, **slight_attack)
+        return torch.load(weights.with_name("state.pt"))["progress"]["epochs"][0]["loss"]
+
+    assert 0 < first_loss(2) - first_loss(1) < 0.01
+
+
+def test_a_head_that_is_not_kept_is_warned_of(fit, make, pair, caplog):
+    fit(pair, make(rcnn_with_both_heads()), distillation=0)
+    assert "the masks or keypoints of these weights will be poor" in caplog.text
 
 
 def test_weights_are_scored_without_their_defense_only_on_request(fit, run, make, pair):
