@@ -34,10 +34,11 @@ class Headline(NamedTuple):
     details: list[str]
     doubt: str = ""  # why it must not be quoted, or not as a robust mAP
     row: Row | None = None  # that it is a figure of
+    advice: str = ""  # how to get a robust mAP in its place
 
     def __str__(self) -> str:
         details = f" ({'; '.join(self.details)})" if self.details else ""
-        return f"{self.heading}: {self.figure}{details}. {self.doubt}".strip()
+        return f"{self.heading}: {self.figure}{details}. {self.doubt} {self.advice}".strip()
 
 
 def subject(summary: Summary) -> str:
@@ -137,22 +138,23 @@ def headlines(summary: Summary) -> list[Headline]:
     ]
 
 
-def leading_row(summary: Summary) -> Row | None:
-    """Return the result that matters most: the worst attack at the gated eps, or else the largest.
-
-    Without any eps, it is the worst attack, and without attacks the worst corruption.
-    """
+def by_importance(summary: Summary) -> list[Row]:
+    """Return the worst attack at each eps: first where a gate failed, then gated, then by size."""
 
     def importance(row: Row) -> tuple[bool, bool, float]:
         verdicts = [verdict for verdict in summary.gates if _is_gated_at(verdict.gate, row)]
         has_failed = any(not verdict.passed for verdict in verdicts)
         return has_failed, bool(verdicts), row.eps or 0
 
+    return sorted(summary.worst_attacks, key=importance, reverse=True)
+
+
+def leading_row(summary: Summary) -> Row | None:
+    """Return the result that matters most. Without any eps, it is the worst attack or corruption."""
     if summary.worst_attacks:
-        return max(summary.worst_attacks, key=importance)
-    return strongest(
-        _without_controls(summary, summary.unbudgeted_attacks) or summary.corruption_rows
-    )
+        return by_importance(summary)[0]
+    attacks = _without_controls(summary, summary.unbudgeted_attacks)
+    return strongest(attacks or summary.corruption_rows)
 
 
 def leading_headlines(summary: Summary) -> tuple[list[Headline], list[Headline]]:
@@ -186,7 +188,7 @@ def grade(row: Row) -> str:
     return f"limited ({', '.join(row.limits)})" if row.grade == "limited" else row.grade or ""
 
 
-def short_grade(graded: Row | Summary) -> str:
+def short_grade(graded: Row | Summary | Verdict) -> str:
     return "FAULTY" if graded.grade == "faulty" else graded.grade or ""
 
 
@@ -315,8 +317,14 @@ def _of_worst_attack(summary: Summary, row: Row) -> Headline:
     headline = _of_ap(f"{name} at {row.budget}", row, details + _cost(summary, row))
     if row.grade != "limited":
         return headline
-    advice = _way_to_robust_map(summary) if (row.retained or 0) > _WORTH_A_STRONGER_ATTACK else ""
-    return headline._replace(doubt=f"{limited_attack(row.limits)} {advice}".strip())
+    # One headline is enough to say it.
+    worth_more = (
+        other
+        for other in summary.worst_attacks
+        if other.grade == "limited" and (other.retained or 0) > _WORTH_A_STRONGER_ATTACK
+    )
+    advice = _way_to_robust_map(summary) if row == next(worth_more, None) else ""
+    return headline._replace(doubt=limited_attack(row.limits), advice=advice)
 
 
 def _of_shapes(summary: Summary) -> Iterator[Headline]:

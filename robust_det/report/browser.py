@@ -17,7 +17,9 @@ from robust_det.core.shapes import as_column
 from robust_det.data.images import read_pixels
 from robust_det.data.text import read_json
 from robust_det.metrics.errors import ERROR_TYPES, HIT, find_errors
-from robust_det.metrics.outcomes import Baseline, confident, find_changes
+from robust_det.metrics.matching import ON_OBJECT, one_to_one, overlaps
+from robust_det.metrics.outcomes import Baseline, Changes, confident, find_changes
+from robust_det.report.answer import leading_row
 from robust_det.report.plots.canvas import data_address
 from robust_det.report.plots.marks import STYLES
 from robust_det.report.plots.outlines import svg_path
@@ -53,9 +55,10 @@ class _Browser:
         self.records = Records(folder, manifest).refresh()
         self.jobs = {job.key: job for job in (Job(CLEAN, key=CLEAN), *manifest.attacks)}
         self.labels = [category.label for category in self.truth.categories]
+        lead = leading_row(summary)
         self.every_row = sorted(
             [*summary.attacks, *summary.corruption_rows],
-            key=lambda row: (row.kind != "attack", bool(row.faults), row.ap),
+            key=lambda row: (not (lead and row.key == lead.key), row.kind != "attack", row.ap),
         )
         self.rows = self.every_row[: max(_MOST_ENTRIES // summary.images, 3)]
         entries = (len(self.rows) + 1) * summary.images
@@ -69,6 +72,7 @@ class _Browser:
         return {
             "threshold": self.summary.threshold,
             "classes": self.truth.model_classes,
+            "labels": self.labels,
             "kinds": _KINDS,
             "styles": STYLES,
             "errorTypes": ERROR_TYPES,
@@ -123,6 +127,7 @@ class _Browser:
             "score": round(record.score, 4),
             "objects": _boxes(objects, changes.objects, missed),
             "found": _boxes(shown, changes.detections, np.where(is_error, errors.types, HIT)),
+            "trueLabels": _true_labels(shown, objects, changes).tolist(),
             "paths": list(map(svg_path, shown.every_shape())),
             "weak": _boxes(weak, ["ignored"] * len(weak), [HIT] * len(weak)),
         }
@@ -162,6 +167,18 @@ class _Browser:
         return [
             (key, image) for image in dict.fromkeys([*worst, *sorted(images)]) if image in images
         ]
+
+
+def _true_labels(
+    detections: Instances[np.ndarray], objects: Instances[np.ndarray], changes: Changes
+) -> np.ndarray:
+    """Return the class that each detection counts for. A mislabelled one counts for its object's."""
+    is_pair = (changes.detections == "mislabelled")[:, None] & (changes.objects == "mislabelled")
+    iou = overlaps(detections, objects)[:, : len(objects)]
+    rows, columns = one_to_one(iou * is_pair, detections.scores, ON_OBJECT)
+    labels = detections.labels.copy()
+    labels[rows] = objects.labels[columns]
+    return labels
 
 
 def _boxes(

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from robust_det.analysis.percent import percent
 from robust_det.core.defaults import NOTICEABLE_AP
+from robust_det.core.messages import counted
 from robust_det.metrics.errors import ERROR_TYPES
 from robust_det.metrics.outcomes import OUTCOMES
 from robust_det.report import answer
 from robust_det.report.formats import Table
-from robust_det.runs.results import Row, Summary, strongest
+from robust_det.runs.results import Row, Summary
 
 ERRORS = {
     "class": "detections of the wrong class",
@@ -34,9 +35,8 @@ _BECAME = {
 
 
 def sentences(summary: Summary) -> list[str]:
-    """Name the largest causes under the strongest attack, or else the worst corruption."""
-    attacks = [row for row in summary.headline_rows if row.kind == "attack"]
-    row = strongest(attacks or summary.headline_rows)
+    """Name the largest cause of the leading result's fall, and what it hit hardest."""
+    row = answer.leading_row(summary)
     clean = summary.clean_row
     if row is None or row.faults or clean.ap - row.ap < NOTICEABLE_AP:
         return []
@@ -90,8 +90,23 @@ def _main_cause(clean: Row, row: Row) -> str | None:
     fabricated = row.figure("fabricated")[0] or 0
     parts = [f"{percent(share, 0)}% of the objects found clean {_BECAME[outcome]}"] if share else []
     if fabricated >= 1:
-        parts.append(f"{fabricated:.0f} false positives per image are new")
+        parts.append(f"{fabricated:.1f} false positives per image are new")
     return ", and ".join(parts) or None
+
+
+def _worst_class(clean: Row, row: Row) -> Iterator[str]:
+    """Name the class that loses most AP, with its objects, since a few give only a rough figure."""
+    rates = clean.operating_point.per_class if clean.operating_point else {}
+    names = [name for name in row.per_class if name in clean.per_class and name in rates]
+    if len(names) < 2:
+        return
+
+    def loss(name: str) -> tuple[float, int]:
+        return round(clean.per_class[name] - row.per_class[name], 3), rates[name].objects
+
+    name = max(names, key=loss)
+    change = f"from {percent(clean.per_class[name])} to {percent(row.per_class[name])}"
+    yield f"the class {name} ({counted(rates[name].objects, 'objects')}), whose AP falls {change}"
 
 
 def _uneven_falls(clean: Row, row: Row) -> Iterator[str]:
@@ -102,7 +117,7 @@ def _uneven_falls(clean: Row, row: Row) -> Iterator[str]:
         return f"from {percent(clean.metrics[name])} to {percent(row.metrics[name])}"
 
     sizes = sorted((name for name in _SIZES if (clean.metrics[name] or 0) > 0.05), key=retained)
-    parts = []
+    parts = list(_worst_class(clean, row))
     if sizes and retained(sizes[-1]) - retained(sizes[0]) > _UNEVEN:
         parts.append(f"the AP of {_SIZES[sizes[0]]} objects falls {change(sizes[0])}")
     if clean.metrics["AP75"] and retained("AP50") - retained("AP75") > _UNEVEN:

@@ -1,23 +1,29 @@
 """Publishes a plan's verdict: index.html, a JSON card for each model, and JUnit XML for CI."""
 
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import to_builtins
+
 from robust_det.analysis.gates import WITHIN_INTERVAL
-from robust_det.analysis.percent import percent
+from robust_det.analysis.percent import beside_limit, percent
 from robust_det.core.files import write_json, write_text
 from robust_det.core.messages import counted, printable
 from robust_det.core.privacy import public_error
 from robust_det.report import answer, page
 from robust_det.report.comparison import differences, link, verdicts
+from robust_det.report.formats import Table
 from robust_det.report.results import Results
 from robust_det.report.tables import paper_table
 from robust_det.report.transfer import CSV_FILE, LATEX_FILE, TransferMatrix
-from robust_det.runs.folder import RunFolder, file_name
+from robust_det.runs.folder import PLAN_COPY, RunFolder, file_name
 from robust_det.runs.gates import Verdict
 from robust_det.runs.results import Row, Summary, strongest
 from robust_det.runs.sharing import without_folders
+from robust_det.version import __version__
 
 
 class Test(NamedTuple):
@@ -86,7 +92,11 @@ def publish(
         title=title,
         verdict=verdict,
         failed=failed,
-        tests=tests,
+        date=f"{datetime.now(UTC):%Y-%m-%d at %H:%M} UTC",
+        version=__version__,
+        command=RunFolder(contenders[0].results.path).manifest().launches[-1].command,
+        plan=(out / PLAN_COPY).read_text("utf-8").strip(),
+        gates=_gate_table(contenders),
         boards=[
             _board(data, [run for run in contenders if run.data == data]) for data in data_sets
         ],
@@ -129,11 +139,32 @@ def _verdict(contenders: Sequence[Contender], failed_runs: Sequence[str]) -> str
     return " ".join(sentences)
 
 
+def _gate_table(contenders: Sequence[Contender]) -> Table:
+    rows = [
+        [run.name, *_gate_cells(verdict)] for run in contenders for verdict in run.summary.gates
+    ]
+    header = ["run", "gate", "verdict", "margin", "lowest", "in the row", "limit within interval"]
+    return Table(header, rows, names=2)
+
+
+def _gate_cells(verdict: Verdict) -> list[str]:
+    status = "passed" if verdict.passed else "FAILED"
+    if verdict.grade in ("limited", "faulty"):
+        status += f", {answer.short_grade(verdict)}"
+    if verdict.value is None:
+        return [verdict.title, status, "-", "-", verdict.row or "-", "-"]
+    lowest = beside_limit(verdict.value, verdict.gate.at_least)
+    # In decimals, so that the margin is the difference of the two figures as they are shown.
+    margin = Decimal(lowest) - Decimal(f"{100 * verdict.gate.at_least:g}")
+    is_close = "yes" if verdict.within_interval else "no"
+    return [verdict.title, status, f"{margin:+f}", lowest, verdict.row or "-", is_close]
+
+
 def _board(data: str, contenders: Sequence[Contender]) -> dict[str, object]:
     """Rank the runs on one data set."""
     figures = {run.name: dict(_ranked_figures(run.summary)) for run in contenders}
     columns = list(dict.fromkeys(name for by_column in figures.values() for name in by_column))
-    # The first column is the hardest test that every sound contender has had.
+    # The first column is the leading figure that every sound contender has had.
     sound = [figures[run.name] for run in contenders if run.summary.grade != "faulty"]
     columns.sort(key=lambda name: any(name not in by_column for by_column in sound))
 
@@ -141,16 +172,16 @@ def _board(data: str, contenders: Sequence[Contender]) -> dict[str, object]:
         values = (-round(figures[run.name].get(name) or 0, 3) for name in columns)
         return run.summary.grade == "faulty", *values
 
+    rows = []
+    for run in sorted(contenders, key=rank):
+        cells = [percent(figures[run.name].get(name)) for name in columns]
+        rows.append([run.name, run.status, answer.short_grade(run.summary), *cells])
     results = [run.results for run in contenders]
     summaries = {run.name: run.summary for run in contenders}
     are_comparable = not differences(results)
     return {
         "data": data,
-        "columns": columns,
-        "rows": [
-            (run, [percent(figures[run.name].get(name)) for name in columns])
-            for run in sorted(contenders, key=rank)
-        ],
+        "ranking": Table(["run", "verdict", "grade", *columns], rows),
         "verdicts": verdicts(results),
         "attacks": paper_table(list(summaries.values()), list(summaries), "AP", are_comparable),
         "runs": summaries,
@@ -159,7 +190,7 @@ def _board(data: str, contenders: Sequence[Contender]) -> dict[str, object]:
 
 def _ranked_figures(summary: Summary) -> Iterator[tuple[str, float | None]]:
     """Yield a run's sound figures by column. Only those of one attack and grade share a column."""
-    for row in [*reversed(summary.worst_attacks), *summary.unbudgeted_attacks]:
+    for row in [*answer.by_importance(summary), *summary.unbudgeted_attacks]:
         rivals = [rival for rival in summary.attacks if row.eps and rival.eps == row.eps]
         labels = sorted(rival.label for rival in rivals if not rival.unaware)
         attacks = " and ".join(labels) or row.label.removesuffix(" (defense-unaware)")
@@ -200,6 +231,7 @@ def _card(contender: Contender, out: Path) -> dict[str, object]:
         "worst_attacks": [
             picked(row, "eps", "norm", "spec", "unaware", "gradients", "grade", "limits")
             | figures(row)
+            | {"distortion": to_builtins(row.distortion)}
             for row in summary.worst_attacks
         ],
         **picked(summary.corruptions, "mPC", "rPC"),

@@ -9,7 +9,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from robust_det.report import answer, causes, tables
+from robust_det.report import answer, causes, columns, tables
 from robust_det.report.browser import browser_data
 from robust_det.report.plots import charts
 from robust_det.report.plots.canvas import Canvas
@@ -32,7 +32,8 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     finalize=_shareable,
 )
-_TEMPLATES.globals.update(answer=answer, causes=causes, tables=tables, VERDICTS=VERDICTS)
+_TEMPLATES.globals.update(answer=answer, causes=causes, columns=columns, tables=tables)
+_TEMPLATES.globals.update(VERDICTS=VERDICTS)
 _CHARTS: dict[str, Callable[[Summary], Canvas]] = {
     "AP against eps": charts.plot_ap_by_eps,
     "Precision against recall": charts.plot_precision_recall,
@@ -59,8 +60,8 @@ def run_page(summary: Summary, folder: RunFolder, place: Path) -> str:
     return render(
         "run.html",
         summary=summary,
-        name=folder.path.resolve().name,
-        plan=(plan.name, address(plan / "index.html", place)) if is_in_plan else None,
+        name=folder.name,
+        plan=address(plan / "index.html", place) if is_in_plan else None,
         charts=drawn,
         browser=browser_data(summary, folder, place),
         classes=tables.class_table(summary),

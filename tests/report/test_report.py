@@ -46,6 +46,7 @@ def test_the_page_opens_with_the_answer(results):
     )
     for entry, eps in zip(results["attacks"], ("1/255", "4/255"), strict=True):
         assert re.search(rf"AP under apgd at {eps} +{100 * entry['metrics']['AP']:.1f} ", top)
+    assert top.index("at 4/255") < top.index("at 1/255")
     assert all(words in top for words in ("For the robust mAP", "knows the model", "3 gradients per image"))
 
 
@@ -59,7 +60,7 @@ def test_the_top_names_the_defense_and_what_must_not_be_quoted(run, make, monkey
         return page
 
     page = page_of("apgd", preprocessing_defences="jpeg")
-    assert "<title>Robustness of toy:Toy, behind JpegCompression</title>" in page
+    assert "toy:Toy, behind JpegCompression, on 1 image" in page
     assert "A defense-unaware attack is made" in page and "Retained is" in page
     assert "limited (another attack than AP descent)" in page_of("noise").partition("<h2>")[0]
     top = page_of("apgd:steps=0").partition("<h2>")[0]

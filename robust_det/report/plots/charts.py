@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from robust_det.core.corruptions import SEVERITIES
 from robust_det.metrics.matching import THRESHOLDS
+from robust_det.report.answer import leading_row
 from robust_det.report.plots.canvas import (
     BLUE,
     GREEN,
@@ -24,7 +25,7 @@ from robust_det.report.plots.canvas import (
     Canvas,
     literal,
 )
-from robust_det.runs.results import Row, Summary, strongest
+from robust_det.runs.results import Row, Summary
 from robust_det.runs.schema import CLEAN, validated
 
 Run = Mapping[str, object] | Summary
@@ -107,14 +108,16 @@ def plot_class_drop(results: Run, attack: str | None = None, most: int = 15) -> 
 
     Args:
         results: what `evaluate` returned.
-        attack: an attack's key; by default, the strongest's.
+        attack: an attack's key; by default, that of the attack that the report leads with.
         most: how many classes to show.
 
     Examples:
         >>> plot_class_drop(results, "apgd", most=5).savefig("classes.png")
     """
     summary = _summary(results)
-    row = strongest(row for row in summary.ap_attacks if attack in (None, row.key))
+    lead = leading_row(summary)
+    key = attack or (lead and lead.key)
+    row = next((row for row in summary.ap_attacks if row.key == key), None)
     if row is None or not row.per_class:
         raise NothingToPlot(
             f"choose one of this run's attacks: {[row.key for row in summary.attacks]}"

@@ -3,13 +3,33 @@
   const byId = (id) => document.getElementById(id);
   const data = JSON.parse(byId("browser-data").textContent);
   const ROWS_AT_A_TIME = 100;
+  const LONGEST_UNWRAPPED = 30; // letters of an image's name
   const LOSSES = ["vanished", "mislocalised", "mislabelled"];
   const STYLES = { ...data.styles, "under the threshold": ["#999999", [1, 3]], "ground truth": ["#00ff66", [8, 3]] };
-  const state = { listed: [], shown: 0, image: null, centre: [0.5, 0.5], clean: null, attacked: null, row: null };
+  for (const type of data.errorTypes) STYLES[type] = ["#ff00ff", []];
+  const state = {
+    row: null, // the chosen attack
+    clean: null, // an entry for each image
+    attacked: null,
+    listed: [], // the attacked entries that pass the filters, with only the chosen class's boxes
+    shown: 0, // how many of those are in the table
+    image: null,
+    isPicked: false, // the user has chosen that image
+    centre: [0.5, 0.5],
+  };
 
   const className = (label) => data.classes[label] ?? String(label);
   const count = (boxes, ...kinds) => boxes.filter((box) => kinds.includes(box.kind)).length;
   const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+  const chosenClass = () => (byId("class").value === "" ? null : Number(byId("class").value));
+  const isOfClass = (box) => chosenClass() === null || box.trueLabel === chosenClass();
+  const hasError = (box) => (byId("error").value ? box.error === byId("error").value : Boolean(box.error));
+
+  // Counts these words among the values, as "vanished (2), mislabelled (1)".
+  function tally(words, values) {
+    const counts = words.map((word) => [word, values.filter((value) => value === word).length]);
+    return counts.filter(([, number]) => number).map(([word, number]) => `${word} (${number})`).join(", ");
+  }
 
   function add(parent, tag, attributes = {}, text = "") {
     const isDrawn = tag === "svg" || parent instanceof SVGElement;
@@ -20,7 +40,7 @@
   }
 
   function readBox([x, y, width, height, score, label, kind, error]) {
-    return { x, y, width, height, score: score / 1000, label, kind: data.kinds[kind], error: data.errorTypes[error] };
+    return { x, y, width, height, score: score / 1000, label, trueLabel: label, kind: data.kinds[kind], error: data.errorTypes[error] };
   }
 
   async function entriesOf(row) {
@@ -28,10 +48,28 @@
     const unpacked = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
     return (await new Response(unpacked).json()).map((entry, image) => {
       const [objects, found, weak] = [entry.objects, entry.found, entry.weak].map((boxes) => boxes.map(readBox));
-      entry.paths.forEach((path, index) => (found[index].path = path));
-      const totals = { lost: count(objects, ...LOSSES), fabricated: count(found, "fabricated") };
-      return { ...entry, ...totals, image, objects, found, weak, atStake: totals.lost + count(objects, "kept") };
+      found.forEach((box, index) => Object.assign(box, { path: entry.paths[index], trueLabel: entry.trueLabels[index] }));
+      return { ...entry, image, objects, found, weak };
     });
+  }
+
+  // Returns an entry with only the boxes of the chosen class, and their counts.
+  function filtered(entry) {
+    const objects = entry.objects.filter(isOfClass);
+    const found = entry.found.filter(isOfClass);
+    const lost = count(objects, ...LOSSES);
+    const errors = [...objects, ...found].filter(hasError).map((box) => box.error);
+    return {
+      ...entry,
+      objects,
+      found,
+      lost,
+      atStake: lost + count(objects, "kept"),
+      fabricated: count(found, "fabricated"),
+      losses: tally(LOSSES, objects.map((box) => box.kind)),
+      errorCount: errors.length,
+      errors: tally(data.errorTypes, errors),
+    };
   }
 
   async function chooseRow() {
@@ -40,60 +78,88 @@
     if (row !== data.rows[byId("row").value]) return; // another was chosen meanwhile
     Object.assign(state, { row, attacked: entries });
     list();
+    open(state.image ?? state.listed[0]?.image);
+  }
+
+  function chooseFilter() {
+    list();
+    const isListed = state.listed.some((entry) => entry.image === state.image);
+    state.isPicked &&= isListed;
+    open(state.isPicked ? state.image : state.listed[0]?.image);
   }
 
   function list() {
-    const [label, error] = [byId("class").value, byId("error").value];
-    const fits = (box) => (label === "" || box.label === Number(label)) && (error === "" || box.error === error);
-    const fall = (entry) => state.clean[entry.image].score - entry.score;
+    const error = byId("error").value;
+    // The image score is of all classes together.
+    const fall = (entry) => (chosenClass() === null ? state.clean[entry.image].score - entry.score : 0);
     const orders = {
       lost: (a, b) => b.lost - a.lost || fall(b) - fall(a),
       fabricated: (a, b) => b.fabricated - a.fabricated,
+      errors: (a, b) => b.errorCount - a.errorCount,
       name: (a, b) => data.images[a.image][0].localeCompare(data.images[b.image][0], "en", { numeric: true }),
     };
-    const isListed = (entry) => label + error === "" || entry.objects.some(fits) || entry.found.some(fits);
-    state.listed = state.attacked.filter(isListed).sort(orders[byId("order").value]);
+    const hasClass = (entry) => chosenClass() === null || entry.objects.length || entry.found.length;
+    const isListed = (entry) => (error ? entry.errorCount : hasClass(entry));
+    state.listed = state.attacked.map(filtered).filter(isListed).sort(orders[byId("order").value]);
     state.shown = 0;
-    byId("count").textContent = `${state.listed.length} of ${counted(data.images.length, "image")}. Choose one to open it.`;
+    const withError = error ? `, with an error of the type ${error}` : "";
+    byId("count").textContent = `${state.row.title}: ${state.listed.length} of ${counted(data.images.length, "image")}${withError}${ofClass(", counting only")}.`;
     byId("list").querySelector("tbody").replaceChildren();
     byId("list").scrollTop = 0;
-    listMore();
-    byId("viewer").hidden = !state.listed.length;
-    if (state.listed.length) open(state.listed[0].image);
+    listUpTo(ROWS_AT_A_TIME);
   }
 
-  function listMore() {
-    for (const entry of state.listed.slice(state.shown, (state.shown += ROWS_AT_A_TIME))) {
+  function ofClass(opening) {
+    return chosenClass() === null ? "" : `${opening} the class ${className(chosenClass())}`;
+  }
+
+  function listUpTo(end) {
+    for (const entry of state.listed.slice(state.shown, end)) {
       const line = add(byId("list").querySelector("tbody"), "tr", { "data-image": entry.image });
-      add(add(line, "td"), "button", { type: "button" }, data.images[entry.image][0]);
+      const [name] = data.images[entry.image];
+      add(add(line, "td", { class: name.length > LONGEST_UNWRAPPED ? "wrapped" : "" }), "button", { type: "button" }, name);
       add(line, "td", { class: "number" }, `${entry.lost} of ${entry.atStake}`);
       add(line, "td", { class: "number" }, entry.fabricated);
-      const errors = [...entry.objects, ...entry.found].map((box) => box.error);
-      const present = data.errorTypes.filter((type) => errors.includes(type));
-      const text = present.map((type) => `${type} ${errors.filter((each) => each === type).length}`).join(", ");
-      add(line, "td", {}, entry.failed ? "FAILED" : text);
-      line.onclick = () => open(entry.image);
+      add(line, "td", { class: "wrapped" }, entry.losses);
+      add(line, "td", { class: "wrapped" }, entry.failed ? "FAILED" : entry.errors);
+      line.onclick = () => {
+        state.isPicked = true;
+        open(entry.image);
+      };
     }
+    state.shown = Math.max(state.shown, end);
     byId("more").hidden = state.shown >= state.listed.length;
   }
 
   function open(image) {
-    Object.assign(state, { image, centre: [0.5, 0.5] });
-    for (const line of byId("list").querySelectorAll("tbody tr")) {
-      line.classList.toggle("chosen", Number(line.dataset.image) === image);
-    }
-    byId("caption").textContent = describe(state.attacked[image]);
+    if (image !== state.image) state.centre = [0.5, 0.5];
+    state.image = image;
+    byId("viewer").hidden = image === undefined;
+    if (image === undefined) return;
+    listUpTo(state.listed.findIndex((entry) => entry.image === image) + 1);
+    byId("list").querySelector(".chosen")?.classList.remove("chosen");
+    const line = byId("list").querySelector(`[data-image="${image}"]`);
+    if (line) reveal(line);
+    byId("caption").textContent = describe(filtered(state.attacked[image]));
     draw();
+  }
+
+  // Marks a line of the list, and scrolls the list to it without moving the page.
+  function reveal(line) {
+    const list = byId("list");
+    const header = list.querySelector("thead").offsetHeight;
+    const leastScroll = line.offsetTop + line.offsetHeight - list.clientHeight;
+    line.classList.add("chosen");
+    list.scrollTop = Math.min(Math.max(list.scrollTop, leastScroll), line.offsetTop - header);
   }
 
   function describe(entry) {
     const name = data.images[entry.image][0];
     if (entry.failed) return `${name} failed, and counts as an image without detections.`;
-    if (state.row === data.rows[0]) return `${name}: ${entry.atStake} of ${counted(entry.objects.length, "object")} found.`;
-    const losses = LOSSES.filter((kind) => count(entry.objects, kind)).map((kind) => `${count(entry.objects, kind)} ${kind}`);
+    if (state.row === data.rows[0]) return `${name}: ${entry.atStake} of ${counted(entry.objects.length, "object")}${ofClass(" of")} found.`;
     const which = state.row.moved ? "still in the frame" : "found on the clean image";
-    const lost = `lost ${entry.lost} of the ${counted(entry.atStake, "object")} ${which}`;
-    return `Under ${state.row.title}, ${name} ${lost}${losses.length ? ` (${losses.join(", ")})` : ""}.`;
+    const lost = `lost ${entry.lost} of the ${counted(entry.atStake, "object")}${ofClass(" of")} ${which}`;
+    return `Under ${state.row.title}, ${name} ${lost}${entry.losses && `: ${entry.losses}`}.`;
   }
 
   function draw() {
@@ -121,23 +187,42 @@
     svg.style.aspectRatio = `${width} / ${height}`;
     showFirstThatLoads(pane, add(svg, "image", { width, height, preserveAspectRatio: "none" }), pictures);
 
+    const { objects, detections } = visibleBoxes(entry);
+    const boxes = [...objects, ...detections];
+    for (const box of boxes.filter((box) => box.isFaint)) drawBox(add(svg, "g", { class: "faint" }), box);
+    for (const box of boxes.filter((box) => !box.isFaint)) drawBox(add(svg, "g", { class: box.kind === box.error ? "error" : "" }), box);
+    const pixel = width / Number(byId("zoom").value) / (svg.clientWidth || width);
+    const [namedObjects, namedDetections] = [objects, detections].map((side) => side.filter((box) => !box.isFaint));
+    if (byId("names").checked) drawNames(svg, namedDetections.sort((a, b) => b.score - a.score), namedObjects, 12 * pixel);
+    drawLegend(pane.querySelector(".legend"), [...namedObjects, ...namedDetections]);
+    const errors = filtered(entry).errors;
+    pane.querySelector(".errors").textContent = errors && !byId("error").value ? `Error types: ${errors}` : "";
+    frame(svg);
+  }
+
+  // Returns the boxes to draw. Those that the filters leave out are faint, and an error's kind is its type.
+  function visibleBoxes(entry) {
+    const error = byId("error").value;
+    const withKind = (kind) => (box) => ({ ...box, kind, error: undefined });
+    function highlighted(box) {
+      const isError = box.error === error;
+      const isLeftOut = Boolean(error) && !isError && box.kind !== "ground truth";
+      return { ...box, kind: isError ? error : box.kind, isFaint: isLeftOut || !isOfClass(box) };
+    }
     // The slider has two decimals, and at the run's threshold it shows exactly the boxes that count.
     const least = Number(byId("score").value);
     const isAtThreshold = Math.abs(least - data.threshold) < 0.005;
-    const weak = entry.weak.map((box) => ({ ...box, kind: "under the threshold" }));
+    const weak = entry.weak.map(withKind("under the threshold"));
     const detections = isAtThreshold ? entry.found : [...weak, ...entry.found].filter((box) => box.score >= least);
-    const truth = byId("truth").checked ? entry.objects.map((box) => ({ ...box, kind: "ground truth" })) : [];
-    const objects = [...truth, ...entry.objects.filter((box) => box.kind === "vanished")];
-    const boxes = [...objects, ...detections];
-    for (const { x, y, width, height, kind, path } of boxes) {
-      if (path) add(svg, "path", { d: path, fill: "none", stroke: STYLES[kind][0], "vector-effect": "non-scaling-stroke" });
-      add(svg, "rect", { x, y, width, height, class: "shadow" });
-      add(svg, "rect", { x, y, width, height, ...stroke(kind) });
-    }
-    const pixel = width / Number(byId("zoom").value) / (svg.clientWidth || width);
-    if (byId("names").checked) drawNames(svg, [...detections].sort((a, b) => b.score - a.score), objects, 12 * pixel);
-    drawLegend(pane.querySelector(".legend"), boxes);
-    frame(svg);
+    const truth = byId("truth").checked ? entry.objects.map(withKind("ground truth")) : [];
+    const undetected = entry.objects.filter((box) => box.kind === "vanished" || box.error === error);
+    return { objects: [...truth, ...undetected].map(highlighted), detections: detections.map(highlighted) };
+  }
+
+  function drawBox(group, { x, y, width, height, kind, path }) {
+    if (path) add(group, "path", { d: path, stroke: STYLES[kind][0] });
+    add(group, "rect", { x, y, width, height, class: "shadow" });
+    add(group, "rect", { x, y, width, height, ...stroke(kind) });
   }
 
   function showFirstThatLoads(pane, element, pictures) {
@@ -153,7 +238,7 @@
     for (const box of [...objects, ...detections]) {
       const text = className(box.label) + (objects.includes(box) ? "" : ` ${box.score.toFixed(2)}`);
       const [x, y, width] = [Math.max(box.x, 0), Math.max(box.y - size / 4, size), 0.6 * size * text.length];
-      if (taken.some((each) => x < each.x + each.width && each.x < x + width && Math.abs(y - each.y) < size)) continue;
+      if (taken.some((name) => x < name.x + name.width && name.x < x + width && Math.abs(y - name.y) < size)) continue;
       taken.push({ x, y, width });
       add(svg, "text", { x, y, fill: STYLES[box.kind][0], "font-size": size, "stroke-width": size / 4 }, text);
     }
@@ -191,7 +276,7 @@
   }
 
   state.clean = await entriesOf(data.rows[0]);
-  const labels = new Set(state.clean.flatMap((entry) => [...entry.objects, ...entry.found].map((box) => box.label)));
+  const labels = new Set([...data.labels, ...state.clean.flatMap((entry) => entry.found.map((box) => box.label))]);
   const offer = (id, options) => options.forEach(([value, text]) => add(byId(id), "option", { value }, text));
   offer("row", data.rows.map((row, index) => [index, row.title]));
   offer("class", [["", "all"], ...[...labels].map((label) => [label, className(label)]).sort((a, b) => a[1].localeCompare(b[1]))]);
@@ -199,8 +284,9 @@
   byId("row").value = Math.min(1, data.rows.length - 1);
   byId("score").value = data.threshold;
   byId("row").onchange = chooseRow;
-  byId("more").onclick = listMore;
-  for (const id of ["class", "error", "order"]) byId(id).onchange = list;
+  byId("more").onclick = () => listUpTo(state.shown + ROWS_AT_A_TIME);
+  window.addEventListener("beforeprint", () => listUpTo(state.listed.length));
+  for (const id of ["class", "error", "order"]) byId(id).onchange = chooseFilter;
   for (const id of ["score", "zoom", "truth", "names", "change", "large"]) byId(id).oninput = draw;
   for (const svg of document.querySelectorAll("#panes figure > svg")) svg.onpointermove = drag;
   byId("browser").hidden = false;
