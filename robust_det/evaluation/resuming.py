@@ -76,7 +76,7 @@ class Resumption:
                 attack.with_objective(plan.attacked).objective if job.traits.gradients else None
             )
             parts[attack_part(job.key)] = attack_identity(attack) | {"objective": objective}
-            if job.traits.patch and job.digest:
+            if job.traits.patch and attack.digest:
                 file = Path(vars(attack)["file"]).resolve()
                 parts[f"patch {json_digest(str(file))[:12]}"] = {file.name: job.digest}
         return parts

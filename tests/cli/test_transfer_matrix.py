@@ -116,7 +116,7 @@ def test_other_saved_images_are_scored_again(out, pair, tmp_path):
 
 def test_images_from_a_faulty_run_give_a_faulty_figure(pair, tmp_path):
     plan = write(tmp_path, pair, ":keen", ":blind")
-    plan.write_text(plan.read_text().replace("ap-descent", "noise"))
+    plan.write_text(plan.read_text().replace("ap-descent", "random-patch"))
     run_plan(plan, out=tmp_path / "out")
     assert matrix(tmp_path / "out")["keen: 1.1", "plain"]["faults"] == "a faulty attack on the source"
     assert "FAULTY" in (tmp_path / "out/transfer.tex").read_text()
