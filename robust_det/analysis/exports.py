@@ -15,44 +15,33 @@ from robust_det.runs.truth import Objects, Truth
 
 
 class Exports:
+    """Writes a run's detections, and the labels of its saved images, as COCO files."""
+
     def __init__(self, folder: RunFolder, truth: Truth) -> None:
         self.folder = folder
         self.truth = truth
         self.category_ids = {category.label: category.id for category in truth.categories}
 
-    @contextmanager
-    def writing(self, key: str) -> Iterator[Callable[[Record], None]]:
-        """Yield a function that exports each image's detections, and the labels of any saved PNGs."""
+    def write_boxes(self, key: str, records: Iterable[Record]) -> Iterator[Record]:
+        """Export a row's detections and label its saved PNGs, while yielding each record on."""
         objects: dict[int, Objects] = {}
-        path = self.folder.own("detections") / f"{key}.json"
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            file.write(b"[")
-
-            def add(record: Record) -> None:
+        with _json_list(self.folder.own("detections") / f"{key}.json") as extend:
+            for record in records:
                 objects[record.image] = record.truth or self.truth.images[record.image].objects
-                if items := msgspec.json.encode(self._detections(record, "bbox", record.boxes))[
-                    1:-1
-                ]:
-                    file.write(b"," + items if file.tell() > 1 else items)
+                extend(self._detections(record, "bbox", record.boxes))
                 if record.attack != key:  # a suite's choice among its members
                     self._copy_image(record, key)
-
-            yield add
-            file.write(b"]\n")
+                yield record
         if (self.folder.path / "images" / key).is_dir():
             self._write_labels(key, objects)
 
-    def write_shapes(self, name: str, iou_type: IouType, records: Iterable[Record]) -> None:
+    def write_shapes(self, key: str, iou_type: IouType, records: Iterable[Record]) -> None:
         """Export the masks or the keypoints. They have no boxes, which pycocotools would read instead."""
         field = "segmentation" if iou_type == "segm" else "keypoints"
-        path = self.folder.own("detections") / Path(name).name
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            file.write(b"[")
+        with _json_list(self.folder.own("detections") / f"{key}.{iou_type}.json") as extend:
             for record in records:
                 shapes = [getattr(shape, field) for shape in record.shapes]
-                if items := msgspec.json.encode(self._detections(record, field, shapes))[1:-1]:
-                    file.write(b"," + items if file.tell() > 1 else items)
-            file.write(b"]\n")
+                extend(self._detections(record, field, shapes))
 
     def keep_previews(self, key: str, worst_first: Sequence[int], count: int) -> None:
         """Keep only the worst of the previews that exist, which another threshold may have chosen."""
@@ -110,6 +99,20 @@ class Exports:
         ]
         document = {"images": images, "annotations": annotations, "categories": categories}
         write_json(self.folder.own("images") / f"{key}.json", {"info": {}, **document})
+
+
+@contextmanager
+def _json_list(path: Path) -> Iterator[Callable[[list], None]]:
+    """Yield a function that extends the JSON list in a new file, so that it is never whole in memory."""
+    with replacing(path) as scratch, scratch.open("wb") as file:
+
+        def extend(items: list) -> None:
+            separator = b"," if items and file.tell() > 1 else b""
+            file.write(separator + msgspec.json.encode(items)[1:-1])
+
+        file.write(b"[")
+        yield extend
+        file.write(b"]\n")
 
 
 def _coco_fields(shape: Shape) -> dict[str, object]:

@@ -61,7 +61,7 @@ class ShapeScorer:
                 matches.append(as_matches(record.draw(number), labels))
         file = f"detections/{key}.{self.iou_type}.json"
         if self.exports:
-            self.exports.write_shapes(file, self.iou_type, self.records.read_each(locations))
+            self.exports.write_shapes(key, self.iou_type, self.records.read_each(locations))
         metrics, by_draw = zip(*(self._of_draw(matches, file) for matches in draws), strict=True)
         figures = mean_of_draws(by_draw)
         if len(draws) > 1 and figures.interval:

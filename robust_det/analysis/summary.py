@@ -3,7 +3,6 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -236,13 +235,13 @@ class _Summariser:
             for clean in clean_draws
         )
         tally.other_draws = other_draws
-        with self.exports.writing(key) if self.exports else nullcontext() as export:
-            for record, truth in zip(self.records.read_each(locations), truths, strict=True):
-                tally.add(record, truth)
-                self.lowest_score = min([self.lowest_score, *record.scores])
-                self.detections += len(record.scores)
-                if export:
-                    export(record)
+        records = self.records.read_each(locations)
+        if self.exports:
+            records = self.exports.write_boxes(key, records)
+        for record, truth in zip(records, truths, strict=True):
+            tally.add(record, truth)
+            self.lowest_score = min([self.lowest_score, *record.scores])
+            self.detections += len(record.scores)
         return tally
 
     def _single(self, job: Job) -> _Single:
