@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,12 +17,14 @@ from robust_det.core import defaults
 from robust_det.core.shapes import IouType
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.coco import id_order
-from robust_det.metrics.interval import Estimate, estimate_ap, estimate_share, mean_of
+from robust_det.metrics.interval import Estimate, Groups, estimate_ap, estimate_share, mean_of
 from robust_det.metrics.matching import Matches
 from robust_det.metrics.operating import Counts
 from robust_det.runs.folder import RunFolder, json_digest
+from robust_det.runs.identity import attack_part
 from robust_det.runs.results import Row, Summary
-from robust_det.runs.schema import CLEAN, Identity, Job
+from robust_det.runs.schema import CLEAN, Job
+from robust_det.runs.truth import Truth
 
 # Runs may differ in their model and defense: that is what a comparison is for.
 _SHARED = {
@@ -36,27 +38,39 @@ _SHARED = {
 }
 
 
+class ImageResult(NamedTuple):
+    """What a model finds in one image, at the run's threshold."""
+
+    name: str
+    objects: int
+    found: int
+    false_alarms: int
+    score: float
+
+
 class Evidence(NamedTuple):
+    """What a paired interval needs of one row."""
+
     ap: Estimate
     recall: Estimate
-    images: np.ndarray  # in the data's order: objects, hits, false positives, image score
+    images: list[ImageResult]  # in the data's order
 
 
 class Measured(NamedTuple):
-    """A row of a run, with what a paired interval needs."""
+    """A row of a run, with all that is needed to compare it with another run's."""
 
     row: Row
     job: Job
     evidence: Evidence
+    attack_hashes: dict[str, str]  # of the attack's code and values
+    efforts: dict[str, object]  # those of the run's that have an effect on this attack
+    class_ids: dict[str, int | str]  # two models may call one class of the data by two names
 
 
 class Run(NamedTuple):
     path: Path
     summary: Summary
     rows: list[Measured]  # the clean pass first
-    image_names: list[str]
-    class_ids: dict[str, int | str]  # two models may call one class of the data by two names
-    identity: Identity
     by_iou_type: dict[IouType, "Run"]  # the same run, with its mask or keypoint AP as its AP
     shapes_sha256: str  # of the labels' masks and keypoints, where they are scored
 
@@ -67,50 +81,69 @@ def read_run(path: Path, threshold: float | None = None) -> Run:
     manifest = folder.manifest()
     truth = folder.truth()
     jobs = {job.key: job for job in (Job(CLEAN, key=CLEAN), *manifest.attacks)}
-    # Two exports of one data set may number the images differently.
-    in_data_order = np.argsort(id_order([image.id for image in truth.images]))
-    draws: dict[str, list[Evidence]] = defaultdict(list)
-
-    def watch(key: str, tally: Tally, counts: Counts) -> None:
-        if jobs[key].member:
-            return
-        columns = [counts.of_images(name) for name in ("objects", "hits", "false")]
-        images = np.column_stack([*columns, [score or 0 for score in tally.scores]])[in_data_order]
-        matches = [tally.matches[position] for position in in_data_order]
-        truths = [tally.clean.truths[position] for position in in_data_order]
-        groups = truth.frame_groups(range(len(truths)), truths)
-        ap = estimate_ap(matches, average_precision(tally.matches), groups)
-        draws[key].append(Evidence(ap, estimate_share(images[:, 1], images[:, 0], groups), images))
-
-    shape_aps: dict[tuple[str, IouType], Estimate] = {}
-
-    def watch_shapes(key: str, iou_type: IouType, by_draw: list[list[Matches]]) -> None:
-        indices = range(len(truth.images))
-        groups = truth.frame_groups(indices, list(map(truth.objects, indices)))
-        aps = [
-            estimate_ap([matches[n] for n in in_data_order], average_precision(matches), groups)
-            for matches in by_draw
-        ]
-        shape_aps[key, iou_type] = mean_of(aps)
-
-    summary = summarise(folder, False, threshold, watch, watch_shapes)
-    evidence = {}
-    for key, by_draw in draws.items():
-        aps, recalls, images = zip(*by_draw, strict=True)
-        evidence[key] = Evidence(mean_of(aps), mean_of(recalls), images[0])
-    rows = [Measured(row, jobs[row.key], evidence[row.key]) for row in summary.rows]
+    collector = _Collector(truth, skipped_keys={key for key, job in jobs.items() if job.member})
+    summary = summarise(folder, False, threshold, collector.add_boxes, collector.add_shapes)
     class_ids = {category.name: category.id for category in truth.categories}
-    names = [image.name for image in truth.images]
-    digest = json_digest(to_builtins(truth.shapes)) if summary.iou_types else ""
-    run = Run(path, summary, rows, names, class_ids, manifest.identity, {}, digest)
-    for kind in summary.iou_types:
-        projected = of_type(summary, kind)
-        rows = [
-            Measured(row, jobs[row.key], evidence[row.key]._replace(ap=shape_aps[row.key, kind]))
-            for row in projected.rows
-        ]
-        run.by_iou_type[kind] = run._replace(summary=projected, rows=rows, by_iou_type={})
-    return run
+    shapes_sha256 = json_digest(to_builtins(truth.shapes)) if summary.iou_types else ""
+
+    def measured(row: Row, iou_type: IouType) -> Measured:
+        job = jobs[row.key]
+        attack_hashes = manifest.identity.get(attack_part(row.key), {})
+        used_efforts = {name: value for name, value in efforts(summary).items() if name in job.uses}
+        evidence = collector.evidence(row.key, iou_type)
+        return Measured(row, job, evidence, attack_hashes, used_efforts, class_ids)
+
+    def run_of(iou_type: IouType) -> Run:
+        projected = of_type(summary, iou_type)
+        rows = [measured(row, iou_type) for row in projected.rows]
+        return Run(path, projected, rows, {}, shapes_sha256)
+
+    return run_of("bbox")._replace(by_iou_type={kind: run_of(kind) for kind in summary.iou_types})
+
+
+class _Collector:
+    """Resamples each row while a run is summarised, since the summary keeps no image's matches."""
+
+    def __init__(self, truth: Truth, skipped_keys: Collection[str]) -> None:
+        self._truth = truth
+        self._skipped_keys = skipped_keys
+        # Two exports of one data set may number the images differently.
+        self._in_data_order = np.argsort(id_order([image.id for image in truth.images]))
+        # Each list has an estimate for every draw.
+        self._aps: dict[tuple[str, IouType], list[Estimate]] = defaultdict(list)
+        self._recalls: dict[str, list[Estimate]] = defaultdict(list)
+        self._images: dict[str, list[ImageResult]] = {}  # of the first draw
+
+    def add_boxes(self, key: str, tally: Tally, counts: Counts) -> None:
+        """Add one draw of a row's boxes."""
+        if key in self._skipped_keys:
+            return
+        order = self._in_data_order
+        truths = [tally.clean.truths[position] for position in order]
+        groups = self._truth.frame_groups(range(len(truths)), truths)
+        objects, hits, false = (
+            counts.of_images(name)[order] for name in ("objects", "hits", "false")
+        )
+        self._aps[key, "bbox"].append(self._estimate_ap(tally.matches, groups))
+        self._recalls[key].append(estimate_share(hits, objects, groups))
+        names = [image.name for image in self._truth.images]
+        scores = [tally.scores[position] or 0.0 for position in order]
+        images = map(ImageResult, names, objects.tolist(), hits.tolist(), false.tolist(), scores)
+        self._images.setdefault(key, list(images))
+
+    def add_shapes(self, key: str, iou_type: IouType, draws: list[list[Matches]]) -> None:
+        """Add every draw of a row's masks or keypoints."""
+        indices = range(len(self._truth.images))
+        groups = self._truth.frame_groups(indices, list(map(self._truth.objects, indices)))
+        self._aps[key, iou_type] = [self._estimate_ap(matches, groups) for matches in draws]
+
+    def evidence(self, key: str, iou_type: IouType) -> Evidence:
+        ap = mean_of(self._aps[key, iou_type])
+        return Evidence(ap, mean_of(self._recalls[key]), self._images[key])
+
+    def _estimate_ap(self, matches: list[Matches], groups: Groups) -> Estimate:
+        in_data_order = [matches[position] for position in self._in_data_order]
+        return estimate_ap(in_data_order, average_precision(matches), groups)
 
 
 def efforts(summary: Summary) -> dict[str, object]:

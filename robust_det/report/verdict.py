@@ -1,11 +1,11 @@
 """A comparison of two runs or attacks, to read and print."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from msgspec.structs import replace
 
-from robust_det.analysis.compare import Change, Delta, compare_attacks, compare_runs, with_shapes
+from robust_det.analysis.changes import Change, Delta
+from robust_det.analysis.compare import compare
 from robust_det.analysis.evidence import Run, labels
 from robust_det.analysis.gates import WITHIN_INTERVAL
 from robust_det.analysis.percent import percent, signed
@@ -31,8 +31,7 @@ class Comparison(JsonMapping):
     def __init__(
         self, a: Run, b: Run, attacks: Sequence[str] = (), max_drop: float | None = None
     ) -> None:
-        compare = partial(compare_attacks, names=attacks) if attacks else compare_runs
-        self.changes = with_shapes(partial(compare, max_drop=max_drop), a, b)
+        self.changes = compare(a, b, attacks, max_drop)
         runs = [a] if a is b else [a, b]
         self.caveats = [
             f"{label}: {caveat}"

@@ -44,8 +44,3 @@ def merged(stored: Identity, current: Identity) -> Identity:
 def attack_part(key: str) -> str:
     """Return the name of the part that holds an attack's hashes."""
     return f"attack {key.replace('.', '_')}"
-
-
-def are_same_attack(one: Identity, key: str, other: Identity, other_key: str) -> bool:
-    """Check that two runs' attacks had the same code and values, as far as their hashes tell."""
-    return not changed_names(one.get(attack_part(key), {}), other.get(attack_part(other_key), {}))
