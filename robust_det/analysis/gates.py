@@ -55,11 +55,10 @@ def judge(gate: Gate, summary: Summary) -> Verdict:
     ]
     objections = [*summary.faults, *_objections_to_truth(gate, summary)]
     if gate.iou_type != "bbox" and not objections:  # its figure has faults of its own
-        covered = [row for row in summary.rows if _covers(gate, row)]
+        covered = [row for row in summary.rows if covers(gate, row)]
         objections = list(dict.fromkeys(fault for row in covered for fault in row.faults))
     reasons = [_shortfall(figure, gate) for figure in short] + objections
-    judges_attacks = gate.metric not in OF_ALL_CORRUPTIONS
-    cases = worst_cases(row for row in summary.attacks if judges_attacks and _covers(gate, row))
+    cases = worst_cases(row for row in summary.attacks if covers(gate, row))
     return Verdict(
         gate,
         title,
@@ -145,7 +144,7 @@ def check_gate(gate: Gate, jobs: Sequence[Job], classes: Collection[str], norm: 
                 f"a gate on {gate.metric} needs all 15 corruptions at 5 severities; "
                 "ask for the corruption `all`"
             )
-    elif not any(_covers(gate, job) for job in jobs):
+    elif not any(covers(gate, job) for job in jobs):
         others = {*_GROUPS.values(), *(job.name for job in jobs)}
         hint = "" if gate.under in others else did_you_mean(gate.under or "", others)
         where = " at ".join(filter(None, [gate.under or "attacks", format_eps(gate.eps, norm)]))
@@ -155,8 +154,10 @@ def check_gate(gate: Gate, jobs: Sequence[Job], classes: Collection[str], norm: 
         )
 
 
-def _covers(gate: Gate, row: Job | Row) -> bool:
-    if row.kind not in _GROUPS:  # min-eps has no single budget, so no meaningful AP
+def covers(gate: Gate, row: Job | Row) -> bool:
+    """Check whether a gate judges this row by itself. One on mPC or rPC judges no single row."""
+    # min-eps has no single budget, so no meaningful AP.
+    if row.kind not in _GROUPS or gate.metric in OF_ALL_CORRUPTIONS:
         return False
     group = CLEAN if row.key == CLEAN else _GROUPS[row.kind]
     at_eps = gate.eps is None or abs(gate.eps - (row.eps or 0)) < 1e-5
@@ -164,12 +165,12 @@ def _covers(gate: Gate, row: Job | Row) -> bool:
 
 
 def _figures(gate: Gate, summary: Summary) -> Iterator[_Figure]:
-    if gate.metric not in OF_ALL_CORRUPTIONS:
-        for row in summary.rows:
-            if _covers(gate, row):
-                metric = gate.metric.removeprefix(f"{SHAPE_NAMES.get(gate.iou_type)}_")
-                yield _Figure(row.title, *row.figure(metric, gate.class_name))
-    elif (corruptions := summary.corruptions) and corruptions.mPC is not None:
+    metric = gate.metric.removeprefix(f"{SHAPE_NAMES.get(gate.iou_type)}_")
+    for row in summary.rows:
+        if covers(gate, row):
+            yield _Figure(row.title, *row.figure(metric, gate.class_name))
+    corruptions = summary.corruptions
+    if metric in OF_ALL_CORRUPTIONS and corruptions and corruptions.mPC is not None:
         means = corruptions.per_class.get(gate.class_name) if gate.class_name else corruptions
         interval = corruptions.interval if gate.figure == "mPC" else None
         yield _Figure("COCO-C", getattr(means, gate.metric, None), interval)

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 from msgspec.structs import replace
 from torch import Tensor
 
+from robust_det.analysis.gates import covers
 from robust_det.attacks.base import Attack
 from robust_det.attacks.batch import Outcome
 from robust_det.attacks.threat import Budget
@@ -54,7 +55,7 @@ class SourceRun(NamedTuple):
             name: getattr(manifest.settings, name) for name in ModelSettings.__struct_fields__
         }
         return cls(
-            ModelSettings(**settings | {"model": folder.name}),
+            replace(ModelSettings(**settings), model=folder.name),
             manifest.settings.data_pixels_sha256,
             [_saved_attack(folder, records, row) for row in rows],
         )
@@ -149,11 +150,12 @@ class Rescoring(Evaluation):
 
     @classmethod
     def of(cls, source: SourceRun, target: Evaluation, name: str, out: Path) -> "Rescoring":
+        jobs = [attack.job for attack in source.attacks]
         options = dataclasses.replace(
             target.options,
             name=name,
             out=str(out),
-            gates=(),
+            gates=[gate for gate in target.gates if any(covers(gate, job) for job in jobs)],
             save_images=False,
             transfer_matrix=False,
         )

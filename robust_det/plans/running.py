@@ -84,15 +84,20 @@ def run_plan(
             if not is_resumed:
                 group.broadcast(lambda: _take_over(folder, held))
             group.broadcast(lambda: write_text(folder / PLAN_COPY, plan.text))
-            contenders = []
+            runs = {}
             for number, run in enumerate(plan.runs, 1):
                 title = f"Run {number} of {len(plan.runs)}: {run.name}"
-                results = _evaluated(loader.evaluation(run), title, group)
-                contenders.append(Contender(run.name, run.model_name, run.data_name, results))
-            runs = {contender.name: contender.results for contender in contenders}
-            matrix = None
-            if plan.has_transfer_matrix:
-                matrix = TransferMatrix(list(_transfers(plan, runs, loader, folder, group)))
+                runs[run.name] = _evaluated(loader.evaluation(run), title, group)
+            transfers = list(_transfers(plan, runs, loader, folder, group))
+        matrix = TransferMatrix(transfers) if transfers else None
+        contenders = []
+        for run in plan.runs:
+            from_others = [
+                transfer for transfer in transfers if transfer.target == run.name != transfer.source
+            ]
+            contenders.append(
+                Contender(run.name, run.model_name, run.data_name, runs[run.name], from_others)
+            )
         passed, verdict = group.broadcast(lambda: publish(plan.title, contenders, folder, matrix))
         if matrix and group.is_main:
             logger.info(
@@ -112,7 +117,7 @@ def _transfers(
     plan: PlanFile, runs: Mapping[str, Results], loader: Loader, folder: Path, group: ProcessGroup
 ) -> Iterator[Transfer]:
     """Score the saved images of each finished run on every other model that has the same data."""
-    for source in plan.runs:
+    for source in plan.runs if plan.has_transfer_matrix else ():
         saved = group.broadcast(partial(SourceRun.read, RunFolder(runs[source.name].path)))
         for target in plan.runs:
             if target is source:

@@ -18,7 +18,7 @@ from robust_det.report.comparison import differences, link, verdicts
 from robust_det.report.formats import Table
 from robust_det.report.results import Results
 from robust_det.report.tables import paper_table
-from robust_det.report.transfer import CSV_FILE, LATEX_FILE, TransferMatrix
+from robust_det.report.transfer import CSV_FILE, LATEX_FILE, Transfer, TransferMatrix, worst_verdict
 from robust_det.runs.folder import PLAN_COPY, RunFolder, file_name
 from robust_det.runs.gates import Verdict
 from robust_det.runs.results import Row, Summary, strongest
@@ -40,17 +40,23 @@ class Contender(NamedTuple):
     model: str  # the name of its card
     data: str
     results: Results
+    transfers: Sequence[Transfer] = ()  # its runs on the images that were crafted on other models
 
     @property
     def summary(self) -> Summary:
         return self.results.summary
 
     @property
+    def gates(self) -> list[Verdict]:
+        return [worst_verdict(verdict, self.transfers) for verdict in self.summary.gates]
+
+    @property
     def tests(self) -> list[Test]:
         """A test for each gate, and one that the run is sound."""
-        gates = [Test(self.name, gate.title, gate.reasons, gate) for gate in self.summary.gates]
+        gates = [Test(self.name, gate.title, gate.reasons, gate) for gate in self.gates]
         title = "no image may fail, and every attack must work"
-        return [*gates, Test(self.name, title, self.summary.faults)]
+        faults = [fault for transfer in self.transfers for fault in transfer.faults]
+        return [*gates, Test(self.name, title, self.summary.faults + faults)]
 
     @property
     def passed(self) -> bool:
@@ -73,19 +79,13 @@ def publish(
         card["runs"] = [_shareable(_card(run, out)) for run in runs]
         write_json(out / "cards" / f"{file_name(model)}.json", card, indent=1)
 
-    # A transfer has no gates and no rank, but it fails the plan if it is faulty.
-    judged = list(contenders)
+    every_run = [run.results for run in (matrix.transfers if matrix else contenders)]
     if matrix:
         matrix.write(out)
-        judged += [
-            Contender(transfer.results.name, transfer.target, transfer.data, transfer.results)
-            for transfer in matrix.transfers
-            if not transfer.is_own
-        ]
-    tests = [test for run in judged for test in run.tests]
-    _write_junit(out, title=title, runs=judged, tests=tests)
+    tests = [test for run in contenders for test in run.tests]
+    _write_junit(out, title=title, runs=contenders, tests=tests)
     failed = [test for test in tests if test.reasons]
-    verdict = _verdict(contenders, [run.name for run in judged if not run.passed])
+    verdict = _verdict(contenders)
     data_sets = dict.fromkeys(run.data for run in contenders)
     index = page.render(
         "index.html",
@@ -100,7 +100,7 @@ def publish(
         boards=[
             _board(data, [run for run in contenders if run.data == data]) for data in data_sets
         ],
-        links={run.name: link(run.results.path, out) for run in judged},
+        links={results.name: link(results.path, out) for results in every_run},
         matrix=matrix,
     )
     write_text(out / "index.html", index)
@@ -120,12 +120,12 @@ def publish_error(error: BaseException, out: Path) -> None:
     _write_junit(out, error=type(error).__name__, message=public_error(str(error)))
 
 
-def _verdict(contenders: Sequence[Contender], failed_runs: Sequence[str]) -> str:
+def _verdict(contenders: Sequence[Contender]) -> str:
     """Say whether the plan passed, and in the same place what a pass is worth."""
-    gates = [gate for run in contenders for gate in run.summary.gates]
+    gates = [gate for run in contenders for gate in run.gates]
     met = sum(gate.passed for gate in gates)
     tally = f"{met} of {counted(len(gates), 'gates')} met." if gates else "the plan has no gates."
-    failed = ", ".join(failed_runs)
+    failed = ", ".join(run.name for run in contenders if not run.passed)
     sentences = [f"FAILED for {failed}: {tally}" if failed else f"PASSED: {tally}"]
     if not failed:
         limits = [limit for gate in gates for limit in gate.limits]
@@ -140,9 +140,7 @@ def _verdict(contenders: Sequence[Contender], failed_runs: Sequence[str]) -> str
 
 
 def _gate_table(contenders: Sequence[Contender]) -> Table:
-    rows = [
-        [run.name, *_gate_cells(verdict)] for run in contenders for verdict in run.summary.gates
-    ]
+    rows = [[run.name, *_gate_cells(verdict)] for run in contenders for verdict in run.gates]
     header = ["run", "gate", "verdict", "margin", "lowest", "in the row", "limit within interval"]
     return Table(header, rows, names=2)
 
@@ -235,7 +233,7 @@ def _card(contender: Contender, out: Path) -> dict[str, object]:
             for row in summary.worst_attacks
         ],
         **picked(summary.corruptions, "mPC", "rPC"),
-        "gates": contender.results["gates"],
+        "gates": to_builtins(contender.gates),
         "notes": [*answer.notes(summary), *answer.warnings(summary)],
         "versions": summary.versions,
     }

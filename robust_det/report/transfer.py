@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from robust_det.analysis.percent import percent
 from robust_det.core.defaults import NOTICEABLE_AP
 from robust_det.core.files import write_text
@@ -12,6 +14,7 @@ from robust_det.report import answer, tables
 from robust_det.report.comparison import merged_caveats
 from robust_det.report.formats import Table, as_csv, as_latex
 from robust_det.report.results import Results
+from robust_det.runs.gates import Verdict
 from robust_det.runs.results import Row
 
 CSV_FILE = "transfer.csv"
@@ -34,6 +37,30 @@ class Transfer(NamedTuple):
     @property
     def is_own(self) -> bool:
         return self.source == self.target
+
+    @property
+    def faults(self) -> list[str]:
+        return [
+            f"On the images from {self.source}: {fault}" for fault in self.results.summary.faults
+        ]
+
+
+def worst_verdict(direct: Verdict, transfers: Sequence[Transfer]) -> Verdict:
+    """Judge a model's gate by the images from other models too, since its attacker could use those."""
+    verdicts = [direct]
+    for transfer in transfers:
+        for verdict in transfer.results.summary.gates:
+            if verdict.gate != direct.gate:
+                continue
+            origin = f"on the images from {transfer.source}"
+            reasons = [f"{origin}, {reason}" for reason in verdict.reasons]
+            verdict = replace(
+                verdict, title=direct.title, row=f"{verdict.row}, {origin}", reasons=reasons
+            )
+            if verdict.grade != "faulty":  # a lower figure is only closer to the truth
+                verdict = replace(verdict, grade=direct.grade, limits=direct.limits)
+            verdicts.append(verdict)
+    return min(verdicts, key=lambda verdict: (verdict.passed, verdict.value or 0))
 
 
 class _Cell(NamedTuple):
@@ -97,9 +124,9 @@ class TransferMatrix:
             for direct in self._own_runs[transfer.target].worst_attacks:
                 if direct.eps == row.eps and not row.faults and direct.ap - row.ap > NOTICEABLE_AP:
                     yield (
-                        f"Warning: {row.title} from {transfer.source} leaves {transfer.target} "
-                        f"{percent(row.ap)} AP, less than the {percent(direct.ap)} of the attacks "
-                        "on that model itself, so the true figure is at most that."
+                        f"Warning: {transfer.target} keeps {percent(direct.ap)} AP under its own "
+                        f"attacks, but only {percent(row.ap)} under {row.title} from "
+                        f"{transfer.source}, so the true figure is at most that."
                     )
 
 

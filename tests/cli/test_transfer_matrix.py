@@ -110,8 +110,21 @@ def test_other_saved_images_are_scored_again(out, pair, tmp_path):
         shutil.copyfile(pair.with_name(png.name), png)
     outcome = run_plan(write(tmp_path, pair), out=out)
     assert matrix(out)["plain", "keen: 1.1"]["faults"] == "no pixel changed"
-    assert outcome.verdict.startswith("FAILED for plain to keen: 1.1")
+    assert outcome.verdict.startswith("FAILED for keen: 1.1")
     assert "Transfer matrix" in (out / "index.html").read_text()
+
+
+def test_a_gate_that_only_a_transfer_breaks_fails(pair, tmp_path):
+    plan = write(tmp_path, pair, '"ap-descent"]\neps = ["1/255"]', '"fgsm"]\neps = ["2/255"]')
+    run_plan(plan, out=tmp_path / "out")
+    aps = {pair: float(row["AP"]) for pair, row in matrix(tmp_path / "out").items()}
+    limit = 50 * (aps["plain", "plain"] + aps["keen: 1.1", "plain"])
+    plan.write_text(f'{plan.read_text()}[[gates]]\nmetric = "AP"\nat_least = {limit}\nmodels = ["plain"]\n')
+    outcome = run_plan(plan, out=tmp_path / "out")
+    assert outcome.runs["plain"]["gates"][0]["passed"]
+    assert outcome.verdict.startswith("FAILED for plain: 0 of 1 gate met")
+    assert "on the images from keen: 1.1" in outcome.verdict
+    assert "under fgsm at 2/255 from keen: 1.1, so the true figure" in (tmp_path / "out/transfer.tex").read_text()
 
 
 def test_images_from_a_faulty_run_give_a_faulty_figure(pair, tmp_path):
