@@ -46,6 +46,10 @@ class SourceRun(NamedTuple):
     data_pixels_sha256: str
     attacks: list[SavedAttack]
 
+    @property
+    def name(self) -> str:
+        return self.model.model
+
     @classmethod
     def read(cls, folder: RunFolder) -> "SourceRun":
         manifest = folder.manifest()
@@ -170,7 +174,7 @@ class Rescoring(Evaluation):
         source = self.plan.source_run
         if manifest.settings.data_pixels_sha256 != source.data_pixels_sha256:
             raise ValueError(
-                f"the images have changed since {source.model.model} was attacked; restore them, "
+                f"the images have changed since {source.name} was attacked; restore them, "
                 "or give another --out"
             )
         return replace(manifest, settings=replace(manifest.settings, source=source.model))

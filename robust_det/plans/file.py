@@ -135,6 +135,8 @@ class PlanFile:
     def _run(
         self, model: _Table, defenses: list[str], data: _Table, has_several_data: bool
     ) -> PlannedRun:
+        """Build one run. A model's keys override a data set's, and both override the plan's."""
+
         def place(key: str) -> str:
             tables = (table for table in (model, data) if key in table.values)
             return next((f"{table.place}.{key}" for table in tables), key)

@@ -12,7 +12,7 @@ from robust_det.core.files import write_text
 from robust_det.core.messages import USER_ERRORS, counted, shown
 from robust_det.evaluation.launch import Evaluation
 from robust_det.evaluation.rescoring import Rescoring, SourceRun
-from robust_det.plans.file import PlanFile
+from robust_det.plans.file import PlanFile, PlannedRun
 from robust_det.plans.loading import Loader
 from robust_det.report.formats import Table, as_text
 from robust_det.report.leaderboard import Contender, publish, publish_error, withdraw
@@ -70,65 +70,110 @@ def run_plan(
     """
     path = Path(path).expanduser()
     folder = Path(out or Path("runs", path.stem)).expanduser().resolve()
-    with joined() as group, ExitStack() as held:
+    with joined() as group, ExitStack() as cleanup:
         group.broadcast(lambda: _check_folder(folder))
         is_resumed = group.broadcast((folder / PLAN_COPY).exists)
         if is_resumed and not dry_run:
-            group.broadcast(lambda: _take_over(folder, held))
-        plan = PlanFile(path)
-        loader = Loader(folder, command)
+            group.broadcast(lambda: _take_over(folder, cleanup))
+        runner = _PlanRunner(PlanFile(path), Loader(folder, command), folder, group)
         with chdir(path.resolve().parent):
-            _log_work_ahead(plan, path, loader, folder, group)
+            runner.check(path)
             if dry_run:
                 return PlanOutcome(folder)
             if not is_resumed:
-                group.broadcast(lambda: _take_over(folder, held))
-            group.broadcast(lambda: write_text(folder / PLAN_COPY, plan.text))
-            runs = {}
-            for number, run in enumerate(plan.runs, 1):
-                title = f"Run {number} of {len(plan.runs)}: {run.name}"
-                runs[run.name] = _evaluated(loader.evaluation(run), title, group)
-            transfers = list(_transfers(plan, runs, loader, folder, group))
-        matrix = TransferMatrix(transfers) if transfers else None
+                group.broadcast(lambda: _take_over(folder, cleanup))
+            return runner.run()
+
+
+@dataclass
+class _PlanRunner:
+    """One launch of a plan. Every worker of the group makes the same calls."""
+
+    plan: PlanFile
+    loader: Loader
+    folder: Path
+    group: ProcessGroup
+
+    def check(self, path: Path) -> None:
+        """Load and check every run, and then say how much of each is left to do."""
+        rows = []
+        left = 0
+        total = 0
+        for run in self.plan.runs:
+            with _checking(f"{path}: {run.place} ({run.name})"):
+                evaluation = self.loader.evaluation(run)
+                passes, missing = evaluation.work_ahead(
+                    RunFolder(Path(str(evaluation.options.out)))
+                )
+                has_attack = any(job.kind == "attack" for job, _ in evaluation.plan.tasks)
+                if self.plan.has_transfer_matrix and not has_attack:
+                    raise ValueError("transfer_matrix needs an attack; add one to `attacks`")
+            for place, gate in run.gates.items():
+                with _checking(f"{path}: {place} ({run.name})"):
+                    evaluation.check_gate(gate, None)  # not by the rows of an earlier plan
+            images = len(evaluation.dataset)
+            rows.append([run.name, *map(str, (images, passes, missing, len(run.gates)))])
+            left += missing
+            total += images * passes
+        summary = (
+            f"{counted(len(rows), 'runs')} in {self.folder}. A pass is the clean one, a corruption, or a "
+            f"round of an attack at one eps. Counting each image once per pass, {left} of {total} are to do."
+        )
+        if self.plan.has_transfer_matrix:
+            summary += " Then each run's attacked images are scored on the other models."
+        self._log(
+            as_text([Table(["run", "images", "passes", "still to do", "gates"], rows)], [summary])
+        )
+
+    def run(self) -> PlanOutcome:
+        """Evaluate each run and each transfer, and publish the verdict."""
+        plan = self.plan
+        self.group.broadcast(lambda: write_text(self.folder / PLAN_COPY, plan.text))
+        runs = {}
+        for number, run in enumerate(plan.runs, 1):
+            self._log(f"\nRun {number} of {len(plan.runs)}: {run.name}")
+            runs[run.name] = self._evaluate(self.loader.evaluation(run))
+        matrix = TransferMatrix(list(self._transfers(runs))) if plan.has_transfer_matrix else None
         contenders = []
         for run in plan.runs:
-            from_others = [
-                transfer for transfer in transfers if transfer.target == run.name != transfer.source
-            ]
+            transfers = matrix.onto(run.name) if matrix else []
             contenders.append(
-                Contender(run.name, run.model_name, run.data_name, runs[run.name], from_others)
+                Contender(run.name, run.model_name, run.data_name, runs[run.name], transfers)
             )
-        passed, verdict = group.broadcast(lambda: publish(plan.title, contenders, folder, matrix))
-        if matrix and group.is_main:
-            logger.info(
-                "\n%s\nWrote %s", as_text(matrix.tables, matrix.warnings), folder / CSV_FILE
+        passed, verdict = self.group.broadcast(
+            partial(publish, plan.title, contenders, self.folder, matrix)
+        )
+        if matrix:
+            self._log(
+                f"\n{as_text(matrix.tables, matrix.warnings)}\nWrote {self.folder / CSV_FILE}"
             )
-    return PlanOutcome(folder, passed, runs, verdict)
+        return PlanOutcome(self.folder, passed, runs, verdict)
 
+    def _transfers(self, runs: Mapping[str, Results]) -> Iterator[Transfer]:
+        """Score the saved images of each finished run on every other model that has the same data."""
+        for source in self.plan.runs:
+            saved = self.group.broadcast(partial(SourceRun.read, RunFolder(runs[source.name].path)))
+            for target in self.plan.runs:
+                if target.data_name == source.data_name:
+                    results = (
+                        runs[source.name] if target is source else self._rescore(saved, target)
+                    )
+                    yield Transfer(source.name, target.name, source.data_name, results)
 
-def _evaluated(evaluation: Evaluation, title: str, group: ProcessGroup) -> Results:
-    if group.is_main:
-        logger.info("\n%s", title)
-    results = api.run_evaluation(evaluation)
-    return group.broadcast(partial(_without_dropped_rows, results))
+    def _rescore(self, source: SourceRun, target: PlannedRun) -> Results:
+        name = f"{source.name} to {target.name}"
+        self._log(f"\nTransfer from {name}")
+        # No run's folder has a tilde in its name, so no two pairs share a folder.
+        out = self.folder / "transfer" / f"{file_name(source.name)}~{file_name(target.name)}"
+        return self._evaluate(Rescoring.of(source, self.loader.evaluation(target), name, out))
 
+    def _evaluate(self, evaluation: Evaluation) -> Results:
+        results = api.run_evaluation(evaluation)
+        return self.group.broadcast(partial(_without_dropped_rows, results))
 
-def _transfers(
-    plan: PlanFile, runs: Mapping[str, Results], loader: Loader, folder: Path, group: ProcessGroup
-) -> Iterator[Transfer]:
-    """Score the saved images of each finished run on every other model that has the same data."""
-    for source in plan.runs if plan.has_transfer_matrix else ():
-        saved = group.broadcast(partial(SourceRun.read, RunFolder(runs[source.name].path)))
-        for target in plan.runs:
-            if target is source:
-                yield Transfer(source.name, target.name, source.data_name, runs[source.name])
-            elif target.data_name == source.data_name:
-                name = f"{source.name} to {target.name}"
-                # No run's folder has a tilde in its name, so no two pairs share a folder.
-                out = folder / "transfer" / f"{file_name(source.name)}~{file_name(target.name)}"
-                rescoring = Rescoring.of(saved, loader.evaluation(target), name, out)
-                results = _evaluated(rescoring, f"Transfer from {name}", group)
-                yield Transfer(source.name, target.name, source.data_name, results)
+    def _log(self, message: str) -> None:
+        if self.group.is_main:
+            logger.info(message)
 
 
 def _check_folder(folder: Path) -> None:
@@ -138,17 +183,17 @@ def _check_folder(folder: Path) -> None:
         RunFolder(folder).check_unused()
 
 
-def _take_over(folder: Path, held: ExitStack) -> None:
-    """Lock the folder until `held` closes, and remove the verdict of any earlier launch."""
+def _take_over(folder: Path, cleanup: ExitStack) -> None:
+    """Lock the folder until `cleanup` closes, and remove the verdict of any earlier launch."""
 
     def on_exit(kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and (folder / PLAN_COPY).exists():
             with suppress(OSError):  # after a full disk, that error is the one to show
                 publish_error(error, folder)
 
-    held.enter_context(RunFolder(folder).locked())
+    cleanup.enter_context(RunFolder(folder).locked())
     withdraw(folder)
-    held.push(on_exit)
+    cleanup.push(on_exit)
 
 
 def _without_dropped_rows(results: Results) -> Results:
@@ -160,39 +205,6 @@ def _without_dropped_rows(results: Results) -> Results:
         return results
     folder.save(manifest)
     return rebuild(results.path)
-
-
-def _log_work_ahead(
-    plan: PlanFile, path: Path, loader: Loader, folder: Path, group: ProcessGroup
-) -> None:
-    """Load and check every run, and then say how much of each is left to do."""
-    rows = []
-    left = total = 0
-    for run in plan.runs:
-        with _checking(f"{path}: {run.place} ({run.name})"):
-            evaluation = loader.evaluation(run)
-            if plan.has_transfer_matrix and all(
-                job.kind != "attack" for job, _ in evaluation.plan.tasks
-            ):
-                raise ValueError("transfer_matrix needs an attack; add one to `attacks`")
-            run_folder = RunFolder(Path(str(evaluation.options.out)))
-            passes, missing = evaluation.work_ahead(run_folder)
-        for place, gate in run.gates.items():
-            with _checking(f"{path}: {place} ({run.name})"):
-                evaluation.check_gate(gate, None)  # not by the rows of an earlier plan
-        images = len(evaluation.dataset)
-        rows.append([run.name, *map(str, (images, passes, missing, len(run.gates)))])
-        left += missing
-        total += images * passes
-    summary = (
-        f"{counted(len(rows), 'runs')} in {folder}. A pass is the clean one, a corruption, or a "
-        f"round of an attack at one eps. Counting each image once per pass, {left} of {total} are to do."
-    )
-    if plan.has_transfer_matrix:
-        summary += " Then each run's attacked images are scored on the other models."
-    if group.is_main:
-        table = Table(["run", "images", "passes", "still to do", "gates"], rows)
-        logger.info(as_text([table], [summary]))
 
 
 @contextmanager

@@ -85,6 +85,14 @@ class TransferMatrix:
             if (row.spec, row.eps) == (source_row.spec, source_row.eps)
         ]
 
+    def onto(self, target: str) -> list[Transfer]:
+        """Return a model's runs on the images from the other models."""
+        return [
+            transfer
+            for transfer in self.transfers
+            if transfer.target == target and not transfer.is_own
+        ]
+
     @property
     def tables(self) -> list[Table]:
         """A table of sources by targets for each data set, attack and eps."""
