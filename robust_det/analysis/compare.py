@@ -62,6 +62,7 @@ def compare(a: Run, b: Run, attacks: Sequence[str] = (), max_drop: float | None 
 
 
 def _compare_aps(a: Run, b: Run, attacks: Sequence[str], max_drop: float | None) -> Compared:
+    """Compare two runs by the one AP that their summaries hold: of boxes, masks or keypoints."""
     pairing = pair_attacks(a, b, attacks) if attacks else pair_runs(a, b)
     name_a, name_b = pairing.names
     compared = Compared(

@@ -45,10 +45,11 @@ class Exports:
 
     def keep_previews(self, key: str, worst_first: Sequence[int], count: int) -> None:
         """Keep only the worst of the previews that exist, which another threshold may have chosen."""
-        present = {path.name for path in self.folder.own("previews").glob("*.png")}
-        existing = [name for n in worst_first if (name := f"{key}-{n}.png") in present]
-        for name in existing[count:]:
-            (self.folder.own("previews") / name).unlink()
+        previews = self.folder.own("previews")
+        present = {path.name for path in previews.glob(f"{key}-*.png")}
+        names = (f"{key}-{image}.png" for image in worst_first)
+        for name in [name for name in names if name in present][count:]:
+            (previews / name).unlink()
 
     def _detections(
         self, record: Record, field: str, values: Sequence[object]

@@ -85,6 +85,7 @@ def is_within_interval(
 
 
 def _title(gate: Gate, summary: Summary) -> str:
+    """Put a gate into words, such as "AP must be at least 25 under every attack at 4/255"."""
     parts = [f"{gate.figure} must be at least {100 * gate.at_least:g}"]
     if gate.under:
         parts.append(_PLACES.get(gate.under, f"under {gate.under}"))

@@ -91,6 +91,7 @@ def score_file(
 
 
 def _read(dataset: Dataset, path: Path, limited: bool) -> list[_Image]:
+    """Read a results file, and return each image of the data with its detections."""
     items = read_json(path)
     if isinstance(items, dict):
         items = items.get("annotations", [items])
@@ -204,6 +205,7 @@ def _as_listed(dataset: Dataset, names: list[str | None], images: list[_Image]) 
 
 
 def _refuse_other_layouts(images: list[_Image], numbering: _Numbering, classes: int) -> None:
+    """Refuse a file whose AP is far higher if its boxes, or the labels', are read in another form."""
     as_corners = []
     as_centres = []
     labels_as_corners = []
@@ -223,6 +225,7 @@ def _refuse_other_layouts(images: list[_Image], numbering: _Numbering, classes: 
 
 
 def _refuse_other_numberings(images: list[_Image], dataset: Dataset) -> None:
+    """Refuse a file whose AP is far higher if its category ids are shifted or reordered."""
     fix = f"renumber them, or {_NAME_THE_IDS}"
     aps = {
         f"its category ids look {mistake}; {fix}": _ap(images, numbering)

@@ -73,6 +73,7 @@ class ShapeScorer:
         return zip(records, self.objects, strict=True)
 
     def _of_draw(self, matches: list[Matches], file: str) -> tuple[Metrics, ShapeFigures]:
+        """Compute AP, AP50 and AP75 in one draw, and the figures that go with them."""
         per_class = class_ap(matches)
         bounds = interval(matches, self.seed, self.groups)
         figures = ShapeFigures(

@@ -217,6 +217,7 @@ def widened(bounds: Sequence[float], aps: Sequence[float]) -> list[float]:
 
 
 def _mean(values: list) -> object:
+    """Average JSON values of one structure, number by number. A None is left out."""
     values = [value for value in values if value is not None]
     first = next(iter(values), None)
     if all(value == first for value in values):

@@ -19,6 +19,7 @@ from robust_det.data.selection import chosen_rows, sample_caveats, select_images
 from robust_det.data.shapes import in_pixels
 
 _SHOWN = 5
+_CATEGORY, _CROWD, _AREA = range(4, 7)  # the columns of a `Box`, after x, y, width and height
 
 
 def assemble(parsed: Parsed, request: DataOptions) -> Dataset:
@@ -157,19 +158,17 @@ def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
     table = np.array([box[:7] for box in entry.boxes], np.float64).reshape(-1, 7)
     shapes = as_column(in_pixels(box.shape, entry.size, entry.relative) for box in entry.boxes)
     boxes = table[:, :4]
-    areas = table[:, 6]
+    areas = table[:, _AREA]
     if entry.relative and entry.size:
         boxes *= (*entry.size, *entry.size)
         areas[areas <= 1] *= entry.size[0] * entry.size[1]
     is_kept = _fix_boxes(boxes, areas, entry.size, notes)
-    shapes = shapes[is_kept & (table[:, 4] != EVERY_CLASS)]
+    shapes = shapes[is_kept & (table[:, _CATEGORY] != EVERY_CLASS)]
     table = table[is_kept]
-    regions = table[table[:, 4] == EVERY_CLASS]
-    notes["areas that are ignored for every class"] += len(regions)
-    copies = regions.repeat(classes, 0)  # COCO's crowds have one class each
-    copies[:, 4] = np.tile(np.arange(classes), len(regions))
-    copies[:, 5] = True
-    table = np.concatenate([table[table[:, 4] != EVERY_CLASS], copies])
+    is_region = table[:, _CATEGORY] == EVERY_CLASS
+    notes["areas that are ignored for every class"] += int(is_region.sum())
+    copies = _crowds_of_every_class(table[is_region], classes)
+    table = np.concatenate([table[~is_region], copies])
     shapes = as_column([*shapes, *[Shape()] * len(copies)])
     width, height = entry.size or (0, 0)
     return Sample(
@@ -178,9 +177,9 @@ def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
         width=width,
         height=height,
         boxes=table[:, :4].copy(),
-        categories=table[:, 4].astype(np.int64),
-        crowd=table[:, 5] != 0,
-        areas=table[:, 6].copy(),
+        categories=table[:, _CATEGORY].astype(np.int64),
+        crowd=table[:, _CROWD] != 0,
+        areas=table[:, _AREA].copy(),
         boxes_read=len(entry.boxes),
         path=entry.path,
         upright=entry.upright,
@@ -188,6 +187,14 @@ def to_sample(entry: Entry, classes: int, notes: Counter[str]) -> Sample:
         verified=entry.verified,
         shapes=shapes if any(shape != Shape() for shape in shapes) else None,
     )
+
+
+def _crowds_of_every_class(regions: np.ndarray, classes: int) -> np.ndarray:
+    """Repeat each ignored region as a crowd of each class, since COCO's crowds have only one."""
+    crowds = regions.repeat(classes, 0)
+    crowds[:, _CATEGORY] = np.tile(np.arange(classes), len(regions))
+    crowds[:, _CROWD] = True
+    return crowds
 
 
 def _fix_boxes(

@@ -66,6 +66,7 @@ def load_dataset(
 
 
 def read_dataset(request: DataOptions) -> Dataset:
+    """Read the data set that the options name: a bundled or downloaded one, a file or a folder."""
     if request.images is not None and not absolute(request.images).is_dir():
         raise FileNotFoundError(f"there is no folder {request.images}; check --images")
     if request.data_format is not None and request.data_format not in READERS:
@@ -153,6 +154,7 @@ def _unlabelled(path: Path, request: DataOptions) -> Dataset:
 
 
 def _read_file(file: Path, request: DataOptions) -> Dataset:
+    """Read a label file, with the reader that recognises it."""
     suffix = file.suffix.lower()
     readers = _readers(request)
     fitting = [reader for reader in readers if request.data_format or suffix in reader.suffixes]

@@ -98,23 +98,7 @@ def from_pairs(
         pairs = MaitePairs(pairs)
     if isinstance(pairs, torch.utils.data.IterableDataset) or not hasattr(pairs, "__getitem__"):
         pairs = list(islice(pairs, limit))
-    entries = []
-    digests = []
-    peaks = defaultdict[str, float](float)
-    for index in chosen_rows(len(pairs), limit):
-        with reading(f"image {index}"):
-            image, entry = _read_pair(pairs, index)
-            pixels, kind, peak = _pixels(image, entry.upright, channels)
-            size = pixels.shape[1], pixels.shape[0]
-            if entry.boxes and entry.size not in (None, size):
-                raise ValueError(
-                    f"its width and height are {size}, but its boxes are for {entry.size}; "
-                    "resize both or neither"
-                )
-        entries.append(replace(entry, size=size))
-        digests.append(_digest(as_tensor(pixels)))
-        peaks[kind] = max(peak, peaks[kind])
-    _check_scale(source, peaks)
+    entries, digests = _read_pairs(pairs, limit, channels, source)
     if isinstance(pairs, MaitePairs) and len(set(pairs.ids.values())) == len(entries):
         for entry, key in zip(entries, pairs.ids.values(), strict=True):
             entry.id = key
@@ -138,6 +122,30 @@ def from_pairs(
     )
 
 
+def _read_pairs(
+    pairs: Sequence[object], limit: int | None, channels: Collection[int], source: str
+) -> tuple[list[Entry], list[str]]:
+    """Check each pair, and return the entries and the digests of their pixels."""
+    entries = []
+    digests = []
+    peaks_by_type = defaultdict[str, float](float)
+    for index in chosen_rows(len(pairs), limit):
+        with reading(f"image {index}"):
+            image, entry = _read_pair(pairs, index)
+            pixels, pixel_type, peak = _pixels(image, entry.upright, channels)
+            size = pixels.shape[1], pixels.shape[0]
+            if entry.boxes and entry.size not in (None, size):
+                raise ValueError(
+                    f"its width and height are {size}, but its boxes are for {entry.size}; "
+                    "resize both or neither"
+                )
+        entries.append(replace(entry, size=size))
+        digests.append(_digest(as_tensor(pixels)))
+        peaks_by_type[pixel_type] = max(peak, peaks_by_type[pixel_type])
+    _check_scale(source, peaks_by_type)
+    return entries, digests
+
+
 def _read_pair(pairs: Sequence[object], index: int) -> tuple[object, Entry]:
     """Return a pair's image, and an entry with its boxes and the size that they state."""
     pair = pairs[index]
@@ -151,6 +159,7 @@ def _read_pair(pairs: Sequence[object], index: int) -> tuple[object, Entry]:
 
 
 def _names(used: list[int], classes: Sequence[str | None]) -> list[str]:
+    """Return the name of each label that is used, or refuse `classes` if they do not fit those."""
     if isinstance(classes, str | Mapping):
         raise ValueError("data_classes must be a list, with the name of label 0 first")
     if unnamed := [label for label in used if label not in range(len(classes))]:
@@ -218,6 +227,7 @@ def _channels_last(values: np.ndarray, is_tensor: bool, channels: Collection[int
 
 
 def _check_scale(source: str, peaks: defaultdict[str, float]) -> None:
+    """Refuse a set whose brightest pixels show that its type does not tell its range."""
     if {"8-bit", "16-bit"} <= set(peaks):
         raise ValueError(
             "some images have integers over 255 and some do not, so their depth is unknown; "
@@ -247,6 +257,7 @@ def _stated_size(pairs: object, target: object) -> Size | None:
 
 
 def _boxes(target: object) -> list[Box]:
+    """Read a target: a dict of boxes and labels, or a list of COCO's annotations."""
     if isinstance(target, list) and all(isinstance(item, Mapping) for item in target):
         return [_coco_box(annotation) for annotation in target]  # torchvision's CocoDetection
     if isinstance(target, Mapping) and set(target) == {"image_id"}:
@@ -284,9 +295,9 @@ def _label(value: object) -> int:
     return label
 
 
-def is_maite(thing: object) -> bool:
+def is_maite(component: object) -> bool:
     """Check whether this is a MAITE component, all of which have `metadata` with an id."""
-    metadata = getattr(thing, "metadata", None)
+    metadata = getattr(component, "metadata", None)
     return isinstance(metadata, Mapping) and "id" in metadata
 
 

@@ -86,33 +86,32 @@ def match_classes(
         names = names or _numbered(labels)
     elif names is None:
         names = _assumed_names(dataset, labels, guesses)
-    by_key: dict[str, list[int]] = {}
+    labels_by_key: dict[str, list[int]] = {}
     for label in labels:
         if (key := class_key(names[label])) not in _NO_CLASS:
-            by_key.setdefault(key, []).append(label)
+            labels_by_key.setdefault(key, []).append(label)
 
-    counts = Counter[int]()
+    box_counts = Counter[int]()
     for sample in dataset.samples:
-        counts.update(sample.categories[: len(sample.categories) - sample.copies].tolist())
-    wishes = _wanted(dataset, names, by_key, label_map or {})
+        box_counts.update(sample.categories[: len(sample.categories) - sample.copies].tolist())
+    wanted = _wanted(dataset, names, labels_by_key, label_map or {})
     matched: list[int | None] = []
     left_out = Counter[str]()
     unmatched = []
-    for index, (name, wish) in enumerate(zip(dataset.classes, wishes, strict=True)):
-        options = [wish] if isinstance(wish, int) else by_key.get(class_key(wish), [])
-        options = [label for label in options if names[label] == wish] or options
-        if len(options) > 1:
-            options = _among_namesakes(dataset, index, options, counts[index], guesses)
-        matched.append(options[0] if options else None)
-        if counts[index] and not options:
-            left_out[name] += counts[index]
-            if wish is not None:
+    for index, name in enumerate(dataset.classes):
+        fitting = _fitting_labels(wanted[index], names, labels_by_key)
+        if len(fitting) > 1:
+            fitting = _among_namesakes(dataset, index, fitting, box_counts[index], guesses)
+        matched.append(fitting[0] if fitting else None)
+        if box_counts[index] and not fitting:
+            left_out[name] += box_counts[index]
+            if wanted[index] is not None:
                 unmatched.append(name)
 
     _refuse_near_misses(unmatched, [names[label] for label in labels if label not in matched])
-    as_named = [index for index in counts if wishes[index] == dataset.classes[index]]
-    _refuse_merged_symbols({dataset.classes[index]: matched[index] for index in as_named}, names)
-    if left_out and left_out.total() == counts.total():
+    not_renamed = [index for index in box_counts if wanted[index] == dataset.classes[index]]
+    _refuse_merged_symbols({dataset.classes[index]: matched[index] for index in not_renamed}, names)
+    if left_out and left_out.total() == box_counts.total():
         raise ValueError(
             f"none of the data's classes ({listed(left_out)}) is one of the model's "
             f"({listed(names)}). "
@@ -120,15 +119,27 @@ def match_classes(
         )
     notes = [guess + detail for guess, detail in guesses.items()]
     if left_out:
-        boxes = counted(left_out.total(), "boxes")
-        classes = ", ".join(f"{name} ({count})" for name, count in left_out.items())
-        notes.append(
-            f"Left out {boxes} of classes that the model lacks (see --label-map): {classes}"
-        )
+        notes.append(_left_out_note(left_out))
     assumed = " ".join(f"{guess}." for guess in guesses) if dataset.labelled else ""
     return ClassMatch(
         matched, list(names), notes, dict(left_out), assumed or None, tuple(unmatched)
     )
+
+
+def _fitting_labels(
+    wanted: str | int | None, names: Names, labels_by_key: dict[str, list[int]]
+) -> list[int]:
+    """Return the model's labels for a name or a label. The exact spelling comes before any other."""
+    if isinstance(wanted, int):
+        return [wanted]
+    labels = labels_by_key.get(class_key(wanted), [])
+    return [label for label in labels if names[label] == wanted] or labels
+
+
+def _left_out_note(box_counts: Counter[str]) -> str:
+    boxes = counted(box_counts.total(), "boxes")
+    classes = ", ".join(f"{name} ({count})" for name, count in box_counts.items())
+    return f"Left out {boxes} of classes that the model lacks (see --label-map): {classes}"
 
 
 def _refuse_near_misses(unmatched: list[str], free: list[str | None]) -> None:
@@ -151,11 +162,11 @@ def _refuse_near_misses(unmatched: list[str], free: list[str | None]) -> None:
 
 def _refuse_merged_symbols(matches: dict[str, int | None], names: Names) -> None:
     """Refuse to merge short names that differ in case: Car and car are one class, but K and k may be two."""
-    seen: dict[int, str] = {}
+    first_names: dict[int, str] = {}
     for name, label in matches.items():
         if label is None or not is_symbol(name):
             continue
-        if (other := seen.setdefault(label, name)) != name:
+        if (other := first_names.setdefault(label, name)) != name:
             raise ValueError(
                 f"the data's classes {other!r} and {name!r} differ only in case, and the model has "
                 f"only {names[label]!r}. Merge them with --label-map, or leave one out"
@@ -171,16 +182,16 @@ def wanted_names(dataset: Annotations, label_map: LabelMap | None) -> list[str]:
 
 
 def _wanted(
-    dataset: Annotations, names: Names, by_key: dict[str, list[int]], label_map: LabelMap
+    dataset: Annotations, names: Names, labels_by_key: dict[str, list[int]], label_map: LabelMap
 ) -> list[str | int | None]:
     """Return, for each class of the data, the name to look for in the model, or its label, or None."""
-    known = {label for labels in by_key.values() for label in labels}
+    known = {label for labels in labels_by_key.values() for label in labels}
     wanted: list[str | int | None] = list(dataset.classes)
     aliases = [{class_key(name)} for name in dataset.classes]
     if not dataset.named:
         wanted = [int(name) for name in dataset.classes]
         for alias, label in zip(aliases, wanted, strict=True):
-            alias.update(key for key, labels in by_key.items() if label in labels)
+            alias.update(key for key, labels in labels_by_key.items() if label in labels)
     for old, new in label_map.items():
         renamed = [index for index, alias in enumerate(aliases) if class_key(old) in alias]
         if is_symbol(str(old)) and old in dataset.classes:  # k does not rename K as well
@@ -192,7 +203,7 @@ def _wanted(
             )
         if new in (None, ""):
             new = None
-        elif not isinstance(new, str) or class_key(new) not in by_key:
+        elif not isinstance(new, str) or class_key(new) not in labels_by_key:
             if identity(new) not in known:
                 raise ValueError(
                     f"--label-map gives {new!r}, but the model has {listed(names)}."
@@ -201,10 +212,10 @@ def _wanted(
             new = identity(new)
         for index in renamed:
             wanted[index] = new
-    for wish in wanted:
-        if isinstance(wish, int) and wish not in known:
+    for target in wanted:
+        if isinstance(target, int) and target not in known:
             raise ValueError(
-                f"the data has label {wish}, which is none of the model's classes; "
+                f"the data has label {target}, which is none of the model's classes; "
                 "name the data's labels with data_classes=[...]"
             )
     return wanted

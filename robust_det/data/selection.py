@@ -90,6 +90,7 @@ def _settle_unlabelled(parsed: Parsed, of_all_splits: list[Entry], request: Data
 
 
 def _unlabelled_images(parsed: Parsed, of_all_splits: list[Entry]) -> list[Path]:
+    """Return the images beside the labelled ones that belong to this split, but have no labels."""
     used = {(entry.path.parent, entry.path.stem) for entry in parsed.entries if entry.path}
     homes = sorted({home for home, _ in used})
     images = [image for home in homes for image in files_under(home, SUFFIXES, depth=0)]

@@ -66,6 +66,7 @@ def mean_average_precision(
 
 
 def _read_instances(given: object, needed: Sequence[str]) -> Instances[np.ndarray]:
+    """Check a caller's dict of boxes, which must have the `needed` keys, and convert it."""
     if not isinstance(given, Mapping) or not given.keys() >= set(needed):
         raise ValueError(f"expected a dict with {', '.join(needed)}")
     names = "labels", "scores", "area", "iscrowd"

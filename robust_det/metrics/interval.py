@@ -185,6 +185,7 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
 
 
 def difference(first: Estimate, second: Estimate) -> Difference:
+    """Subtract the first figure from the second, with a 95% interval from their paired resamples."""
     change = second.value - first.value
     spread = first.spread
     # An attack that moves objects out of the frame may leave a resample without any.

@@ -111,15 +111,16 @@ class Counts:
         self.has_outcomes = changes is not None
         self.is_targeted = any("aimed" in image for image in changes or ())
         judged, self._scores, self._is_hit = _judged(matches, names)
-        counts = reach(self._scores, threshold)
-        seen = {
+        is_confident = reach(self._scores, threshold)
+        # For each column, the label and the image of everything that it counts.
+        events = {
             "objects": _label_and_image([image.objects for image in matches]),
-            "hits": judged[:, counts & self._is_hit],
-            "false": judged[:, counts & ~self._is_hit],
+            "hits": judged[:, is_confident & self._is_hit],
+            "false": judged[:, is_confident & ~self._is_hit],
         }
         for column in changes[0] if changes else ():
-            seen[column] = _label_and_image([image[column] for image in changes or ()])
-        (labels, images), rows = _tabulated(seen, names, len(matches))
+            events[column] = _label_and_image([image[column] for image in changes or ()])
+        (labels, images), rows = _tabulated(events, names, len(matches))
         groups = np.arange(len(matches)) if groups is None else groups
         self._groups = int(groups.max()) + 1
         self._by_image = np.zeros((len(matches), len(_COLUMNS)), np.int64)
@@ -250,12 +251,12 @@ def _label_and_image(labels: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _tabulated(
-    seen: Mapping[str, np.ndarray], classes: Collection[int], images: int
+    events: Mapping[str, np.ndarray], classes: Collection[int], images: int
 ) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
     """Return each label and image that has something to count, and its row of `_COLUMNS`."""
     keys = {
         column: (labels * images + image)[np.isin(labels, list(classes))]
-        for column, (labels, image) in seen.items()
+        for column, (labels, image) in events.items()
     }
     present, row_of = np.unique(np.concatenate(list(keys.values())), return_inverse=True)
     column_of = np.repeat([*map(_COLUMNS.index, keys)], [*map(len, keys.values())])

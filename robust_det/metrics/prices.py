@@ -56,6 +56,7 @@ class Prices:
 
     @classmethod
     def of(cls, matches: Sequence[Matches]) -> "Prices":
+        """Compute the prices from a set's matches, by the formulas in this module's docstring."""
         labels = [np.zeros(0, np.int64), *(image.objects for image in matches)]
         objects = np.append(np.bincount(np.concatenate(labels)), 0)
         hits, false = _smoothed(_histograms(matches, len(objects)), objects)
@@ -80,12 +81,14 @@ class Prices:
     def worth(self, matches: Sequence[Matches]) -> np.ndarray:
         """Return what each image adds to the set's AP, up to a factor: its gains minus its costs."""
         labels, bins, bits = _detections(matches, len(self.gains))
-        worth = -self.costs.sum(1)[labels, bins]  # most are false at every threshold
+        contributions = -self.costs.sum(1)[labels, bins]  # most are false at every threshold
         rows = np.flatnonzero(bits)
         hit, false = _outcomes(bits[rows])
         places = labels[rows], slice(None), bins[rows]
-        worth[rows] = (hit * self.gains[places] - false * self.costs[places]).sum(1)
-        return np.bincount(image_indices([image.bits for image in matches]), worth, len(matches))
+        contributions[rows] = (hit * self.gains[places] - false * self.costs[places]).sum(1)
+        return np.bincount(
+            image_indices([image.bits for image in matches]), contributions, len(matches)
+        )
 
 
 def _detections(matches: Sequence[Matches], classes: int) -> tuple[np.ndarray, ...]:

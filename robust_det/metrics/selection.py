@@ -40,14 +40,14 @@ Members = Sequence[Sequence[View]]
 def choose(members: Members, by_worth: bool = True, whole_set: bool = True) -> list[int]:
     """Return the index of the member to use for each image. One that failed on an image comes last.
 
-    The result with the lowest worth at the set's prices is taken. The stored results of `auto`'s
-    first version go by the lowest image score instead.
+    The result that adds least to the set's AP is taken. The stored results of `auto`'s first
+    version go by the lowest image score instead, without `by_worth`.
     """
     mixtures = [_lowest(members, [[view.score for view in views] for views in members])]
     for _ in range(_REPRICINGS if by_worth else 0):  # each choice moves the prices
         prices = Prices.of(_matches(members, mixtures[-1]))
-        worth = [_mean_worth(prices, views) for views in members]
-        mixtures.append(_lowest(members, worth))
+        contributions = [_ap_contributions(prices, views) for views in members]
+        mixtures.append(_lowest(members, contributions))
     if not whole_set:
         return list(mixtures[-1])
 
@@ -56,9 +56,13 @@ def choose(members: Members, by_worth: bool = True, whole_set: bool = True) -> l
         return average_precision(_matches(members, chosen))
 
     # AP is no sum over images, so one member alone may still do better.
-    sound = [n for n, views in enumerate(members) if not any(view.failed for view in views)]
+    single_members = [
+        (index,) * len(views)
+        for index, views in enumerate(members)
+        if not any(view.failed for view in views)
+    ]
     mixture = min(mixtures, key=ap)
-    alone = min(((n,) * len(mixture) for n in sound), key=ap, default=mixture)
+    alone = min(single_members, key=ap, default=mixture)
     return list(alone if ap(mixture) > ap(alone) - 1e-6 else mixture)
 
 
@@ -69,10 +73,11 @@ def _lowest(members: Members, measures: ArrayLike) -> tuple[int, ...]:
 
 
 def _matches(members: Members, chosen: Sequence[int]) -> list[Matches]:
-    return [draw for image, n in enumerate(chosen) for draw in members[n][image].draws]
+    return [draw for image, member in enumerate(chosen) for draw in members[member][image].draws]
 
 
-def _mean_worth(prices: Prices, views: Sequence[View]) -> np.ndarray:
+def _ap_contributions(prices: Prices, views: Sequence[View]) -> np.ndarray:
+    """Estimate what each image adds to the set's AP, as the mean over its draws."""
     counts = np.array([len(view.draws) for view in views])
-    worth = prices.worth([draw for view in views for draw in view.draws])
-    return np.add.reduceat(worth, counts.cumsum() - counts) / counts
+    by_draw = prices.worth([draw for view in views for draw in view.draws])
+    return np.add.reduceat(by_draw, counts.cumsum() - counts) / counts

@@ -8,7 +8,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -57,11 +57,9 @@ class Table(NamedTuple):
         return [self.header, *self.rows]
 
     def without_empty_columns(self) -> "Table":
-        kept = [
-            n for n in range(len(self.header)) if any(row[n] not in ("", "-") for row in self.rows)
-        ]
-        header, *rows = ([row[n] for n in kept] for row in self.rows_with_header)
-        return self._replace(header=header, rows=rows, names=sum(n < self.names for n in kept))
+        is_filled = [not set(column) <= {"", "-"} for column in zip(*self.rows, strict=True)]
+        header, *rows = (list(compress(row, is_filled)) for row in self.rows_with_header)
+        return self._replace(header=header, rows=rows, names=sum(is_filled[: self.names]))
 
     def formatted(self, style: str, escape: Callable[[str], str]) -> str:
         header, *rows = cells = [list(map(escape, row)) for row in self.rows_with_header]

@@ -159,14 +159,15 @@ class Records:
         return is_numbered, 0 if is_numbered else path.stat().st_mtime, path.name
 
     def _add(self, line: bytes, path: Path, offset: int, may_lack_seal: bool) -> str | None:
+        """Index a line, or return what is wrong with it. A success is never replaced by a failure."""
         seal = _SEAL.fullmatch(line[-_SEAL_LENGTH:])
         try:
             head = msgspec.json.decode(line, type=_Head)
-            is_ours = seal and seal[1] == self._seal(head.attack, line[:-_SEAL_LENGTH])
-            record = None if is_ours else _DECODER.decode(line)
+            is_sealed = seal and seal[1] == self._seal(head.attack, line[:-_SEAL_LENGTH])
+            unsealed = None if is_sealed else _DECODER.decode(line)
         except msgspec.DecodeError as error:
             return f"is damaged ({error})"
-        if record and (seal or not may_lack_seal or not self._is_plausible(record)):
+        if unsealed and (seal or not may_lack_seal or not self._is_plausible(unsealed)):
             return "has been edited, or is from another run"
         digest = hashlib.sha256(b"".join([head.scores, head.matches, head.view])).digest()[:8]
         location = Location(path, offset, head.score, head.error is not None, digest)
@@ -175,7 +176,7 @@ class Records:
         if earlier and not earlier.failed:
             if location.failed:
                 return None
-            if record and earlier.digest != digest:  # no seal tells which of them is this run's
+            if unsealed and earlier.digest != digest:  # no seal tells which of them is this run's
                 raise ValueError(
                     f"{path} and {earlier.path} disagree on image {head.image} under "
                     f"{head.attack}; remove the one that is from another run"

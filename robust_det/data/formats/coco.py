@@ -39,6 +39,7 @@ class Coco(Reader):
 
 
 def parse_coco(path: Path, locator: Locator) -> Parsed:
+    """Parse a COCO file, or one of LVIS, which also says which classes each image was checked for."""
     document = read_json(path)
     notes = Counter[str]()
     with reading(path):
@@ -53,28 +54,7 @@ def parse_coco(path: Path, locator: Locator) -> Parsed:
         used = {identity(annotation.get("category_id")) for annotation in annotations}
         classes, category_ids = _categories(categories, used, notes)
         entries, by_id = _images(images, notes)
-        sigmas = {
-            identity(item["id"]): stated_sigmas(
-                item.get("sigmas"), item.get("keypoints"), str(item["name"])
-            )
-            for item in categories
-        }
-        seen: dict[Id, JsonObject] = {}
-        for position, annotation in enumerate(annotations):
-            earlier = seen.setdefault(identity(annotation.get("id")), annotation)
-            has_area = annotation.get("bbox") or annotation.get("segmentation")
-            if earlier is not annotation and earlier == annotation and "id" in annotation:
-                notes["annotations listed twice, read once"] += 1
-            elif annotation.get("keypoints") and not has_area:
-                notes[NO_AREA] += 1
-            else:
-                with reading(f"annotations[{position}]"):
-                    owner = _owner(annotation, by_id)
-                    box = _box(annotation, category_ids, notes)
-                    shape = read_coco_shape(
-                        annotation, sigmas[identity(annotation.get("category_id"))]
-                    )
-                    owner.boxes.append(box._replace(shape=shape))
+        _add_boxes(annotations, categories, category_ids, by_id, notes)
     unused = frozenset(category_ids) - used
     parsed = Parsed(
         path, entries, classes, category_ids, notes, locator, unused, may_be_corners=True
@@ -85,6 +65,36 @@ def parse_coco(path: Path, locator: Locator) -> Parsed:
             for entry in by_id.get(identity(image.get("id")), ()):
                 entry.verified = _verified(image, entry, category_ids)
     return parsed
+
+
+def _add_boxes(
+    annotations: list[JsonObject],
+    categories: list[JsonObject],
+    category_ids: dict[Id, int],
+    entries_by_id: dict[Id, list[Entry]],
+    notes: Counter[str],
+) -> None:
+    """Add each annotation's box, with its mask and keypoints, to the entry of its image."""
+    sigmas = {
+        identity(item["id"]): stated_sigmas(
+            item.get("sigmas"), item.get("keypoints"), str(item["name"])
+        )
+        for item in categories
+    }
+    first_with_id: dict[Id, JsonObject] = {}
+    for position, annotation in enumerate(annotations):
+        first = first_with_id.setdefault(identity(annotation.get("id")), annotation)
+        has_area = annotation.get("bbox") or annotation.get("segmentation")
+        if first is not annotation and first == annotation and "id" in annotation:
+            notes["annotations listed twice, read once"] += 1
+        elif annotation.get("keypoints") and not has_area:
+            notes[NO_AREA] += 1
+        else:
+            with reading(f"annotations[{position}]"):
+                entry = _owner(annotation, entries_by_id)
+                box = _box(annotation, category_ids, notes)
+                shape = read_coco_shape(annotation, sigmas[identity(annotation.get("category_id"))])
+                entry.boxes.append(box._replace(shape=shape))
 
 
 def _verified(image: JsonObject, entry: Entry, ids: dict[Id, int]) -> list[int]:
@@ -99,6 +109,7 @@ def _verified(image: JsonObject, entry: Entry, ids: dict[Id, int]) -> list[int]:
 def _categories(
     items: list[JsonObject], used: set[Id], notes: Counter[str]
 ) -> tuple[list[str], dict[Id, int]]:
+    """Return the class names, and the class of each category id. Ids with one name share a class."""
     for position, item in enumerate(items):
         if item.get("id") is None or not str(item.get("name") or "").strip():
             raise ValueError(f"categories[{position}] needs an 'id' and a 'name'")
@@ -124,6 +135,7 @@ def _categories(
 def _images(
     items: list[JsonObject], notes: Counter[str]
 ) -> tuple[list[Entry], dict[Id, list[Entry]]]:
+    """Return an entry for each distinct image, and the entries that each image id may mean."""
     by_name: dict[str, Entry] = {}
     by_id: dict[Id, list[Entry]] = {}
     for position, item in enumerate(items):
@@ -147,6 +159,7 @@ def _images(
 
 
 def _owner(annotation: JsonObject, by_id: dict[Id, list[Entry]]) -> Entry:
+    """Return the entry of an annotation's image, which must be the only one with that id."""
     key = identity(annotation.get("image_id"))
     owners = by_id.get(key, [])
     if not owners:
@@ -161,6 +174,7 @@ def _owner(annotation: JsonObject, by_id: dict[Id, list[Entry]]) -> Entry:
 
 
 def _box(annotation: JsonObject, category_ids: dict[Id, int], notes: Counter[str]) -> Box:
+    """Read an annotation's box, or take it from the polygon if it has none."""
     key = identity(annotation.get("category_id"))
     if key not in category_ids:
         raise ValueError(f"its category_id {key!r} is not in 'categories'; add it there")

@@ -51,6 +51,7 @@ class Cvat(Reader):
 
 
 def _images(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]:
+    """Read an export for images, which has an <image> with the shapes of each."""
     images = root.findall("image")
     subsets = {image.get("subset", "") for image in images}
     entries = []
@@ -67,6 +68,7 @@ def _images(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]
 
 
 def _frames(root: Element, classes: Classes, notes: Counter[str]) -> list[Entry]:
+    """Read an export for video, which has a <track> for each object, into an entry for each frame."""
     if root.find("track") is None:
         raise ValueError(f"it has neither an <image> nor a <track>; {_AS_IMAGES}")
     frames = _frame_numbers(root)
@@ -129,6 +131,8 @@ def _objects(shapes: Iterable[tuple[Element, Element]], notes: Counter[str]) -> 
 
 
 def _box(shape: Element) -> Box:
+    """Return the upright box around a mask, a polygon, or a rotated box or ellipse."""
+
     def values(*names: str) -> list[float]:
         return [number(shape.get(name), f"{name} of a <{shape.tag}>") for name in names]
 

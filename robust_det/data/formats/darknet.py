@@ -34,6 +34,7 @@ class Darknet(Reader):
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
+        """Gather what a data.yaml would state from the files that are there, and parse it as YOLO."""
         folder = path if path.is_dir() else path.parent
         if _holds_names(path) and folder.name.lower() == "labels":
             folder = folder.parent
@@ -63,6 +64,7 @@ def _names_files(folder: Path, depth: int) -> list[Path]:
 
 
 def _names(path: Path, folder: Path, stated: JsonObject) -> list[str]:
+    """Read the class names from the file that is given, stated, or nearby. Several must agree."""
     if _holds_names(path):
         return read_names(path)
     if "names" in stated and (file := resolve_path(stated["names"], {}, folder)):

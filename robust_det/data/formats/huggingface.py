@@ -37,6 +37,7 @@ class ImageFolder(Reader):
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
+        """Read the lines. Numbered categories get their names from a classes.txt nearby, if any."""
         lists = (home / "classes.txt" for home in absolute(path).parents[:2])
         names = next(map(read_names, filter(Path.is_file, lists)), [])
         lines = read_lines(path, partial(_parse_line, names))
@@ -70,6 +71,7 @@ class ImageFolder(Reader):
 
 
 def _parse_line(names: list[str], line: str) -> _Line:
+    """Parse one image's line, whose objects are a list of dicts or a dict of lists."""
     row = json.loads(line)
     if not isinstance(row, dict) or not row.get("file_name"):
         raise ValueError("it has no 'file_name'")

@@ -42,6 +42,7 @@ class LabelMe(PairedReader):
 
 
 def _object(shape: JsonObject, kind: str) -> Named:
+    """Return a shape's class and the upright box around it."""
     if kind not in _OUTLINES + _OTHER_AREAS:
         raise ValueError(f"its shape_type {kind!r} is unknown; draw it as a rectangle or a polygon")
     if shape.get("label") is None or not (name := str(shape["label"]).strip()):

@@ -59,6 +59,7 @@ class PairedReader(Reader):
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
+        """Read the label files, and give each image the split that a list or its folder names."""
         folder = path if path.is_dir() else path.parent
         files = files_under(path, cls.suffixes[:1], cls.depth)
         splits = {}

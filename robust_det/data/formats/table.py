@@ -47,6 +47,7 @@ class Csv(Reader):
 
     @classmethod
     def parse(cls, path: Path, request: DataOptions) -> Parsed:
+        """Read the rows. Open Images' class names and verified classes come from its other tables."""
         text = read_text(path)
         locator = Locator.around(path, request.images)
         with reading(path):
@@ -129,6 +130,7 @@ def _class_of(row: Row, names: dict[str, str]) -> str:
 
 
 def _rows(text: str) -> Iterator[tuple[int, Row]]:
+    """Yield each row below the header with its line number, skipping blank rows and repeated headers."""
     start, delimiter, header = _header(text)
     lines = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:

@@ -39,6 +39,7 @@ class Voc(PairedReader):
 
 
 def _object(element: Element) -> Named:
+    """Return an <object>'s class and box. A difficult one becomes a crowd."""
     if not (name := child_text(element, "name")):
         raise ValueError("it has no <name>")
     difficult = flag(child_text(element, "difficult"), "<difficult>")

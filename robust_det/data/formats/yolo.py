@@ -105,6 +105,7 @@ def read_names(file: Path) -> list[str]:
 
 
 def _names(config: JsonObject, folder: Path) -> dict[int | str, str]:
+    """Return the name of each class number, from a list, a mapping or the path of a text file."""
     names = config["names"]
     if isinstance(names, str):
         file = resolve_path(names, config, folder)
@@ -216,6 +217,7 @@ def _label_file(image: Path) -> Path | None:
 
 
 def _entry(file: Path, split: str, request: DataOptions) -> Entry:
+    """Make the entry of an image file, or of a label file whose image is missing."""
     name = file.name.removesuffix(".txt")
     entry = Entry("/".join(file.parts[-3:]), name, relative=True, split=split)
     entry.label_file = file if file.suffix == ".txt" else None
@@ -288,6 +290,7 @@ def _box(
     notes: Counter[str],
     line: str,
 ) -> Box | None:
+    """Parse a line of a label file: a box, a box with keypoints, or a polygon. A comment gives None."""
     if (numbers := _numbers(line)) is None:
         return None
     label, *values = numbers
