@@ -7,13 +7,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_iou
 
 from robust_det.core.candidates import NEVER, Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.padded import CandidateBatch, ImageBatch
 from robust_det.core.shapes import IouType
 from robust_det.objectives.similarity import shape_losses
+from robust_det.objectives.terms import overlap
 
 Capability = Literal["detect", "candidates", "losses", "features"]
 
@@ -201,10 +201,10 @@ def assigned(candidates: Candidates, target: Instances) -> tuple[Tensor, Tensor]
 
     An object takes the candidates with an IoU of 0.5 or more, or else the one that overlaps it most.
     """
-    pairs = zip(target.boxes, target.labels, strict=True)
-    iou = torch.cat(
-        [box_iou(box[None], candidates.boxes_of(slice(None), label)) for box, label in pairs]
-    )
+    boxes = candidates.boxes
+    if boxes.ndim == 3:  # a box for each class
+        boxes = boxes.transpose(0, 1)[target.labels]
+    iou = overlap(boxes, target.boxes[:, None])
     has_objects_class = candidates.logits.T[target.labels] > NEVER / 2
     iou = iou * has_objects_class
     least_iou = iou.amax(1, keepdim=True).clamp(min=1e-6, max=0.5)

@@ -86,12 +86,16 @@ def match_by_area(
         within(truth, area_ranges) & truth.counts_for(iou_type)
     )
 
-    detections, objects = _pairs_of_one_class(detected, truth)
     if iou_type == "bbox":
+        detections, objects = _nearby_pairs(detected, truth)
         iou = _overlap(detected, truth, detections, objects)
     else:
-        iou = similarities(detected, truth, iou_type)[detections, objects]
-    eligible = (iou >= THRESHOLDS[0]) & ~over_cap[detections]
+        table = similarities(detected, truth, iou_type)
+        detections, objects = table.nonzero()
+        iou = table[detections, objects]
+    labels = np.concatenate([truth.labels, truth.crowd_labels])
+    has_same_class = detected.labels[detections] == labels[objects]
+    eligible = (iou >= THRESHOLDS[0]) & has_same_class & ~over_cap[detections]
     detections = detections[eligible]
     objects = objects[eligible]
     iou = iou[eligible]
@@ -196,13 +200,15 @@ def same_class(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) ->
     return (detected.labels == np.concatenate([truth.labels, truth.crowd_labels])[:, None]).T
 
 
-def _pairs_of_one_class(
+def _nearby_pairs(
     detected: Instances[np.ndarray], truth: Instances[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the index pairs for which `same_class` holds, without building its full table."""
-    labels = np.concatenate([truth.labels, truth.crowd_labels])
-    order = labels.argsort()
-    first, end = (labels[order].searchsorted(detected.labels, side) for side in ("left", "right"))
+    """Return the index pairs that may overlap, judged by their left edges. A crowded image has few."""
+    lefts, _, rights, _ = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64).T
+    order = lefts.argsort()
+    widest = np.fmax.reduce(rights - lefts, initial=0)
+    first = lefts[order].searchsorted(detected.boxes[:, 0] - widest)
+    end = np.maximum(lefts[order].searchsorted(detected.boxes[:, 2]), first)
     detections = np.arange(len(detected)).repeat(end - first)
     shifts = end - (end - first).cumsum()
     return detections, order[np.arange(len(detections)) + shifts[detections]]
@@ -210,8 +216,10 @@ def _pairs_of_one_class(
 
 def overlaps(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
     """Return the (N, objects + crowds) overlaps, stored by column since NumPy is slow along a short axis."""
-    objects = np.arange(len(truth) + len(truth.crowd_labels))
-    return _overlap(detected, truth, np.arange(len(detected))[None], objects[:, None]).T
+    table = np.zeros((len(detected), len(truth) + len(truth.crowd_labels)), order="F")
+    pairs = _nearby_pairs(detected, truth)
+    table[pairs] = _overlap(detected, truth, *pairs)
+    return table
 
 
 def _overlap(

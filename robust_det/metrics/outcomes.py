@@ -100,7 +100,8 @@ def find_changes(
 
     def assign(outcome: str, eligible: np.ndarray, least: float, otherwise: str) -> None:
         """Let each free detection account for one object at most."""
-        free = (kinds == _UNDECIDED)[:, None] & (objects == "vanished")
+        # Stored by column, as the other tables are; NumPy is many times slower on mixed orders.
+        free = ((objects == "vanished")[:, None] & (kinds == _UNDECIDED)).T
         rows, columns = one_to_one(iou * (eligible & free), detections.scores, least)
         objects[columns] = outcome
         kinds[rows] = np.where(before.is_found[columns], outcome, otherwise)

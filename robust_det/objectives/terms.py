@@ -1,5 +1,8 @@
 """The pieces that objectives are made of. B counts images, M objects, K their classes and N boxes."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -12,9 +15,12 @@ from robust_det.ops.suppression import survivors
 MATCH = 0.5  # the IoU from which COCO counts a true positive
 _CANDIDATES_PER_OBJECT = 32  # looking at few keeps the backward pass sparse
 _CANDIDATES_PER_FALSE = 50  # that are looked at for each false positive that is wanted
-# Boxes are compared in chunks, so that memory does not grow with boxes times objects.
-_MOST_CHUNK_BOXES = 2**15
-_MOST_CHUNK_PAIRS = 2**22
+_CHUNK = 2**15  # candidates that are compared with the objects at a time, to limit the memory
+# In a crowded image, each box is compared only with those in its own region.
+_CROWDED_PAIRS = 2**22
+_BOXES_PER_REGION = 128
+
+Index = tuple[Tensor, Tensor] | slice
 
 
 class BatchObjective:
@@ -48,34 +54,45 @@ def likeliest(
     candidates: CandidateBatch, targets: InstanceBatch, threshold: float = MATCH
 ) -> tuple[Tensor, Tensor]:
     """Return the (B, M, 32) rows of the candidates likeliest to match each object, and their IoU with it."""
+    boxes = candidates.boxes.detach()
+    logits = candidates.logits.detach()
     labels = targets.labels
-    object_boxes = targets.boxes[:, :, None]
+    if _is_crowded(targets.boxes, boxes):
+        # Of the candidates that do not touch an object, only the best of its class can be chosen.
+        count = min(_CANDIDATES_PER_OBJECT, logits.shape[1])
+        best_anywhere = logits[:, :, labels.unique()].topk(count, dim=1).indices
+        rows = labels.new_zeros(*labels.shape, count)
+        for objects, near in _regions(targets.boxes, boxes, always=best_anywhere):
+            in_region = targets.boxes[objects], labels[objects]
+            best_near = _likeliest_rows(boxes[:, near], logits[:, near], *in_region, threshold)
+            rows[objects] = near[best_near]
+    else:
+        rows = _likeliest_rows(boxes, logits, targets.boxes, labels, threshold)
+    return rows, overlap(candidates.boxes_of(rows, labels[..., None]), targets.boxes[:, :, None])
+
+
+@torch.no_grad()
+def _likeliest_rows(
+    boxes: Tensor, logits: Tensor, object_boxes: Tensor, labels: Tensor, threshold: float
+) -> Tensor:
+    has_box_for_each_class = boxes.ndim == 4
     best_rows = labels.new_zeros(*labels.shape, 0)
     best_fits = object_boxes.new_zeros(best_rows.shape)
-    with torch.no_grad():
-        for chunk in _chunks(candidates.logits.shape[1], labels.shape[1]):
-            boxes = candidates.boxes[:, chunk]
-            has_box_for_each_class = boxes.ndim == 4
-            boxes = (
-                take(boxes.transpose(1, 2), labels) if has_box_for_each_class else boxes[:, None]
-            )
-            logits = take(candidates.logits[:, chunk].mT, labels)
-            # A logit is discounted by 1 for each 0.025 that the IoU falls short.
-            discounts = (
-                overlap(boxes, object_boxes)
-                .nan_to_num_(0)
-                .sub_(threshold)
-                .div_(0.025)
-                .clamp_(max=0)
-            )
-            top = (logits + discounts).topk(min(_CANDIDATES_PER_OBJECT, logits.shape[2]))
-            # This chunk's best are merged with the best of the earlier chunks.
-            fits = torch.cat([best_fits, top.values], 2)
-            rows = torch.cat([best_rows, top.indices + chunk.start], 2)
-            order = fits.argsort(dim=2, descending=True, stable=True)[..., :_CANDIDATES_PER_OBJECT]
-            best_fits = fits.gather(2, order)
-            best_rows = rows.gather(2, order)
-    return best_rows, overlap(candidates.boxes_of(best_rows, labels[..., None]), object_boxes)
+    for start in range(0, logits.shape[1], _CHUNK):
+        chunk = boxes[:, start : start + _CHUNK]
+        chunk = take(chunk.transpose(1, 2), labels) if has_box_for_each_class else chunk[:, None]
+        class_logits = take(logits[:, start : start + _CHUNK].mT, labels)
+        iou = overlap(chunk, object_boxes[:, :, None]).nan_to_num_(0)
+        # A logit is discounted by 1 for each 0.025 that the IoU falls short.
+        discounts = iou.sub_(threshold).div_(0.025).clamp_(max=0)
+        top = (class_logits + discounts).topk(min(_CANDIDATES_PER_OBJECT, class_logits.shape[2]))
+        # This chunk's best are merged with the best of the earlier chunks.
+        fits = torch.cat([best_fits, top.values], 2)
+        rows = torch.cat([best_rows, top.indices + start], 2)
+        order = fits.argsort(dim=2, descending=True, stable=True)[..., :_CANDIDATES_PER_OBJECT]
+        best_fits = fits.gather(2, order)
+        best_rows = rows.gather(2, order)
+    return best_rows
 
 
 def around(
@@ -105,22 +122,52 @@ def best_overlaps(
 
     With `above`, an IoU counts as 1 if it is higher than that, and otherwise as 0.
     """
-    best_ious = []
-    best_indices = []
-    for chunk in _chunks(labels.shape[1], other_labels.shape[1]):
-        iou = overlap(boxes[:, chunk, None], other_boxes[:, None])
+
+    def compare(rows: Index, others: Tensor | slice) -> tuple[Tensor, Tensor]:
+        iou = overlap(boxes[rows][:, :, None], other_boxes[:, None, others])
         if above is not None:
             iou = (iou > above).to(iou.dtype)
-        has_same_label = labels[:, chunk, None] == other_labels[:, None]
-        best = (iou * has_same_label).max(2)
-        best_ious.append(best.values)
-        best_indices.append(best.indices)
-    return torch.cat(best_ious, 1), torch.cat(best_indices, 1)
+        has_same_label = labels[rows][:, :, None] == other_labels[:, None, others]
+        return (iou * has_same_label).max(2)
+
+    if not _is_crowded(boxes, other_boxes):
+        return compare(slice(None), slice(None))
+    best_ious = torch.zeros_like(labels, dtype=torch.result_type(boxes, other_boxes))
+    best_indices = torch.zeros_like(labels)
+    for rows, near in _regions(boxes, other_boxes, always=labels.new_zeros(1)):
+        best_ious[rows], best_near = compare(rows, near)
+        best_indices[rows] = near[best_near]
+    return best_ious, best_indices
 
 
-def _chunks(box_count: int, object_count: int) -> list[slice]:
-    size = min(_MOST_CHUNK_BOXES, max(_MOST_CHUNK_PAIRS // object_count, _CANDIDATES_PER_OBJECT))
-    return [slice(start, start + size) for start in range(0, box_count, size)]
+def _is_crowded(boxes: Tensor, other_boxes: Tensor) -> bool:
+    count = boxes.shape[1]
+    return count > _BOXES_PER_REGION and count * other_boxes.shape[1] > _CROWDED_PAIRS
+
+
+def _regions(boxes: Tensor, other_boxes: Tensor, always: Tensor) -> Iterator[tuple[Index, Tensor]]:
+    """Divide (B, N, 4) boxes into regions, and find the other boxes that reach into each.
+
+    Yields an index into the boxes, and the positions of those other boxes, in ascending order.
+    The positions in `always` are included for every region.
+    """
+    boxes = boxes.nan_to_num(0)
+    images = torch.arange(len(boxes), device=boxes.device)[:, None]
+    by_class = other_boxes.reshape(*other_boxes.shape[:2], -1, 4).nan_to_num(0)
+    other_left, other_top, _, _ = by_class.amin(2).movedim(2, 0).contiguous()
+    _, _, other_right, other_bottom = by_class.amax(2).movedim(2, 0).contiguous()
+    regions_per_strip = math.ceil(math.sqrt(boxes.shape[1] / _BOXES_PER_REGION))
+    from_top = boxes[..., 1].argsort()
+    for strip in from_top.split(regions_per_strip * _BOXES_PER_REGION, 1):
+        from_left = strip.gather(1, boxes[images, strip, 0].argsort())
+        for rows in from_left.split(_BOXES_PER_REGION, 1):
+            left, top, _, _ = boxes[images, rows].amin(1, keepdim=True).unbind(2)
+            _, _, right, bottom = boxes[images, rows].amax(1, keepdim=True).unbind(2)
+            meets_across = (other_right > left) & (other_left < right)
+            meets_down = (other_bottom > top) & (other_top < bottom)
+            is_near = (meets_across & meets_down).any(0)
+            is_near[always] = True
+            yield (images, rows), is_near.nonzero()[:, 0]
 
 
 def area(boxes: Tensor) -> Tensor:

@@ -162,12 +162,31 @@ def test_the_image_score_ignores_batch_mates_and_padding(device):
 
 def test_strips_change_nothing_of_what_is_around_an_object(device, monkeypatch):
     (found, *_), (target, *_) = scenes(device)
-    monkeypatch.setattr(terms, "_MOST_CHUNK_BOXES", 48)
+    monkeypatch.setattr(terms, "_CHUNK", 48)
     rows, iou = terms.around(found, target)
     every = box_iou(target.boxes, found.boxes)
     likely = found.logits.T[target.labels] + ((every - 0.5) / 0.025).clamp(max=0)
     assert torch.equal(rows, likely.topk(32).indices)
     torch.testing.assert_close(iou, every.gather(1, rows))
+
+
+@pytest.mark.parametrize("has_box_for_each_class", [False, True])
+def test_regions_change_nothing_in_a_crowded_image(has_box_for_each_class, device, monkeypatch):
+    random = torch.Generator().manual_seed(0)
+
+    def boxes(*shape):
+        corners = 400 * torch.rand(*shape, 2, generator=random)
+        return torch.cat([corners, corners + 5 + 30 * torch.rand(*shape, 2, generator=random)], -1).to(device)
+
+    logits = 3 * torch.randn(2, 900, 3, generator=random).to(device)
+    candidates = CandidateBatch(boxes(2, 900, 3) if has_box_for_each_class else boxes(2, 900), logits, list)
+    targets = InstanceBatch.of([Instances(boxes(count), torch.arange(count).to(device) % 3) for count in (150, 90)])
+    others = boxes(2, 900), logits.argmax(2)
+    whole = terms.likeliest(candidates, targets), terms.best_overlaps(targets.boxes, targets.labels, *others)
+    monkeypatch.setattr(terms, "_CROWDED_PAIRS", 0)
+    monkeypatch.setattr(terms, "_BOXES_PER_REGION", 8)
+    by_region = terms.likeliest(candidates, targets), terms.best_overlaps(targets.boxes, targets.labels, *others)
+    torch.testing.assert_close(by_region, whole, rtol=0, atol=0)
 
 
 def test_a_users_subclass_of_an_objective_is_called(make):

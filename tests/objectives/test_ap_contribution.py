@@ -73,7 +73,7 @@ def test_no_tensor_grows_with_the_square_of_the_objects(table, monkeypatch):
             image_score(detections, truth)
         return seen.size
 
-    monkeypatch.setattr(terms, "_MOST_CHUNK_PAIRS", 2**12)
+    monkeypatch.setattr(terms, "_CROWDED_PAIRS", 2**12)
     assert largest(800) <= 4 * largest(200)
 
 
