@@ -348,6 +348,13 @@ class Recipe(Options):
         3, "for free: updates on each batch", tags=("free",)
     )
     steps: SmallCount = option(3, "steps of the inner attack", tags=("ap-descent", "pgd"))
+    pgd_share: Annotated[float, Meta(ge=0, lt=1)] | None = option(
+        None,
+        "for ap-descent: the share of the run, at its start, that trains as pgd does",
+        "SHARE",
+        default_text="0.4 if the model finds few of the objects at first, else 0",
+        tags=("ap-descent",),
+    )
     objective: object = option(
         "training", f"for pgd: {OBJECTIVES.choices()}", "NAME", tags=("pgd",)
     )

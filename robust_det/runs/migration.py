@@ -211,6 +211,8 @@ def continuable_state(state: dict, folder: Path) -> dict:
         settings.pop("val_attack", None)  # which now follows from the model
         if "method" in settings:  # a model's training, and not a patch's
             settings["distillation"] = 0.0
+        if settings.get("method") == "ap-descent":
+            settings["pgd_share"] = 0.0
         return state | {"settings": settings, "identity": {}, "losses": {}}
     if state["format"] > FORMAT:
         raise ValueError(f"{folder} is from a later release; continue it with that")

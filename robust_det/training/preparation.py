@@ -23,12 +23,18 @@ from robust_det.detectors.trained import STOCK_EPS, WeightsInfo, norms_without_e
 from robust_det.evaluation.class_order import check_class_order
 from robust_det.evaluation.provenance import data_settings, deployment, model_settings
 from robust_det.evaluation.replay import evenly_spaced
+from robust_det.metrics.ap import average_precision
+from robust_det.metrics.matching import matched
 from robust_det.runs.truth import Truth
 from robust_det.training.checkpoint import REPLAYED_IMAGES, Checkpoint, replayed_losses
 from robust_det.training.classes import fit_classes
 from robust_det.training.distillation import has_shape_head
 from robust_det.training.schedule import budget_at, default_rate, stored_settings
 from robust_det.training.validation import Validation
+
+_TRIED_IMAGES = 16
+_LEAST_TRAINED_AP = 0.1
+_PGD_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,8 @@ def prepare(
     classes = match_classes(dataset, detector.classes, detector.labels, label_map)
     if was_nameless and dataset.named:  # a wrong order would undo what the head has learnt
         check_class_order(detector.pin(), dataset, classes)
+    if recipe.method == "ap-descent" and recipe.pgd_share is None:
+        recipe = replace(recipe, pgd_share=_default_pgd_share(detector.pin(), dataset, classes))
     settings = {
         **msgspec.to_builtins(model_settings(detector, None)),
         "weights_sha256": state_digest(model.state_dict()),
@@ -134,6 +142,17 @@ def _with_rate_and_precision(recipe: Recipe, detector: Detector) -> Recipe:
     # Training runs the model's own layers, so those are timed.
     precision = with_precision(detector.with_setup(tuned=False), recipe.precision).setup.precision
     return replace(recipe, learning_rate=rate, precision=cast(Precision, precision))
+
+
+def _default_pgd_share(detector: Detector, dataset: Dataset, classes: ClassMatch) -> float:
+    """Start with pgd if the model finds few objects, since AP then tells it little about the rest."""
+    rows = [row for row in range(len(dataset)) if len(dataset.objects(row, classes))]
+    matches = []
+    for row in evenly_spaced(rows, _TRIED_IMAGES):
+        image = dataset.image(row).to(detector.device, detector.dtype)
+        (detections,) = detector.detect([image], "score")
+        matches.append(matched(detections.numpy(), dataset.objects(row, classes)))
+    return _PGD_SHARE if average_precision(matches) < _LEAST_TRAINED_AP else 0.0
 
 
 def state_digest(state: Mapping[str, Tensor]) -> str:

@@ -109,6 +109,8 @@ class Training:
         recipe = self.recipe
         budget = f" at {format_eps(budget_at(recipe).eps, str(recipe.norm))}"
         method = "plain" if recipe.method == "plain" else f"{recipe.method}{budget}"
+        if recipe.method == "ap-descent" and recipe.pgd_share:
+            method += f", after pgd for the first {recipe.pgd_share:.0%}"
         return (
             f"Method {method}: {len(self.batches)} "
             f"batches of {recipe.batch_size * self.group.size} in {recipe.precision}, "

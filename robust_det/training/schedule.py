@@ -28,6 +28,8 @@ def settled(recipe: R, stored: Mapping[str, object], detector: Detector) -> R:
         choices["method"] = stored.get("method", "ap-descent" if may_use_ap else "free")
     if recipe.precision == "auto":
         choices["precision"] = stored.get("precision", "auto")
+    if recipe.pgd_share is None:
+        choices["pgd_share"] = stored.get("pgd_share")  # `prepare` chooses it for a new run
     if not has_shape_head(detector.adapter.model):
         recipe.warn_if_given(["distillation"], "no mask or keypoint head was found in this model")
         choices["distillation"] = 0.0
@@ -66,6 +68,13 @@ def budget_at(recipe: Recipe, done: float = 1.0) -> Budget:
     if done >= recipe.eps_warm_up:
         return whole
     return Budget(whole.radius * done / recipe.eps_warm_up, whole.norm, quantize=False)
+
+
+def method_at(recipe: Recipe, done: float) -> str:
+    """Return the method that trains a batch once this share of the run is done."""
+    if recipe.method == "ap-descent" and done < (recipe.pgd_share or 0):
+        return "pgd"
+    return str(recipe.method)
 
 
 def rate_at(recipe: Recipe, done: float) -> float:

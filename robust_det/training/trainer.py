@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.threat import PixelSpace
+from robust_det.core.candidates import Candidates
 from robust_det.core.randomness import derive_seed
 from robust_det.core.settings import Recipe
 from robust_det.detectors.detector import PRECISIONS, Detector
@@ -19,14 +20,14 @@ from robust_det.detectors.devices import Batching
 from robust_det.detectors.fast.patterns import takes_any_layout
 from robust_det.detectors.fit import TrainingLoss, batch_norms, kept_modes
 from robust_det.detectors.frozen import LiveModel
-from robust_det.detectors.wrappers.user_code import set_eval
+from robust_det.detectors.wrappers.user_code import patched, set_eval
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.training.ap_loss import APLoss
 from robust_det.training.batches import TrainingBatch
 from robust_det.training.checkpoint import State
 from robust_det.training.distillation import Distillation
 from robust_det.training.preparation import Setup
-from robust_det.training.schedule import budget_at, rate_at
+from robust_det.training.schedule import budget_at, method_at, rate_at
 
 _REFUSED_NAN = re.compile(r"\bnan\b|invalid numeric")  # raised by DETR's matcher, before any loss
 _LONGEST_GRADIENT = 1.0
@@ -44,10 +45,9 @@ class Diverged(ValueError):
 class _BatchLoss(nn.Module):
     """All terms of a batch's loss. They are in one module to suit DistributedDataParallel."""
 
-    def __init__(self, live: Detector, recipe: Recipe, ap_loss: APLoss | None) -> None:
+    def __init__(self, live: Detector, recipe: Recipe) -> None:
         super().__init__()
         self.live = live
-        self.ap_loss = ap_loss
         every_term = replace(live, attack_losses=None)
         if (
             recipe.distillation
@@ -58,19 +58,38 @@ class _BatchLoss(nn.Module):
         if recipe.distillation:
             self.distillation = Distillation(self.training_loss, recipe.distillation)
 
-    def forward(self, images: list[Tensor], batch: TrainingBatch, replay: int, rank: int) -> Tensor:
-        draw = batch.number, replay, rank
+    def forward(
+        self,
+        images: list[Tensor],
+        batch: TrainingBatch,
+        draw: tuple[int, ...],
+        ap_loss: APLoss | None,
+    ) -> Tensor:
+        """Return the loss. `draw` seeds everything random."""
         if self.distillation is None:
             loss = self.training_loss(images, batch.targets, *draw)
         else:
             loss = self.distillation(images, batch.images, batch.targets, *draw)
-        if self.ap_loss is None:
+        if ap_loss is None:
             return loss
-        with kept_modes(self.live.adapter.model) as model:
+        return loss + ap_loss(self._candidates(images, draw), batch.targets)
+
+    def _candidates(self, images: list[Tensor], draw: tuple[int, ...]) -> list[Candidates]:
+        """Run the model in eval mode, but with batch statistics where the images form one batch.
+
+        Under its running statistics, batch norm would pass on gradients that only shift or scale
+        a channel, which the next training pass normalises away.
+        """
+        live = replace(self.live, seed=derive_seed(self.live.seed, *draw))
+        model = live.adapter.model
+        live_norms = [norm for norm in batch_norms(model) if norm.training]
+        with kept_modes(model), ExitStack() as patches:
             set_eval(model)
-            seed = derive_seed(self.live.seed, *draw)
-            candidates = replace(self.live, seed=seed).candidates(images)
-        return loss + self.ap_loss(candidates, batch.targets)
+            batch_keys = {live.batch_key(*image.shape[1:]) for image in images}
+            if len(batch_keys) == 1 and not live.is_random:
+                for norm in live_norms:
+                    patches.enter_context(patched(norm, training=True, track_running_stats=False))
+            return live.candidates(images)
 
 
 class Trainer:
@@ -84,11 +103,12 @@ class Trainer:
         self.model = detector.adapter.model
         self.device = detector.device
         live = detector.with_setup(copies=LiveModel(self.model, self.device))
-        self.attacker = live.with_objective(self.recipe.objective)
+        objective = self.recipe.objective if self.recipe.method == "pgd" else "training"
+        self.attacker = live.with_objective(objective)
         self.ap_loss = None
         if self.recipe.method == "ap-descent":
             self.ap_loss = APLoss(setup.labels_with_objects(), detector.nms_iou)
-        self.loss_of = group.parallel(_BatchLoss(live, self.recipe, self.ap_loss), self.device)
+        self.loss_of = group.parallel(_BatchLoss(live, self.recipe), self.device)
         self.optimizer = self._optimizer(detector.adapter.in_backbone)
         self.scaler = torch.amp.GradScaler(
             self.device.type, enabled=self.recipe.precision == "fp16"
@@ -140,7 +160,7 @@ class Trainer:
             "free": self._free,
         }
         try:
-            loss = methods[str(self.recipe.method)](batch, spaces)
+            loss = methods[method_at(self.recipe, done)](batch, spaces)
         except ValueError as error:
             if not _REFUSED_NAN.search(str(error)) or isinstance(error, Diverged):
                 raise
@@ -172,7 +192,8 @@ class Trainer:
         attacker = replace(self.attacker, objective=self.ap_loss.objective)
         attacker = attacker.with_setup(through_proposals=True)
         schedule = replace(_AP_SCHEDULE, steps=self.recipe.steps)
-        loss = self._update(batch, self._attacked(attacker, batch, spaces, schedule))
+        attacked = self._attacked(attacker, batch, spaces, schedule)
+        loss = self._update(batch, attacked, ap_loss=self.ap_loss)
         self.ap_loss.remember(self.group)
         return loss
 
@@ -225,11 +246,17 @@ class Trainer:
             set_eval(self.model)
             return attacker.gradients(images, [batch.targets[i] for i in batch.attacked])
 
-    def _update(self, batch: TrainingBatch, attacked: list[Tensor], replay: int = 0) -> float:
+    def _update(
+        self,
+        batch: TrainingBatch,
+        attacked: list[Tensor],
+        replay: int = 0,
+        ap_loss: APLoss | None = None,
+    ) -> float:
         changed = dict(zip(batch.attacked, attacked, strict=True))
         images = [changed.get(i, image) for i, image in enumerate(batch.images)]
         self.optimizer.zero_grad()
-        loss = self.loss_of(images, batch, replay, self.group.rank)
+        loss = self.loss_of(images, batch, (batch.number, replay, self.group.rank), ap_loss)
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
         length = nn.utils.clip_grad_norm_(self.model.parameters(), _LONGEST_GRADIENT)

@@ -14,6 +14,7 @@ from robust_det.detectors.fit import TrainingLoss
 from robust_det.report import training as page
 from robust_det.training.batches import without_crowds
 from robust_det.training.distillation import Distillation
+from safetensors.torch import load_file
 from torch import nn
 from torchvision.models.detection import keypoint_rcnn, mask_rcnn
 from torchvision.ops import MultiScaleRoIAlign
@@ -75,6 +76,19 @@ def test_the_training_data_is_not_validated_on(fit, with_splits):
 def test_a_patch_is_trained_on_the_split_train(make, with_splits, tmp_path):
     patch = train_patch(make(), with_splits(train=[0, 1, 2], val=[3]), epochs=1, out=tmp_path / "out", progress=False)
     assert stored_settings(patch)["images"] == 3
+
+
+@pytest.mark.parametrize(("build", "batches_on_ap"), [(toy.Toy, 4), (tiny.retinanet, 2)], ids=["trained", "random"])
+def test_only_a_model_that_finds_nothing_starts_with_pgd(build, batches_on_ap, fit, make, squares):
+    weights = fit(squares, make(build()), method="ap-descent", steps=1, batch_size=2)
+    images_on_ap = torch.load(weights.with_name("state.pt"))["trainer"]["ap_loss"]
+    assert len(images_on_ap) == 2 * batches_on_ap
+
+
+def test_the_first_share_of_a_run_is_the_method_pgd(fit, make, pair, tmp_path):
+    by_pgd = fit(pair, make(tiny.retinanet()), method="pgd", out=tmp_path / "pgd")
+    by_default = fit(pair, make(tiny.retinanet()), method="ap-descent", pgd_share=0.9)
+    torch.testing.assert_close(load_file(by_default), load_file(by_pgd))
 
 
 def test_a_crowd_is_painted_over_except_for_the_objects_in_it():

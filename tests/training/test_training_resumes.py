@@ -161,7 +161,7 @@ def test_two_workers_train_on_ap(squares, tmp_path):
         tmp_path / "two", "--model=tiny:rcnn", "--data", squares, "--batch-size=2", "--epochs=1", workers=torchrun
     )
     assert done.returncode == 0, done.stderr
-    assert len(torch.load(tmp_path / "two" / "state.pt")["trainer"]["ap_loss"]) == 8
+    assert len(torch.load(tmp_path / "two" / "state.pt")["trainer"]["ap_loss"]) == 4  # the first batch is pgd's
 
 
 @pytest.mark.parametrize("job", [train, train_patch])
