@@ -19,8 +19,8 @@ from robust_det.runs.sharing import without_folders
 
 WIDTH = 100
 _BOLD = {"pipe": "**{}**", "latex_raw": r"\textbf{{{}}}"}
-_ROWS_PER_FLOAT = 36  # with its caption and notes, a longer float would run off the page
-_LATEX_OPENING = r"""\begin{table}[tp]
+_ROWS_PER_FLOAT = 30  # with its caption and notes, a longer float would run off the page
+_LATEX_OPENING = r"""\begin{table*}[tp]
 % Uses booktabs and graphicx where the document loads them.
 \providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}
 \providecommand{\resizebox}[3]{#3}
@@ -104,7 +104,7 @@ def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
 
 
 def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
-    """Write a `table` float, or several if the rows fill more than a page, with the notes at its foot."""
+    """Write a float as wide as the page, or several if the rows do not fit, with the notes at its foot."""
     floats: list[list[str]] = []
     free_rows = 0
     for row_count, tabular in chain.from_iterable(map(_tabulars, tables)):
@@ -121,7 +121,7 @@ def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
     for caption, parts in zip(captions, floats, strict=True):
         lines += [_LATEX_OPENING, rf"\caption{{{_latex(caption)}}}"]
         lines += [f"\\par\\medskip\n{part}" for part in parts]
-        lines.append(r"\end{table}")
+        lines.append(r"\end{table*}")
     return "\n".join(lines) + "\n"
 
 

@@ -218,7 +218,10 @@ def corruption_table(summary: Summary) -> Table | None:
     for row in summary.corruption_rows:
         cell = _cell(row.metrics["AP"], "AP", bool(row.faults))
         by_name.setdefault(row.name, {})[row.severity or 1] = cell
-    rows = [[name, *(cells.get(n, "") for n in SEVERITIES)] for name, cells in by_name.items()]
+    rows = [
+        [name, *(cells.get(severity, "") for severity in SEVERITIES)]
+        for name, cells in by_name.items()
+    ]
     return Table(["AP at severity", *map(str, SEVERITIES)], rows) if rows else None
 
 
@@ -297,30 +300,39 @@ def paper_table(
 ) -> tuple[Table, str]:
     """Return the table of runs by attacks, and its caption. Only figures of one grade compete."""
     figures = [_figures_by_attack(run, metric) for run in runs]
-    columns = list(dict.fromkeys(name for by_column in figures for name in by_column))
-    rate = RATES.get(metric)
-    best_of = min if rate and not rate.higher_is_better else max
-    is_ranked = comparable and metric not in _COSTS
+    attacks = list(dict.fromkeys(attack for by_attack in figures for attack in by_attack))
     rows = [[label] for label in labels]
     bold = set()
-    for column, name in enumerate(columns, 1):
-        cells = [by_column.get(name, _Figure(None)) for by_column in figures]
-        sound = [cell for cell in cells if cell.value is not None and cell.grade != "faulty"]
-        is_contest = is_ranked and len(sound) > 1 and len({cell.grade for cell in sound}) == 1
-        best = _cell(best_of(cell.value or 0 for cell in sound), metric) if is_contest else None
+    for column, attack in enumerate(attacks, 1):
+        cells = [by_attack.get(attack, _Figure(None)) for by_attack in figures]
+        best = _best_cell(cells, metric) if comparable else None
         for row, cell in enumerate(cells):
             rows[row].append(_cell(cell.value, metric, cell.grade == "faulty"))
             if rows[row][-1] == best:
                 bold.add((row + 1, column))
-    unit = "per image" if rate and rate.per_image else "in percent"
-    caption = f"{rate.label if rate else metric.replace('_', ' ')} {unit}"
+    caption = _meaning(metric, runs) + ("; the best of each column is in bold." if bold else ".")
+    return Table(["run", *attacks], rows, bold=frozenset(bold)), caption[0].upper() + caption[1:]
+
+
+def _best_cell(cells: Sequence["_Figure"], metric: str) -> str | None:
+    """Return the text of a column's best figure, or None if its figures do not compete."""
+    sound = [cell for cell in cells if cell.value is not None and cell.grade != "faulty"]
+    if metric in _COSTS or len(sound) < 2 or len({cell.grade for cell in sound}) > 1:
+        return None
+    best_of = min if metric in RATES and not RATES[metric].higher_is_better else max
+    return _cell(best_of(cell.value or 0 for cell in sound), metric)
+
+
+def _meaning(metric: str, runs: Sequence[Summary]) -> str:
+    """Name a metric with its unit, and for a rate with the runs' thresholds."""
     if metric in _COSTS:
-        caption = _COSTS[metric].meaning
-    if rate:
-        scores = [f"{run.threshold:g}" for run in runs]
-        caption += f", at score {' and '.join(scores if len(set(scores)) > 1 else scores[:1])}"
-    caption += "; the best of each column is in bold." if bold else "."
-    return Table(["run", *columns], rows, bold=frozenset(bold)), caption[0].upper() + caption[1:]
+        return _COSTS[metric].meaning
+    if metric not in RATES:
+        return f"{metric.replace('_', ' ')} in percent"
+    unit = "per image" if RATES[metric].per_image else "in percent"
+    scores = [f"{run.threshold:g}" for run in runs]
+    distinct_scores = scores if len(set(scores)) > 1 else scores[:1]
+    return f"{RATES[metric].label} {unit}, at score {' and '.join(distinct_scores)}"
 
 
 def interval_of(row: Row) -> str:
@@ -328,6 +340,7 @@ def interval_of(row: Row) -> str:
 
 
 def _figures_for_programs(summary: Summary, row: Row) -> dict[str, object]:
+    """Return a row's figures by the names of their CSV columns, with each interval as two columns."""
     figures: dict[str, object] = {**row.metrics, "retained": row.retained, **(row.rates or {})}
     figures["threshold"] = row.operating_point and row.operating_point.threshold
     for name in ("AP", *RATES):

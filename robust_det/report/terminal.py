@@ -21,6 +21,7 @@ _HIGHLIGHTS = {
 
 
 def run_text(summary: Summary, verbose: bool = False) -> str:
+    """Return what a run prints: its threat model, its tables and its headline figures."""
     shown = _short_tables(summary)
     if verbose:
         explaining = filter(None, [causes.error_table(summary), causes.size_table(summary)])
@@ -57,6 +58,7 @@ def _short_name(summary: Summary, row: Row) -> str:
 
 
 def _closing(summary: Summary, verbose: bool) -> Iterator[str]:
+    """Yield the sentences under the tables: figures to quote, gates, causes, notes and warnings."""
     *headlines, clean = answer.headlines(summary)
     yield from map(str, headlines or [clean])
     yield from map(answer.gate, summary.gates)

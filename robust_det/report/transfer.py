@@ -147,4 +147,5 @@ def _record(cell: _Cell) -> dict[str, object]:
     summary = transfer.results.summary
     names = {"source": transfer.source, "target": transfer.target, "data": transfer.data}
     figures = tables.record(summary, cell.source_row.label, cell.row)
+    figures.pop("source", None)  # which here is the model of the matrix's row, also on the diagonal
     return names | figures | {"clean_AP": summary.clean["AP"]}

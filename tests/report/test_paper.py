@@ -127,7 +127,7 @@ def test_what_the_runs_share_is_said_once(four_runs):
 
 def test_a_long_table_is_split_into_floats_and_loses_no_row():
     text = as_latex([Table(["run", "AP"], [[f"row{number}x", "1"] for number in range(80)])], ["A note."])
-    assert text.count(r"\begin{table}") == 3
+    assert text.count(r"\begin{table*}") == 3
     assert [text.count(f"row{number}x") for number in range(80)] == [1] * 80
 
 

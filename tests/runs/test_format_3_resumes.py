@@ -54,6 +54,16 @@ def test_an_unfinished_run_resumes_to_the_same_figures(stored, name, resume):
     assert figures(Results(name)) == pytest.approx(figures(released), abs=1e-4)
 
 
+def test_a_row_that_two_releases_share_gets_no_mean_of_only_some_images(resume):
+    def drop_last_record():
+        (file,) = Path("run").glob("records/*")
+        file.write_text("".join(file.read_text().splitlines(True)[:-1]))
+
+    resume("format-3-resuming", "run", drop_last_record)
+    assert any('"ssim"' in file.read_text() for file in Path("run").glob("records/*"))
+    assert {row["distortion"]["ssim"] for row in Results("run")["attacks"]} == {None}
+
+
 @pytest.mark.parametrize("name", ["half-run", "plan", "training", "patch"])
 def test_the_other_kinds_of_folder_resume(name, resume):
     status, text = resume("format-3", name)
