@@ -23,16 +23,22 @@ class FollowRegions(torch.autograd.Function):
     def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, Tensor]:
         pooled, regions = ctx.saved_tensors  # type: ignore[attr-defined]
         widths, heights = (regions[:, 2:] - regions[:, :2]).clamp(min=_LEAST_SIDE).unbind(1)
-        left, right = _edge_gradients(pooled, gradient, widths)
-        top, bottom = _edge_gradients(pooled.mT, gradient.mT, heights)
+        # Summing over the channels first needs no temporary as large as the features.
+        products = pooled.flatten(2).mT.to(widths.dtype) @ gradient.flatten(2).to(widths.dtype)
+        products = products.view(len(pooled), *pooled.shape[2:], *pooled.shape[2:])
+        left, right = _edge_gradients(torch.einsum("nyayb->nab", products), widths)
+        top, bottom = _edge_gradients(torch.einsum("naxbx->nab", products), heights)
         return gradient, torch.stack([left, top, right, bottom], 1)
 
 
-def _edge_gradients(pooled: Tensor, gradient: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the gradients in each region's first and last edge along the last dimension."""
-    bins = pooled.shape[3]
-    slope = torch.gradient(pooled, dim=3)[0] if bins > 1 else torch.zeros_like(pooled)
-    per_bin = (slope * gradient).sum((1, 2), dtype=widths.dtype) * bins / widths[:, None]
+def _edge_gradients(products: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients in each region's first and last edge along one axis.
+
+    `products[n, a, b]` is the features of the bins at position a times the gradient of those at b.
+    """
+    bins = products.shape[1]
+    slopes = torch.gradient(products, dim=1)[0] if bins > 1 else torch.zeros_like(products)
+    per_bin = slopes.diagonal(dim1=1, dim2=2) * bins / widths[:, None]
     # A bin follows each edge in proportion to how near it lies.
     position = (torch.arange(bins, device=widths.device) + 0.5) / bins
     return (per_bin * (1 - position)).sum(1), (per_bin * position).sum(1)
