@@ -8,7 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from art.defences.preprocessor import JpegCompression
+from art.defences.preprocessor import (
+    FeatureSqueezing,
+    GaussianAugmentation,
+    JpegCompression,
+    SpatialSmoothing,
+)
 from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyTorch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -22,6 +27,8 @@ from robust_det.defenses.straight_through import approximated, recorder, straigh
 _Targets = Sequence[Mapping[str, ArrayLike]] | None  # as a preprocessor returns them
 Sample = tuple[Tensor, Instances]
 """An image as a preprocessor leaves it, and its objects."""
+_KEEP_PIXELS_IN_PLACE = (FeatureSqueezing, GaussianAugmentation, JpegCompression, SpatialSmoothing)
+
 MOVES_SHAPES = (
     "a preprocessor moves the boxes, and ART's preprocessors do not move masks or keypoints with "
     "them; give --boxes-only, or in Python leave `masks` and `keypoints` out of y"
@@ -101,6 +108,8 @@ class Stage:
         out = x.new_tensor(np.ascontiguousarray(values))
         if not x.requires_grad:
             return out, returned
+        if type(defense) in _KEEP_PIXELS_IN_PLACE:  # which spares the search below
+            return approximated(with_gradient_of(out, x), f"all of {_name(defense)}"), returned
         # ART's default estimate is the identity, which is wrong if pixels or channels have moved.
         estimates = type(defense).estimate_gradient is not Preprocessor.estimate_gradient
         if not estimates and (joined := rejoined(out, [x])) is not None:
