@@ -57,11 +57,12 @@ class Network(nn.Module):
     def values(self, inputs: Mapping[str, Value], keep: Collection[str] = ()) -> dict[str, Tensor]:
         """Run the nodes, and return the outputs and the values in `keep` by name."""
         values = dict(inputs)
-        values.update(zip(self.constant_names, self.buffers(recurse=False), strict=True))
+        values.update(zip(self.constant_names, self._buffers.values(), strict=True))
         for node, finished in zip(self.nodes, self.finished, strict=True):
-            values.update(node(values))
-            for name in finished.difference(keep):
-                values.pop(name, None)
+            values.update(node.forward(values))  # a module's own call takes as long as a small node
+            for name in finished:
+                if name not in keep:
+                    values.pop(name, None)
         return cast("dict[str, Tensor]", values)  # a sequence is never asked for by name
 
 

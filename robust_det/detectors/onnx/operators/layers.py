@@ -84,14 +84,14 @@ def convolve(
     group: int = 1,
     **attributes: Unpack[WindowAttributes],
 ) -> Tensor:
-    window = window_over(x, **attributes | {"kernel_shape": weight.shape[2:]})
-    padding = window.before
-    if window.before != window.after:
-        x = window.padded(x)
-        padding = [0]
-    return torch.convolution(
-        x, weight, bias, window.strides, padding, window.dilations, False, [0], group
-    )
+    rank = x.ndim - 2
+    pads = attributes.get("pads", [0] * 2 * rank)
+    if pads[:rank] != pads[rank:] or "SAME" in attributes.get("auto_pad", ""):  # torch pads evenly
+        x = window_over(x, **attributes | {"kernel_shape": weight.shape[2:]}).padded(x)
+        pads = [0] * 2 * rank
+    strides = attributes.get("strides", [1])
+    dilations = attributes.get("dilations", [1])
+    return torch.convolution(x, weight, bias, strides, pads[:rank], dilations, False, [0], group)
 
 
 @operator("ConvTranspose")
