@@ -53,7 +53,7 @@ class Contents:
 
     def _visit(self, name: str | None, thing: object) -> None:
         self.items.append((name, thing))
-        if isinstance(thing, _NOT_ENTERED):
+        if type(thing) in _SCALARS or isinstance(thing, _NOT_ENTERED):  # the first test is quick
             return
         # Python shares equal tuples or not as it likes, which must not change the result.
         if id(thing) in self._entered and not isinstance(thing, tuple):

@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Container
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from robust_det.detectors.wrappers.user_code import DROPOUT, runs_user_code, set
 
 T = TypeVar("T")
 _ROW = 4096
-_GROUP = 1 << 21  # values that are joined for one product
+_LARGE = 1 << 17  # values
 
 
 class FrozenCopies:
@@ -168,7 +168,9 @@ def _state_of(model: nn.Module) -> object:
     summaries: list[object] = []
     tensors = []
     for _, item in Contents({"model": model}).items:
-        if not isinstance(item, Tensor):
+        if type(item) in (int, str, bool):  # most items, for which a summary would take too long
+            summaries.append(item)
+        elif not isinstance(item, Tensor):
             # Python cannot look into every object, but it can tell that one was replaced.
             is_opaque = type(item).__module__ != "builtins" and not isinstance(item, Container)
             summaries.append((summary_of(item), (id(item), item) if is_opaque else None))
@@ -187,7 +189,7 @@ def _checksums(tensors: list[Tensor]) -> list[bytes]:
     checksums = []
     for group in _groups(tensors):
         device = group[0].device
-        factors = torch.arange(_ROW, device=device).float().sin() + 2
+        factors = _factors(device)
         values = (torch.cat(group) if len(group) > 1 else group[0]).float()
         in_whole_rows = len(values) // _ROW * _ROW
         last_row = F.pad(values[in_whole_rows:], (0, in_whole_rows + _ROW - len(values)))
@@ -197,15 +199,15 @@ def _checksums(tensors: list[Tensor]) -> list[bytes]:
     return checksums
 
 
+@cache
+def _factors(device: torch.device) -> Tensor:
+    return torch.arange(_ROW, device=device).float().sin() + 2
+
+
 def _groups(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """Flatten and group the tensors. A GPU takes all of its own at once, and the CPU a few at a time."""
+    """Flatten the tensors, and group them by device. On the CPU, a large one is not worth copying."""
     groups: dict[object, list[Tensor]] = defaultdict(list)
-    cpu_group = 0
-    filled = 0
-    for tensor in tensors:
-        filled += tensor.numel()
-        if filled > _GROUP:
-            cpu_group += 1
-            filled = tensor.numel()
-        groups[cpu_group if tensor.is_cpu else tensor.device].append(tensor.reshape(-1))
+    for position, tensor in enumerate(tensors):
+        stays_alone = tensor.is_cpu and tensor.numel() >= _LARGE
+        groups[position if stays_alone else tensor.device].append(tensor.reshape(-1))
     return list(groups.values())
