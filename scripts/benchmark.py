@@ -1,15 +1,14 @@
 #!/usr/bin/env python3
 """Times robust_det beside ART's own estimator: in turns, in one process, on the same model and images.
 
-For a Hugging Face detector or a YOLO the baseline is plain autograd. `--tasks step` times a whole
-step of an attack instead.
+For a Hugging Face detector or a YOLO the baseline is plain autograd, and for an ONNX file it is
+ONNX Runtime's forward pass. `--tasks step` times a whole step of an attack instead.
 """
 
 import argparse
 import copy
 import multiprocessing
 import statistics
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -26,6 +25,7 @@ from rivals import (
     describe_machine,
     our_estimator,
     read_cases,
+    timed,
 )
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -37,7 +37,7 @@ from robust_det.detectors.fast import has_native_bf16
 from robust_det.detectors.onnx.adapter import OnnxAdapter
 from robust_det.detectors.yolo import YoloAdapter
 
-TASKS = ("gradient", "predict", "pgd", "memory")
+TASKS = ("gradient", "predict", "pgd", "memory", "work")
 STEPS = 4
 
 
@@ -57,6 +57,18 @@ class PlainAutograd:
             else outputs[0].sum()
         )
         return torch.autograd.grad(scores, pixels)[0].cpu().numpy()
+
+
+class OnnxForward:
+    """ONNX Runtime's forward pass alone, in the place of a gradient."""
+
+    def __init__(self, adapter: OnnxAdapter, image: np.ndarray) -> None:
+        self.graph = adapter._cached_graph
+        self.pixels = adapter.input.fitted(torch.tensor(image)).pixels
+
+    def loss_gradient(self, x: np.ndarray, y: Any) -> None:
+        for _ in x:
+            self.graph.run(self.pixels)
 
 
 class Costless(Adapter):
@@ -94,13 +106,12 @@ def report_step(args: argparse.Namespace) -> None:
             own = RobustDetector.around(detector.detector.with_setup(precision=name))
             timers[f"our step in {name}"] = partial(step, own)
     adapter = detector.detector.adapter
-    is_alone = isinstance(adapter, OnnxAdapter) or type(adapter).__name__ == "Costless"
-    baselines = [] if is_alone else [contestant(args, False)[0]]
+    baselines = [] if type(adapter).__name__ == "Costless" else [contestant(args, False)[0]]
     if isinstance(adapter, YoloAdapter):
         baselines.append(art_yolo(detector, x.shape[1:]))
     for baseline in baselines:
         gradient = partial(baseline.loss_gradient, x, y)
-        timers[f"{type(baseline).__name__}'s gradient"] = partial(seconds, gradient)
+        timers[type(baseline).__name__] = partial(seconds, gradient)
     _, *turns = [[timer() for timer in timers.values()] for _ in range(1 + args.rounds)]
     medians = list(map(statistics.median, zip(*turns, strict=True)))
     for name, median in zip(timers, medians, strict=True):
@@ -116,13 +127,15 @@ def contestant(args: argparse.Namespace, ours: bool) -> tuple[Any, np.ndarray, l
     detector = our_estimator(args, batch_size=args.batch_size, objective=args.objective)
     image, target = read_cases(args.data, detector, args.image + 1)[-1]
     x, y = np.stack([image] * args.batch_size), [target] * args.batch_size
-    return detector if ours else art_estimator(detector) or PlainAutograd(detector), x, y
+    if ours:
+        return detector, x, y
+    if isinstance(adapter := detector.detector.adapter, OnnxAdapter):
+        return OnnxForward(adapter, image), x, y
+    return art_estimator(detector) or PlainAutograd(detector), x, y
 
 
 def seconds(run: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    run()  # each task ends in NumPy, and so has waited for the GPU
-    return time.perf_counter() - start
+    return timed(run)[1]
 
 
 def peak_megabytes(args: argparse.Namespace, ours: bool) -> tuple[float, float]:
@@ -194,7 +207,7 @@ def main() -> None:
     tasks: dict[str, Callable[[Any], Any]] = {
         "gradient": lambda estimator: estimator.loss_gradient(x, y)
     }
-    if not isinstance(baseline, PlainAutograd):
+    if not isinstance(baseline, PlainAutograd | OnnxForward):
         tasks |= {"predict": lambda estimator: estimator.predict(x), "pgd": pgd}
     _, fast = (
         estimator.loss_gradient(x, y) for estimator in (baseline, detector)
@@ -207,10 +220,11 @@ def main() -> None:
         theirs, ours = map(statistics.median, zip(*turns, strict=True))
         each_turn = ", ".join(f"{slow / fast:.2f}" for slow, fast in turns)
         print(
-            f"{name:<14}{theirs:>9.2f} s{ours:>9.2f} s   {theirs / ours:.2f} times as fast ({each_turn})",
+            f"{name:<14}{theirs:>9.3f} s{ours:>9.3f} s   {theirs / ours:.2f} times as fast ({each_turn})",
             flush=True,
         )
-    report_floor(detector, x, y, fast)
+    if "work" in args.tasks:
+        report_floor(detector, x, y, fast)
     print(
         f"{args.model} against {type(baseline).__name__}, images {x.shape}, {describe_machine(detector)}"
     )

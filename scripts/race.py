@@ -1,19 +1,27 @@
 #!/usr/bin/env python3
-"""Wall time to the AP that ART's PGD-10 reaches with ART's estimator, against apgd with ever more steps.
+"""Time to the AP that ART's PGD-10 reaches with ART's estimator, against the default attack.
 
-A race can take an hour, so the table so far is printed after each image.
+AP descent runs with each of several numbers of steps. Its time includes its pass over the clean
+images. A race can take an hour, so the table so far is printed after each image.
 """
 
 import argparse
-import time
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 from art.attacks.evasion import ProjectedGradientDescent
-from rivals import add_model_arguments, art_estimator, describe_machine, our_estimator, read_cases
+from rivals import (
+    add_model_arguments,
+    art_estimator,
+    describe_machine,
+    our_estimator,
+    read_cases,
+    timed,
+)
 
-from robust_det import Instances, RobustDetector
-from robust_det.attacks import APGD
+from robust_det import Instances
+from robust_det.attacks import APDescent, Prices
 from robust_det.core.specs import parse_number
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.interval import difference, estimate_ap
@@ -22,13 +30,14 @@ from robust_det.metrics.matching import Matches, matched
 RIVAL = "ART's PGD-10"
 
 
-def scored(detector: RobustDetector, image: np.ndarray, target: dict[str, np.ndarray]) -> Matches:
-    (found,) = detector.predict([np.rint(image * 255) / 255])
-    return matched(Instances.from_dict(found), Instances.from_dict(target))
+def matches_of(detections: dict[str, np.ndarray], target: dict[str, np.ndarray]) -> Matches:
+    return matched(Instances.from_dict(detections), Instances.from_dict(target))
 
 
 def report(matches: dict[str, list[Matches]], seconds: dict[str, float]) -> None:
-    estimates = {name: estimate_ap(each, average_precision(each)) for name, each in matches.items()}
+    estimates = {
+        name: estimate_ap(images, average_precision(images)) for name, images in matches.items()
+    }
     for name, estimate in estimates.items():
         row = f"{name:<16} AP {100 * estimate.value:5.2f}"
         if name in seconds:
@@ -44,30 +53,37 @@ def main() -> None:
     add_model_arguments(parser)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--eps", type=parse_number, default=1 / 255)
-    parser.add_argument("--steps", type=int, nargs="+", default=[2, 3, 4, 5], help="apgd's runs")
+    parser.add_argument("--steps", type=int, nargs="+", default=[1, 2, 3, 4], help="AP descent's")
     args = parser.parse_args()
 
     detector = our_estimator(args)
-    cases, rival = read_cases(args.data, detector, args.limit), art_estimator(detector)
+    cases = read_cases(args.data, detector, args.limit)
+    rival = art_estimator(detector)
     if rival is None:
         parser.error("ART's estimator runs torchvision's detectors only")
-    attacks = {
-        RIVAL: ProjectedGradientDescent(
-            rival, eps=args.eps, eps_step=args.eps / 4, max_iter=10, verbose=False
-        )
-    }
-    attacks |= {
-        f"apgd, {steps} steps": APGD(detector, args.eps, steps=steps) for steps in args.steps
-    }
+    pgd = ProjectedGradientDescent(
+        rival, eps=args.eps, eps_step=args.eps / 4, max_iter=10, verbose=False
+    )
+    images, targets = zip(*cases, strict=True)
+    detector.loss_gradient(images[:1], targets[:1])  # the first call also inspects the model
+    predictions, clean_seconds = timed(partial(detector.predict, images))
+    prices = Prices.from_predictions(predictions, targets)
+    attacks = {RIVAL: pgd.generate}
+    for steps in args.steps:
+        attack = APDescent(detector, args.eps, steps=steps)
+        attacks[f"ours, steps={steps}"] = partial(attack.generate, prices=prices)
+
     seconds = dict.fromkeys(attacks, 0.0)
     matches: dict[str, list[Matches]] = defaultdict(list)
-    for done, (image, target) in enumerate(cases, 1):
-        matches["clean"].append(scored(detector, image, target))
-        for name, attack in attacks.items():  # in turns, so that a busy moment hits all alike
-            start = time.perf_counter()
-            (attacked,) = attack.generate(x=image[None], y=[target])
-            seconds[name] += time.perf_counter() - start
-            matches[name].append(scored(detector, attacked, target))
+    for done, (image, target, clean) in enumerate(
+        zip(images, targets, predictions, strict=True), 1
+    ):
+        matches["clean"].append(matches_of(clean, target))
+        for name, generate in attacks.items():  # alternately, so that a busy moment hits all alike
+            (attacked,), attack_seconds = timed(partial(generate, x=image[None], y=[target]))
+            seconds[name] += attack_seconds + (0 if name == RIVAL else clean_seconds / len(images))
+            (detections,) = detector.predict([np.rint(attacked * 255) / 255])
+            matches[name].append(matches_of(detections, target))
         report(matches, seconds)
         machine = describe_machine(detector)
         print(f"{args.model}, {done} of {len(cases)} images, {machine}", end="\n\n", flush=True)

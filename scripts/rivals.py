@@ -2,7 +2,9 @@
 
 import argparse
 import copy
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from robust_det.detectors.transform import resize
 from robust_det.evaluation.provenance import launch_facts
 
 Case = tuple[np.ndarray, dict[str, np.ndarray]]
+Result = TypeVar("Result")
 _UNLIKELY = -10.0  # a logit
 
 
@@ -143,6 +146,18 @@ def read_cases(data: str | None, detector: RobustDetector, limit: int | None) ->
         (dataset.image(index).numpy(), {key: y[key][~y["iscrowd"]] for key in ("boxes", "labels")})
         for index, y in enumerate(dataset.targets(detector))
     ]
+
+
+def timed(run: Callable[[], Result]) -> tuple[Result, float]:
+    """Return a call's result and its seconds. The result must be in NumPy, so that a GPU has finished.
+
+    With one thread and no GPU, these are the processor's seconds, which other programs affect least.
+    """
+    is_one_thread = torch.get_num_threads() == 1 and not torch.cuda.is_initialized()
+    clock = time.process_time if is_one_thread else time.perf_counter
+    start = clock()
+    result = run()
+    return result, clock() - start
 
 
 def describe_machine(detector: RobustDetector) -> str:
