@@ -112,6 +112,7 @@ OBJECTIVES = Registry(
     "objective",
     {
         "vanish": "objectives.standard:Vanish",
+        "hide": "objectives.standard:Hide",
         "fabricate": "objectives.standard:Fabricate",
         "mislabel": "objectives.standard:Mislabel",
         "mislocalise": "objectives.standard:Mislocalise",

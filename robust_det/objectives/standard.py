@@ -18,15 +18,18 @@ from robust_det.core.padded import CandidateBatch, InstanceBatch
 from robust_det.objectives.terms import (
     MATCH,
     BatchObjective,
+    area,
     balanced,
     false_of_any_class,
     false_of_own_classes,
     likeliest,
     log_hit,
     overlap,
+    shared_area,
 )
 
 _MARGIN = 3.0  # in logits: a score below 0.05 or above 0.95 is far enough
+_NEAR = 0.1  # the IoU from which a box of an object's class keeps it from counting as hidden
 _OVERLAP_WEIGHT = 10.0
 _FALSE_WEIGHT = 0.4
 
@@ -36,9 +39,27 @@ class Vanish(BatchObjective):
     """Lower the score of every candidate on an object, whatever its class."""
 
     def batch(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
-        rows, iou = likeliest(candidates, targets)
-        logits = candidates.logits_of(rows).logsumexp(3) + log_hit(iou.detach(), MATCH - 0.15)
+        logits = self._showing_logits(candidates, targets)
         return -balanced(F.softplus(logits.logsumexp(2) + _MARGIN), targets)
+
+    def _showing_logits(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
+        """Return the (B, M, N) logits of the candidates that show each object."""
+        rows, iou = likeliest(candidates, targets)
+        return candidates.logits_of(rows).logsumexp(3) + log_hit(iou.detach(), MATCH - 0.15)
+
+
+@dataclass(frozen=True)
+class Hide(Vanish):
+    """As `vanish`, but leave no box of the object's class on a part of it either."""
+
+    def _showing_logits(self, candidates: CandidateBatch, targets: InstanceBatch) -> Tensor:
+        labels = targets.labels[..., None]
+        rows, iou = likeliest(candidates, targets, _NEAR)
+        boxes = candidates.boxes_of(rows, labels)
+        is_mostly_inside = shared_area(boxes, targets.boxes[:, :, None]) > MATCH * area(boxes)
+        is_on_part = (iou >= _NEAR) | is_mostly_inside
+        on_parts = candidates.logits_of(rows, labels).masked_fill(~is_on_part, NEVER)
+        return torch.cat([super()._showing_logits(candidates, targets), on_parts], 2)
 
 
 @dataclass(frozen=True)

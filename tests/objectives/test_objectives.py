@@ -4,7 +4,7 @@ import torch
 from robust_det import Candidates, RobustDetector, evaluate
 from robust_det.attacks import APGD
 from robust_det.core.instances import Instances
-from robust_det.objectives.standard import LowerAP, Mislabel, Vanish
+from robust_det.objectives.standard import Hide, LowerAP, Mislabel, Vanish
 
 import toy
 
@@ -81,3 +81,11 @@ def test_softmax_scores_survive_as_logits():
     torch.testing.assert_close(odds.sigmoid()[:, 1:], logits.softmax(1)[:, 1:])
     assert odds.sigmoid()[:, 0].max() == 0
     assert torch.autograd.grad(odds[1, 1], logits)[0][1].tolist() == pytest.approx([0, 1, -1], abs=1e-6)
+
+
+@pytest.mark.parametrize(("objective", "lowered"), [(Vanish(), [0]), (Hide(), [0, 1])])
+def test_only_hide_lowers_a_box_on_a_part_of_an_object(objective, lowered):
+    boxes = torch.tensor([[0.0, 0, 40, 100], [10, 20, 20, 40], [200, 0, 240, 100]])
+    logits = torch.zeros(3, 1, requires_grad=True)
+    objective(Candidates(boxes, logits), Instances(boxes[:1], torch.tensor([0]))).backward()
+    assert (logits.grad[:, 0] < -0.01).nonzero()[:, 0].tolist() == lowered
