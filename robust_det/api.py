@@ -250,11 +250,13 @@ def run_patch_training(models: Sequence[Model], dataset: Dataset, options: Patch
     dataset = dataset.clipped()
     detectors = [as_detector(model).pin() for model in models]
     _check_channels(detectors[0], dataset)
-    if options.out and (stored := read_state(Path(options.out)).get("settings")):
-        detectors = [_with_stored_precision(model, stored["precision"]) for model in detectors]
+    stored = read_state(Path(options.out)) if options.out else {}
+    if stored:
+        precision = stored["settings"]["precision"]
+        detectors = [_with_stored_precision(model, precision) for model in detectors]
     detectors = [asked_for(model, dataset, options.label_map) for model in detectors]
     with current_device(detectors[0].device):
-        training = PatchTraining(detectors, dataset, options)
+        training = PatchTraining(detectors, dataset, options, stored)
         return training.run(_folder(options), options.progress)
 
 

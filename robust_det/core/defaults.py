@@ -15,3 +15,4 @@ GPU_LOADERS = 4
 
 PATCH_SCALES = {"centre": 0.3, "chest": 0.2}  # for each placement
 PATCH_SIZE = 32
+PATCH_EPOCHS = 20

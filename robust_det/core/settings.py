@@ -434,8 +434,12 @@ class PatchOptions(JobOptions):
     physical: bool = option(
         False, "also simulate printing, distance, viewing angle, light, blur, noise and JPEG"
     )
-    epochs: Count = option(10, "passes over the data")
-    learning_rate: Positive = option(0.1, "Adam's learning rate")
+    epochs: Count | None = option(
+        None,
+        "the most passes over the data; it stops earlier once it has converged",
+        default_text=str(defaults.PATCH_EPOCHS),
+    )
+    learning_rate: Positive = option(0.1, "Adam's learning rate at the start")
     smoothness: NonNegative = option(0.02, "the weight of the total variation")
     objective: object = option(
         None, f"what the patch maximises: {OBJECTIVES.choices()}", "NAME", default_text="ap"

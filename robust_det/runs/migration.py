@@ -1,6 +1,7 @@
 """Converts what earlier formats stored to the current one. Nothing else knows of old formats."""
 
 import hashlib
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -213,10 +214,40 @@ def continuable_state(state: dict, folder: Path) -> dict:
             settings["distillation"] = 0.0
         if settings.get("method") == "ap-descent":
             settings["pgd_share"] = 0.0
-        return state | {"settings": settings, "identity": {}, "losses": {}}
-    if state["format"] > FORMAT:
+        state = state | {"settings": settings, "identity": {}, "losses": {}}
+    elif state["format"] > FORMAT:
         raise ValueError(f"{folder} is from a later release; continue it with that")
-    return state
+    return _with_one_start(state) if "patch" in state else state
+
+
+def _with_one_start(state: dict) -> dict:
+    """Convert a patch's state of format 3, which had one start, a fixed rate and no average."""
+    recipe = {
+        "epochs": 10,
+        "batch_size": state["batch_size"],
+        "starts": 1,
+        "augments": False,
+        "averaged_share": 0,
+        "rate_halves_after": math.inf,
+        "converges_after": math.inf,
+    }
+    start = {
+        "patch": state["patch"],
+        "average": state["patch"],
+        "optimizer": state["optimizer"],
+        "objective_means": [],
+        "objective_sum": 0.0,
+    }
+    model_count = 1 + len(state["settings"].get("other_models") or ())
+    return state | {
+        "recipe": recipe,
+        "starts": [start],
+        "position": state["step"],
+        "images_done": state["step"],
+        "images_at_last_check": state["step"],
+        "gradients": state["step"] * model_count,
+        "failed_gradients": state["failed"],
+    }
 
 
 def with_current_specs(stored_jobs: Sequence[Job], asked_jobs: Sequence[Job]) -> list[Job]:

@@ -1,7 +1,13 @@
-"""Trains one universal patch on a data set."""
+"""Trains one universal patch on a data set.
+
+A patch's strength depends on the local optimum that it falls into. So several starts are trained
+on the same batches. Each time that the training has doubled in length, they are scored on images
+that were set aside, and the weaker half is dropped.
+"""
 
 import logging
 import math
+import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +17,9 @@ import torch
 from torch import Tensor
 
 from robust_det.attacks.base import Attack
-from robust_det.attacks.patches.attacks import choose_placement, opaque, save_patch
-from robust_det.attacks.patches.pasting import Scene, chosen_objects, paste
-from robust_det.core.instances import Instances
+from robust_det.attacks.patches.attacks import choose_placement, save_patch
+from robust_det.core import defaults
 from robust_det.core.messages import Meter
-from robust_det.core.randomness import derive_seed
 from robust_det.core.settings import PatchOptions
 from robust_det.core.traits import Placement
 from robust_det.data.dataset import Dataset
@@ -29,25 +33,52 @@ from robust_det.runs.truth import Truth
 from robust_det.training.checkpoint import (
     REPLAYED_IMAGES,
     Checkpoint,
+    State,
     read_state,
     replayed_losses,
 )
+from robust_det.training.patch_data import Example, PatchData
+from robust_det.training.patch_starts import Judge, Start, first_starts
 
 logger = logging.getLogger(__name__)
 _FILE = "patch.png"
+_SECONDS_BETWEEN_SAVES = 2.0
+_FIRST_CHECK = 150  # images; each further check comes after twice as many
+_LEAST_GAIN = 0.02  # of all that the objective has gained, for a further doubling to be worthwhile
+_COUNTERS = ("position", "images_done", "images_at_last_check", "gradients", "failed_gradients")
+
+
+class PatchRecipe(msgspec.Struct, frozen=True):
+    """How a patch is trained. A folder stores this, so that its training goes on as it began.
+
+    Args:
+        epochs: the default of `--epochs`.
+        batch_size: the images of one update.
+        starts: the patches that begin the training.
+        augments: whether the images are flipped and cropped at random.
+        averaged_share: about this last share of the updates is averaged into the result.
+        rate_halves_after: the images after which the learning rate is halved. After twice as many
+            it is a third, and so on, so that it does not depend on `--epochs`.
+        converges_after: the fewest images after which the training may stop by itself.
+    """
+
+    epochs: int = defaults.PATCH_EPOCHS
+    batch_size: int = 4
+    starts: int = 4
+    augments: bool = True
+    averaged_share: float = 0.1
+    rate_halves_after: float = 400
+    converges_after: float = 2400
 
 
 class PatchTraining:
-    """Trains a patch with Adam. The state is saved after each batch, so that a later call resumes.
-
-    The patch is pasted on the first detector's objects, and attacks all of the detectors.
-    """
+    """Trains a patch against all of the detectors. A later call with the same folder resumes."""
 
     def __init__(
-        self, detectors: Sequence[Detector], dataset: Dataset, options: PatchOptions
+        self, detectors: Sequence[Detector], dataset: Dataset, options: PatchOptions, stored: State
     ) -> None:
-        self.dataset = dataset
         self.options = options
+        self.recipe = PatchRecipe(**stored.get("recipe", {}))
         given = {"classes": options.patch_classes, "physical": float(options.physical)}
         self.placement = choose_placement(vars(options) | given, {})
         for detector in detectors:
@@ -56,119 +87,146 @@ class PatchTraining:
         self.attackers = [
             Attack.with_given_objective(options.objective, detector) for detector in detectors
         ]
-        self.classes = [
-            checked_classes(detector, dataset, options.label_map) for detector in detectors
-        ]
-        for model in range(len(detectors)):
-            self._objects(model, 0)  # which checks that the model has the patch's classes
-        self.usable_images = [
-            index
-            for index in range(len(dataset))
-            if self.placement.at or len(self._objects(0, index))
-        ]
-        if not dataset.labelled or not self.usable_images:
-            raise ValueError(
-                f"{dataset.source} has no labelled object to paste a patch on; give other --data"
-            )
-        first = detectors[0]
-        shape = (3, options.size, options.size)
-        self.patch = torch.full(shape, 0.5, device=first.device, dtype=first.dtype)
-        self.patch.requires_grad_()
-        self.optimizer = torch.optim.Adam([self.patch], options.learning_rate, maximize=True)
-        self.batch_size = first.batching.limit
-        self.images_done = 0
+        classes = [checked_classes(detector, dataset, options.label_map) for detector in detectors]
+        self.data = PatchData(dataset, detectors, classes, self.placement)
+        self.judge = Judge(self.data, self.attackers, self._order(epoch=0))
+        start_count = self.recipe.starts if self.judge.set_aside else 1
+        self.starts = first_starts(self.data, self._order(epoch=0), start_count, options.size)
+        self.position = 0  # in the epochs' images, of which those set aside are skipped
+        self.images_done = 0  # by each start
+        self.images_at_last_check = 0
+        self.gradients = 0
         self.failed_gradients = 0
 
     def run(self, out: Path, progress: bool) -> Path:
-        """Train for the epochs that are left, and return the path of the patch."""
+        """Train until the patch has converged or the epochs are over, and return its path."""
         if progress:
-            notes = [self.dataset.summary(), *self.classes[0].notes, f"Writing to {out}"]
+            notes = [self.data.dataset.summary(), *self.data.classes[0].notes, f"Writing to {out}"]
             logger.info("\n".join(notes))
-        total = self.options.epochs * len(self.usable_images)
+        total = (self.options.epochs or self.recipe.epochs) * len(self.data.usable_images)
         with RunFolder(out).locked(), torch.enable_grad():
             checkpoint = self._checkpoint(out)
             self._resume(checkpoint)
-            with Meter(progress).start("training", total, "images", self.images_done) as meter:
-                while self.images_done < total:
-                    count = self._train_on_next_batch()
-                    checkpoint.save(self._state())
-                    self._write_patch(out)
-                    meter.advance(count)
-            self._write_patch(out)
+            with Meter(progress).start("training", total, "images", self.position) as meter:
+                while self.position < total and not self._has_converged():
+                    meter.advance(self._train_on_next_batch())
+                    if self.images_done >= _FIRST_CHECK * 2 ** len(self.starts[0].objective_means):
+                        self._check()
+                    if time.monotonic() - checkpoint.saved_at >= _SECONDS_BETWEEN_SAVES:
+                        self._save(checkpoint, self.starts[0])
+            self._save(checkpoint, self._strongest_first()[0])
+        if progress:
+            logger.info(self._ending())
         if self.failed_gradients:
-            gradients = self.images_done * len(self.detectors)
-            message = f"{self.failed_gradients} of {gradients} gradients were NaN or zero"
+            message = f"{self.failed_gradients} of {self.gradients} gradients were NaN or zero"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return out / _FILE
 
-    def _train_on_next_batch(self) -> int:
-        """Take one step of Adam, and return the number of images. No batch spans two epochs."""
-        epoch, position = divmod(self.images_done, len(self.usable_images))
-        order = shuffled(len(self.usable_images), self.detectors[0].seed, epoch)
-        indices = [self.usable_images[row] for row in order[position : position + self.batch_size]]
-        gradient = self._gradient(indices)
-        if gradient.any():
-            self.patch.grad = gradient - self.options.smoothness * self._roughness_gradient()
-            self.optimizer.step()
-            self.patch.data.clamp_(0, 1)
-        self.images_done += len(indices)
-        return len(indices)
-
-    def _gradient(self, indices: list[int]) -> Tensor:
-        """Return a batch's mean gradient, and count those that are NaN or zero.
-
-        Each has length 1, so that images and models count alike and `smoothness` has one meaning.
-        """
-        images = [
-            self._pasted(self.patch, index, draw)
-            for draw, index in enumerate(indices, self.images_done)
+    def _order(self, epoch: int) -> list[int]:
+        images = self.data.usable_images
+        return [
+            images[row] for row in shuffled(len(images), self.detectors[0].seed, epoch).tolist()
         ]
-        directions = []
+
+    def _train_on_next_batch(self) -> int:
+        """Update each start, and return how far the position has moved. No batch spans two epochs."""
+        epoch, first_row = divmod(self.position, len(self.data.usable_images))
+        examples: list[Example] = []
+        moved = 0
+        for index in self._order(epoch)[first_row:]:
+            if len(self.starts) == 1 or index not in self.judge.set_aside:
+                if len(examples) == self.recipe.batch_size:
+                    break
+                draw = self.position + moved
+                examples.append(self.data.example(index, draw, self.recipe.augments))
+            moved += 1
+        if examples:
+            self._update_starts(examples)
+        self.position += moved
+        return moved
+
+    def _update_starts(self, examples: list[Example]) -> None:
+        """Move each start along the mean of its gradients on these examples.
+
+        Each gradient has length 1, so that images and models count alike and `smoothness` has one
+        meaning. Those that are NaN or zero are counted and left out.
+        """
+        gradients, values = self._gradients(examples)
+        lengths = torch.linalg.vector_norm(gradients, dim=(2, 3, 4), keepdim=True)
+        is_usable = (lengths > 0) & lengths.isfinite()
+        direction_sums = (gradients / lengths).where(is_usable, 0).sum(1)
+        usable_counts = is_usable.flatten(1).sum(1).tolist()
+        self.gradients += is_usable.numel()
+        self.failed_gradients += is_usable.numel() - sum(usable_counts)
+
+        rate = self.options.learning_rate / (1 + self.images_done / self.recipe.rate_halves_after)
+        weight = len(examples) / (len(examples) + self.recipe.averaged_share * self.images_done)
+        for start, direction_sum, count, value in zip(
+            self.starts, direction_sums, usable_counts, values.tolist(), strict=True
+        ):
+            start.objective_sum += value
+            if count:
+                start.update(direction_sum / count, rate, self.options.smoothness, weight)
+        self.images_done += len(examples)
+
+    def _gradients(self, examples: list[Example]) -> tuple[Tensor, Tensor]:
+        """Return the (starts, models * examples, 3, H, W) gradients, and each start's summed objective."""
+        # Each image has a copy of its own, so that one backward pass gives each image's gradient.
+        patches = torch.stack([start.patch.detach() for start in self.starts])
+        copies = patches.repeat_interleave(len(examples), 0).requires_grad_()
+        repeated_examples = examples * len(self.starts)
+        images = self.data.pasted(copies.unbind(), repeated_examples)
+        gradients = []
+        values = []
         for model, attacker in enumerate(self.attackers):
             inputs = [image.to(attacker.device, attacker.dtype) for image in images]
-            targets = [self._objects(model, index) for index in indices]
-            for image, at_image in zip(inputs, attacker.gradients(inputs, targets), strict=True):
-                (gradient,) = torch.autograd.grad(image, self.patch, at_image, retain_graph=True)
-                length = float(gradient.norm())
-                if 0 < length < math.inf:
-                    directions.append(gradient / length)
-                else:
-                    self.failed_gradients += 1
-        return sum(directions, torch.zeros_like(self.patch)) / max(len(directions), 1)
+            targets = [example.targets[model] for example in repeated_examples]
+            steps = attacker.step(inputs, targets)
+            at_images = [step.gradient for step in steps]
+            (at_copies,) = torch.autograd.grad(inputs, copies, at_images, retain_graph=True)
+            gradients.append(at_copies.unflatten(0, (len(self.starts), -1)))
+            model_values = torch.stack([step.value for step in steps]).to(copies)
+            values.append(model_values.view(len(self.starts), -1))
+        return torch.cat(gradients, 1), torch.cat(values, 1).nan_to_num(0, 0, 0).sum(1)
 
-    def _roughness_gradient(self) -> Tensor:
-        variation = self.patch.diff(dim=1).abs().sum() + self.patch.diff(dim=2).abs().sum()
-        return torch.autograd.grad(variation / math.sqrt(self.patch.numel()), self.patch)[0]
+    def _check(self) -> None:
+        """Note each start's mean objective since the last check, and drop the weaker half."""
+        image_count = self.images_done - self.images_at_last_check
+        self.images_at_last_check = self.images_done
+        for start in self.starts:
+            start.objective_means.append(start.objective_sum / image_count)
+            start.objective_sum = 0.0
+        self.starts = self._strongest_first()[: math.ceil(len(self.starts) / 2)]
 
-    def _pasted(self, patch: Tensor, index: int, draw: int) -> Tensor:
-        """Return an image with the patch on it. `draw` seeds the distortions."""
-        seed = derive_seed(self.detectors[0].seed, "patch", draw)
-        generator = torch.Generator(patch.device).manual_seed(seed)
-        image = self.dataset.image(index).to(patch)
-        boxes = self._objects(0, index).boxes.tolist()
-        return paste([Scene(opaque(patch), image, boxes, generator)], self.placement)[0].image
+    def _has_converged(self) -> bool:
+        """Check whether the last doubling of the training added hardly anything to the objective."""
+        if self.images_at_last_check < self.recipe.converges_after:
+            return False
+        first, *_, previous, last = self.starts[0].objective_means
+        return last - previous <= _LEAST_GAIN * abs(last - first)
 
-    def _objects(self, model: int, index: int) -> Instances:
-        """Return the objects of an image that get a patch, under one model's labels."""
-        detector = self.detectors[model]
-        (target,) = detector.targets([self.dataset.objects(index, self.classes[model])])
-        return target[chosen_objects(target, self.placement, detector)]
+    def _strongest_first(self) -> list[Start]:
+        if len(self.starts) == 1:
+            return self.starts
+        return sorted(self.starts, key=lambda start: self.judge.weakness(start.average))
 
-    def _write_patch(self, out: Path) -> None:
+    def _ending(self) -> str:
+        epochs = self.position / len(self.data.usable_images)
+        if self._has_converged():
+            return f"The patch converged in epoch {math.ceil(epochs)}."
+        return f"Stopped after epoch {epochs:g}. With more --epochs, the same --out trains further."
+
+    def _save(self, checkpoint: Checkpoint, best: Start) -> None:
+        counters = {name: getattr(self, name) for name in _COUNTERS}
+        starts = [start.state() for start in self.starts]
+        checkpoint.save(
+            {"recipe": msgspec.structs.asdict(self.recipe), "starts": starts, **counters}
+        )
         defenses = self.detectors[0].setup.about.get("defenses", ())
-        save_patch(self.patch, self.placement, defenses, out / _FILE)
-
-    def _state(self) -> dict[str, object]:
-        return {
-            "patch": self.patch.detach(),
-            "optimizer": self.optimizer.state_dict(),
-            "step": self.images_done,
-            "failed": self.failed_gradients,
-            "batch_size": self.batch_size,
-        }
+        save_patch(best.average, self.placement, defenses, checkpoint.folder / _FILE)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
-        """Load the folder's state, if it has one. A training keeps the batch size that it began with."""
+        """Load the folder's state, if it has one."""
         state = read_state(checkpoint.folder)
         if not state:
             if (checkpoint.folder / _FILE).exists():
@@ -177,19 +235,19 @@ class PatchTraining:
                 )
             return
         checkpoint.resume(state)
-        self.patch.data.copy_(state["patch"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        self.images_done = state["step"]
-        self.failed_gradients = state["failed"]
-        self.batch_size = state["batch_size"]
+        like = self.starts[0].average
+        self.starts = [Start.restored(start, like) for start in state["starts"]]
+        for name in _COUNTERS:
+            setattr(self, name, state[name])
 
     def _checkpoint(self, out: Path) -> Checkpoint:
         options = self.options
-        truth = Truth.of(self.dataset, self.classes[0])
+        dataset = self.data.dataset
+        truth = Truth.of(dataset, self.data.classes[0])
         first, *others = (model_settings(model, options.objective) for model in self.detectors)
         settings = {
             **msgspec.to_builtins(first),
-            **msgspec.to_builtins(data_settings(self.dataset, truth)),
+            **msgspec.to_builtins(data_settings(dataset, truth)),
             **{name: getattr(options, name) for name in ("size", "learning_rate", "smoothness")},
             "placement": _without_defaults(self.placement),
             "other_models": msgspec.to_builtins(others) or None,
@@ -198,18 +256,19 @@ class PatchTraining:
             f"model {number}": deployment(attacker) | {"objective": attacker.objective}
             for number, attacker in enumerate(self.attackers, 1)
         }
-        return Checkpoint(out, settings, parts, self._replayed_losses(), self.patch.device)
+        return Checkpoint(out, settings, parts, self._replayed_losses(), self.detectors[0].device)
 
     def _replayed_losses(self) -> list[float]:
         """Return each model's losses on a few images, clean and with a patch of noise."""
         generator = torch.Generator().manual_seed(0)
         # Finer noise would turn grey when it is scaled down to an object.
-        noise = torch.randint(2, (3, 4, 4), generator=generator, device="cpu").to(self.patch)
+        noise = torch.randint(2, (3, 4, 4), generator=generator, device="cpu")
         losses = []
-        for index in evenly_spaced(self.usable_images, REPLAYED_IMAGES):
-            images = [self.dataset.image(index), self._pasted(noise, index, draw=0)]
-            for model, detector in enumerate(self.detectors):
-                losses += replayed_losses(detector, images, self._objects(model, index))
+        for index in evenly_spaced(self.data.usable_images, REPLAYED_IMAGES):
+            example = self.data.example(index, draw=0, augments=False)
+            images = [example.image, *self.data.pasted([noise.to(example.image)], [example])]
+            for detector, target in zip(self.detectors, example.targets, strict=True):
+                losses += replayed_losses(detector, images, target)
         return losses
 
 

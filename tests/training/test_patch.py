@@ -35,10 +35,10 @@ def test_training_resumes_to_the_same_patch(detector, squares, tmp_path):
         train_patch(detector, squares, smoothness=1, out=tmp_path / "b", **options)
 
 
-def test_smoothness_smooths(make, squares, tmp_path):
+def test_smoothness_smooths(detector, pair, tmp_path):
     def roughness(weight):
-        options = {"size": 8, "epochs": 6, "learning_rate": 0.01, "smoothness": weight}
-        path = train_patch(make(batch_size=1), squares, out=tmp_path / str(weight), **options)
+        options = {"size": 8, "epochs": 24, "learning_rate": 0.01, "smoothness": weight}
+        path = train_patch(detector, pair, out=tmp_path / str(weight), **options)
         return np.abs(np.diff(np.asarray(Image.open(path), float), axis=0)).mean()
 
     assert roughness(2) < roughness(0) / 2
@@ -162,7 +162,7 @@ def test_lgs_darkens_busy_windows_as_its_paper_says():
     np.testing.assert_allclose(LocalGradientSmoothing()(images)[0, 0], expected, atol=1e-4)
 
 
-def test_batches_and_several_models_share_one_gradient(make, squares, tmp_path):
+def test_several_models_share_one_gradient_and_the_batch_size_changes_nothing(make, squares, tmp_path):
     def trained(name, detectors):
         # The smoothness term has kinks, which would magnify rounding.
         options = {"size": 8, "epochs": 2, "physical": True, "smoothness": 0, "progress": False}
@@ -171,7 +171,7 @@ def test_batches_and_several_models_share_one_gradient(make, squares, tmp_path):
     alone, other = trained("alone", make(batch_size=4)), make(toy.Toy(lambda images: images.flip(1)))
     assert np.abs(trained("twice", [make(batch_size=4), make()]) - alone).max() <= 1
     assert np.abs(trained("both", [make(batch_size=4), other]) - alone).max() > 10
-    assert np.abs(trained("single", make(batch_size=1)) - alone).max() > 10
+    assert np.abs(trained("single", make(batch_size=1)) - alone).max() <= 1
 
 
 @pytest.mark.parametrize(("paper", "width", "sheets"), [("a4", "10cm", 1), ("letter", "12in", 2), ("A4", "600mm", 6)])
