@@ -20,10 +20,9 @@ from robust_det.metrics.errors import ERROR_TYPES, HIT, find_errors
 from robust_det.metrics.matching import ON_OBJECT, one_to_one, overlaps
 from robust_det.metrics.outcomes import Baseline, Changes, confident, find_changes
 from robust_det.report.answer import leading_row
-from robust_det.report.plots.canvas import data_address
-from robust_det.report.plots.marks import STYLES
+from robust_det.report.plots.change import magnified_change
 from robust_det.report.plots.outlines import svg_path
-from robust_det.report.plots.pictures import magnified_change
+from robust_det.report.plots.styles import BOX_STYLES, data_address
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import Records
 from robust_det.runs.results import Row, Summary
@@ -37,7 +36,7 @@ _MOST_WEAK_BOXES = 300_000  # in the whole page
 _WEAK_PER_IMAGE = 40
 _MOST_OUTLINED = 100  # images whose masks and skeletons are drawn, beside the worst-hit ones
 _LEAST_SCORE = 0.05
-_KINDS = [*STYLES, "not found when clean"]
+_KINDS = [*BOX_STYLES, "not found when clean"]
 
 
 def browser_data(summary: Summary, folder: RunFolder, place: Path) -> dict[str, object]:
@@ -74,7 +73,7 @@ class _Browser:
             "classes": self.truth.model_classes,
             "labels": self.labels,
             "kinds": _KINDS,
-            "styles": STYLES,
+            "styles": BOX_STYLES,
             "errorTypes": ERROR_TYPES,
             "mostWeak": self.most_weak,
             "rowsLeftOut": len(self.every_row) - len(self.rows),

@@ -1,7 +1,6 @@
 """report.html: one file that needs neither a server nor a network."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,8 +10,9 @@ from markupsafe import Markup
 
 from robust_det.report import answer, causes, columns, tables
 from robust_det.report.browser import browser_data
-from robust_det.report.plots import charts
-from robust_det.report.plots.canvas import Canvas
+from robust_det.report.plots import run_charts
+from robust_det.report.plots.chart import Chart
+from robust_det.report.plots.styles import data_address
 from robust_det.report.terminal import VERDICTS
 from robust_det.runs.folder import PLAN_COPY, RunFolder
 from robust_det.runs.results import Summary
@@ -34,14 +34,13 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.globals.update(answer=answer, causes=causes, columns=columns, tables=tables)
 _TEMPLATES.globals.update(VERDICTS=VERDICTS)
-_CHARTS: dict[str, Callable[[Summary], Canvas]] = {
-    "AP against eps": charts.plot_ap_by_eps,
-    "Precision against recall": charts.plot_precision_recall,
-    "AP by corruption and severity": charts.plot_corruptions,
-    "Survival against eps": charts.plot_survival,
-    "AP by IoU threshold": charts.plot_ap_by_iou,
-    "AP by step": charts.plot_ap_by_step,
-    "AP of each class, clean and attacked": charts.plot_class_drop,
+_CHARTS: dict[str, Callable[[Summary], Chart]] = {
+    "AP against eps": run_charts.ap_by_eps,
+    "Precision against recall": run_charts.precision_recall,
+    "Survival against eps": run_charts.survival,
+    "AP by IoU threshold": run_charts.ap_by_iou,
+    "AP by step": run_charts.ap_by_step,
+    "AP of each class, clean and attacked": run_charts.class_drop,
 }
 
 
@@ -51,9 +50,6 @@ def render(template: str, **values: object) -> str:
 
 def run_page(summary: Summary, folder: RunFolder, place: Path) -> str:
     """Render a run's report, for a file in the folder `place`."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such names in full
-        drawn = dict(_charts(summary))
     shown = "started", "device", "hardware", "workers", "weights_file_sha256"
     plan = folder.path.resolve().parent.parent
     is_in_plan = (plan / PLAN_COPY).exists()
@@ -62,7 +58,7 @@ def run_page(summary: Summary, folder: RunFolder, place: Path) -> str:
         summary=summary,
         name=folder.name,
         plan=address(plan / "index.html", place) if is_in_plan else None,
-        charts=drawn,
+        charts=dict(_charts(summary)),
         browser=browser_data(summary, folder, place),
         classes=tables.class_table(summary),
         launch={name: getattr(summary, name) for name in shown} | summary.versions,
@@ -70,7 +66,17 @@ def run_page(summary: Summary, folder: RunFolder, place: Path) -> str:
     )
 
 
+def chart_address(chart: Chart) -> str:
+    """Return a chart as a URL that a page can embed."""
+    return data_address(render("chart.xml", chart=chart).strip().encode(), "image/svg+xml")
+
+
 def _charts(summary: Summary) -> Iterator[tuple[str, str]]:
-    for text, plot in _CHARTS.items():
-        with contextlib.suppress(charts.NothingToPlot):
-            yield text, plot(summary).data_address(130)
+    for text, chart_of in _CHARTS.items():
+        with contextlib.suppress(run_charts.NothingToPlot):
+            yield text, chart_address(chart_of(summary))
+    if summary.corruptions and summary.clean["AP"] is not None:
+        from robust_det.report.plots.charts import plot_corruptions  # Matplotlib is slow to import
+
+        heat_map = plot_corruptions(summary).encoded(130)
+        yield "AP by corruption and severity", data_address(heat_map, "image/png")

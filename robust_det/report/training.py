@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from matplotlib.ticker import MaxNLocator
-
 from robust_det.core.files import write_text
 from robust_det.core.specs import format_eps
 from robust_det.report.formats import Table, as_csv
-from robust_det.report.page import render
-from robust_det.report.plots.canvas import BLUE, GREEN, GREY, ORANGE, VERMILLION
-from robust_det.report.plots.charts import new_chart, with_legend
+from robust_det.report.page import chart_address, render
+from robust_det.report.plots.chart import Series, line_chart
+from robust_det.report.plots.styles import BLUE, GREEN, ORANGE, VERMILLION
 from robust_det.training.run import Account
 from robust_det.training.validation import Epoch
 
@@ -93,12 +91,11 @@ def _charts(account: Account) -> Iterator[tuple[str, str]]:
 def _chart(
     title: str, unit: str, epochs: Sequence[Epoch], curves: dict[str, list[float]], kept: Epoch
 ) -> tuple[str, str]:
-    figure, axes = new_chart(title, "epoch", unit)
     numbers = [epoch.number for epoch in epochs]
-    for name, values in curves.items():
-        color, marker = _SCORES.get(name, (BLUE, "o"))
-        axes.plot(numbers, values, marker, ls="-", ms=4.5, color=color, label=name, clip_on=False)
-    axes.axvline(kept.number, color=GREY, linestyle=":", label="kept")
-    axes.set_xlim(left=0)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return title, with_legend(figure, axes).data_address(150)
+    lines = [
+        Series(name, numbers, values, *_SCORES.get(name, (BLUE, "o")))
+        for name, values in curves.items()
+    ]
+    chart = line_chart(title, "epoch", lines, unit)
+    upright = Series("kept", [kept.number] * 2, [0, chart.y.end], marker="", dashes=(1, 2))
+    return title, chart_address(chart._replace(series=[*lines, upright]))

@@ -32,7 +32,7 @@ def figures(monkeypatch, tmp_path):
     shown = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Canvas, "encoded", lambda figure, dpi: shown.append(figure) or b"")
-    monkeypatch.setattr(Canvas, "draw_without_rendering", lambda figure: None)
+    monkeypatch.setattr(Canvas, "freeze_layout", lambda figure: None)
     return shown
 
 

@@ -1,15 +1,16 @@
+import base64
 import csv
 import io
 import itertools
 import json
 import re
 import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from robust_det import Results, RobustDetector, evaluate, report
 from robust_det.cli import main
-from robust_det.report import page as page_module
 from robust_det.report.comparison import comparison, differences
 
 import toy
@@ -50,9 +51,20 @@ def test_the_page_opens_with_the_answer(results):
     assert all(words in top for words in ("For the robust mAP", "knows the model", "3 gradients per image"))
 
 
-def test_the_top_names_the_defense_and_what_must_not_be_quoted(run, make, monkeypatch):
-    monkeypatch.setattr(page_module, "_charts", lambda *_: ())
+def test_a_pages_chart_puts_each_point_at_its_height_on_the_axis(results):
+    page = (results.path / "report.html").read_text()
+    charts = dict(re.findall(r'alt="([^"]*)" src="data:image/svg\+xml;base64,([^"]*)"', page))
+    drawn = {name: ElementTree.fromstring(base64.b64decode(text)) for name, text in charts.items()}
+    assert NAME in drawn["AP of each class, clean and attacked"].itertext()
+    chart = drawn["AP against eps"]
+    ticks = chart.findall("{*}text[@text-anchor='end']")
+    ap_at = np.polynomial.Polynomial.fit([float(t.get("y")) for t in ticks], [float(t.text) for t in ticks], 1)
+    heights = re.findall(r"[ML][\d.]+ ([\d.]+)", chart.find("{*}path[@stroke-width='2']").get("d"))
+    aps = [results["clean"]["AP"], *(row["metrics"]["AP"] for row in results["attacks"])]
+    assert ap_at(np.array(heights, float)) / 100 == pytest.approx(aps, abs=1e-3)
 
+
+def test_the_top_names_the_defense_and_what_must_not_be_quoted(run, make):
     def page_of(attack, **options):
         results = run(attack, make(**options), limit=1, steps=1)
         page = (results.path / "report.html").read_text()

@@ -1,19 +1,11 @@
-"""Figures that live outside pyplot's global state, in Okabe and Ito's colours for colour-blind readers."""
+"""Matplotlib figures that live outside pyplot's global state."""
 
-import base64
 import io
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-BLUE = "#0072b2"
-VERMILLION = "#d55e00"
-GREEN = "#009e73"
-ORANGE = "#e69f00"
-PINK = "#cc79a7"
-SKY = "#56b4e9"
-YELLOW = "#f0e442"
-GREY = "#666666"
+from robust_det.report.plots.styles import Dashes
 
 
 class Canvas(Figure):
@@ -24,25 +16,26 @@ class Canvas(Figure):
         FigureCanvasAgg(self)
         self.mime = "image/jpeg" if photo else "image/png"
 
+    def freeze_layout(self) -> None:
+        """Place the panels now, and not again each time that the figure is drawn."""
+        if engine := self.get_layout_engine():
+            engine.execute(self)
+        self.set_layout_engine(None)
+
     def encoded(self, dpi: int = 100) -> bytes:
         buffer = io.BytesIO()
         options = {"quality": 75, "subsampling": 0} if self.mime == "image/jpeg" else {}
         self.savefig(buffer, format=self.mime.removeprefix("image/"), dpi=dpi, pil_kwargs=options)
         return buffer.getvalue()
 
-    def data_address(self, dpi: int) -> str:
-        """Return the figure as a URL that a page can embed."""
-        return data_address(self.encoded(dpi), self.mime)
-
     def _repr_mimebundle_(self, **_: object) -> dict[str, bytes]:
         return {self.mime: self.encoded()}
 
 
-def data_address(contents: bytes, mime: str = "image/jpeg") -> str:
-    return f"data:{mime};base64,{base64.b64encode(contents).decode()}"
+def line_style(dashes: Dashes) -> str | tuple[int, Dashes]:
+    return (0, dashes) if dashes else "-"
 
 
-def literal(text: object, most: int = 48) -> str:
-    """Shorten a name and escape it, so that Matplotlib never draws it as mathematics."""
-    plain = " ".join(str(text).split())
-    return (plain if len(plain) <= most else plain[: most - 1] + "…").replace("$", r"\$")
+def literal(text: str) -> str:
+    """Escape a name, so that Matplotlib never draws it as mathematics."""
+    return text.replace("$", r"\$")

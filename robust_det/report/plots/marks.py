@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.transforms import Bbox
@@ -17,32 +16,11 @@ from robust_det.core.instances import Instances, to_xywh
 from robust_det.core.messages import counted
 from robust_det.core.shapes import Shape
 from robust_det.metrics.outcomes import Baseline, find_changes
-from robust_det.report.plots.canvas import (
-    GREEN,
-    GREY,
-    ORANGE,
-    PINK,
-    SKY,
-    VERMILLION,
-    YELLOW,
-    literal,
-)
+from robust_det.report.plots.canvas import Canvas, line_style, literal
 from robust_det.report.plots.outlines import outlines
+from robust_det.report.plots.styles import BOX_STYLES, GREY, shortened
 
 Names = Sequence[str | None] | None
-# Each kind of box has its own colour and dashes, so that colour is never the only sign.
-STYLES: dict[str, tuple[str, tuple[int, ...]]] = {
-    "kept": (SKY, ()),
-    "vanished": (YELLOW, (4, 2)),
-    "mislabelled": (PINK, (5, 1, 1, 1)),
-    "mislocalised": (ORANGE, (1, 1)),
-    "fabricated": (VERMILLION, ()),
-    "false when clean": ("#ffffff", (2, 2)),
-    "other false positive": (VERMILLION, (1, 2)),
-    "unlabelled class": (VERMILLION, (6, 2)),
-    "newly found": (GREEN, ()),
-    "ignored": ("#cccccc", ()),
-}
 _ALWAYS_LISTED = 5  # the first kinds are in every legend; the others only if they occur
 _ON_AN_OBJECT = ("kept", "vanished", "mislabelled", "mislocalised", "newly found")
 
@@ -91,14 +69,14 @@ def change_marks(
     return [*detection_marks(detections, classes, changes.detections), *vanished]
 
 
-def add_legend(figure: Figure, marks: list[Mark], columns: int, also: Iterable[Mark] = ()) -> None:
+def add_legend(figure: Canvas, marks: list[Mark], columns: int, also: Iterable[Mark] = ()) -> None:
     """Count `marks` by their kind. The kinds of the marks in `also` are listed too."""
     counts = Counter(mark.kind for mark in marks)
     others = {mark.kind for mark in also}
     outline = [patheffects.withStroke(linewidth=3.5, foreground="#333333")]
     handles = [
         Line2D([], [], **_line(kind), lw=2, path_effects=outline, label=f"{kind} ({counts[kind]})")
-        for number, kind in enumerate(STYLES)
+        for number, kind in enumerate(BOX_STYLES)
         if number < _ALWAYS_LISTED or counts[kind] or kind in others
     ]
     figure.legend(
@@ -106,18 +84,18 @@ def add_legend(figure: Figure, marks: list[Mark], columns: int, also: Iterable[M
     )
 
 
-def draw(figure: Figure, panels: dict[Axes, list[Mark]], room: Room) -> None:
+def draw(figure: Canvas, panels: dict[Axes, list[Mark]], room: Room) -> None:
     """Draw the marks. Call this last: it freezes the layout, so that labels can be measured."""
     for panel, marks in panels.items():
         panel.set_xlabel(_remarks(marks, room), fontsize=room.font_size + 1, color=GREY)
-    figure.draw_without_rendering()
+    figure.freeze_layout()
     for panel, marks in panels.items():
         _draw_in(panel, marks, room)
 
 
 def _line(kind: str) -> dict:
-    color, dashes = STYLES[kind]
-    return {"color": color, "linestyle": (0, dashes) if dashes else "-"}
+    color, dashes = BOX_STYLES[kind]
+    return {"color": color, "linestyle": line_style(dashes)}
 
 
 def class_name(label: int, classes: Names) -> str:
@@ -127,7 +105,7 @@ def class_name(label: int, classes: Names) -> str:
 
 
 def _name(label: int, classes: Names) -> str:
-    return literal(class_name(label, classes), 18)
+    return literal(shortened(class_name(label, classes), 18))
 
 
 def _remarks(marks: list[Mark], room: Room) -> str:
@@ -142,6 +120,7 @@ def _remarks(marks: list[Mark], room: Room) -> str:
 
 def _draw_in(panel: Axes, marks: list[Mark], room: Room) -> None:
     """Draw one panel's marks, real objects first. A label that would overlap is moved or left out."""
+    panel.apply_aspect()
     drawn = Counter[str]()
     taken: list[Bbox] = []
     outline = [patheffects.withStroke(linewidth=2.6, foreground="black", alpha=0.6)]
@@ -155,7 +134,9 @@ def _draw_in(panel: Axes, marks: list[Mark], room: Room) -> None:
         frame.set(path_effects=outline, linewidth=1.8 if is_real else 1.0, zorder=1 + is_real)
         panel.add_patch(frame)
         if lines := outlines(mark.shape):
-            panel.add_collection(LineCollection(lines, colors=STYLES[mark.kind][0], linewidths=1))
+            panel.add_collection(
+                LineCollection(lines, colors=BOX_STYLES[mark.kind][0], linewidths=1)
+            )
         if len(taken) < room.labels:
             taken += _label(panel, mark, room.font_size, taken)
 
@@ -168,7 +149,7 @@ def _label(panel: Axes, mark: Mark, size: int, taken: list[Bbox]) -> list[Bbox]:
         (left, top, "left", "top"),
         (right, bottom, "right", "bottom"),
     )
-    backing = {"facecolor": STYLES[mark.kind][0], "pad": 1, "linewidth": 0}
+    backing = {"facecolor": BOX_STYLES[mark.kind][0], "pad": 1, "linewidth": 0}
     frame = panel.get_window_extent().padded(3)
     for x, y, side, edge in spots:
         text = panel.text(x, y, mark.label, size=size, ha=side, va=edge, bbox=backing)

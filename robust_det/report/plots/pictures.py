@@ -20,6 +20,7 @@ from robust_det.core.specs import LEVELS
 from robust_det.data.images import read_pixels, rgb_pixels
 from robust_det.metrics.outcomes import Baseline
 from robust_det.report.plots.canvas import Canvas
+from robust_det.report.plots.change import magnified_change
 from robust_det.report.plots.marks import (
     Names,
     Room,
@@ -245,15 +246,6 @@ def _alone(pixels: np.ndarray, title: str) -> tuple[Canvas, Axes]:
     panel.set_anchor("N")
     _show(panel, pixels, title)
     return figure, panel
-
-
-def magnified_change(clean: np.ndarray, attacked: np.ndarray) -> tuple[np.ndarray, str]:
-    if clean.shape != attacked.shape:
-        raise ValueError(f"the clean image is {clean.shape}, but the attacked one {attacked.shape}")
-    change = attacked.clip(0, 1) - clean.clip(0, 1)
-    peak = float(np.abs(change).max())
-    title = "Change, magnified" if 0 < peak < 0.2 else "Change"
-    return 0.5 + change / (5 * peak or 1), f"{title} (at most {peak * LEVELS:.3g}/255)"
 
 
 def _grey(pixels: np.ndarray) -> np.ndarray:
