@@ -21,7 +21,10 @@ from jupyter_server.serverapp import list_running_servers
 from PIL import Image
 from playwright.sync_api import Locator, Page, expect, sync_playwright
 
-PATIENCE = 300_000  # ms
+from robust_det.data.discover import SAMPLE
+
+PATIENCE = 120_000  # ms
+LONG_NAME = "holiday_" * 20 + "0042.jpg"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 OFFLINE += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 LAB = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.news_url=None"]
@@ -39,18 +42,23 @@ def jupyter_lab(folder: Path, cells: list[str]) -> Iterator[str]:
     command = [sys.executable, "-m", "jupyterlab", *LAB, token, f"--LabApp.workspaces_dir={folder}"]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as lab:
         try:
-            while not (mine := [each for each in list_running_servers() if each["pid"] == lab.pid]):
+            while not (server := _server_of(lab.pid)):
                 if lab.poll() is not None:
                     sys.exit("JupyterLab did not start")
                 time.sleep(0.5)
-            yield f"{mine[0]['url']}doc/tree/explore.ipynb?token={mine[0]['token']}"
+            yield f"{server['url']}doc/tree/explore.ipynb?token={server['token']}"
         finally:
             lab.terminate()
 
 
+def _server_of(pid: int) -> dict | None:
+    return next((server for server in list_running_servers() if server["pid"] == pid), None)
+
+
 class User:
     def __init__(self, page: Page, out: Path) -> None:
-        self.page, self.out = page, out
+        self.page = page
+        self.out = out
         self.explorer = page.locator(".jp-OutputArea-output > .widget-vbox")
 
     def run_cell(self, index: int) -> None:
@@ -86,8 +94,11 @@ class User:
 
 def attack_and_compare(user: User) -> None:
     user.sees("not attacked", "start")
+    user.control("Eps").locator("input").fill("8")
+    user.control("Eps").locator("input").press("Enter")
     user.choose("Attack", "noise")
-    expect(user.control("Objective").locator("select")).to_be_disabled(timeout=PATIENCE)
+    user.sees("Did you mean 8/255")
+    expect(user.control("No steps")).to_be_visible(timeout=PATIENCE)
     user.control("Eps").locator("input").fill("5/255")
     user.button("Attack").dblclick()
     user.sees("Done: number 1 ")
@@ -113,6 +124,20 @@ def attack_and_compare(user: User) -> None:
     user.sees(r"Saved .*attacked\.png")
 
 
+def attack_one_class(user: User, old_class: str, new_class: str) -> None:
+    """Choose an objective, which picks its attack, and its two classes."""
+    user.choose("Attack", "ap-descent")
+    user.choose("Objective", "mislabel")
+    expect(user.control("Attack").locator("select")).to_have_value("apgd", timeout=PATIENCE)
+    user.choose("Turn", new_class)
+    user.choose("into", old_class)
+    user.sees(f"the photo has no {new_class}")
+    user.choose("Turn", old_class)
+    user.choose("into", new_class)
+    user.button("Attack").click()
+    user.sees(rf"\d+ of \d+ {old_class}[ a-z]* now called {new_class}", "targeted")
+
+
 def stop_from_outside(user: User) -> None:
     """Interrupt the kernel during an attack, and check that the pictures fit a laptop's screen."""
     user.button("Attack").click()
@@ -133,6 +158,7 @@ def upload_photos(user: User, folder: Path) -> None:
     Image.fromarray(np.tile(np.arange(512, dtype=np.uint16) * 128, (384, 1))).save(
         folder / "16.png"
     )
+    shutil.copy(SAMPLE.parent / "cat.jpg", folder / LONG_NAME)
     (folder / "notes.jpg").write_text("words")
     print(f"phone.jpg has {(folder / 'phone.jpg').stat().st_size / 1e6:.1f} MB")
     for name, answer in (
@@ -140,22 +166,31 @@ def upload_photos(user: User, folder: Path) -> None:
         ("notes.jpg", "notes.jpg is not a readable image"),
         ("16.png", r"Added 16\.png\."),
         ("16.png", r"Added 16\.png \(2\)"),
+        (LONG_NAME, "Added holiday"),
     ):
         user.upload(folder / name)
         user.sees(answer, "uploaded")
+    user.button("Attack").click()
+    user.sees(r"4\.\sAP.*corruption:name=fog,severity=3\s\|\s…", "long name")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the folder for the screenshots")
     parser.add_argument("--model", default="facebook/detr-resnet-50")
-    parser.add_argument("--min-size", type=int, default=320)
+    parser.add_argument("--options", default="min_size=320", help="RobustDetector's, as Python")
     parser.add_argument("--data", help="an absolute path; by default the bundled photos")
-    parser.add_argument("--photo", help="the name of the one to attack; by default the first")
+    parser.add_argument("--photo", default="coffee.jpg", help="the name of the one to attack")
+    parser.add_argument(
+        "--turn",
+        nargs=2,
+        default=["cup", "dog"],
+        help="a class of that photo, and one that it lacks",
+    )
     flags = parser.parse_args()
     cells = [
         "from robust_det import RobustDetector, explore\n"
-        f"detector = RobustDetector({flags.model!r}, min_size={flags.min_size})\n"
+        f"detector = RobustDetector({flags.model!r}, {flags.options})\n"
         f"explorer = explore(detector, {flags.data!r})\nexplorer",
         "print(len(explorer.history), 'results')",
     ]
@@ -172,15 +207,15 @@ def main() -> None:
         user = User(page, flags.out)
         try:
             user.run_cell(0)
-            if flags.photo:
-                user.choose("Photo", flags.photo)
-                user.sees(f"{re.escape(flags.photo)}, not attacked")
+            user.choose("Photo", flags.photo)
+            user.sees(f"{re.escape(flags.photo)}, not attacked")
             attack_and_compare(user)
+            attack_one_class(user, *flags.turn)
             stop_from_outside(user)
             upload_photos(user, Path(folder))
             user.run_cell(1)
             expect(page.locator(".jp-OutputArea").last).to_contain_text(
-                "2 results", timeout=PATIENCE
+                "4 results", timeout=PATIENCE
             )
         finally:
             page.screenshot(path=flags.out / "page.png")

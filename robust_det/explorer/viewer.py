@@ -46,9 +46,9 @@ class Pane:
         self.title = widgets.HTML()
         self.remark = widgets.HTML()
         self.picture = widgets.Image(format="jpeg", layout=_PICTURE)
-        # A minimum height keeps the two pictures level.
-        heading = widgets.VBox([self.title, self.remark], layout={"min_height": "44px"})
-        heading.layout.justify_content = "flex-end"
+        # The heading takes the spare height, which keeps the two pictures level.
+        heading_layout = {"flex": "1 1 auto", "justify_content": "flex-end"}
+        heading = widgets.VBox([self.title, self.remark], layout=heading_layout)
         self.widget = widgets.VBox([heading, self.picture])
         self.shown: tuple[object, ...] = ()
 
@@ -220,10 +220,12 @@ def _plot_gradient(frame: Frame) -> Canvas:
 
 
 def _about_result(trial: Trial) -> str:
-    def shown(name: str, value: float | str) -> object:
-        if isinstance(value, float):
-            return format_eps(value) if name.endswith("eps") else f"{value:.3g}"
-        return value
+    def shown(name: str, value: float | str) -> str:
+        if isinstance(value, str):
+            return value
+        if name in ("eps", "max_eps"):
+            return format_eps(value)
+        return f"{value:.0f}" if value % 1 == 0 else f"{value:.3g}"
 
     told = ", ".join(f"{name} {shown(name, value)}" for name, value in trial.parameters.items())
     return f"{trial.harm}\n{told}".strip()
