@@ -67,7 +67,12 @@ class Settings:
     def effective(self, models: Models) -> "Settings":
         """Return the settings with defaults filled in, and those that have no effect set to None."""
         used = self.used(models)
-        settings = replace(self, **{name: None for name in SHARED if name not in used})
+        settings = replace(
+            self,
+            eps=self.eps if "eps" in used else None,
+            steps=self.steps if "steps" in used else None,
+            objective=self.objective if "objective" in used else None,
+        )
         plan = settings.plan(models)
         job, attack = main_task(plan)
         if type(attack) is Corruption:

@@ -1,6 +1,7 @@
 """Matplotlib figures that live outside pyplot's global state."""
 
 import io
+from typing import Literal
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -32,7 +33,7 @@ class Canvas(Figure):
         return {self.mime: self.encoded()}
 
 
-def line_style(dashes: Dashes) -> str | tuple[int, Dashes]:
+def line_style(dashes: Dashes) -> Literal["-"] | tuple[int, Dashes]:
     return (0, dashes) if dashes else "-"
 
 
