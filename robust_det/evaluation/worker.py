@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice, pairwise
 from operator import attrgetter
@@ -61,7 +61,6 @@ class Prepared:
     stored_size: tuple[int, ...]
     scored: Labelled
     attacked: Labelled  # for the model that attacks are crafted on
-    masked: dict[object, bool | None] = field(default_factory=dict)  # for each objective
 
 
 @dataclass(frozen=True)
@@ -121,6 +120,8 @@ class Worker:
         )
         self.probed = list(islice(with_objects, _SLOPE_CHECKED))
         self.watcher_for: Callable[[Job, Attack], StepWatcher] | None = None
+        # By image and objective. The check is made on the clean image, so one serves every round.
+        self._masking_verdicts: dict[object, bool | None] = {}
         # By the job's key, the round's index and the digest of the earlier rounds.
         self._replayed_passes: dict[tuple[str, int, str], Pass] = {}
 
@@ -237,11 +238,12 @@ class Worker:
     def is_masked(self, attack: Attack, prepared: Prepared) -> bool | None:
         """Check whether the gradient fails to predict the change of the attack's objective."""
         detector = for_masking_check(attack.with_objective(self.attacked))
-        name = describe(detector.objective), getattr(detector.objective, "__code__", None)
-        if name not in prepared.masked:
-            attacked = prepared.attacked
-            prepared.masked[name] = _has_masked_gradient(detector, attacked.image, attacked.target)
-        return prepared.masked[name]
+        objective = detector.objective
+        key = prepared.index, describe(objective), getattr(objective, "__code__", None)
+        if key not in self._masking_verdicts:
+            known = prepared.attacked
+            self._masking_verdicts[key] = _has_masked_gradient(detector, known.image, known.target)
+        return self._masking_verdicts[key]
 
     def _crafted_on(self, job: Job) -> Detector:
         return self._undefended if job.unaware else self.attacked
