@@ -3,7 +3,7 @@
 from robust_det.report.formats import Table
 
 # In characters. style.css has the font sizes at which these fit on A4 and Letter.
-_PAGE_WIDTH = 100
+_PAGE_WIDTH = 108
 _PADDING = 2
 _WRAPPED_WIDTH = 16
 _LONGEST_UNWRAPPED = 20
