@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import torch
 
+from robust_det.core import defaults
 from robust_det.core.messages import shown
 from robust_det.core.options import as_list, check_keys
 from robust_det.core.settings import (
@@ -20,6 +21,7 @@ from robust_det.core.settings import (
     ModelOptions,
     PatchOptions,
     TrainOptions,
+    without_no_source,
 )
 from robust_det.data.dataset import Dataset
 from robust_det.data.discover import as_dataset, read_dataset
@@ -28,12 +30,13 @@ from robust_det.data.labels import read_label_map
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.devices import choose_device
 from robust_det.detectors.loading import load_detector
+from robust_det.detectors.stack.black_box import QueryCounter
 from robust_det.detectors.trained import is_safetensors, read_info
 from robust_det.detectors.wrappers.ensemble import ensemble_of
 from robust_det.estimator import RobustDetector
 from robust_det.estimator.art_estimator import as_detector, note_weights
 from robust_det.estimator.pixels import ArtPairs, is_art_data
-from robust_det.evaluation.access import asked_for, is_black_box
+from robust_det.evaluation.access import asked_for
 from robust_det.evaluation.launch import Evaluation
 from robust_det.evaluation.plan import Plan
 from robust_det.report.results import Results, rebuild
@@ -58,7 +61,7 @@ def evaluate(
     detector: Model,
     data: object = None,
     *,
-    source: Model | Sequence[Model] | None = None,
+    source: Model | Sequence[Model] | str | None = None,
     limit: int | None = None,
     sample: int | None = None,
     **options: object,
@@ -70,7 +73,7 @@ def evaluate(
         data: whatever `--data` takes, a `robust_det.data.Dataset`, a torch `Dataset` of
             (image, target), or ART's (x, y) in the estimator's units and layout. By default, four
             bundled photos.
-        source: for transfer, the only model or models that the attacker knows.
+        source: the model or models whose gradients the attacker has, or "none".
         limit: how many images to take from the start.
         sample: how many images to take at random, by the detector's seed.
         options: the flags of `robust-det evaluate`. An attack object keeps its own eps.
@@ -81,6 +84,9 @@ def evaluate(
         >>> results["attacks"][1]["metrics"]["AP"]
     """
     chosen = _keywords(EvaluateOptions, options)
+    if source == defaults.NO_SOURCE:
+        chosen = replace(chosen, queries_only=True)
+        source = None
     sources = None if source is None else as_list(source)
     dataset = _dataset(detector, data, chosen, "val", limit, sample)
     return run_evaluation(check_evaluation(detector, sources, dataset, chosen))
@@ -149,6 +155,7 @@ def load_evaluation(
     options: EvaluateOptions,
 ) -> Evaluation:
     """Load and check the evaluation that flags or a plan name. Data loads first, as it is quicker."""
+    sources, options = without_no_source(sources, options)
     dataset = read_dataset(replace(data, seed=model.seed))
     detector, *others = load_detectors([model, *sources])
     return check_evaluation(detector, others or None, dataset, options)
@@ -161,6 +168,7 @@ def check_evaluation(
     """Check all that can be checked before any work, and write nothing."""
     options = _checked(options)
     scored, *source_models = (as_detector(model).pin() for model in (detector, *(sources or ())))
+    scored = scored.with_setup(queries=QueryCounter())
     _check_channels(scored, dataset)
     if not options.without_defense:
         _check_trained_defenses(scored)
@@ -169,7 +177,7 @@ def check_evaluation(
         check_continuable(stored.format, folder.path)
         if stored.attacks and options.steps is None:
             options = replace(options, steps=stored.settings.steps)
-        if stored.attacks and stored.is_black_box and not is_black_box(scored):
+        if stored.attacks and stored.is_black_box and not scored.is_black_box:
             _refuse_weaker_gate(folder, options)
             scored = scored.with_setup(black_box=True)
         scored = _with_stored_precision(scored, stored.settings.precision)
@@ -179,6 +187,7 @@ def check_evaluation(
         replace(asked_for(model, dataset, options.label_map), threshold=options.threshold)
         for model in (scored, *source_models)
     )
+    scored.require("detect", "scoring")
     if options.truth == "clean" and dataset.labelled:
         options.warn_if_given(["label_map"], "--truth clean reads no labels")
         dataset = dataset.without_labels()

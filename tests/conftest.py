@@ -1,3 +1,4 @@
+import gc
 import http.server
 import os
 import threading
@@ -9,7 +10,9 @@ import pytest
 import torch
 from hypothesis import settings
 from robust_det import RobustDetector, cli, evaluate
+from robust_det.detectors.wrappers import backbone
 from robust_det.report import page
+from torchvision.models.resnet import BasicBlock, ResNet
 
 import toy
 
@@ -19,6 +22,10 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the detectors run: cpu, cuda or cuda:N")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would visit the million objects that imports have made
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +42,22 @@ def reports_without_figures(request):
         if request.module.__name__ not in ("test_report", "test_browser"):
             patch.setattr(page, "_charts", lambda *_: ())
         yield
+
+
+def small_classifier():
+    """A ResNet with random weights and only its first stage."""
+    model = ResNet(BasicBlock, [1, 0, 0, 0])
+    model.layer2 = model.layer3 = model.layer4 = model.fc = torch.nn.Identity()
+    return model.eval()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_source_without_download():
+    """Puts a small network in the place of the default source model, and yields the real loader."""
+    load = backbone._default_backbone
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backbone, "_default_backbone", small_classifier)
+        yield load
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def holding(folder, text):
 
 @pytest.mark.parametrize(
     ("model", "options", "wanted"),
-    [(toy.Toy, {}, "ap-descent"), (toy.Toy, {"objective": "vanish"}, "apgd"), (mine.Oracle, {}, "square")],
+    [(toy.Toy, {}, "ap-descent"), (toy.Toy, {"objective": "vanish"}, "apgd"), (mine.Oracle, {}, "guided")],
 )
 def test_the_default_attack_is_the_strongest_that_fits(model, options, wanted, run, make):
     assert [each["name"] for each in run(None, make(model()), **options)["attacks"]] == [wanted]

@@ -105,7 +105,7 @@ REVISIONS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in ATTACKS if name not in ("auto", "transfer", "corruption")])
+@pytest.mark.parametrize("name", [name for name in ATTACKS if name not in ("auto", "transfer", "guided", "corruption")])
 def test_an_attacks_result_changes_only_with_its_revision(name, run, make, tmp_path):
     """Stored runs trust that one revision gives one result. If this fails, raise `revision`."""
     Image.fromarray(toy.scene(0)[0][:8, :8] * 7).save(tmp_path / "patch.png")

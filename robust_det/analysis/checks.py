@@ -295,8 +295,7 @@ def _has_overshot(row: Row) -> bool:
 
 def _weaker_attacks(summary: Summary, resampled: Resampled) -> Check:
     """Check that no baseline beats the best iterative attack, which is a sign of poor gradients."""
-    # What is crafted on a source model may do little, and no gradient is to blame for that.
-    singles = [] if summary.settings.source else _scored(summary.single_attacks)
+    singles = _scored(summary.single_attacks)
     strongest = _strongest_by_eps(_iterative(singles))
     rivals = [row for row in singles if row.traits.baseline or row.unaware]
     pairs = [(weak, strongest[weak.eps]) for weak in rivals if weak.eps in strongest]
@@ -363,8 +362,12 @@ def _scored(rows: Sequence[Row]) -> list[Row]:
 
 
 def _iterative(rows: Sequence[Row]) -> list[Row]:
-    """Return the attacks that follow the defended model's gradient, at one eps, for several steps."""
+    """Return the attacks that follow the defended model's gradient, at one eps, for several steps.
+
+    What is crafted on a source model may do little, and no gradient is to blame for that.
+    """
     adaptive = [row for row in _scored(rows) if row.gradients and not row.unaware]
+    adaptive = [row for row in adaptive if not row.source]
     return [
         row for row in adaptive if row.eps and not row.traits.baseline and row.iou_type == "bbox"
     ]

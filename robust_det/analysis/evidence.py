@@ -194,7 +194,8 @@ def _facts(summary: Summary) -> dict[str, object]:
     facts["truth_sha256"] = summary.clean_details.truth_sha256
     source = summary.settings.source
     if source is None:
-        return facts | {"source": "the model"}
+        names = {row.source for row in summary.attacks if row.source and summary.black_box}
+        return facts | {"source": " and ".join(sorted(names)) or "the model"}
     side = source.min_size or source.max_size
     size = f" at {side} px" if side else ""
     return facts | {"source": f"{source.model} {(source.weights_sha256 or '')[:8]}{size}"}

@@ -114,7 +114,7 @@ def limits_of(
     """Say in what way an attack falls short of a robust figure. `jobs` is it, or a suite's members."""
     if black_box:
         return ["a black box"]
-    if source:
+    if source or any(job.source for job in jobs):
         return ["crafted on a source model"]
     if all(job.unaware for job in jobs):
         return ["crafted without the defense"]

@@ -19,6 +19,17 @@ from robust_det.runs.schema import Adaptation, Manifest, Settings
 _FEWEST_L2_LEVELS = 100  # squared; under this, an L2 budget moves next to nothing
 _CUTOFF_OPTIONS = ("score_thresh", "roi_heads.score_thresh")  # of torchvision's models
 _TELLING_DETECTIONS = 20  # of which a model without a cut-off would score some low
+NO_SCORES = (
+    "The model gives no scores, or only scores of 1, so AP ranks its detections in the order of the "
+    "images. Precision and recall say more about such a model."
+)
+
+
+def of_queries(queries: int, images: int) -> str:
+    return (
+        f"The model was queried {counted(queries, 'times')} in all ({queries / images:.1f} per image), "
+        "counting the clean pass, the scoring and the checks."
+    )
 
 
 def of_scoring(manifest: Manifest, clean: Tally) -> Iterator[str | None]:

@@ -89,6 +89,7 @@ class _Summariser:
         self.manifest = folder.manifest()
         self.settings = self.manifest.settings
         self.threshold = self.manifest.threshold if threshold is None else threshold
+        self.queries = folder.queries_path.stat().st_size if folder.queries_path.exists() else None
         self.watch = watch
         self.watch_shapes = watch_shapes
         self.records = Records(folder, self.manifest).refresh()
@@ -137,6 +138,7 @@ class _Summariser:
         left_out = [job.key for job in jobs if job not in finished]
         commands = [launch.command for launch in manifest.launches if launch.command]
         last_launch = asdict(manifest.launches[-1])
+        could_query = not self.settings.source or any(job.on_scored_model for job in jobs)
         summary = Summary(
             format=manifest.format,
             images=len(self.order),
@@ -151,7 +153,8 @@ class _Summariser:
             checks=[],
             threshold=self.threshold,
             adaptation=manifest.adaptation,
-            black_box=manifest.is_black_box and self.settings.source is None,
+            black_box=manifest.is_black_box and could_query,
+            queries=self.queries,
             truth_asked=manifest.truth_asked,
             **{name: last_launch[name] for name in last_launch.keys() & Summary.__struct_fields__},
         )
@@ -195,6 +198,10 @@ class _Summariser:
         yield from manifest.notes
         yield from notes.of_scoring(manifest, self.clean)
         yield from notes.of_adaptation(manifest.adaptation)
+        if summary.queries is not None:
+            yield notes.of_queries(summary.queries, summary.images)
+        if self.detections and self.lowest_score == 1:
+            yield notes.NO_SCORES
         if self.groups is not None:
             blocks = self.groups.max() + 1
             yield (
@@ -315,6 +322,7 @@ class _Summariser:
         checked = [member.masked for member in row.members if member.masked is not None]
         row.masked = max(checked, default=None)
         row.ap_by_step = None
+        row.ap_by_query = None
         row.objective_by_step = None
         row.suite_version = job.digest
         row.converged = has_converged(row)
@@ -326,6 +334,7 @@ class _Summariser:
         figures = asdict(self._figures(job.key, tally))
         figures.update({name: tally.effort[name] for name in EFFORT})
         uses_objective = "objective" in job.uses and job.traits.gradients and not job.suite
+        curve = tally.ap_by_step()
         row = Row(
             **figures,
             name=job.name,
@@ -336,7 +345,9 @@ class _Summariser:
             unaware=job.unaware,
             metrics=metrics,
             retained=metrics["AP"] / clean_ap if clean_ap and metrics["AP"] is not None else None,
-            ap_by_step=tally.ap_by_step(),
+            ap_by_step=None if job.traits.queries else curve,
+            ap_by_query=curve if job.traits.queries else None,
+            source=self._source_of(job),
             objective_by_step=tally.objective_by_step(),
             norms=tally.norms(),
             distortion=tally.distortion(),
@@ -346,10 +357,18 @@ class _Summariser:
             converges=job.converges,
             iou_type=job.iou_type,
         )
+        if self.settings.source and not job.on_scored_model:
+            row.queries = 0  # they were passes of the source model
         self._count_unchanged(row, job, tally)
         if job.eps:
             row.notes += notes.of_budget(job.eps, self.settings)
         return row
+
+    def _source_of(self, job: Job) -> str | None:
+        if self.settings.source and not job.on_scored_model:
+            return self.settings.source.model
+        # A member has its suite's sources in its job, also if it takes no gradients of them.
+        return (job.source or None) if job.suite or job.traits.features else None
 
     def _count_unchanged(self, row: Row, job: Job, tally: Tally) -> None:
         """Count the images of which no pixel changed. Only those with clean hits had to change."""

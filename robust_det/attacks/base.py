@@ -133,6 +133,11 @@ class Attack(_Declared):
         """A string that tells this attack from another with the same options."""
         return f"v{self.version}" if hasattr(self, "version") else None
 
+    @property
+    def used_source(self) -> object:
+        """The source models that it brings along, which are not the detector that `run` gets."""
+        return getattr(self, "source", None) if self.traits.features else None
+
     def uses(self, option: str) -> bool:
         """Check whether an option of the run has any effect on this attack."""
         return option in self.inherits and option in self.attack_params

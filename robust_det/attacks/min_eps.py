@@ -90,6 +90,13 @@ class MinEps(Batched, Attack):
     def uses(self, option: str) -> bool:
         return option == "threshold" or (self.traits.gradients and super().uses(option))
 
+    def passes(self, round_index: int) -> float:
+        """Count the passes for an image that never breaks, which takes about the most."""
+        tried: dict[int, bool] = {}
+        while level := next_level(tried, whole_levels(self.max_eps)):
+            tried[level] = False
+        return 1 + len(tried) * (self._at(1, self.estimator.detector).passes(0) + 1)
+
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
         clean_detections = detector.detect(batch.images, "choose")
         searches = list(map(self._start, batch.images, batch.targets, clean_detections))
@@ -129,6 +136,7 @@ class MinEps(Batched, Attack):
         threat = {"eps": level / LEVELS, "norm": "inf", "quantize": True}
         objective = self.with_objective(detector).objective
         run = {**threat, "steps": self.steps, "objective": objective, "every_step": False}
+        run["source"] = defaults.NO_SOURCE  # a row of min-eps names no source model
         return resolve_attack(self.attack, detector, run)[1]
 
     def _check_params(self) -> None:

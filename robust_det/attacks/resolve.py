@@ -20,7 +20,7 @@ from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
 
-_OF_THE_THREAT = ("eps", "norm", "quantize")
+_OF_THE_THREAT = ("eps", "norm", "quantize", "source", "version")
 _OF_NO_EFFECT = ("verbose", "batch_size", "summary_writer", "targeted")
 
 
@@ -67,7 +67,7 @@ def resolve_attack(
     if isinstance(thing, EvasionAttack):
         if spec.options:
             raise ValueError(f"{spec.name} is built already; name its class to give it options")
-        return _built(thing, run)
+        return _built(thing, detector, run)
     if not callable(thing):
         raise ATTACKS.unknown(given)
     text = public_spec(given) if isinstance(given, str) else _redacted_spec(spec, thing)
@@ -133,7 +133,9 @@ def _is_run_directly(kind: type[Attack]) -> bool:
     return kind.generate.__module__.startswith("robust_det.")
 
 
-def _built(attack: EvasionAttack, run: Mapping[str, object]) -> tuple[str, Attack]:
+def _built(
+    attack: EvasionAttack, detector: Detector, run: Mapping[str, object]
+) -> tuple[str, Attack]:
     """Wrap an attack that is already built. Its spec lists each option that is not the default."""
     usual = {name: parameter.default for name, parameter in parameters(type(attack)).items()}
     if isinstance(attack, Attack) and _is_run_directly(type(attack)):
@@ -141,6 +143,8 @@ def _built(attack: EvasionAttack, run: Mapping[str, object]) -> tuple[str, Attac
         result = attack = copy.copy(attack)
         if attack.uses("objective") and attack.objective is None:
             attack.objective = run.get("objective")
+        if attack.uses("source") and attack.source is parameters(type(attack))["source"].default:
+            attack.source = run.get("source", attack.source)
     elif isinstance(attack.estimator, RobustDetector):
         usual |= {name: None for name in ("max_iter", "steps") if name in usual}
         result = _art_classes().ArtInstance(
@@ -156,6 +160,9 @@ def _built(attack: EvasionAttack, run: Mapping[str, object]) -> tuple[str, Attac
         value = getattr(attack, name, usual[name])
         if name not in _OF_THE_THREAT + _OF_NO_EFFECT and str(value) != str(usual[name]):
             options[name] = value
+    if result.estimator is None:
+        result.estimator = RobustDetector.around(detector)
+        result.__post_init__()
     return _redacted_spec(Spec(_name(type(attack)), options), type(attack)), result
 
 

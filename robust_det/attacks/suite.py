@@ -1,11 +1,13 @@
 """A fixed set of attacks, and the worst that any of them does to each image."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from robust_det.attacks.base import Attack, Batch, Batched, PixelAttack, view_of
 from robust_det.attacks.batch import Outcome
+from robust_det.attacks.black_box.sources import source_names
 from robust_det.attacks.resolve import resolve_attack
+from robust_det.core import defaults
 from robust_det.core.instances import Instances
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
@@ -20,6 +22,8 @@ MEMBERS = (
     "noise",
 )
 """Published figures cite a version. Any change to a member, or to how it works, makes a new one."""
+BLACK_BOX_MEMBERS = ("guided", "square:queries=20")
+"""Version 3. With the clean pass and the scoring, it stays under 100 queries for each image."""
 
 # For a model with a training loss and no candidates, these replace the members that need those.
 _ON_THE_TRAINING_LOSS = (
@@ -34,13 +38,32 @@ class Auto(Batched, PixelAttack):
 
     Args:
         estimator, eps, norm, quantize: as for `PixelAttack`.
-        version: of the suite. Only the current one runs.
+        version: of the suite. It is 3 on a black box, and otherwise 2.
+        source: on a black box, as for `Guided`.
 
     Examples:
         >>> attacked = Auto(detector, eps=4 / 255).generate(x, y)
     """
 
-    version: Literal[2] = 2
+    version: Literal[2, 3] | None = None
+    source: object = defaults.SOURCE
+
+    inherits: ClassVar[tuple[str, ...]] = ("eps", "norm", "quantize", "source")
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        if self.estimator is None:
+            return
+        is_black_box = self.estimator.detector.is_black_box
+        version: Literal[2, 3] = 3 if is_black_box else 2
+        if self.version not in (None, version):
+            kind = "a black box" if is_black_box else "a model with gradients"
+            raise ValueError(f"on {kind}, only version {version} of auto runs; drop version")
+        self.version = version
+
+    @property
+    def used_source(self) -> object:
+        return self.source if self.version == 3 else None
 
     def members(self, estimator: RobustDetector) -> list[tuple[str, Attack]]:
         return self._members(estimator.detector)
@@ -48,13 +71,16 @@ class Auto(Batched, PixelAttack):
     def _members(self, detector: Detector) -> list[tuple[str, Attack]]:
         ball = self.ball
         run = {"eps": ball.eps, "norm": ball.norm, "quantize": ball.quantize}
+        if detector.is_black_box:
+            # Without a source, `guided` would only repeat the other member's search.
+            specs = BLACK_BOX_MEMBERS if source_names(self.source) else ("square",)
+            return [resolve_attack(spec, detector, run | {"source": self.source}) for spec in specs]
         on_shapes = [f"ap-descent:iou_type={kind}" for kind in detector.attackable_iou_types()]
         members = [resolve_attack(spec, detector, run) for spec in (*MEMBERS, *on_shapes)]
         if "candidates" in detector.capabilities:
             return members
         runnable = [pair for pair in members if not pair[1].traits.gradients]
-        specs = _ON_THE_TRAINING_LOSS if "losses" in detector.capabilities else ()
-        return [*(resolve_attack(spec, detector, run) for spec in specs), *runnable]
+        return [*(resolve_attack(spec, detector, run) for spec in _ON_THE_TRAINING_LOSS), *runnable]
 
     def with_objective(self, detector: Detector) -> Detector:
         return detector  # each member has its own objective

@@ -11,7 +11,7 @@ from torchvision.ops import box_area, clip_boxes_to_image
 
 from robust_det import ops
 from robust_det.attacks.ascent import Schedule, ascend, by_detections
-from robust_det.attacks.base import Attack, Batch, Batched
+from robust_det.attacks.base import PASSES_PER_GRADIENT, Attack, Batch, Batched
 from robust_det.attacks.batch import Outcome
 from robust_det.core.instances import Instances
 from robust_det.core.options import Natural, NonNegative, SmallCount
@@ -54,6 +54,10 @@ class TransformAttack(Batched, Attack):
         self, image: Tensor, target: Instances, values: Tensor
     ) -> tuple[Tensor, Instances]:
         raise NotImplementedError
+
+    def passes(self, round_index: int) -> float:
+        corners = min(self.corners, 2 ** len(self.bounds))
+        return corners + self.restarts * (1 + PASSES_PER_GRADIENT * self.steps)
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
         if any(mask is not None for mask in batch.masks):

@@ -1,6 +1,8 @@
 """The defaults that both the Python calls and the command line show. No torch is imported."""
 
 ATTACK = "ap-descent"
+SOURCE = "timm/resnet18.a1_in1k"  # of the attacks that need a source model
+NO_SOURCE = "none"
 EPS = "2/255"
 STEPS = 10  # of every attack but AP descent, which goes on until it converges
 NOTICEABLE_AP = 0.01  # one point

@@ -55,6 +55,12 @@ def write_json(path: Path, value: object, indent: int | None = None) -> None:
     write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
 
 
+def cache_folder() -> Path:
+    """Return the folder that downloads are kept in."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "robust_det")
+    return Path(os.environ.get("ROBUST_DET_CACHE") or usual)
+
+
 def download(
     url: str, path: Path, *, fix: str, hash_prefix: str = "", progress: bool = True
 ) -> Path:

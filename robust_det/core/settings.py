@@ -310,6 +310,7 @@ class EvaluateOptions(JobOptions, AttackSettings):
     command: str | None = option(
         None, "what the report shows for repeating the run", only_in="python"
     )
+    queries_only: bool = False  # the user gave "none" as the source model
     # Only a plan file sets these two.
     name: str | None = None  # of the run, in place of its folder's
     transfer_matrix: bool = False  # its attacked images are saved, and scored on other models
@@ -457,3 +458,14 @@ def source_options(
     not_shared -= {"min_size", "max_size"}
     values = {name: getattr(source, name) for name in not_shared | typed.keys()}
     return replace(scored, **values, given=(scored.given - not_shared) | source.given)
+
+
+def without_no_source(
+    sources: Sequence[ModelOptions], options: EvaluateOptions
+) -> tuple[list[ModelOptions], EvaluateOptions]:
+    """Turn a source model called "none" into the option that it stands for."""
+    if all(source.model != defaults.NO_SOURCE for source in sources):
+        return list(sources), options
+    if len(sources) > 1:
+        raise ValueError("--source-model none means no source model; give it alone, or drop it")
+    return [], replace(options, queries_only=True)

@@ -47,7 +47,8 @@ class Traits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     Args:
         gradients: it needs the model's gradient.
-        features: that gradient is of a source model's backbone maps alone.
+        features: it takes gradients of a source model's backbone maps.
+        queries: its steps are queries, and it reads only the model's detections.
         baseline: it is simple, and should not beat an iterative attack.
         moves_boxes: it moves the objects, so the ground truth moves too.
         rounds: passes over the data, each of which may read what the earlier ones found.
@@ -63,6 +64,7 @@ class Traits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     gradients: bool = True
     features: bool = False
+    queries: bool = False
     baseline: bool = False
     moves_boxes: bool = False
     rounds: Count = 1

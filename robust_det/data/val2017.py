@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from robust_det.core.files import download, replacing
+from robust_det.core.files import cache_folder, download, replacing
 from robust_det.core.messages import tracked
 from robust_det.core.settings import DataOptions
 from robust_det.data.assemble import assemble
@@ -26,8 +26,7 @@ _FIX = "Run the command again to resume, or fetch COCO yourself and give its JSO
 
 def read_val2017(request: DataOptions) -> Dataset:
     server = os.environ.get("ROBUST_DET_COCO_URL", _SERVER).rstrip("/")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "robust_det")
-    folder = Path(os.environ.get("ROBUST_DET_CACHE") or cache, "coco")
+    folder = cache_folder() / "coco"
     if not (folder / _MEMBER).exists():
         _extract(download(f"{server}/{_ARCHIVE}", folder / _ARCHIVE, fix=_FIX), folder / _MEMBER)
     home = Path(request.images or folder / "val2017")

@@ -18,16 +18,16 @@ from robust_det.objectives.terms import overlap
 Capability = Literal["detect", "candidates", "losses", "features"]
 
 _NO_GRADIENTS = (
-    "Without gradients, use --attack square, auto, spatial:steps=0 or color:steps=0; or "
-    "--attack transfer with --source-model. For gradients, write candidates() in an Adapter."
+    "Without gradients, use --attack square, guided, auto, transfer, spatial:steps=0 or "
+    "color:steps=0, or craft the attack on a --source-model. For gradients, write candidates() in an Adapter."
 )
 _NO_CANDIDATES = (
     "Candidates are the boxes and logits before NMS: write candidates() in a robust_det.Adapter "
     "(docs/extend.md). Without them, use --attack pgd or fgsm if the model has a training loss. Any "
-    "model supports --attack square, auto, spatial:steps=0, color:steps=0, or transfer with --source-model."
+    "model supports --attack square, guided, auto, spatial:steps=0, color:steps=0, and any --source-model."
 )
 FIXES: dict[Capability, str] = {
-    "detect": "Write candidates() or detect() in its adapter.",
+    "detect": "A classifier can only be a --source-model, and an adapter needs candidates() or detect().",
     "candidates": _NO_CANDIDATES,
     "losses": _NO_GRADIENTS,
     "features": "Use a model of a built-in family, or write features() in its adapter.",

@@ -321,6 +321,11 @@ class Detector:
         """What the model supports, out of "detect", "candidates", "losses" and "features"."""
         return Findings(self.setup).capabilities
 
+    @property
+    def is_black_box(self) -> bool:
+        """Whether the model gives its detections and nothing else."""
+        return self.capabilities == {"detect"}
+
     def gradient_path(self) -> GradientPath:
         """Return how gradients are taken. The first call inspects the model to find out."""
         return Findings(self.setup).gradient_path

@@ -6,7 +6,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from robust_det.attacks.base import Attack
-from robust_det.attacks.black_box import Noise
+from robust_det.attacks.black_box.guided import Guided
+from robust_det.attacks.black_box.random_search import Noise
+from robust_det.attacks.black_box.sources import source_detectors
+from robust_det.attacks.suite import Auto
 from robust_det.core import defaults
 from robust_det.core.settings import AttackSettings, EvaluateOptions
 from robust_det.data.dataset import Dataset
@@ -42,13 +45,12 @@ def asked_for(detector: Detector, dataset: Dataset, label_map: LabelMap | None) 
 
 
 def check_access(job: Job, attack: Attack, source: Detector | None, attacked: Detector) -> None:
+    """Refuse an attack that needs more than the model that it runs on gives, or its sources."""
     if job.traits.features:
-        if source is None:
-            raise ValueError(
-                f"{job.name} is crafted on other models; name one with --source-model "
-                "(in Python, source=), such as facebook/detr-resnet-50"
-            )
-        for member in members_of(source):
+        sources = source_detectors(attack.used_source or source, attacked.device)
+        if not (sources or job.traits.queries):
+            raise ValueError(f"{job.name} is crafted on other models; drop --source-model none")
+        for member in sources:
             member.require("features", job.name)
     elif len(members_of(attacked)) > 1 and _reads_classes(job, attack):
         raise ValueError(
@@ -57,14 +59,22 @@ def check_access(job: Job, attack: Attack, source: Detector | None, attacked: De
     elif job.traits.gradients and not job.suite and getattr(attack, "steps", None) != 0:
         trains = attack.with_objective(attacked).objective == "training"
         attacked.require("losses" if trains else "candidates", job.spec)
-    if is_black_box(attacked) and source is None and attack.ball and not attack.ball.quantize:
+    if (
+        attacked.is_black_box
+        and attacked is not source
+        and attack.ball
+        and not attack.ball.quantize
+    ):
         raise ValueError(
             f"{attacked.name} is a black box, which takes stored images; drop --threat resized"
         )
 
 
-def is_black_box(detector: Detector) -> bool:
-    return detector.capabilities == {"detect"}
+def runs_on_scored_model(attack: Attack, scored: Detector) -> bool:
+    """Check whether an attack queries the scored model, also in a run that has a source model."""
+    if isinstance(attack, Guided):
+        return True
+    return (attack.traits.queries or isinstance(attack, Auto)) and scored.is_black_box
 
 
 def lacks_gradients(detector: Detector) -> bool:
@@ -94,13 +104,25 @@ def reads_classes(tasks: Sequence[Task]) -> bool:
 
 def _reads_classes(job: Job, attack: Attack) -> bool:
     may_search = job.traits.gradients or job.eps is not None
-    return may_search and not (job.traits.features or isinstance(attack, Noise))
+    return may_search and not (
+        job.traits.features or job.on_scored_model or isinstance(attack, Noise)
+    )
 
 
-def default_attack(detector: Detector, source: Detector | None, objective: object = None) -> str:
+def default_attack(
+    detector: Detector,
+    source: Detector | None,
+    objective: object = None,
+    queries_only: bool = False,
+) -> str:
     """Choose the strongest attack that the models and the objective allow."""
     attacked = source or detector
     has_objective = objective is not None or attacked.objective != "training"
+    has_features = not source or all(
+        "features" in model.capabilities for model in members_of(source)
+    )
+    if detector.is_black_box and has_features and not (source and has_objective):
+        return "square" if queries_only else "guided"
     # An attack on a source's heads hardly moves another model.
     if source and "features" in source.capabilities and not has_objective:
         return "transfer"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from robust_det.core.messages import counted, listed
-from robust_det.evaluation.access import is_black_box, reads_classes
+from robust_det.evaluation.access import reads_classes
 from robust_det.evaluation.worker import Worker
 from robust_det.runs.truth import Truth
 
@@ -47,7 +47,7 @@ def _of_model(worker: Worker, truth: Truth) -> Iterator[str]:
             f"The model reports at most {cap} detections per image, but an image has "
             f"{most_objects} objects. Raise the model's own limit, and --max-detections with it."
         )
-    if is_black_box(detector) and detector.gradient_path().is_service:
+    if detector.is_black_box and detector.gradient_path().is_service:
         yield (
             "The image leaves PyTorch before it reaches any weights, so the model is attacked as a "
             "service. To get the gradients of a model that runs in this process, see docs/models.md."

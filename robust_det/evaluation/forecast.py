@@ -1,4 +1,4 @@
-"""Estimates how long the whole run will still take, and its AP so far."""
+"""Estimates how long the whole run will still take, its AP so far, and its queries."""
 
 import time
 from collections import defaultdict, deque
@@ -7,9 +7,12 @@ from statistics import median
 
 import numpy as np
 
-from robust_det.evaluation.worker import Pass
+from robust_det.core.messages import counted, listed
+from robust_det.core.registry import ATTACKS
+from robust_det.evaluation.worker import ASKED_TWICE, Pass, Worker
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.matching import Matches
+from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import as_matches
 from robust_det.runs.schema import CLEAN, Record
 
@@ -67,3 +70,32 @@ class Forecast:
             self._ap_text = f"AP so far {100 * ap:.1f} {under}"
             self._ap_time = time.monotonic()
         return self._ap_text
+
+
+def queries_ahead(worker: Worker, folder: RunFolder) -> str:
+    """Say how many queries of a black box the whole run may take."""
+    plan = worker.plan
+    per_image = worker.draws + (not worker.dataset.labelled)
+    unknown = []
+    for job, attack in plan.tasks:
+        if job.suite:
+            continue
+        per_image += job.traits.rounds * worker.draws
+        if plan.runs_on(job) is not plan.detector:
+            continue
+        per_image += sum(round(attack.passes(index)) for index in range(job.traits.rounds))
+        if job.member and worker.draws > 1:  # the attacker chooses by draws of its own
+            per_image += worker.draws
+        if job.name not in ATTACKS and not attack.passes(0):
+            unknown.append(job.name)
+    counter = plan.detector.setup.queries
+    for_checks = (counter.count if counter else 0) + min(ASKED_TWICE, len(worker.dataset))
+    total = per_image * len(worker.dataset) + for_checks
+    others = f", beside those of {listed(unknown)}" if unknown else ""
+    sentence = (
+        f"The model is a black box. The whole run takes up to {counted(total, 'queries')}: "
+        f"{per_image} per image, and {for_checks} to check the model{others}."
+    )
+    if not folder.started:
+        return sentence
+    return f"{sentence} Finished images are not attacked again, but the clean pass is repeated."

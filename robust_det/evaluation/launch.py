@@ -17,6 +17,7 @@ from robust_det.data.dataset import Dataset
 from robust_det.evaluation import access
 from robust_det.evaluation.caveats import caveats
 from robust_det.evaluation.class_order import checked_classes
+from robust_det.evaluation.forecast import queries_ahead
 from robust_det.evaluation.plan import Plan
 from robust_det.evaluation.provenance import data_settings, launch_facts, model_settings
 from robust_det.evaluation.resuming import Resumption, check_continues
@@ -78,11 +79,16 @@ class Evaluation:
                     for line in self._opening(folder):
                         logger.info(line)
                 held.enter_context(folder.locked())
+                self._store_queries(folder)  # for those that check a resume
+                is_new = not folder.started
                 manifest = resumption.begin(self._manifest(group.size), truth)
+                if is_new and self.plan.detector.is_black_box:
+                    folder.queries_path.touch()
                 held.callback(_quietly, resumption.end)
                 return manifest
 
             manifest = group.broadcast(begin)
+            self._store_queries(folder)
             self.worker.draws = manifest.adaptation.scored_draws
             if len(manifest.launches) > 1:
                 self.worker.retry_failed_calls()
@@ -151,6 +157,14 @@ class Evaluation:
             yield dataclasses.replace(self.dataset, caveats=()).summary()
         if self.options.verbose or self.options.out is None:
             yield f"Writing to {folder.path}"
+        if self.plan.detector.is_black_box:
+            yield queries_ahead(self.worker, folder)
+
+    def _store_queries(self, folder: RunFolder) -> None:
+        """Count a black box's calls in the folder, unless its earlier launches did not count theirs."""
+        counter = self.plan.detector.setup.queries
+        if counter and folder.queries_path.exists():
+            counter.store_in(folder.queries_path)
 
     def _data_notes(self) -> list[str]:
         return [self.dataset.summary(), *self.classes.notes]
@@ -176,7 +190,7 @@ class Evaluation:
         return replace(
             manifest,
             adaptation=plan.adaptation(),
-            is_black_box=access.is_black_box(plan.detector),
+            is_black_box=plan.detector.is_black_box,
             model_cap=None if plan.detector.setup.tiling else plan.detector.adapter.max_detections,
             truth_asked=self.options.truth == "clean",
             threshold=self.options.threshold,

@@ -9,6 +9,7 @@ from msgspec.structs import replace as amended
 
 from robust_det.attacks.ap_descent import APDescent
 from robust_det.attacks.base import Attack
+from robust_det.attacks.black_box.sources import source_names
 from robust_det.attacks.corruption import Corruption
 from robust_det.attacks.resolve import resolve_attack
 from robust_det.core import defaults
@@ -20,15 +21,14 @@ from robust_det.core.settings import EvaluateOptions
 from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.core.specs import Spec, format_eps, parse_number
 from robust_det.detectors.detector import Detector
-from robust_det.estimator import RobustDetector
 from robust_det.evaluation.access import (
     Task,
     check_access,
     check_job_kind,
     check_resized_threat,
     default_attack,
-    is_black_box,
     lacks_gradients,
+    runs_on_scored_model,
 )
 from robust_det.evaluation.provenance import deployment
 from robust_det.objectives.standard import as_targeted
@@ -56,12 +56,17 @@ class Plan:
 
     @cached_property
     def _default_attack(self) -> str:
-        return default_attack(self.detector, self.source, self.options.objective)
+        return default_attack(
+            self.detector, self.source, self.options.objective, self.options.queries_only
+        )
 
     @property
     def attacked(self) -> Detector:
         """The model that attacks are crafted on."""
         return self.source or self.detector
+
+    def runs_on(self, job: Job) -> Detector:
+        return self.detector if job.on_scored_model else self.attacked
 
     @cached_property
     def tasks(self) -> list[Task]:
@@ -110,11 +115,12 @@ class Plan:
 
     def _tasks_of(self, spec: str, attack: Attack) -> Iterator[Task]:
         """Yield the tasks of one attack: a suite's members, the attack itself, and its controls."""
-        members = attack.members(attack.estimator or RobustDetector.around(self.attacked))
+        members = attack.members(attack.estimator)
         if len(dict(members)) < len(members):
             raise ValueError(f"two members of {spec} have one name; give each its own")
         task = self._task(spec, attack, suite=bool(members))
         in_suite = {"member": True, "parent": spec, "digest": task.job.digest, "eps": task.job.eps}
+        in_suite |= {"source": task.job.source, "on_scored_model": task.job.on_scored_model}
         for name, member in members:
             yield from self._runnable(name, member, **in_suite)
         if members:
@@ -152,7 +158,7 @@ class Plan:
             yield self._task(spec, attack, unaware=True, **fields)
 
     def _is_blocked(self, attack: Attack) -> bool:
-        if not attack.traits.gradients:
+        if not attack.traits.gradients or runs_on_scored_model(attack, self.detector):
             return False
         if "candidates" in self.attacked.capabilities:
             # This refuses code that copies its results off the graph, and names the line.
@@ -185,7 +191,7 @@ class Plan:
         for image in self.detector.setup.examples[:1]:
             scale = (self.detector.adapter.resize(image).numel() / image.numel()) ** 0.5
         draws = defaults.SCORED_DRAWS if self.detector.is_random else 1
-        if not any(job.traits.gradients for job, _ in self.tasks) and not self._fell_back:
+        if not (self.takes_gradients or self._fell_back):
             return Adaptation(scored_draws=draws, scale=scale)
         path = self.attacked.gradient_path()
         is_sampled = self.attacked.is_random and not path.is_blocked
@@ -198,6 +204,11 @@ class Plan:
             fast_layers_fault=path.fast_layers_fault,
             scale=scale,
         )
+
+    @property
+    def takes_gradients(self) -> bool:
+        """Whether any job differentiates the model that attacks are crafted on."""
+        return any(job.traits.gradients and not job.suite for job, _ in self.tasks)
 
     @property
     def _fell_back(self) -> bool:
@@ -213,7 +224,11 @@ class Plan:
             "quantize": self.options.threat == "stored",
             "file": patch,
         }
+        if not (self.source or self.options.transfer_matrix):
+            run["source"] = defaults.NO_SOURCE if self.options.queries_only else defaults.SOURCE
         spec, attack = resolve_attack(given, self.attacked, run)
+        if self.source and runs_on_scored_model(attack, self.detector):
+            spec, attack = resolve_attack(given, self.detector, run | {"source": self.source})
         if type(attack) is Corruption:  # one name, however it was asked for
             return attack.spec, attack
         if self.options.patch[1:] and attack.uses("file") and vars(attack)["file"] == patch:
@@ -223,7 +238,15 @@ class Plan:
 
     def _task(self, spec: str, attack: Attack, **fields: object) -> Task:
         eps = attack.ball.eps if attack.ball and attack.traits.kind == "attack" else None
-        job = amended(Job(spec, eps, digest=attack.digest, traits=attack.traits), **fields)
+        job = Job(
+            spec,
+            eps,
+            digest=attack.digest,
+            traits=attack.traits,
+            source=source_names(attack.used_source),
+            on_scored_model=bool(self.source) and runs_on_scored_model(attack, self.detector),
+        )
+        job = amended(job, **fields)
         if isinstance(attack, APDescent):
             is_ours = type(attack) is APDescent  # a subclass may do anything
             job = amended(job, descends_ap=is_ours, steps=attack.steps, converges=attack.converges)
@@ -239,8 +262,8 @@ class Plan:
     def _is_fallback(self, job: Job) -> bool:
         """Check whether a job is weaker than what the user asked for, by the model's doing."""
         is_default = self.options.attacks is None and job.spec == self._default_attack
-        if is_black_box(self.attacked):
-            return lacks_gradients(self.attacked) and (is_default or job.suite)
+        if self.runs_on(job).is_black_box:
+            return lacks_gradients(self.runs_on(job)) and (is_default or job.suite)
         return is_default and job.name == "pgd"  # the model gives only its training loss
 
     def _target(self, job: Job, attack: Attack) -> Target | None:
@@ -288,7 +311,7 @@ class Plan:
         source = (
             self.attacked if self.options.transfer_matrix and job.traits.features else self.source
         )
-        check_access(job, attack, source, self.attacked)
+        check_access(job, attack, source, self.runs_on(job))
         attack.check_channels(self.detector.setup.examples)
         if job.traits.moves_boxes and self.detector.setup.iou_types:
             raise ValueError(
@@ -304,7 +327,7 @@ class Plan:
                 f"{job.name} moves the source model's boxes, so it cannot be transferred; "
                 f"drop it, or {'--source-model' if self.source else 'transfer_matrix'}"
             )
-        if attack.estimator is not None and not _alike(attack.estimator.detector, self.attacked):
+        if not _alike(attack.estimator.detector, self.runs_on(job)):
             raise ValueError(
                 f"{job.spec} is built on another estimator, whose weights, defenses or settings "
                 "differ from this run's. Build it on this run's; for transfer, pass source=."
@@ -339,7 +362,8 @@ class Plan:
             job.eps in self.options.budgets for job in jobs
         ):
             idle.append("eps")
-        if self.source and not jobs:
+        has_use_for_source = any(job.source or not job.on_scored_model for job in jobs)
+        if self.source and not has_use_for_source:
             idle.append("source_model")
         return [name for name in idle if name not in used]
 
@@ -363,6 +387,8 @@ def attack_identity(attack: Attack) -> dict[str, object]:
     excluded = {*_ART_INTERNAL_ATTRIBUTES, "objective"}
     if attack.ball:
         excluded |= {"eps", "norm", "budget"}
+    if is_built_in:
+        excluded.add("source")
     if attack.digest and is_built_in:
         excluded.add("file")
     options = {name: value for name, value in values.items() if name not in excluded}

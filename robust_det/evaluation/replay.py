@@ -1,5 +1,6 @@
 """Computes some of a run's stored records again, to find a change that no hash shows."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,13 +14,14 @@ from robust_det.core.privacy import public_error
 from robust_det.evaluation.worker import Worker
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import Location, Records
-from robust_det.runs.schema import CLEAN, Job, Launch, Record
+from robust_det.runs.schema import CLEAN, Job, Launch, Record, Scored
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _CLEAN_REPLAYS = 20
 _ATTACKED_REPLAYS = 4  # for each attack
+_REPLAYED_QUERIES = 2  # `square` begins with the clean image
 _ATTEMPTS = 3  # at one replay, since a service may fail now and then
 _MOST_DRIFT = 0.1  # of the mean image score, where results cannot be repeated exactly
 
@@ -61,8 +63,31 @@ class Replay:
         else:
             # A first round may leave the images clean, and the later ones cost the most.
             locations = evenly_spaced(rounds[:2][-1], _ATTACKED_REPLAYS) if rounds else []
+        if job.traits.queries and not self.changed_value:
+            locations = self._check_first_queries(locations, job, attack, launches)
         attack_again = partial(self.worker.replay, self.records, job, attack)
         self._check(locations, attack_again, job.spec, _has_same_arithmetic(launches, attack))
+
+    def _check_first_queries(
+        self, locations: list[Location], job: Job, attack: Attack, launches: Sequence[Launch]
+    ) -> list[Location]:
+        """Repeat each image's attack only up to its first changed trial, since queries may cost money.
+
+        Returns the locations whose records do not have that query's answer.
+        """
+        first_query = copy.copy(attack)
+        vars(first_query)["queries"] = _REPLAYED_QUERIES
+        ask_again = partial(self.worker.replay, self.records, job, first_query)
+        is_exact = _has_same_arithmetic(launches, first_query) and not self.worker.scoring.is_random
+        unchecked = []
+        for location, record in zip(locations, self.records.read_each(locations), strict=True):
+            answer = next(filter(None, record.steps[:_REPLAYED_QUERIES][::-1]), None)
+            if answer is None or len(record.steps) < _REPLAYED_QUERIES:
+                unchecked.append(location)
+            elif is_exact and not _same_scores(answer, self._computed(ask_again, record, job.spec)):
+                difference = f"{job.spec} has other results now, on image {record.image}"
+                raise other_work(self.folder, difference)
+        return unchecked
 
     def _check(
         self,
@@ -139,11 +164,13 @@ def _has_same_arithmetic(launches: Sequence[Launch], attack: Attack) -> bool:
 
 
 def _same_detections(old: Record, new: Record) -> bool:
+    distances = np.abs(old.detections().boxes[:, None] - new.detections().boxes)
+    return _same_scores(old, new, may_pair=(distances < 0.25).all(2))
+
+
+def _same_scores(old: Scored, new: Scored, may_pair: np.ndarray | bool = True) -> bool:
     """Check that two sets of detections match, allowing 2% to differ through rounding."""
-    before = old.detections()
-    after = new.detections()
-    is_pair = before.labels[:, None] == after.labels
-    is_pair &= np.abs(before.scores[:, None] - after.scores) < 5e-4
-    is_pair &= (np.abs(before.boxes[:, None] - after.boxes) < 0.25).all(2)
+    is_pair = np.equal.outer(old.labels, new.labels) & may_pair
+    is_pair &= np.abs(np.subtract.outer(old.scores, new.scores)) < 5e-4
     unpaired = max((~is_pair.any(axis)).sum() for axis in (0, 1))
-    return unpaired <= len(before) // 50
+    return unpaired <= len(old.labels) // 50

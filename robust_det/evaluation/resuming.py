@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from robust_det.attacks.black_box.sources import source_detectors
 from robust_det.core.files import write_json
 from robust_det.core.privacy import without_hidden_texts
 from robust_det.evaluation.plan import Task, attack_identity
@@ -76,6 +77,11 @@ class Resumption:
                 attack.with_objective(plan.attacked).objective if job.traits.gradients else None
             )
             parts[attack_part(job.key)] = attack_identity(attack) | {"objective": objective}
+            if job.traits.features and not plan.source:
+                for number, source in enumerate(
+                    source_detectors(attack.used_source, plan.detector.device)
+                ):
+                    parts[f"source {number} of {job.key}"] = deployment(source)
             if job.traits.patch and attack.digest:
                 file = Path(vars(attack)["file"]).resolve()
                 parts[f"patch {json_digest(str(file))[:12]}"] = {file.name: job.digest}

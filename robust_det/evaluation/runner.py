@@ -197,7 +197,9 @@ class Runner:
 
     def _batches(self, images: list[int]) -> list[list[int]]:
         """Split the images into batches, grouping by padded size first so that batches are full."""
-        detector = self.worker.plan.attacked
+        plan = self.worker.plan
+        # A service's images go one at a time, so that an interruption loses the queries of only one.
+        detector = plan.detector if plan.detector.is_black_box else plan.attacked
         samples = [self.worker.dataset.samples[image] for image in images]
         groups = grouped(detector.batch_key(sample.height, sample.width) for sample in samples)
         size = detector.batching.limit

@@ -39,7 +39,7 @@ from robust_det.runs.records import Location, Records, as_matches, attackers_vie
 from robust_det.runs.schema import CLEAN, AttackersView, Job, Record, Scored
 from robust_det.runs.truth import Objects
 
-_ASKED_TWICE = 2  # images that show whether the model is deterministic
+ASKED_TWICE = 2  # images that show whether the model is deterministic
 _SLOPE_CHECKED = 3  # images that show whether the gradient is masked
 
 
@@ -158,7 +158,7 @@ class Worker:
         for prepared, draws in zip(inputs, self._detect(images), strict=True):
             record, *other_draws = (self._record(CLEAN, prepared, draw) for draw in draws)
             record.draws = other_draws
-            if prepared.index < _ASKED_TWICE:
+            if prepared.index < ASKED_TWICE:
                 (again,) = self.scoring.detect([prepared.image], "again")
                 record.repeatable = _have_same_scores(draws[0], again)
             results.append((record, prepared.image))
@@ -177,6 +177,8 @@ class Worker:
         """Attack the images, and score them. Return each one's record and attacked image."""
         job = pass_.job
         detector = self._crafted_on(job)
+        if job.on_scored_model:
+            inputs = [replace(prepared, attacked=prepared.scored) for prepared in inputs]
         started = time.perf_counter()
         outcomes = self.craft(pass_, attack, inputs)
         seconds = round((time.perf_counter() - started) / len(inputs), 4)
@@ -246,6 +248,8 @@ class Worker:
         return self._masking_verdicts[key]
 
     def _crafted_on(self, job: Job) -> Detector:
+        if job.on_scored_model:
+            return self.scoring
         return self._undefended if job.unaware else self.attacked
 
     @cached_property

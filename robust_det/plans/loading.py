@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from robust_det import api
-from robust_det.core.settings import DataOptions, ModelOptions
+from robust_det.core.settings import DataOptions, ModelOptions, without_no_source
 from robust_det.data.dataset import Dataset
 from robust_det.data.discover import read_dataset
 from robust_det.defenses import read_defense
@@ -42,7 +42,8 @@ class Loader:
         gates = list(run.gates.values())
         options = replace(run.options, name=run.name, out=out, gates=gates, command=self._command)
         dataset = self._dataset(run.data)
-        models = [run.model, *run.sources]
+        source_options, options = without_no_source(run.sources, options)
+        models = [run.model, *source_options]
         detector, *sources = map(self._detector, models)
         evaluation = api.check_evaluation(detector, sources or None, dataset, options)
         if all(repr(_undefended(model)) in self._detectors for model in models):

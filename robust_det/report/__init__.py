@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from robust_det.report.plots.charts import (
         plot_ap_by_eps,
+        plot_ap_by_query,
         plot_ap_by_step,
         plot_class_drop,
         plot_corruptions,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "plot_ap_by_eps",
+    "plot_ap_by_query",
     "plot_ap_by_step",
     "plot_attack",
     "plot_class_drop",

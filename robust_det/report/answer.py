@@ -83,7 +83,11 @@ def attacker(summary: Summary) -> str:
             powers.add(f"change the {image} by up to {amounts} in the L2 norm")
     knows = f"knows only {settings.source.model}" if settings.source else "knows the model"
     if summary.black_box:
+        sources = " and ".join(dict.fromkeys(row.source for row in summary.attacks if row.source))
         knows = "can only query the model"
+        knows += f", has the gradients of the source model {sources}," if sources else ""
+    elif settings.source and any(row.traits.queries and row.source for row in summary.attacks):
+        knows = f"knows {settings.source.model}, can query the model,"
     elif all(row.unaware or not row.traits.gradients for row in summary.attacks):
         knows += " but not its defense" if any(row.unaware for row in summary.attacks) else ""
     if powers:
@@ -403,12 +407,17 @@ def _of_corruptions(summary: Summary) -> Iterator[Headline]:
 
 
 def _cost(summary: Summary, row: Row) -> list[str]:
-    # A gradient attack's one final forward pass is not worth mentioning.
-    count, things = (row.gradients, "gradients") if row.gradients else (row.queries, "queries")
-    if not count:
-        return []
-    mean = counted(round(count / summary.images) or 1, things)
-    return [f"{mean} per image" if row.gradients else f"black-box, {mean} per image"]
+    def mean(count: int, things: str) -> str:
+        return counted(round(count / summary.images) or 1, things)
+
+    costs = []
+    # The few plain forward passes of an attack with the model's gradients are not worth mentioning.
+    if row.queries and (summary.black_box or row.traits.queries or not row.gradients):
+        costs.append(f"black-box, {mean(row.queries, 'queries')} per image")
+    if row.gradients:
+        of_source = f" of {row.source}" if row.source else ""
+        costs.append(f"{mean(row.gradients, 'gradients')}{of_source} per image")
+    return costs
 
 
 def _interval(bounds: list[float] | None) -> list[str]:

@@ -225,9 +225,11 @@ def _card(contender: Contender, out: Path) -> dict[str, object]:
         "data": summary.data.source,
         "threat_model": answer.threat_model(summary),
         "threshold": summary.threshold,
+        "queries": summary.queries,
         "clean": figures(summary.clean_row),
         "worst_attacks": [
-            picked(row, "eps", "norm", "spec", "unaware", "gradients", "grade", "limits")
+            picked(row, "eps", "norm", "spec", "unaware", "grade", "limits")
+            | picked(row, "gradients", "queries", "source")
             | figures(row)
             | {"distortion": to_builtins(row.distortion)}
             for row in summary.worst_attacks

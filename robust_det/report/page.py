@@ -40,6 +40,7 @@ _CHARTS: dict[str, Callable[[Summary], Chart]] = {
     "Survival against eps": run_charts.survival,
     "AP by IoU threshold": run_charts.ap_by_iou,
     "AP by step": run_charts.ap_by_step,
+    "AP against queries": run_charts.ap_by_query,
     "AP of each class, clean and attacked": run_charts.class_drop,
 }
 

@@ -278,6 +278,8 @@ def record(summary: Summary, name: str, row: Row) -> dict[str, object]:
         "failed_images": len(row.failed),
         "bad_gradients": row.nan_gradients + row.zero_gradients,
         "gradients": row.gradients,
+        "queries": row.queries,
+        "source": row.source,
         "faults": "; ".join(row.faults),
         "grade": row.grade,
         "limits": "; ".join(row.limits),

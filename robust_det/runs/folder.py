@@ -139,6 +139,11 @@ class RunFolder:
             raise ValueError(f"{self.path / name} is a link out of the run folder; remove the link")
         return self.path / name
 
+    @property
+    def queries_path(self) -> Path:
+        """The file that has one byte for each call of a black box."""
+        return self.own("queries.count")
+
     def image_path(self, key: str, png: str) -> Path:
         return self.path / "images" / key / png
 

@@ -104,11 +104,13 @@ class Row(Figures, kw_only=True):
     metrics: Metrics
     retained: float | None = None
     ap_by_step: list[float] | None = None
+    ap_by_query: list[float] | None = None  # after 1, 2, ... queries for each image
     objective_by_step: list[float] | None = None
     gradients: int = 0
     nan_gradients: int = 0
     zero_gradients: int = 0
     queries: int = 0
+    source: str | None = None  # the source models that it took gradients of
     over_budget: int = field(default=0, name="strayed")
     seconds: float = 0
     distortion: Distortion | None = None
@@ -248,7 +250,8 @@ class Summary(Struct, kw_only=True):
     gates: list[Verdict] = []
     adaptation: Adaptation = field(default_factory=Adaptation)
     corruptions: Corruptions | UnsetType = UNSET
-    black_box: bool = False  # the attacker had neither the model's gradients nor a source model
+    black_box: bool = False  # the attacker could query the model, and had no gradients of it
+    queries: int | None = None  # every call of a black box in all launches, checks included
     truth_asked: bool = False  # the user chose the model's own detections as the ground truth
     grade: Grade | None = None  # of the whole run; None for a sound run without attacks
     limits: list[str] = []  # why that grade is only "limited"

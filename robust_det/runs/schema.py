@@ -69,6 +69,8 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     fallback: bool = False  # it stands in for a stronger attack, for lack of gradients
     by_image_score: bool = False  # a suite that does not choose by the effect on the set's AP
     iou_type: IouType = "bbox"  # the similarity that it attacks
+    source: str = ""  # the source models that it brings along, by name
+    on_scored_model: bool = False  # although the run has a source model
     source_faults: tuple[str, ...] = ()  # of the row in another run whose saved images it scores
 
     @cached_property
@@ -92,12 +94,16 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         held_apart = {"eps": self.eps, "version": self.digest}
         options = {name: value for name, value in self.options.items() if not held_apart.get(name)}
         eps = self.eps and round(self.eps, 9)
-        return self.name, options, eps, self.unaware, self.digest, self.suite_work
+        access = self.unaware, self.source, self.on_scored_model
+        return self.name, options, eps, access, self.digest, self.suite_work
 
     @cached_property
     def suite_work(self) -> object:
         """The `work` of the suite that it is a member of, if any."""
-        return Job(self.parent, self.eps, digest=self.digest).work if self.parent else None
+        if not self.parent:
+            return None
+        access = {"source": self.source, "on_scored_model": self.on_scored_model}
+        return Job(self.parent, self.eps, digest=self.digest, **access).work  # type: ignore[arg-type]
 
     @property
     def kind(self) -> JobKind:

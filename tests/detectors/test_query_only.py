@@ -34,21 +34,11 @@ def test_attacks_without_gradients_leave_what_they_leave_of_the_model(ask, run, 
     assert check_adapter(ask(), list(torch.from_numpy(toy.batch(1)[0]))) == []
 
 
-def test_auto_runs_its_black_box_members_and_says_how_often_it_asked(ask, run):
-    calls = []
-
-    def counting(image):
-        calls.append(1)
-        return predict(image)
-
-    run("none", ask(counting))
-    clean, results = len(calls), run("auto", ask(counting))
-    assert [each["name"] for each in results["attacks"][0]["members"]] == ["square", "noise"]
+def test_the_report_says_that_the_model_was_only_queried(ask, run):
+    results = run("square:queries=3", ask())
     text = " ".join(str(results).split())
-    assert f"black-box, {(len(calls) - 2 * clean) // 2} queries per image" in text
-    assert results["attacks"][0]["queries"] == len(calls) - 2 * clean
+    assert "black-box, 3 queries per image" in text
     assert "can only query the model" in text
-    assert "docs/models.md" in " ".join(results["notes"])
 
 
 @pytest.mark.parametrize("attack", ["apgd", "pgd", "spatial"])

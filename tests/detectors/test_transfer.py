@@ -94,7 +94,6 @@ def test_another_second_source_is_other_work(make, run, tmp_path):
 @pytest.mark.parametrize(
     ("attack", "sources", "cause"),
     [
-        ("transfer", None, "name one with --source-model"),
         ("transfer", [Source, toy.Toy], "write features"),
         ("apgd", [toy.Toy, toy.Toy], "is crafted on one model"),
         ("apgd", [Source], "none of the data's classes"),

@@ -137,7 +137,7 @@ def test_a_fallback_is_limited_once_it_is_asked_for(run, make, tmp_path):
     options = {"detector": make(lost_gradients()), "limit": 1, "gates": GATE, "out": tmp_path}
     run(None, **options)
     assert run("none", **options).shortfalls(None)
-    results = run("square", **options)
+    results = run("guided", **options)
     assert results["limits"] == ["a black box"]
     assert not results.shortfalls(None)
 

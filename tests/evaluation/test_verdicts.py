@@ -188,7 +188,7 @@ def test_compare_pairs_a_stored_patch_with_and_without_a_defense(run, make, squa
 
 def test_a_gate_is_not_judged_by_black_box_attacks_that_are_no_longer_asked_for(run, make, tmp_path):
     run(None, make(black_box=True), out=tmp_path)
-    assert run(None, out=tmp_path)["attacks"][0]["name"] == "square"
+    assert run(None, out=tmp_path)["attacks"][0]["name"] == "guided"
     with pytest.raises(ValueError, match="holds black-box attacks"):
         run(None, out=tmp_path, gates=[{"metric": "AP", "at_least": 0.4}])
 

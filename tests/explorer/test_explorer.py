@@ -388,7 +388,7 @@ def test_a_model_without_gradients_and_of_other_classes_gets_the_bundled_photos(
 
     explorer = explore(make(Asked(torch.nn.Identity(), toy.CLASSES)))
     assert set(explorer._photo.options) == {sample.name for sample in load_dataset().samples}
-    assert explorer._controls.attack.spec() == "square"
+    assert explorer._controls.attack.spec() == "guided"
     put(explorer, explorer._controls.attack.name, "apgd")
     assert "needs the model's candidates" in said(explorer._status)
     assert explorer.run("cat.jpg", "noise").ap is None

@@ -31,7 +31,7 @@ from robust_det.detectors.wrappers.user_code import trying_user_code
 Answer = TypeVar("Answer")
 logger = logging.getLogger(__name__)
 
-_BLACK_BOX_FIX = "Use --attack square, or drop --black-box and give a new --out."
+_BLACK_BOX_FIX = "Use --attack guided, or drop --black-box and give a new --out."
 _STOCK_PATH = GradientPath()
 
 
@@ -51,6 +51,10 @@ def model_adapter(
         adapter = adapter.as_wrapper()  # type: ignore[attr-defined]
     if isinstance(adapter, CalledAdapter):
         adapter.nms_ious = path.nms_ious or frozenset()
+    if setup.queries and isinstance(adapter, CalledAdapter):
+        adapter.on_call = setup.queries.add
+    elif setup.queries:
+        adapter.detect = setup.queries.counting(adapter.detect)  # type: ignore[method-assign,assignment]
     adapter.skips_preprocessing = path.skips_preprocessing
     adapter.through_proposals = setup.through_proposals
     adapter.with_shapes = tuple(SHAPE_NAMES) if setup.predicts_like_art else setup.iou_types

@@ -15,6 +15,7 @@ from robust_det.defenses.stage import Stage
 from robust_det.detectors.adapter import Adapter
 from robust_det.detectors.frozen import FrozenCopies
 from robust_det.detectors.stack.base import WrappingAdapter
+from robust_det.detectors.stack.black_box import QueryCounter
 from robust_det.detectors.stack.tiles import Tiling
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -67,6 +68,7 @@ class DetectorSetup:
     # How the model is inspected and described.
     examples: Sequence[Tensor] = ()  # images to inspect it on; by default its first input
     findings: dict[object, object] = field(default_factory=dict)  # on its defenses and overrides
+    queries: QueryCounter | None = None
     pinned: bool = False  # trusts that the caller leaves the model as it is
     about: Mapping[str, Any] = field(default_factory=dict)  # the options that built it
 

@@ -63,6 +63,9 @@ class CalledAdapter(Family):
     nms_ious: frozenset[float] = frozenset()
     """Set on an attack's copy, from `probe`: the NMS calls that a traced call opens."""
 
+    def on_call(self) -> None:
+        """Do nothing before each call of the user's code. A run replaces this, to count its queries."""
+
     def call(self, image: Tensor) -> object:
         """Return what the user's code returns for one image."""
         raise NotImplementedError

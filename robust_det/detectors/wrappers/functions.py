@@ -53,7 +53,11 @@ class FunctionAdapter(CalledAdapter):
     def call(self, image: Tensor) -> object:
         for _ in range(self._cached_attempts - 1):
             with suppress(Exception):  # the last attempt reports it
-                return self._predict(image.to("cpu", torch.float32, copy=True))
+                return self._attempt(image)
+        return self._attempt(image)
+
+    def _attempt(self, image: Tensor) -> object:
+        self.on_call()
         return self._predict(image.to("cpu", torch.float32, copy=True))
 
     def is_service(self, tracer: Tracer) -> bool:

@@ -98,6 +98,7 @@ class ModuleAdapter(CalledAdapter):
         return frozenset() if self.members else frozenset(["features"])
 
     def call(self, image: Tensor) -> object:
+        self.on_call()
         with self._observing(image) as observer:
             output = self.model(self._argument([image]))
         if not self.checks_labels or torch.is_grad_enabled():

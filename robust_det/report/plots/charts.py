@@ -39,6 +39,18 @@ def plot_ap_by_step(results: Run) -> Canvas:
     return _figure(run_charts.ap_by_step(_summary(results)))
 
 
+def plot_ap_by_query(results: Run) -> Canvas:
+    """Plot AP against the queries per image, for the attacks that only query the model.
+
+    Args:
+        results: what `evaluate` returned.
+
+    Examples:
+        >>> plot_ap_by_query(evaluate(detector, attacks="square:queries=5")).savefig("queries.png")
+    """
+    return _figure(run_charts.ap_by_query(_summary(results)))
+
+
 def plot_class_drop(results: Run, attack: str | None = None, most: int = 15) -> Canvas:
     """Plot the classes that lose most AP.
 

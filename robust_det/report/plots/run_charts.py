@@ -57,6 +57,17 @@ def ap_by_step(summary: Summary) -> Chart:
     return line_chart("AP by step", "step", curves[:_MOST_CURVES])
 
 
+def ap_by_query(summary: Summary) -> Chart:
+    curves = [
+        _series(summary, row, row.title, [summary.clean_row.ap, *row.ap_by_query])
+        for row in summary.single_attacks
+        if row.ap_by_query
+    ]
+    if not curves:
+        raise NothingToPlot("no attack in this run queried the model; use guided or square")
+    return line_chart("AP against queries", "queries per image", curves[:_MOST_CURVES])
+
+
 def ap_by_iou(summary: Summary) -> Chart:
     if not summary.clean_details.ap_by_iou:
         raise NothingToPlot("this run has no AP by IoU; `robust-det report` adds it")

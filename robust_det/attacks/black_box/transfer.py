@@ -6,6 +6,7 @@ map, and in taking longer steps where there are too few to reach eps otherwise.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, ClassVar
 
 import torch
@@ -17,18 +18,16 @@ from robust_det import ops
 from robust_det.attacks.ascent import Schedule, maximise
 from robust_det.attacks.base import Batch, PixelAttack
 from robust_det.attacks.batch import Outcome
+from robust_det.attacks.black_box.sources import feature_maps, scaled_gradient, source_detectors
 from robust_det.attacks.threat import PixelSpace
 from robust_det.core.options import Count, NonNegative
 from robust_det.core.padded import ImageBatch, InstanceBatch
 from robust_det.core.randomness import image_generator
 from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
-from robust_det.detectors.devices import without_tf32
 from robust_det.detectors.steps import StepBatch
-from robust_det.detectors.wrappers.ensemble import members_of
 
 _STEP = 0.2  # of eps, as the paper's 1/255 is of 5/255
-_LOSS_SCALE = 2.0**12  # a mean over a map has gradients too small for float16
 
 
 class Transfer(PixelAttack):
@@ -45,6 +44,7 @@ class Transfer(PixelAttack):
         degrees: the largest rotation of a view, about one of the objects.
         scale: the most by which a view grows or shrinks.
         noise: the standard deviation of the noise on a view, for pixels in [0, 1].
+        source: models to attack in place of the estimator, as for `Guided`.
 
     Examples:
         >>> attacked = Transfer(source, eps=8 / 255, steps=5).generate(x, y)
@@ -55,13 +55,17 @@ class Transfer(PixelAttack):
     degrees: NonNegative = 10.0
     scale: Annotated[float, Meta(ge=1, le=10)] = 1.1
     noise: NonNegative = 6 / 255
+    source: object = None
 
-    traits: ClassVar[Traits] = Traits(features=True)
-    inherits: ClassVar[tuple[str, ...]] = ("eps", "norm", "quantize")
+    inherits: ClassVar[tuple[str, ...]] = ("eps", "norm", "quantize", "source")
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits(gradients=self.source is None, features=True)
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
         (space,) = self.spaces(batch)
-        sources = members_of(detector)
+        sources = source_detectors(self.source or detector, detector.device)
         distortion = _Distortion(self, sources, space, detector.seed)
         size = max(_STEP, 1 / self.steps)
         schedule = replace(Schedule.constant(self.steps, size), momentum=1)
@@ -86,7 +90,7 @@ class _Distortion:
         boxes = torch.cat([space.image.new_tensor([[0, 0, width, height]]), space.target.boxes])
         self.pivots = (boxes[:, :2] + boxes[:, 2:]) / 2
         with torch.no_grad():
-            clean = [_maps(source, space.image) for source in sources]
+            clean = [feature_maps(source, space.image) for source in sources]
         self.avoided = [
             [attack.amplification * feature_map for feature_map in maps] for maps in clean
         ]
@@ -97,17 +101,18 @@ class _Distortion:
         values = []
         gradients = []
         for source, avoided in zip(self.sources, self.avoided, strict=True):
-            leaf = image.detach().requires_grad_()
-            with without_tf32(source.device), torch.autograd.set_multithreading_enabled(False):
-                maps = _maps(source, self._view(leaf))
-                value = torch.stack(list(map(F.mse_loss, maps, avoided))).sum().to(image)
-                (gradient,) = torch.autograd.grad(value * _LOSS_SCALE, leaf, materialize_grads=True)
-            values.append(value.detach())
-            # Sources count alike, whatever the scale of their maps.
-            gradients.append(gradient / gradient.abs().mean().clamp(min=1e-30))
+            value, gradient = scaled_gradient(
+                partial(self._distance, source, avoided), image, source
+            )
+            values.append(value)
+            gradients.append(gradient)
         return StepBatch(
             torch.stack(values).mean()[None], torch.stack(gradients).mean(0)[None], None
         )
+
+    def _distance(self, source: Detector, avoided: list[Tensor], image: Tensor) -> Tensor:
+        maps = feature_maps(source, self._view(image))
+        return torch.stack(list(map(F.mse_loss, maps, avoided))).sum()
 
     def _view(self, image: Tensor) -> Tensor:
         attack = self.attack
@@ -119,8 +124,3 @@ class _Distortion:
         moved = ops.affine(image, angle, 0.0, scale, 0.0, center=self.pivots[chosen])
         noise = torch.empty_like(image).normal_(generator=generator)
         return (moved + attack.noise * noise).clamp(0, 1)
-
-
-def _maps(source: Detector, image: Tensor) -> list[Tensor]:
-    (maps,) = source.features([image.to(source.device, source.dtype)])
-    return [feature_map.to(source.dtype) for feature_map in maps]

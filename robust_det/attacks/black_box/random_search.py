@@ -11,6 +11,7 @@ from torch import Tensor
 from robust_det.attacks.base import Batch, Batched, PixelAttack
 from robust_det.attacks.batch import Outcome
 from robust_det.attacks.threat import PixelSpace
+from robust_det.core.instances import Instances
 from robust_det.core.options import MOST
 from robust_det.core.randomness import image_generator, image_seed
 from robust_det.core.traits import Traits
@@ -52,20 +53,53 @@ class Square(Batched, PixelAttack):
         >>> attacked = Square(detector, eps=8 / 255, queries=50).generate(x, y)
     """
 
-    traits: ClassVar[Traits] = Traits(gradients=False, baseline=True)
+    traits: ClassVar[Traits] = Traits(gradients=False, queries=True, baseline=True)
     queries: Annotated[int, Meta(ge=2, le=MOST)] = 100
 
     def run(self, detector: Detector, batch: Batch) -> list[Outcome]:
-        searches = [_SquareSearch(space, detector.seed) for space in self.spaces(batch)]
-        for query in range(self.queries):
-            trials = [
-                search.propose(query / self.queries) if query else search.best
-                for search in searches
-            ]
-            answers = detector.detect(trials, draw=query, fast=True)
-            for search, trial, detections in zip(searches, trials, answers, strict=True):
-                search.judge(trial, image_score(detections, search.space.target))
-        return [Outcome(search.best, queries=self.queries) for search in searches]
+        return square_search(detector, self.spaces(batch), self.queries)
+
+
+def square_search(detector: Detector, spaces: list[PixelSpace], queries: int) -> list[Outcome]:
+    searches = [_SquareSearch(space, detector.seed) for space in spaces]
+    for query in range(queries):
+        trials = [
+            search.propose(query / queries) if query else search.result.image for search in searches
+        ]
+        answers = detector.detect(trials, draw=query, fast=True)
+        for search, trial, detections in zip(searches, trials, answers, strict=True):
+            search.judge(trial, detections)
+    return [search.result.outcome() for search in searches]
+
+
+class BestAnswer:
+    """The trial on which the model has done worst so far, with the answers to all of them."""
+
+    def __init__(self, space: PixelSpace) -> None:
+        self.image = space.image
+        self._target = space.target
+        self._score = space.image.new_full((), torch.inf)
+        self._answers: list[Instances] = []
+        self._was_best: list[Tensor] = []
+
+    def add(self, trial: Tensor, detections: Instances) -> Tensor:
+        """Take the model's answer to a trial, and return whether that trial is now the best."""
+        score = image_score(detections, self._target)
+        is_best = score <= self._score
+        self.image = torch.where(is_best, trial, self.image)
+        self._score = torch.where(is_best, score, self._score)
+        self._answers.append(detections)
+        self._was_best.append(is_best)
+        return is_best
+
+    def outcome(self) -> Outcome:
+        """Return the best trial. Its trace has the best answer after 1, 2, ... queries."""
+        trace: list[Instances] = []
+        for answer, was_best in zip(
+            self._answers, torch.stack(self._was_best).tolist(), strict=True
+        ):
+            trace.append(answer if was_best or not trace else trace[-1])
+        return Outcome(self.image, trace=trace, queries=len(trace))
 
 
 class _SquareSearch:
@@ -78,8 +112,7 @@ class _SquareSearch:
         noise = torch.empty_like(space.image).normal_(generator=generator)
         self.magnitude = space.ball.direction(space.masked(noise)).abs()
         self.signs = self.trial_signs = noise[:, :1].sign().expand_as(noise)
-        self.best = space.image
-        self.best_score = noise.new_full((), torch.inf)
+        self.result = BestAnswer(space)
         self.boxes = space.target.boxes.tolist() or [[0, 0, noise.shape[2], noise.shape[1]]]
         self.started = False
 
@@ -99,8 +132,5 @@ class _SquareSearch:
         delta = self.space.ball.project(self.trial_signs * self.magnitude, self.space.image)
         return self.space.render(delta)[0]
 
-    def judge(self, trial: Tensor, score: Tensor) -> None:
-        better = score <= self.best_score
-        self.best = torch.where(better, trial, self.best)
-        self.signs = torch.where(better, self.trial_signs, self.signs)
-        self.best_score = torch.where(better, score, self.best_score)
+    def judge(self, trial: Tensor, detections: Instances) -> None:
+        self.signs = torch.where(self.result.add(trial, detections), self.trial_signs, self.signs)

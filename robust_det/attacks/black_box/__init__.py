@@ -1,0 +1,1 @@
+"""Attacks that take no gradient of the scored model."""
