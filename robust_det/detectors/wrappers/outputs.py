@@ -29,8 +29,14 @@ def only_result(output: object) -> Mapping:
         output = output[1]  # in TorchScript, torchvision's detectors return their losses first
     if isinstance(output, list | tuple) and len(output) == 1:
         output = output[0]
+    # With any further key, the scores may be there under another name.
+    if isinstance(output, Mapping) and output.keys() == {"boxes", "labels"}:
+        return {**output, "scores": np.ones(len(output["labels"]))}
     if not isinstance(output, Mapping) or not all(key in output for key in _KEYS):
-        raise WrongOutput("it must be one dict with 'boxes', 'labels' and 'scores' for each image")
+        raise WrongOutput(
+            "it must be one dict with 'boxes', 'labels' and 'scores' for each image, "
+            "or with only 'boxes' and 'labels' if the model gives no scores"
+        )
     return output
 
 
