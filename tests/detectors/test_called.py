@@ -3,6 +3,7 @@
 import inspect
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -299,3 +300,27 @@ def test_mmcvs_nms_is_opened_like_torchvisions(wrap, monkeypatch, device):
     detector = RobustDetector(predict, classes=toy.CLASSES, device=device).detector
     (candidates,) = detector.candidates([torch.tensor(toy.batch(1)[0][0], device=device)])
     assert (candidates.logits > -100).sum() == 9 * 13
+
+
+class Mirrored(nn.Module):
+    """Runs a stock detector on the image and on its mirror image, and returns the second result."""
+
+    def __init__(self):
+        super().__init__()
+        self.detector = zoo.small_faster_rcnn()
+
+    def forward(self, images):
+        self.detector(images)
+        return self.detector([image.flip(2) for image in images])
+
+
+def test_a_step_runs_a_stock_backbone_once_for_each_of_its_inputs(make, device, monkeypatch):
+    detector = make(Mirrored().eval(), tuned=False).detector.with_objective("vanish").pin()
+    images = [zoo.photo(1).to(device)]
+    (scored,) = detector.detect(images)
+    detector.step(images, [scored[:2]])  # the first step also inspects the model
+    convolve = Mock(wraps=torch.nn.functional.conv2d)
+    monkeypatch.setattr(torch.nn.functional, "conv2d", convolve)
+    (step,) = detector.step(images, [scored[:2]], detections=True)
+    assert sum(call.args[0].shape[1] == 3 for call in convolve.call_args_list) == 2
+    torch.testing.assert_close(step.detections.boxes, scored.boxes)

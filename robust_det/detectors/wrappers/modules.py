@@ -1,7 +1,7 @@
 """A user's module that returns detections. It may hold detectors of a known family, or none."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,9 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.shapes import SHAPE_NAMES, IouType, write_shapes
 from robust_det.defenses.straight_through import rejoin
@@ -21,7 +23,14 @@ from robust_det.detectors.wrappers.called import CalledAdapter
 from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.outputs import read_detections
 from robust_det.detectors.wrappers.tracing import Tracer
-from robust_det.detectors.wrappers.user_code import Route, follow, patched, submodules
+from robust_det.detectors.wrappers.user_code import (
+    Route,
+    follow,
+    has_user_code,
+    intercepted,
+    patched,
+    submodules,
+)
 
 MOST_UNNAMED_LABELS = 2048
 # These layers keep their mode, while the others are switched to give losses or detections.
@@ -180,6 +189,18 @@ class ModuleAdapter(CalledAdapter):
             raise ValueError("in training mode the model must return a dict of losses")
         return {name: loss.sum() for name, loss in losses.items()}
 
+    def _candidates(self, image: Tensor) -> Candidates:
+        """Run each stock backbone once, for both the traced call and the plain one after it."""
+        with ExitStack() as stack:
+            for member in self.members:
+                if member.adapter.library != "torchvision":
+                    continue
+                backbone = self._running(member).network.backbone
+                is_random = any(layer.training for layer in backbone.modules())
+                if not (is_random or has_user_code(backbone)):
+                    stack.enter_context(intercepted(backbone, "forward", partial(_reusing, [])))
+            return super()._candidates(image)
+
     def _argument(self, images: list[Tensor]) -> list[Tensor] | Tensor:
         if self.skips_preprocessing:
             images = [image.detach() for image in images]
@@ -222,3 +243,18 @@ class ModuleAdapter(CalledAdapter):
         adapter = copy.copy(member.adapter)
         adapter.model = follow(self.model, member.route)
         return adapter
+
+
+def _reusing(
+    traced_calls: list[tuple[Tensor, object]], forward: Callable, images: Tensor
+) -> object:
+    """Run a backbone, unless no graph is wanted and a traced call has had the same images."""
+    if torch.is_grad_enabled():
+        maps = forward(images)
+        # Copies, since the user's code may go on to change the maps in place.
+        traced_calls.append((images, tree_map_only(Tensor, Tensor.clone, maps)))
+        return maps
+    for traced_images, maps in traced_calls:
+        if torch.equal(traced_images, images):
+            return tree_map_only(Tensor, lambda level: level.detach().clone(), maps)
+    return forward(images)
