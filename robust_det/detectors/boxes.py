@@ -1,8 +1,8 @@
-"""Batched versions, on (B, ..., 4), of the box operations that torchvision applies per image."""
+"""Batched versions, on (B, ..., 4), of the box operations that libraries apply per image."""
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,23 @@ from robust_det.ops.suppression import survivors
 
 Sizes = Sequence[Sequence[int]]
 """Each image's height and width."""
+
+
+class Fitted(NamedTuple):
+    """An image as a network takes it. Each pair is a height and a width."""
+
+    pixels: Tensor  # (3, H, W)
+    original: Sequence[int]  # the image's own size
+    size: Sequence[int]  # its size within the pixels
+    offset: Sequence[int]  # the padding above it and to its left
+
+
+def restored(boxes: Tensor, fitted: Sequence[Fitted], clips: bool = True) -> Tensor:
+    """Move boxes from the pixels of the network's inputs to those of the images."""
+    originals = [image.original for image in fitted]
+    boxes = boxes - corners([image.offset for image in fitted], boxes)
+    boxes = rescale(boxes, [image.size for image in fitted], originals)
+    return clip(boxes, originals) if clips else boxes
 
 
 def anchors_of(generator: nn.Module, batch: ImageList, maps: list[Tensor], cached: bool) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
@@ -12,20 +13,27 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_convert, clip_boxes_to_image
+from torchvision.ops import box_convert
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored
-from robust_det.core.padded import InstanceBatch, at_least_float32, stack
+from robust_det.core.padded import (
+    CandidateBatch,
+    ImageBatch,
+    InstanceBatch,
+    at_least_float32,
+    stack,
+    unbind,
+)
 from robust_det.core.privacy import turn_off_telemetry
 from robust_det.core.settings import ModelOptions
 from robust_det.core.shapes import IouType
 from robust_det.detectors.adapter import assigned, by_image
-from robust_det.detectors.boxes import suppressed
+from robust_det.detectors.boxes import Fitted, corners, restored, suppressed
 from robust_det.detectors.family import Family, Weights, takes_grey
 from robust_det.detectors.heads import Relabelling
-from robust_det.detectors.transform import constant, luma, round_up, scale_boxes
+from robust_det.detectors.transform import luma, round_up, scale_boxes
 from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted, patched, runs_user_code
 from robust_det.detectors.yolo_shapes import YoloShapes
@@ -148,10 +156,16 @@ class YoloAdapter(Family):
         return tuple(round_up(side, self._stride) for side in self.resized_size(height, width))
 
     def candidates(self, images: list[Tensor]) -> list[Candidates]:
-        boxed, sizes, offsets = zip(*map(self._letterbox, images), strict=True)
+        return self._candidates(images).each()
+
+    def candidate_batch(self, images: ImageBatch) -> CandidateBatch:
+        return self._candidates(images.each())
+
+    def _candidates(self, images: list[Tensor]) -> CandidateBatch:
+        fitted = list(map(self._letterbox, images))
         head = self.network.model[-1]
         end2end = head.end2end
-        outputs = self.model(torch.stack(boxed))
+        outputs = self.model(torch.stack([image.pixels for image in fitted]))
         decoded, raw = outputs if isinstance(outputs, tuple) else (outputs, None)
         decoded, prototypes = decoded if isinstance(decoded, tuple) else (decoded, None)
         if isinstance(raw, Tensor):  # in export mode, the prototypes follow the table
@@ -170,26 +184,34 @@ class YoloAdapter(Family):
             logits = tables[:, 4 : 4 + len(self.labels)].logit(_LEAST_SCORE)
         if torch.is_autocast_enabled(decoded.device.type) and not is_changed:
             decoded = head.postprocess(tables.detach().mT) if end2end else tables
-        candidates = []
-        for i, table in enumerate(tables):
-            original = images[i].shape[1:]
-            restore = partial(_restore, offset=offsets[i], size=sizes[i], original=original)
-            boxes = self._corners(table[:4].T, table[-1])
-            postprocess = partial(self._postprocess, at_least_float32(decoded[i : i + 1]), restore)
-            candidates.append(Candidates(restore(boxes), logits[i].T, postprocess))
-            extras = table[4 + head.nc :].T
-            has_shapes = prototypes is not None or hasattr(head, "kpt_shape")
-            if has_shapes and extras.numel():  # the user's code may have dropped them
-                shapes = YoloShapes(
-                    extras,
-                    None if prototypes is None else at_least_float32(prototypes[i]),
-                    getattr(head, "kpt_shape", [0])[-1],
-                    offsets[i] + constant([0, 0, *sizes[i][::-1]], table),
-                    boxed[i].shape[1:],
-                    original,
-                )
-                candidates[-1] = shapes.added_to(candidates[-1])
-        return candidates
+        tables = tables.mT
+        logits = logits.mT
+        input_boxes = self._corners(tables[..., :4], tables[..., -1])
+        boxes = restored(input_boxes, fitted)
+        extras = tables[..., 4 + head.nc :]
+        # The user's code may have dropped the extras.
+        has_shapes = (prototypes is not None or hasattr(head, "kpt_shape")) and extras.numel()
+
+        def of_image(row: int, boxes: Tensor, logits: Tensor) -> Candidates:
+            postprocess = partial(self._postprocess, decoded[row : row + 1], fitted[row])
+            candidates = Candidates(boxes, logits, postprocess)
+            if not has_shapes:
+                return candidates
+            masks = None if prototypes is None else at_least_float32(prototypes[row])
+            values_per_point = getattr(head, "kpt_shape", [0])[-1]
+            return YoloShapes(extras[row], masks, values_per_point, fitted[row]).added_to(
+                candidates
+            )
+
+        def each() -> list[Candidates]:
+            return list(map(of_image, range(len(images)), unbind(boxes), unbind(logits)))
+
+        if end2end or self._is_rotated:
+            return CandidateBatch(boxes, logits, each)
+        scores = tables[..., 4 : 4 + head.nc]
+        restore = partial(restored, fitted=fitted)
+        postprocess = partial(best_of_each_box, input_boxes, scores, NMS_IOU, restore)
+        return CandidateBatch(boxes, logits, each, postprocess)
 
     @contextmanager
     def observed(self, observer: Observer) -> Iterator[None]:
@@ -213,7 +235,7 @@ class YoloAdapter(Family):
             yield
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
-        maps = [torch.stack([self._letterbox(image)[0] for image in images])]
+        maps = [torch.stack([self._letterbox(image).pixels for image in images])]
         for layer in self.network.model[: len(self.network.yaml["backbone"])]:
             inputs = [
                 maps[n + (n >= 0)] for n in ([layer.f] if isinstance(layer.f, int) else layer.f)
@@ -248,9 +270,9 @@ class YoloAdapter(Family):
         return "xyxy" if self.network.model[-1].end2end and not self._is_rotated else "cxcywh"
 
     def _corners(self, boxes: Tensor, angles: Tensor) -> Tensor:
-        """Convert the head's (N, 4) boxes to xyxy. Only a model of oriented boxes reads the angles."""
+        """Convert the head's (B, N, 4) boxes to xyxy. Only a model of oriented boxes reads the angles."""
         if self._is_rotated:
-            return upright_boxes(boxes, angles)
+            return upright_boxes(boxes.flatten(0, 1), angles.flatten()).view_as(boxes)
         return box_convert(boxes, self._box_format, "xyxy")
 
     def losses(self, images: list[Tensor], targets: list[Instances]) -> list[dict[str, Tensor]]:
@@ -301,10 +323,13 @@ class YoloAdapter(Family):
         return DetectionModel.init_criterion(model)  # the losses of the boxes alone, for every task
 
     def _loss(self, criterion: Callable, images: list[Tensor], targets: list[Instances]) -> dict:
-        boxed, sizes, offsets = zip(*map(self._letterbox, images), strict=True)
-        pixels = stack(boxed, _GREY)
-        rows = zip(images, targets, sizes, offsets, strict=True)
-        boxes = [scale_boxes(y.boxes, x.shape[1:], size) + offset for x, y, size, offset in rows]
+        fitted = list(map(self._letterbox, images))
+        pixels = stack([image.pixels for image in fitted], _GREY)
+        boxes = [
+            scale_boxes(target.boxes, image.original, image.size)
+            + corners([image.offset], target.boxes)
+            for image, target in zip(fitted, targets, strict=True)
+        ]
         outputs = self.model(pixels)
         raw = outputs[1] if isinstance(outputs, tuple) else outputs  # training mode decodes nothing
         return self._terms(criterion, raw, pixels.shape[2:], boxes, targets)
@@ -336,33 +361,39 @@ class YoloAdapter(Family):
     def _arguments(self) -> dict:
         return dict(getattr(self.network, "args", None) or {})
 
-    def _letterbox(self, image: Tensor) -> tuple[Tensor, tuple[int, ...], Tensor]:
+    def _letterbox(self, image: Tensor) -> Fitted:
         """Centre the resized image on grey, out to the next multiple of the stride."""
         resized = self.resize(luma(image) if self._grey else image)
         rows, columns = (-side % self._stride for side in resized.shape[1:])
         left = columns // 2
         top = rows // 2
         boxed = F.pad(resized, (left, columns - left, top, rows - top), value=_GREY)
-        return boxed, resized.shape[1:], constant([left, top, left, top], image)
+        return Fitted(boxed, image.shape[1:], resized.shape[1:], (top, left))
 
-    def _postprocess(self, decoded: Tensor, restore: Callable) -> Sequence[Tensor]:
+    def _postprocess(self, decoded: Tensor, image: Fitted) -> Sequence[Tensor]:
         from ultralytics.utils.nms import non_max_suppression
 
         head = self.network.model[-1]
-        decoded = decoded.detach().clone()  # NMS works in place
+        decoded = at_least_float32(decoded.detach()).clone()  # NMS works in place
         options = {"nc": head.nc, "rotated": self._is_rotated, "end2end": head.end2end}
         (kept,) = non_max_suppression(
             decoded, SCORE_THRESHOLD, NMS_IOU, max_det=MAX_DETECTIONS, **options
         )
         boxes = upright_boxes(kept[:, :4], kept[:, -1]) if self._is_rotated else kept[:, :4]
-        return restore(boxes), kept[:, 5].long(), kept[:, 4]
+        return restored(boxes[None], [image])[0], kept[:, 5].long(), kept[:, 4]
 
 
-def best_of_each_box(boxes: Tensor, scores: Tensor, nms_iou: float) -> InstanceBatch:
-    """Select a whole batch's detections as a YOLO does, from (B, N, 4) boxes and (B, N, C) scores."""
+def best_of_each_box(
+    boxes: Tensor, scores: Tensor, nms_iou: float, restore: Callable[[Tensor], Tensor]
+) -> InstanceBatch:
+    """Select a batch's detections as a YOLO does, from (B, N, 4) boxes and (B, N, C) scores.
+
+    `restore` then moves their boxes into the images.
+    """
     best, labels = scores.max(2)
     is_allowed = best > SCORE_THRESHOLD
-    return suppressed(InstanceBatch(boxes, labels, best), is_allowed, nms_iou, MAX_DETECTIONS)
+    kept = suppressed(InstanceBatch(boxes, labels, best), is_allowed, nms_iou, MAX_DETECTIONS)
+    return replace(kept, boxes=restore(kept.boxes) * kept.valid[..., None])
 
 
 def _task_of(head: nn.Module) -> str | None:
@@ -389,12 +420,6 @@ def _anchors(
     with torch.inference_mode(False):  # a later call may need them in a graph
         maps = [torch.empty(1, 0, *grid, dtype=dtype, device=device) for grid in grids]
         return [table.T for table in make_anchors(maps, strides, 0.5)]
-
-
-def _restore(
-    boxes: Tensor, offset: Tensor, size: tuple[int, ...], original: tuple[int, ...]
-) -> Tensor:
-    return clip_boxes_to_image(scale_boxes(boxes - offset, size, original), original)
 
 
 def load(name: str, random: bool) -> nn.Module:

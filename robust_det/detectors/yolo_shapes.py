@@ -12,6 +12,8 @@ from robust_det.core.candidates import Candidates
 from robust_det.core.instances import Instances, to_numpy
 from robust_det.core.shapes import Shape, as_column
 from robust_det.core.shapes.rle import Rle
+from robust_det.detectors.boxes import Fitted
+from robust_det.detectors.transform import constant
 
 _MOST_PIXELS = 2**23  # of the full-sized masks that exist at one time
 _MOST_SOFT_MASKS = 64
@@ -26,16 +28,13 @@ class YoloShapes:
         extras: (N, E) for each candidate: mask coefficients, or keypoints in the letterboxed image.
         prototypes: (E, H, W) masks of the letterboxed image, or None for keypoints.
         values_per_point: 2, or 3 with a score.
-        frame: where the image lies in the letterboxed one, as x1, y1, x2, y2.
-        padded_size, size: the height and width of the letterboxed image and of the original.
+        image: the letterboxed image.
     """
 
     extras: Tensor
     prototypes: Tensor | None
     values_per_point: int
-    frame: Tensor
-    padded_size: tuple[int, ...]
-    size: tuple[int, ...]
+    image: Fitted
 
     def added_to(self, candidates: Candidates) -> Candidates:
         if self.prototypes is None:
@@ -49,25 +48,32 @@ class YoloShapes:
 
     def _keypoints(self, rows: Tensor) -> Tensor:
         points = self.extras[rows].unflatten(1, (-1, self.values_per_point))
-        sides = points.new_tensor(self.size[::-1])
-        fractions = (points[..., :2] - self.frame[:2]) / (self.frame[2:] - self.frame[:2])
-        return torch.cat([fractions.clamp(0, 1) * sides, points[..., 2:]], 2)
+        corner, sides, original_sides = self._geometry()
+        fractions = (points[..., :2] - corner) / sides
+        return torch.cat([fractions.clamp(0, 1) * original_sides, points[..., 2:]], 2)
 
     def _soft_masks(self, rows: Tensor, boxes: Tensor) -> Tensor:
         """Return probabilities at the prototypes' resolution, times a soft window for each box."""
         assert self.prototypes is not None
-        cells = self.prototypes.shape[2] / self.padded_size[1]
-        width, height = ((self.frame[2:] - self.frame[:2]) * cells).round().clamp(min=1).tolist()
+        corner, sides, original_sides = self._geometry()
+        _, padded_height, padded_width = self.image.pixels.shape
+        cells = self.prototypes.shape[2] / padded_width
+        height, width = (max(round(side * cells), 1) for side in self.image.size)
         xs = (torch.arange(width).to(boxes) + 0.5) / width
         ys = (torch.arange(height).to(boxes) + 0.5) / height
         fractions = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), 2)
-        pixels = self.frame[:2] + fractions * (self.frame[2:] - self.frame[:2])
-        grid = 2 * pixels / pixels.new_tensor(self.padded_size[::-1]) - 1
+        pixels = corner + fractions * sides
+        grid = 2 * pixels / constant([padded_width, padded_height], pixels) - 1
         (unpadded,) = F.grid_sample(self.prototypes[None], grid[None], align_corners=False)
         logits = torch.tensordot(self.extras[rows], unpadded, 1)
-        across = _window(xs, boxes[:, 0::2] / self.size[1])
-        down = _window(ys, boxes[:, 1::2] / self.size[0])
+        across = _window(xs, boxes[:, 0::2] / original_sides[0])
+        down = _window(ys, boxes[:, 1::2] / original_sides[1])
         return logits.sigmoid() * down[:, :, None] * across[:, None]
+
+    def _geometry(self) -> list[Tensor]:
+        """Return as (x, y) the image's corner and sides in the letterboxed one, and its original sides."""
+        pairs = self.image.offset, self.image.size, self.image.original
+        return [constant([across, down], self.extras) for down, across in pairs]
 
     def _exact_masks(self, rows: Tensor, detections: Instances) -> np.ndarray:
         return as_column(map(Shape, self._encoded_masks(rows, detections.boxes)))
@@ -76,10 +82,11 @@ class YoloShapes:
         """Yield the masks that Ultralytics gives with `retina_masks`, a few at a time."""
         from ultralytics.utils.ops import process_mask_native
 
-        count = max(_MOST_PIXELS // (self.size[0] * self.size[1]), 1)
+        size = self.image.original
+        count = max(_MOST_PIXELS // (size[0] * size[1]), 1)
         for some_rows, some_boxes in zip(rows.split(count), boxes.split(count), strict=True):
             coefficients = self.extras[some_rows].float()
-            masks = process_mask_native(self.prototypes, coefficients, some_boxes, self.size)
+            masks = process_mask_native(self.prototypes, coefficients, some_boxes, size)
             yield from map(Rle.of, to_numpy(masks))
 
 

@@ -189,6 +189,15 @@ def test_regions_change_nothing_in_a_crowded_image(has_box_for_each_class, devic
     torch.testing.assert_close(by_region, whole, rtol=0, atol=0)
 
 
+def test_a_yolos_step_selects_the_detections_of_ultralytics_own_nms(make, device):
+    detector = make(zoo.yolo_model("yolov8n.pt"), batch_size=2).detector.with_objective("vanish")
+    images = [zoo.photo(0, 96, 128).to(device), zoo.photo(1, 140, 200).to(device)]
+    scored = detector.detect(images)
+    steps = detector.step(images, [detections[:2] for detections in scored], detections=True)
+    for step, detections in zip(steps, scored, strict=True):
+        zoo.assert_same_detections(step.detections.as_dict(), vars(detections.to("cpu", torch.float32)))
+
+
 def test_a_users_subclass_of_an_objective_is_called(make):
     class Appear(Vanish):
         def __call__(self, candidates, target):

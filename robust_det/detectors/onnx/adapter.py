@@ -14,20 +14,19 @@ from torch import Tensor, nn
 from robust_det.core.candidates import NEVER, Candidates
 from robust_det.core.instances import Instances
 from robust_det.core.options import warn_ignored
-from robust_det.core.padded import CandidateBatch, ImageBatch, InstanceBatch, stack, unstack
+from robust_det.core.padded import CandidateBatch, ImageBatch, stack, unstack
 from robust_det.core.settings import ModelOptions
 from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.data import load_dataset
 from robust_det.data.labels import coco_names
 from robust_det.detectors.adapter import Capability
-from robust_det.detectors.boxes import clip, corners, rescale
+from robust_det.detectors.boxes import Fitted, restored
 from robust_det.detectors.devices import choose_device
 from robust_det.detectors.family import Family, Names, Weights, boxes_only, is_background
 from robust_det.detectors.onnx.exports import recognise
 from robust_det.detectors.onnx.graph import Graph
-from robust_det.detectors.onnx.inputs import FITS, UNITS, Fitted, Input
+from robust_det.detectors.onnx.inputs import FITS, UNITS, Input
 from robust_det.detectors.onnx.outputs import HEADS, Output, Scored
-from robust_det.detectors.transform import constant
 from robust_det.detectors.wrappers.outputs import check_detections, read_detections
 from robust_det.detectors.yolo import MAX_DETECTIONS, SCORE_THRESHOLD, best_of_each_box
 from robust_det.detectors.yolo_shapes import YoloShapes
@@ -159,11 +158,8 @@ class OnnxAdapter(Family):
             rows = unstack(boxes, counts), unstack(logits, counts), scored, fitted, images
             return list(map(self._image_candidates, *rows))
 
-        def postprocess() -> InstanceBatch:
-            detections = best_of_each_box(input_boxes, scores, self.output.nms)
-            restored = self._restored(detections.boxes, fitted) * detections.valid[..., None]
-            return replace(detections, boxes=restored)
-
+        restore = partial(self._restored, fitted=fitted)
+        postprocess = partial(best_of_each_box, input_boxes, scores, self.output.nms, restore)
         has_plain_nms = self._selects_itself and self.nms_iou and not self.output.is_rotated
         return CandidateBatch(boxes, logits, each, postprocess if has_plain_nms else None)
 
@@ -173,15 +169,9 @@ class OnnxAdapter(Family):
         candidates = Candidates(boxes, logits, partial(self._postprocess, scored, fitted, image))
         if not self.iou_types or scored.extras is None:
             return candidates
-        top, left = fitted.offset
-        height, width = fitted.size
+        prototypes = None if scored.prototypes is None else scored.prototypes.to(boxes)
         shapes = YoloShapes(
-            scored.extras.to(boxes),
-            None if scored.prototypes is None else scored.prototypes.to(boxes),
-            self.output.values_per_point,
-            constant([left, top, left + width, top + height], boxes),
-            fitted.pixels.shape[1:],
-            fitted.original,
+            scored.extras.to(boxes), prototypes, self.output.values_per_point, fitted
         )
         return shapes.added_to(candidates)
 
@@ -219,11 +209,7 @@ class OnnxAdapter(Family):
         return boxes, detections.labels, detections.scores
 
     def _restored(self, boxes: Tensor, fitted: list[Fitted]) -> Tensor:
-        """Move (B, ..., 4) boxes from the pixels of the graph's inputs to those of the images."""
-        originals = [image.original for image in fitted]
-        boxes = boxes - corners([image.offset for image in fitted], boxes)
-        boxes = rescale(boxes, [image.size for image in fitted], originals)
-        return clip(boxes, originals) if self.input.fit in ("letterbox", "corner") else boxes
+        return restored(boxes, fitted, clips=self.input.fit in ("letterbox", "corner"))
 
     def _without_background(self, scored: Scored) -> Scored:
         """Zero the first column of scores if it is the background, which would always win."""

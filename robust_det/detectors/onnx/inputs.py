@@ -1,12 +1,12 @@
 """Parses `--onnx-input`, and prepares an image as the ONNX graph expects it."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from robust_det.core.specs import parse_number
+from robust_det.detectors.boxes import Fitted
 from robust_det.detectors.transform import normalize, round_up
 from robust_det.ops.resizing import resize
 
@@ -20,15 +20,6 @@ UNITS = {
 FITS = ("as-is", "stretch", "letterbox", "corner", "within")
 _SWITCHES = ("bgr", "antialias", "bicubic")
 _GREY = 114 / 255
-
-
-class Fitted(NamedTuple):
-    """An image as the graph takes it."""
-
-    pixels: Tensor  # (3, H, W)
-    original: Sides  # the image's own size
-    size: Sides  # its size within the pixels
-    offset: Sides  # the padding above it and to its left
 
 
 @dataclass(frozen=True)
@@ -102,7 +93,7 @@ class Input:
             pixels = normalize(pixels, list(self.mean or [0]), list(self.std or [1]))
         if self.bgr:
             pixels = pixels.flip(0)
-        return Fitted(pixels, (image.shape[1], image.shape[2]), size, (top, left))
+        return Fitted(pixels, image.shape[1:], size, (top, left))
 
     def padded_size(self, resized: Sides) -> Sides:
         """Return the size of the graph's input for a resized image."""
