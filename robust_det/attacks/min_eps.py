@@ -142,6 +142,8 @@ class MinEps(Batched, Attack):
     def _check_params(self) -> None:
         if (name := Spec.parse(str(self.attack), ATTACKS).name) not in ATTACKS:
             raise ATTACKS.unknown(name)
+        if name == "guided":
+            raise ValueError("min-eps takes no source model, which guided needs; use attack=square")
         super()._check_params()
         _ = self.ball  # which checks that it is a level or more
         if self.estimator is not None:

@@ -162,7 +162,7 @@ def _built(
             options[name] = value
     if result.estimator is None:
         result.estimator = RobustDetector.around(detector)
-        result.__post_init__()
+        result.set_params()  # which checks it against that detector
     return _redacted_spec(Spec(_name(type(attack)), options), type(attack)), result
 
 

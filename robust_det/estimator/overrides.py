@@ -78,7 +78,12 @@ class SubclassCalls:
     code: object
 
     def predicting(self, setup: DetectorSetup) -> "PredictAdapter":
-        return PredictAdapter(self.estimator, replace(setup, overrides=None, pinned=True))
+        # A query is a call of the override, however often that calls `super()`.
+        inner = replace(setup, overrides=None, pinned=True, queries=None)
+        adapter = PredictAdapter(self.estimator, inner)
+        if setup.queries:
+            adapter.on_call = setup.queries.add  # type: ignore[method-assign]
+        return adapter
 
     def differentiating(self, inner: WrappingAdapter, setup: DetectorSetup) -> "OverriddenGradient":
         return OverriddenGradient(
@@ -151,6 +156,7 @@ class PredictAdapter(CalledAdapter):
         return Detector(setup=self._setup, seed=torch.initial_seed())
 
     def call(self, image: Tensor) -> object:
+        self.on_call()
         return self._predict(image, partial(self._detector.detect, draw=0))
 
     def probe(self, image: Tensor) -> Probe | None:

@@ -171,6 +171,23 @@ def test_the_queries_are_stated_before_the_run_and_all_counted(attack, service, 
     assert results["queries"] == remote.calls
 
 
+def test_the_calls_of_an_overridden_predict_are_counted(remote, run, device):
+    class Client(RobustDetector):
+        def predict(self, x, **options):
+            return [predict(torch.from_numpy(image)) for image in x]
+
+    results = run("square:queries=3", Client(toy.adapter(), device=device, black_box=True))
+    assert results["queries"] == remote.calls
+
+
+def test_a_built_attack_takes_the_runs_source_and_version(service, run, make):
+    guided, auto = run([Guided(eps=8 / 255, queries=2), Auto(eps=8 / 255)], service(), source=make(Features()))[
+        "attacks"
+    ]
+    assert guided["source"] == auto["source"] == "test_guided:Features"
+    assert auto["suite_version"] == "v3"
+
+
 @pytest.mark.parametrize("event", ["stops_at", "fails_at"])
 def test_a_resume_repeats_few_queries(event, service, remote, run, tmp_path):
     whole = run("guided:queries=10", service(), eps="1/255")
