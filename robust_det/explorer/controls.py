@@ -83,8 +83,8 @@ class Choice:
         self.inputs = self.name, self.variant, self.options
         self.details = row(self.variant, self.options, self.summary)
         self.details.layout.flex = "1 1 auto"
-        self.name.observe(self._explain, "value")
-        self._explain()
+        self.name.observe(self._show_options, "value")
+        self._show_options()
 
     def spec(self, more_options: Iterable[str] = ()) -> str:
         given = [self.variant.value, *more_options, self.options.value.strip(", ")]
@@ -105,25 +105,33 @@ class Choice:
             hint = text(self._hint.replace(",", ", "), "opacity: 0.6; font-size: 90%")
         self.summary.value = text(summary, "" if enabled else "opacity: 0.4") + hint
 
-    def _explain(self, _: object = None) -> None:
+    def _show_options(self, _: object = None) -> None:
+        """Empty the box of options, and offer those of the entry that is now chosen."""
         name = self._chosen
         is_known = name in self._registry or is_reference(name)
         kind = Spec(name, {}).resolve(self._registry) if is_known else None
         options = _options_of(kind, self._registry) if kind and name != _TARGETED else []
-        listed = next(filter(_words_of, options), None)
-        typed = ",".join(_typed(option) for option in options if option is not listed)
-        self._hint = "ART's options, as key=value" if hasattr(kind, "kind") else typed
+        with_menu = next(filter(_words_of, options), None)
+        typed = ",".join(_typed(option) for option in options if option is not with_menu)
+        wraps_art_class = hasattr(kind, "kind")
+        self._hint = "ART's options, as key=value" if wraps_art_class else typed
         self.options.value = ""
         self.options.placeholder = self._hint or "no options"
+        self._show_menu(with_menu)
 
-        words = _words_of(listed) if listed else []
-        self.variant.options = [(word, f"{listed.name}={word}") for word in words if listed]
-        self.variant.layout.display = None if words else "none"
-        if listed:
-            self.variant.index = words.index(listed.default) if listed.default in words else 0
-        if self.name.value in self._presets:
+    def _show_menu(self, option: inspect.Parameter | None) -> None:
+        """Offer an option's words. A preset has chosen its word, so its menu stays hidden."""
+        is_preset = self.name.value in self._presets
+        self.variant.layout.display = None if option and not is_preset else "none"
+        if option is None:
+            self.variant.options = []
+            return
+        words = _words_of(option)
+        self.variant.options = [(word, f"{option.name}={word}") for word in words]
+        if is_preset:
             self.variant.value = self.name.value.partition(":")[2]
-            self.variant.layout.display = "none"
+        else:
+            self.variant.label = option.default if option.default in words else words[0]
 
 
 class Controls:

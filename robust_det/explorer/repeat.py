@@ -24,16 +24,18 @@ from robust_det.report.plots.pictures import save_image
 from robust_det.runs.truth import png_names
 
 Flags = dict[str, object]
-_USUAL = {"weights": "DEFAULT", "seed": 0, "precision": "fp32", "draws": defaults.DRAWS}
-_OWN = ("model", "weights", "classes")  # on the command line, a source shares the other flags
+_DEFAULTS = {"weights": "DEFAULT", "seed": 0, "precision": "fp32", "draws": defaults.DRAWS}
+_PER_MODEL = ("model", "weights", "classes")  # on the command line, a source shares the other flags
 # A source model cannot be given these flags at all.
-_MAINS = {"prompt", "onnx_input", "onnx_output", "black_box"}
+_NOT_FOR_SOURCE = {"prompt", "onnx_input", "onnx_output", "black_box"}
 _IN_PYTHON = {"defense": "preprocessing_defences"}
 _NO_FLAGS = ("is_named", "objective", "preprocessing", "defenses")
 
 
 @dataclass(frozen=True, eq=False)
 class Reproduction:
+    """The code that repeats a trial, and the files that this code reads."""
+
     photo: Photo
     settings: Settings
     models: Models
@@ -69,7 +71,7 @@ class Reproduction:
                 lines.append(f"classes = read_classes({classes!r})")
                 arguments.append("classes=classes")
             lines.append(f"{role} = RobustDetector({', '.join(arguments + _keywords(given))})")
-        given = {"attacks": self._public.attack, **self._shared, "save_images": True}
+        given = {"attacks": self._public.attack, **self._attack_options, "save_images": True}
         arguments = ["detector", repr(self._data), *_keywords(given)]
         arguments += ["source=source"] if self.models.source else []
         return "\n".join([*imports, "", *lines, f"print(evaluate({', '.join(arguments)}))"])
@@ -79,12 +81,13 @@ class Reproduction:
         """The command that repeats the attack, or None if a model or the attack exists only in memory."""
         flags = self._flags["detector"]
         source = self._flags.get("source", {})
-        if flags is None or source is None or "__main__:" in repr((self.settings, self._flags)):
+        is_from_notebook = "__main__:" in repr((self.settings, self._flags))
+        if flags is None or source is None or is_from_notebook:
             return None
-        if source and (_shared_by_models(source) != _shared_by_models(flags) or _MAINS & {*source}):
+        if source and not _fit_one_command(flags, source):
             return None
-        flags = flags | {f"source_{name}": source[name] for name in _OWN if name in source}
-        flags |= {"data": self._data, "attack": self._public.attack, **self._shared}
+        flags = flags | {f"source_{name}": source[name] for name in _PER_MODEL if name in source}
+        flags |= {"data": self._data, "attack": self._public.attack, **self._attack_options}
         words = ["robust-det", "evaluate"]
         for name, value in flags.items():
             words.append(flag_of(name))
@@ -124,9 +127,9 @@ class Reproduction:
     @cached_property
     def _flags(self) -> dict[str, Flags | None]:
         """The flags that rebuild the detector and any source model."""
-        flags = {"detector": _named(self.models.detector, self._public.defense)}
+        flags = {"detector": _flags_of(self.models.detector, self._public.defense)}
         if self.models.source:
-            flags["source"] = _named(self.models.source, None)
+            flags["source"] = _flags_of(self.models.source, None)
         for role in self._classes:
             if role_flags := flags[role]:
                 role_flags["classes"] = self._path(f"{role}-classes.txt")
@@ -139,7 +142,7 @@ class Reproduction:
         return {role: names for role, names in classes.items() if names}
 
     @property
-    def _shared(self) -> dict[str, object]:
+    def _attack_options(self) -> dict[str, object]:
         values = {name: getattr(self._public, name) for name in SHARED}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -166,7 +169,7 @@ class Reproduction:
         }
 
 
-def _named(detector: Detector, defense: str | None) -> Flags | None:
+def _flags_of(detector: Detector, defense: str | None) -> Flags | None:
     """Return the flags that rebuild a detector, or None if flags cannot fully describe it."""
     setup = detector.setup
     about = setup.about
@@ -175,16 +178,19 @@ def _named(detector: Detector, defense: str | None) -> Flags | None:
     if not about.get("is_named") or has_own_stage or not is_plain:
         return None
     numerics = {"seed": detector.seed, "precision": setup.precision, "draws": setup.draws}
-    held = {"weights": None, **numerics, **about, "defense": defense}
+    values = {"weights": None, **numerics, **about, "defense": defense}
     return {
-        name: held[name]
-        for name in ("model", *held)
-        if name not in _NO_FLAGS and held[name] != _USUAL.get(name)
+        name: values[name]
+        for name in ("model", *values)
+        if name not in _NO_FLAGS and values[name] != _DEFAULTS.get(name)
     }
 
 
-def _shared_by_models(flags: Flags) -> Flags:
-    return {name: flags[name] for name in flags.keys() - {*_OWN, *_MAINS, "defense"}}
+def _fit_one_command(detector: Flags, source: Flags) -> bool:
+    """Check that a source model needs only its own flags, and those that it shares with the detector."""
+    shared = {*detector, *source} - {*_PER_MODEL, *_NOT_FOR_SOURCE, "defense"}
+    agree = all(detector.get(name) == source.get(name) for name in shared)
+    return agree and _NOT_FOR_SOURCE.isdisjoint(source)
 
 
 def _keywords(options: Flags) -> list[str]:

@@ -50,7 +50,7 @@ class Pane:
         heading_layout = {"flex": "1 1 auto", "justify_content": "flex-end"}
         heading = widgets.VBox([self.title, self.remark], layout=heading_layout)
         self.widget = widgets.VBox([heading, self.picture])
-        self.shown: tuple[object, ...] = ()
+        self.shown: tuple[object, ...] = ()  # all that the present picture was drawn from
 
     def show(self, figure: Canvas, title: str, remark: str) -> None:
         self.picture.value = figure.encoded(_DPI)
@@ -63,7 +63,7 @@ class Viewer:
         self._history = history
         self._classes = classes
         self.preview: Preview | None = None
-        self._stepped: Trial | None = None
+        self._previous_trial: Trial | None = None
         wide = {"width": "99%"}
         lazy = {"continuous_update": False}
         self.chosen = widgets.Select(description="History", rows=4, layout=wide)
@@ -79,8 +79,12 @@ class Viewer:
         self.right = Pane()
         self.code = widgets.HTML()
         self.inputs = self.chosen, self.beside, self.view, self.threshold, self.step, self.large
-        self.widget = widgets.VBox([self._panes(), row(*self.inputs[2:]), self.chosen, self.beside])
-        self._list()
+        panes = row(self.left.widget, self.right.widget)
+        panes.layout.justify_content = "space-between"
+        panes.layout.align_items = "stretch"
+        display = row(self.view, self.threshold, self.step, self.large)
+        self.widget = widgets.VBox([panes, display, self.chosen, self.beside])
+        self._list_history()
 
     @property
     def trial(self) -> Trial | None:
@@ -98,31 +102,37 @@ class Viewer:
         self.beside.value = _CLEAN
 
     def show_latest(self) -> None:
-        self._list()
+        self._list_history()
         self.chosen.value = len(self._history)
 
     def draw(self) -> None:
         """Draw whatever has changed. Only a step that is shown for the first time costs a prediction."""
+        self._follow_chosen_trial()
         trial = self.trial
         beside = self.beside.value
-        if trial is not self._stepped:
-            if trial and self._stepped and trial.photo.name != self._stepped.photo.name:
-                self.beside.value = beside = _CLEAN
-            self._stepped = trial
-            self.step.max = len(trial.frames) if trial else 0
-            self.step.value = self.step.max
         if trial is None or beside == _CLEAN:
             self._draw_photo(self.left, self.clean)
         else:
             self._draw_trial(self.left, beside, len(self._history[beside - 1].frames))
         if trial is not None:
             self._draw_trial(self.right, self.chosen.value, self.step.value)
-        self.left.widget.layout.width = "100%" if self.large.value else "49%"
-        self.right.widget.layout.width = self.left.widget.layout.width
         for pane in (self.left, self.right):
+            pane.widget.layout.width = "100%" if self.large.value else "49%"
             pane.picture.layout.max_height = None if self.large.value else "55vh"
         self.right.widget.layout.display = None if trial else "none"
         self.code.value = _code(trial) if trial else ""
+
+    def _follow_chosen_trial(self) -> None:
+        """Show a newly chosen trial at its last step. One of another photo ends the comparison."""
+        trial = self.trial
+        previous = self._previous_trial
+        if trial is previous:
+            return
+        if trial and previous and trial.photo.name != previous.photo.name:
+            self.beside.value = _CLEAN
+        self._previous_trial = trial
+        self.step.max = len(trial.frames) if trial else 0
+        self.step.value = self.step.max
 
     def enable(self, enabled: bool) -> None:
         for widget in self.inputs:
@@ -134,11 +144,7 @@ class Viewer:
             compares = trial is not None and self.beside.value != _CLEAN
             self.threshold.disabled = compares and self.view.value != "Boxes"
 
-    def _panes(self) -> widgets.HBox:
-        layout = {"flex_flow": "row wrap", "justify_content": "space-between"}
-        return widgets.HBox([self.left.widget, self.right.widget], layout=layout)
-
-    def _list(self) -> None:
+    def _list_history(self) -> None:
         numbered = list(enumerate(self._history, 1))
         entries = [(_entry(number, trial), number) for number, trial in reversed(numbered)]
         beside = self.beside.value or _CLEAN
@@ -170,6 +176,7 @@ class Viewer:
         threshold = round(self.threshold.value, 2)
         if pane.shown == (key := (trial, position, self.view.value, threshold)):
             return
+        # The slider's last position is the result, and each earlier one a recorded frame.
         is_result = position == len(trial.frames)
         result = Frame(0, trial.attacked, trial.moved, detections=trial.after)
         frame = result if is_result else trial.frames[position]
@@ -227,8 +234,10 @@ def _about_result(trial: Trial) -> str:
             return format_eps(value)
         return f"{value:.0f}" if value % 1 == 0 else f"{value:.3g}"
 
-    told = ", ".join(f"{name} {shown(name, value)}" for name, value in trial.parameters.items())
-    return f"{trial.harm}\n{told}".strip()
+    parameters = ", ".join(
+        f"{name} {shown(name, value)}" for name, value in trial.parameters.items()
+    )
+    return f"{trial.harm}\n{parameters}".strip()
 
 
 def _about_objects(preview: Preview) -> str:

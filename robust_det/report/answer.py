@@ -1,12 +1,11 @@
 """Words for a run's main result: the figures to quote, the threat model and the caveats."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from robust_det.analysis.gates import WITHIN_INTERVAL
+from robust_det.analysis.gates import WITHIN_INTERVAL, covers
 from robust_det.analysis.grades import FEWEST_STEPS, of_type
 from robust_det.analysis.percent import beside_limit, percent
 from robust_det.core import defaults
@@ -15,7 +14,7 @@ from robust_det.core.shapes import SHAPE_NAMES
 from robust_det.core.specs import format_eps
 from robust_det.core.traits import PastedPatch
 from robust_det.metrics.survival import Survival
-from robust_det.runs.gates import Gate, Verdict
+from robust_det.runs.gates import Verdict
 from robust_det.runs.results import Row, Summary, strongest
 
 UPPER_BOUND = (
@@ -146,7 +145,12 @@ def by_importance(summary: Summary) -> list[Row]:
     """Return the worst attack at each eps: first where a gate failed, then gated, then by size."""
 
     def importance(row: Row) -> tuple[bool, bool, float]:
-        verdicts = [verdict for verdict in summary.gates if _is_gated_at(verdict.gate, row)]
+        rivals = [rival for rival in summary.attacks if rival.eps == row.eps]
+        verdicts = [
+            verdict
+            for verdict in summary.gates
+            if verdict.gate.eps and any(covers(verdict.gate, rival) for rival in rivals)
+        ]
         has_failed = any(not verdict.passed for verdict in verdicts)
         return has_failed, bool(verdicts), row.eps or 0
 
@@ -173,10 +177,6 @@ def leading_headlines(summary: Summary) -> tuple[list[Headline], list[Headline]]
 
     leading = [headline for headline in figures if is_leading(headline.row)] or figures[:1]
     return [*leading, clean], [headline for headline in figures if headline not in leading]
-
-
-def _is_gated_at(gate: Gate, row: Row) -> bool:
-    return gate.eps is not None and math.isclose(gate.eps, row.eps or 0, abs_tol=1e-5)
 
 
 def _without_controls(summary: Summary, rows: list[Row]) -> list[Row]:

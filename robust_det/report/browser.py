@@ -16,7 +16,7 @@ from robust_det.core.instances import Instances, reach, to_xywh
 from robust_det.core.shapes import as_column
 from robust_det.data.images import read_pixels
 from robust_det.data.text import read_json
-from robust_det.metrics.errors import ERROR_TYPES, HIT, find_errors
+from robust_det.metrics.errors import ERROR_TYPES, HIT, MISSED, find_errors
 from robust_det.metrics.matching import ON_OBJECT, one_to_one, overlaps
 from robust_det.metrics.outcomes import Baseline, Changes, confident, find_changes
 from robust_det.report.answer import leading_row
@@ -29,7 +29,7 @@ from robust_det.runs.results import Row, Summary
 from robust_det.runs.schema import CLEAN, Job, Record
 from robust_det.runs.sharing import address, without_folders
 
-MOST_ATTACKED_PICTURES = 80
+_MOST_ATTACKED_PICTURES = 80
 _MOST_CHANGE_PICTURES = 4
 _MOST_ENTRIES = 60_000  # rows times images, of which the worst three rows are always shown
 _MOST_WEAK_BOXES = 300_000  # in the whole page
@@ -39,12 +39,9 @@ _LEAST_SCORE = 0.05
 _KINDS = [*BOX_STYLES, "not found when clean"]
 
 
-def browser_data(summary: Summary, folder: RunFolder, place: Path) -> dict[str, object]:
-    """Return what browser.js shows, for a page in the folder `place`."""
-    return _Browser(summary, folder, place).data()
+class ImageBrowser:
+    """Collects what browser.js shows, for a page in the folder `place`."""
 
-
-class _Browser:
     def __init__(self, summary: Summary, folder: RunFolder, place: Path) -> None:
         manifest = folder.manifest()
         self.summary = summary
@@ -54,17 +51,17 @@ class _Browser:
         self.records = Records(folder, manifest).refresh()
         self.jobs = {job.key: job for job in (Job(CLEAN, key=CLEAN), *manifest.attacks)}
         self.labels = [category.label for category in self.truth.categories]
-        lead = leading_row(summary)
+        lead = leading_row(summary) or summary.clean_row
         self.every_row = sorted(
             [*summary.attacks, *summary.corruption_rows],
-            key=lambda row: (not (lead and row.key == lead.key), row.kind != "attack", row.ap),
+            key=lambda row: (row.key != lead.key, row.kind != "attack", row.ap),
         )
         self.rows = self.every_row[: max(_MOST_ENTRIES // summary.images, 3)]
         entries = (len(self.rows) + 1) * summary.images
         self.most_weak = min(_MOST_WEAK_BOXES // entries, _WEAK_PER_IMAGE)
         worst = (image for row in summary.single_attacks for image in row.worst)
         self.outlined = {*range(_MOST_OUTLINED), *worst}
-        self.baselines: list[Baseline] = []
+        self.baselines: list[Baseline] = []  # of each image, filled by the clean row
 
     def data(self) -> dict[str, object]:
         rows = [self._row(row) for row in (self.summary.clean_row, *self.rows)]
@@ -95,77 +92,99 @@ class _Browser:
         entries = [self._entry(record) for record in self._records(row)]
         packed = gzip.compress(msgspec.json.encode(entries), 6, mtime=0)
         return {
-            "key": row.key,
             "title": row.title,
             "moved": row.traits.moves_boxes,
             "entries": base64.b64encode(packed).decode(),
         }
 
     def _entry(self, record: Record) -> dict[str, object]:
-        """Describe one image under one attack. Boxes end in a label, a kind and an error type."""
+        """Describe one image under one attack."""
         objects = record.truth.instances() if record.truth else self.truth.objects(record.image)
-        every = record.detections()
+        detections = record.detections()
         if record.shapes and record.image in self.outlined:
-            every = replace(every, shapes=as_column(record.shapes))
-        shown = confident(every, self.summary.threshold)
-        if record.attack == CLEAN:
-            self.baselines.append(Baseline.of(shown, objects))
-        before = self.baselines[record.image]
-        if record.moved or len(before.is_found) != len(objects):
-            before = before.with_every_object(objects)
-        changes = find_changes(before, shown, objects, self.labels)
+            detections = replace(detections, shapes=as_column(record.shapes))
+        shown = confident(detections, self.summary.threshold)
+        changes = self._changes(record, shown, objects)
         errors = find_errors(shown, objects)
+        # As in AP, a detection in a crowd or of a class that the data does not label is no error.
         is_scored = np.isin(shown.labels, self.labels) | (errors.fixed_labels >= 0)
-        is_error = ~errors.in_crowd & is_scored
-        weak = every[~reach(every.scores, self.summary.threshold) & (every.scores >= _LEAST_SCORE)]
-        weak = weak[np.argsort(-weak.scores)[: self.most_weak]]
-        missed = np.where(errors.is_missed, ERROR_TYPES.index("missed"), HIT)
+        detection_errors = np.where(is_scored & ~errors.in_crowd, errors.types, HIT)
+        object_errors = np.where(errors.is_missed, MISSED, HIT)
         return {
             "key": record.attack,
             "failed": record.error is not None,
             "score": round(record.score, 4),
-            "objects": _boxes(objects, changes.objects, missed),
-            "found": _boxes(shown, changes.detections, np.where(is_error, errors.types, HIT)),
+            "objects": _boxes(objects, changes.objects, object_errors),
+            "found": _boxes(shown, changes.detections, detection_errors),
             "trueLabels": _true_labels(shown, objects, changes).tolist(),
             "paths": list(map(svg_path, shown.every_shape())),
-            "weak": _boxes(weak, ["ignored"] * len(weak), [HIT] * len(weak)),
+            "weak": self._weak_boxes(detections),
         }
 
-    def _pictures(self) -> Iterator[tuple[str, str]]:
-        """Yield each picture's name and URL. Where a name repeats, the later picture is the better."""
+    def _changes(
+        self, record: Record, shown: Instances[np.ndarray], objects: Instances[np.ndarray]
+    ) -> Changes:
+        if record.attack == CLEAN:
+            self.baselines.append(Baseline.of(shown, objects))
+        baseline = self.baselines[record.image]
+        if record.moved or len(baseline.is_found) != len(objects):
+            baseline = baseline.with_every_object(objects)
+        return find_changes(baseline, shown, objects, self.labels)
+
+    def _weak_boxes(self, detections: Instances[np.ndarray]) -> list[list[float]]:
+        """Return the best detections under the threshold, which the page's slider can add."""
+        scores = detections.scores
+        weak = detections[(scores >= _LEAST_SCORE) & ~reach(scores, self.summary.threshold)]
+        weak = weak[np.argsort(-weak.scores)[: self.most_weak]]
+        return _boxes(weak, ["ignored"] * len(weak), [HIT] * len(weak))
+
+    def _pictures(self) -> dict[str, str]:
+        """Return the URL of each picture. Where a name repeats, the later picture is the better."""
+        keys = [single.key for row in self.rows for single in row.members or [row]]
+        return dict(chain(self._links(keys), self._previews(keys), self._clean_pictures()))
+
+    def _links(self, keys: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Link to the data's own files, and to the attacked images that the run has saved."""
         sources = read_json(self.folder.sources_path) if self.folder.sources_path.exists() else []
         for image, source in enumerate(msgspec.convert(sources, list[str | None])):
             if link := source and address(self.folder.path / source, self.place):
                 yield f"{CLEAN}/{image}", link
-        keys = [single.key for row in self.rows for single in row.members or [row]]
-        in_turns = chain(*zip_longest(*map(self._previews, keys)))
-        embedded = islice(filter(None, in_turns), MOST_ATTACKED_PICTURES)
-        for number, (key, image) in enumerate(embedded):
-            clean, attacked = np.split(read_pixels(self.folder.preview_path(key, image)), 2, axis=1)
-            yield f"{key}/{image}", _embedded(attacked)
-            if not self.folder.clean_picture_path(image).exists():
-                yield f"{CLEAN}/{image}", _embedded(clean)
-            if number < _MOST_CHANGE_PICTURES:
-                change = magnified_change(clean / 255, attacked / 255)[0]
-                yield f"{key}/{image}/change", _embedded((255 * change).astype(np.uint8))
-        present = {path.name for path in self.folder.own("previews").glob("*.jpg")}
-        for image in range(self.summary.images):
-            if (path := self.folder.clean_picture_path(image)).name in present:
-                yield f"{CLEAN}/{image}", data_address(path.read_bytes())
         for key in filter(lambda key: (self.folder.path / "images" / key).is_dir(), keys):
             for image, stored in enumerate(self.truth.images):
                 path = self.folder.image_path(key, stored.png)
                 if path.exists() and (link := address(path, self.place)):
                     yield f"{key}/{image}/saved", link
 
-    def _previews(self, key: str) -> list[tuple[str, int]]:
-        names = (path.stem.rpartition("-") for path in self.folder.own("previews").glob("*.png"))
-        images = {int(number) for name, _, number in names if name == key and number.isdecimal()}
+    def _previews(self, keys: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Embed each attack's worst-hit image, then each one's second worst, and so on."""
+        in_turns = chain(*zip_longest(*map(self._previewed_images, keys)))
+        embedded = islice(filter(None, in_turns), _MOST_ATTACKED_PICTURES)
+        for number, (key, image) in enumerate(embedded):
+            clean, attacked = np.split(read_pixels(self.folder.preview_path(key, image)), 2, axis=1)
+            yield f"{key}/{image}", _embedded(attacked)
+            if not self.folder.clean_picture_path(image).exists():
+                yield f"{CLEAN}/{image}", _embedded(clean)
+            if number < _MOST_CHANGE_PICTURES:
+                change, _ = magnified_change(clean / 255, attacked / 255)
+                yield f"{key}/{image}/change", _embedded((255 * change).astype(np.uint8))
+
+    def _previewed_images(self, key: str) -> list[tuple[str, int]]:
+        """Return the key with each image that has a preview under it, the worst-hit first."""
+        images = self._numbered_pictures(key, ".png")
         rows = (*self.summary.single_attacks, *self.summary.corruption_rows)
         worst = next(row.worst for row in rows if row.key == key)
-        return [
-            (key, image) for image in dict.fromkeys([*worst, *sorted(images)]) if image in images
-        ]
+        return [(key, image) for image in dict.fromkeys([*worst, *images]) if image in images]
+
+    def _clean_pictures(self) -> Iterator[tuple[str, str]]:
+        for image in self._numbered_pictures(CLEAN, ".jpg"):
+            jpeg = self.folder.clean_picture_path(image).read_bytes()
+            yield f"{CLEAN}/{image}", data_address(jpeg)
+
+    def _numbered_pictures(self, key: str, suffix: str) -> list[int]:
+        """Return the images for which previews/ has a file `key-number` with this suffix."""
+        paths = self.folder.own("previews").glob(f"{key}-*{suffix}")
+        numbers = (path.stem.removeprefix(f"{key}-") for path in paths)
+        return sorted(int(number) for number in numbers if number.isdecimal())
 
 
 def _true_labels(

@@ -9,7 +9,7 @@ import msgspec
 from markupsafe import Markup
 
 from robust_det.report import answer, causes, columns, tables
-from robust_det.report.browser import browser_data
+from robust_det.report.browser import ImageBrowser
 from robust_det.report.plots import run_charts
 from robust_det.report.plots.chart import Chart
 from robust_det.report.plots.styles import data_address
@@ -60,7 +60,7 @@ def run_page(summary: Summary, folder: RunFolder, place: Path) -> str:
         name=folder.name,
         plan=address(plan / "index.html", place) if is_in_plan else None,
         charts=dict(_charts(summary)),
-        browser=browser_data(summary, folder, place),
+        browser=ImageBrowser(summary, folder, place).data(),
         classes=tables.class_table(summary),
         launch={name: getattr(summary, name) for name in shown} | summary.versions,
         settings=msgspec.to_builtins(summary.settings),
