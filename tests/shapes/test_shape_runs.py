@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from robust_det import RobustDetector, evaluate
 from robust_det.data import load_dataset
-from robust_det.report.browser import browser_data
+from robust_det.report.browser import ImageBrowser
 from robust_det.runs.folder import RunFolder
 
 import toy
@@ -83,7 +83,7 @@ def test_a_comparison_has_rows_for_masks_and_keypoints(results):
 
 
 def test_the_reports_browser_has_an_outline_for_each_detection(results):
-    clean_row = browser_data(results.summary, RunFolder(results.path), results.path)["rows"][0]
+    clean_row = ImageBrowser(results.summary, RunFolder(results.path), results.path).data()["rows"][0]
     entry = json.loads(gzip.decompress(base64.b64decode(clean_row["entries"])))[0]
     assert [path.count("M") for path in entry["paths"]] == [4, 4]  # a mask and three keypoints
 
