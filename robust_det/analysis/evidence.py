@@ -156,19 +156,19 @@ def efforts(summary: Summary) -> dict[str, object]:
     return settings
 
 
-def mismatches(one: Summary, other: Summary, with_efforts: bool = False) -> list[str]:
+def mismatches(a: Summary, b: Summary, with_efforts: bool = False) -> list[str]:
     """List the settings that differ between two runs but must match for a fair comparison."""
-    facts_a = _facts(one)
-    facts_b = _facts(other)
-    meanings = _SHARED | {name: name for name in efforts(one) if with_efforts}
+    facts_a = _facts(a)
+    facts_b = _facts(b)
+    meanings = _SHARED | {name: name for name in efforts(a) if with_efforts}
     unlike = []
     for name, meaning in meanings.items():
         if facts_a[name] != facts_b[name]:
             values = f" ({facts_a[name] or 'none'} and {facts_b[name] or 'none'})"
             unlike.append(meaning if name.endswith("sha256") else meaning + values)
-    if _had_less_access(one, other) or _had_less_access(other, one):
+    if _had_less_access(a, b) or _had_less_access(b, a):
         unlike.append("attacker's knowledge (one model was a black box)")
-    return unlike[:1] if one.images != other.images else unlike
+    return unlike[:1] if a.images != b.images else unlike
 
 
 def labels(paths: Sequence[Path]) -> list[str]:
@@ -181,12 +181,12 @@ def labels(paths: Sequence[Path]) -> list[str]:
             for path in paths
         ]
     is_repeated = len(set(names)) < len(names)
-    return [f"{name} ({n})" if is_repeated else name for n, name in enumerate(names, 1)]
+    return [f"{name} ({number})" if is_repeated else name for number, name in enumerate(names, 1)]
 
 
-def _had_less_access(one: Summary, other: Summary) -> bool:
-    """Check whether `one` was a black box and `other` was not, which would flatter `one`."""
-    return bool(one.attacks) and one.black_box and any(row.gradients for row in other.attacks)
+def _had_less_access(a: Summary, b: Summary) -> bool:
+    """Check whether `a` was a black box and `b` was not, which would flatter `a`."""
+    return bool(a.attacks) and a.black_box and any(row.gradients for row in b.attacks)
 
 
 def _facts(summary: Summary) -> dict[str, object]:

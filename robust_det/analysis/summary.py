@@ -77,6 +77,8 @@ class _Single(NamedTuple):
 
 
 class _Summariser:
+    """Reads the clean pass at once, and compares each attack's records with it."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -129,6 +131,7 @@ class _Summariser:
         ]
 
     def summary(self) -> Summary:
+        """Compute the row of each finished job, and then the notes, checks, grades and gates."""
         manifest = self.manifest
         clean_details = self._clean_details()
         self._add_shapes(CLEAN, clean_details, self.clean_metrics, [self.clean_locations])
@@ -194,6 +197,7 @@ class _Summariser:
         return replace(self.settings, **changes)
 
     def _notes(self, summary: Summary, dropped: list[str]) -> Iterator[str | None]:
+        """Yield what qualifies every figure. `dropped` are the jobs that are no longer asked for."""
         manifest = self.manifest
         yield from manifest.notes
         yield from notes.of_scoring(manifest, self.clean)
@@ -252,6 +256,7 @@ class _Summariser:
         return tally
 
     def _single(self, job: Job) -> _Single:
+        """Compute the row of an attack that is no suite, with the effort of all its rounds."""
         *earlier, last = (locations for _, locations in self.records.rounds(job))
         locations = self._ordered(last)
         tally = self._tally(job.key, locations, self.clean.truths)
@@ -329,6 +334,7 @@ class _Summariser:
         return row
 
     def _row(self, job: Job, tally: Tally) -> Row:
+        """Build the part of a row that a single attack and a suite have in common."""
         metrics = tally.metrics()
         clean_ap = self.clean_metrics["AP"]
         figures = asdict(self._figures(job.key, tally))
@@ -373,7 +379,7 @@ class _Summariser:
     def _count_unchanged(self, row: Row, job: Job, tally: Tally) -> None:
         """Count the images of which no pixel changed. Only those with clean hits had to change."""
         scored = [position for position, score in enumerate(tally.scores) if score is not None]
-        unchanged = {position for position in scored if tally.sizes["linf"][position] == 0}
+        unchanged = tally.unchanged
         at_stake = {position for position in scored if (self.clean.scores[position] or 0) > 0}
         row.unchanged = len(unchanged)
         # A member may leave the work to another, and the others need not change every image.
@@ -386,7 +392,8 @@ class _Summariser:
 
     def _figures(self, key: str, tally: Tally) -> Figures:
         """Return the figures as the mean over the draws, and keep the AP of each resample."""
-        draws, resamples = zip(*(self._figures_of_draw(key, d) for d in tally.draws), strict=True)
+        by_draw = [self._figures_of_draw(key, draw) for draw in tally.draws]
+        draws, resamples = zip(*by_draw, strict=True)
         self.resampled[key] = np.mean(resamples, axis=0)
         figures = mean_of_draws(draws)
         if len(draws) > 1:
@@ -412,7 +419,9 @@ class _Summariser:
             ap_by_iou=np.mean([*per_class.values()], 0)[:, 0].tolist() if per_class else [],
             rates=point.outcomes(),
             operating_point=point,
-            failed=[Failure(self.images[n].name, error) for n, error in tally.errors.items()],
+            failed=[
+                Failure(self.images[index].name, error) for index, error in tally.errors.items()
+            ],
             detections=f"detections/{key}.json",
         )
         return figures, bounds.samples if bounds else np.zeros(0)

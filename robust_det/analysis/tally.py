@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -30,6 +30,15 @@ MOST_TRACED = 500
 """On more images, a suite's members record no AP by step, which would outweigh all else."""
 EFFORT = ("gradients", "nan_gradients", "zero_gradients", "queries", "over_budget", "seconds")
 T = TypeVar("T")
+
+
+class _Size(NamedTuple):
+    """How far an attacked image is from the clean one."""
+
+    linf: float
+    l2: float
+    psnr: float | None
+    ssim: float | None
 
 
 class Tally:
@@ -60,9 +69,8 @@ class Tally:
         self.masked: list[bool] = []
         self.repeatable = True
         self.located: list[bool] = []  # for each object, in the clean pass alone
-        self.sizes: dict[str, list[float]] = {"linf": [], "l2": []}
-        self._psnrs: list[float | None] = []  # of the images that changed
-        self._ssims: list[float | None] = []  # of those that did not fail
+        self.unchanged: set[int] = set()  # the positions of the images of which no pixel changed
+        self._sizes: list[_Size] = []  # of the images that did not fail
         self.lost: list[int] = []  # how many of the objects found clean are lost
         self.error_types: list[Errors] = []
         self._baselines: list[Baseline] = []  # in the clean pass alone
@@ -90,14 +98,14 @@ class Tally:
         if record.error:
             self.errors[record.image] = public_error(record.error)  # earlier formats kept it all
         else:
-            self._ssims.append(record.ssim)
-        if record.l2:
-            self._psnrs.append(record.psnr)
+            self._sizes.append(
+                _Size(record.linf or 0.0, record.l2 or 0.0, record.psnr, record.ssim)
+            )
+            if not record.linf:
+                self.unchanged.add(len(self.scores) - 1)
         if record.converged is not None:
             self.converged = record.converged
         self.repeatable &= record.repeatable is not False
-        for norm, sizes in self.sizes.items():
-            sizes.append(getattr(record, norm) or 0.0)
         steps: list[Matches] = []
         for step in record.steps:
             steps.append(steps[-1] if step is None else _compact(as_matches(step, truth.labels)))
@@ -152,19 +160,22 @@ class Tally:
         return np.mean(np.array(whole), axis=0).tolist() if count and whole else None
 
     def norms(self) -> dict[str, dict[str, float]]:
-        scored = [score is not None for score in self.scores]
+        """Return the largest and the mean change in each norm, which are 0 if every image failed."""
         norms = {}
-        for norm, sizes in self.sizes.items():
-            measured = np.array(sizes)[scored] if any(scored) else np.zeros(1)
-            norms[norm] = {"max": float(measured.max()), "mean": float(measured.mean())}
+        for norm in ("linf", "l2"):
+            values = [getattr(size, norm) for size in self._sizes] or [0.0]
+            norms[norm] = {"max": max(values), "mean": fmean(values)}
         return norms
 
     def distortion(self) -> Distortion | None:
         """Return the mean distortion, or None if every image failed."""
-        if not self._ssims:
+        if not self._sizes:
             return None
-        l2 = self.norms()["l2"]["mean"]
-        return Distortion(_mean_if_known(self._psnrs), _mean_if_known(self._ssims), l2)
+        return Distortion(
+            psnr=_mean_if_known([size.psnr for size in self._sizes if size.l2]),
+            ssim=_mean_if_known([size.ssim for size in self._sizes]),
+            l2=fmean(size.l2 for size in self._sizes),
+        )
 
     def counts(self, groups: Groups) -> Counts:
         """Count the hits, false positives and lost objects at the threshold."""

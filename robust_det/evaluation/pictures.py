@@ -56,6 +56,7 @@ class Pictures:
         return {image for image in images if not self._png_path(key, image).exists()}
 
     def add(self, before: Record, after: Record, prepared: Prepared, attacked: Tensor) -> None:
+        """Save an attacked image if that was asked for, and its preview if it is among the worst hit."""
         key = after.attack
         if key in self._saved_keys:
             save_png(attacked, self._png_path(key, after.image))

@@ -129,7 +129,11 @@ class Runner:
         """Store an image's best round as its final result, under the job's own key."""
         self._pictures.remove(pass_.key, image)
         if error is None:
-            locations = {index: held[image] for index, held in enumerate(earlier) if image in held}
+            locations = {
+                index: by_image[image]
+                for index, by_image in enumerate(earlier)
+                if image in by_image
+            }
             by_round = dict(zip(locations, self.records.read_each(locations.values()), strict=True))
             record = closing_record(pass_, image, by_round)
             best_round = pass_.round.choices[-1][image]

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice, pairwise
@@ -190,24 +190,18 @@ class Worker:
                 outcome.target = outcome.target.to(prepared.image.device, prepared.image.dtype)
             images.append(self._allowed(outcome.image, prepared.image, attack.ball))
         scored_draws = self._detect(images)
-        seen_draws = self._seen_by_attacker(pass_, detector, images)
+        attackers_draws = self._seen_by_attacker(pass_, detector, images)
         is_in_large_suite = job.member and len(self.dataset) > MOST_TRACED
         keeps_steps = pass_.is_last and detector is self.scoring and not is_in_large_suite
 
         results = []
-        for row, (prepared, outcome, image) in enumerate(
-            zip(inputs, outcomes, images, strict=True)
-        ):
+        for row, prepared in enumerate(inputs):
+            outcome = outcomes[row]
             moved = outcome.target if job.traits.moves_boxes else None
             draws = [self._record(pass_.key, prepared, draw, moved) for draw in scored_draws[row]]
-            # The attacker saw no draws of its own, one that stands for all, or one for each.
-            for draw, seen in zip(draws, cycle(seen_draws[row]), strict=False):
-                draw.view = self._view(seen, prepared)
-                draw.shape_views = {
-                    kind: self._view(seen, prepared, kind) for kind in detector.setup.iou_types
-                }
+            self._add_views(draws, attackers_draws[row], prepared, detector.setup.iou_types)
             record = amended(draws[0], draws=draws[1:], seconds=seconds)
-            _add_effort(record, outcome, image, prepared.image, attack.ball)
+            _add_effort(record, outcome, images[row], prepared.image, attack.ball)
             if prepared.attacked is prepared.scored:  # a source model may have other objects
                 record.patch_sides = outcome.patch_sides
             if keeps_steps:
@@ -215,7 +209,7 @@ class Worker:
             is_probed = prepared.index in self.probed and not job.traits.features
             if outcome.gradients and is_probed and not job.unaware:
                 record.masked = self.is_masked(attack, prepared)
-            results.append((record, image))
+            results.append((record, images[row]))
         return results
 
     def plan_pass(self, records: Records, job: Job, attack: Attack, index: int) -> Pass:
@@ -297,9 +291,9 @@ class Worker:
             views[record.image] = attackers_view(record, as_matches(record, labels))
         return views
 
-    def _allowed(self, attacked: Tensor, image: Tensor, ball: Budget | None) -> Tensor:
+    def _allowed(self, attacked: Tensor, image: Tensor, budget: Budget | None) -> Tensor:
         """Return the nearest image that the threat model allows: within the budget, and in 8 bits if stored."""
-        attacked = (ball.enforce(attacked, image) if ball else attacked).detach().clamp(0, 1)
+        attacked = (budget.enforce(attacked, image) if budget else attacked).detach().clamp(0, 1)
         if not self.scoring.setup.resizes:
             return attacked
         # Divided on the CPU in float32, so that these are the very values that the PNG gives.
@@ -332,6 +326,18 @@ class Worker:
             truth=objects,
             moved=moved is not None,
         )
+
+    def _add_views(
+        self,
+        draws: list[Record],
+        attackers_draws: Sequence[Instances],
+        prepared: Prepared,
+        iou_types: Sequence[IouType],
+    ) -> None:
+        """Add what the attacker saw to each draw's record: nothing, one draw for all, or one for each."""
+        for draw, detections in zip(draws, cycle(attackers_draws), strict=False):
+            draw.view = self._view(detections, prepared)
+            draw.shape_views = {kind: self._view(detections, prepared, kind) for kind in iou_types}
 
     def _view(
         self, detections: Instances, prepared: Prepared, iou_type: IouType = "bbox"
@@ -398,8 +404,8 @@ def _confident_detections(
     return Instances(confident.boxes, confident.labels)
 
 
-def _have_same_scores(one: Instances, other: Instances) -> bool:
-    return len(one) == len(other) and torch.allclose(one.scores, other.scores, atol=1e-3)
+def _have_same_scores(first: Instances, second: Instances) -> bool:
+    return len(first) == len(second) and torch.allclose(first.scores, second.scores, atol=1e-3)
 
 
 def _rescaled(objects: Instances, old: tuple[int, ...], new: tuple[int, ...]) -> Instances:

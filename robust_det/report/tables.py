@@ -35,6 +35,7 @@ _COSTS = {
     "seconds_per_image": _Cost("s/image", ".3f", "Seconds that the attack took per image"),
 }
 COST_COLUMNS = [cost.header for cost in _COSTS.values()]
+_WORK_COLUMNS = ["gradients per image", "queries per image"]
 METRICS = (*NAMES, voc.NAME, *_SHAPE_METRICS, "retained", *RATES, *_COSTS)
 AP_LEGEND = (
     "AP is COCO's mAP, in percent. Its interval is for all images like these. Retained is the share "
@@ -100,7 +101,7 @@ def ap_table(summary: Summary) -> Table:
 def cost_table(summary: Summary, with_members: bool = True) -> Table | None:
     """Tabulate how far each attack changed the images, and the work that it took."""
     rows = [(name, row) for name, row in _rows(summary, with_members) if row.key != CLEAN]
-    columns = ["eps", *COST_COLUMNS, "gradients per image"]
+    columns = ["eps", *COST_COLUMNS, *_WORK_COLUMNS]
     table = rows_table(summary, _with_fault_marks(rows), columns)
     return table.without_empty_columns() if rows else None
 
@@ -118,8 +119,8 @@ def shape_tables(summary: Summary, with_members: bool = True) -> Iterator[Table]
 def results_table(runs: Mapping[str, Summary]) -> Table:
     """Tabulate what papers report of each run and attack: accuracy, distortion and time."""
     columns = ["eps", "grade", "AP", "95% interval", "AP50", "VOC07 AP50", *COST_COLUMNS]
-    if len(runs) == 1:  # the column of run names makes room for this
-        columns.append("gradients per image")
+    if len(runs) == 1:  # the column of run names makes room for these
+        columns += _WORK_COLUMNS
     lines = []
     for name, summary in runs.items():
         table = rows_table(summary, main_rows(summary), columns)
@@ -158,8 +159,14 @@ def _cells(summary: Summary, row: Row) -> dict[str, str]:
         "recall": _share(row, "recall"),
         "objects lost": "" if is_targeted else _share(row, "success_rate"),
         **{cost.header: _cell(_value(summary, row, name), name) for name, cost in _COSTS.items()},
-        "gradients per image": f"{row.gradients / summary.images:.4g}" if row.gradients else "-",
+        "gradients per image": _count_per_image(row.gradients, summary),
+        # With the model's own gradients, a further forward pass is no query.
+        "queries per image": _count_per_image(row.queries if summary.black_box else 0, summary),
     }
+
+
+def _count_per_image(count: int, summary: Summary) -> str:
+    return f"{round(count / summary.images, 1):g}" if count else "-"
 
 
 def _value(summary: Summary, row: Row, metric: str) -> float | None:
