@@ -104,7 +104,8 @@ class _Path(NamedTuple):
 
 def _fused(x: Tensor, paths: Sequence[_Path]) -> Tensor:
     x = x.to(paths[0].kernels[0].weight.dtype)
-    return _Fused.apply(x, paths, x.requires_grad and torch.is_grad_enabled())
+    with torch._C.DisableTorchFunction():  # a tracer would slow down each of the kernels' operations
+        return _Fused.apply(x, paths, x.requires_grad and torch.is_grad_enabled())
 
 
 class _Fused(torch.autograd.Function):

@@ -119,6 +119,8 @@ class Tracer(TorchFunctionMode):
     ) -> object:
         name = operation_name(function)
         kwargs = kwargs or {}
+        if not name:  # reading an attribute such as `shape`, which half of all calls do
+            return function(*args, **kwargs)
         if name in _COMPARISONS and self.widens and len(args) == 2:
             threshold = _lowered_threshold(*args)
             self.has_widened |= threshold is not args[1]
