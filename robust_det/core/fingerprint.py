@@ -53,12 +53,18 @@ class Contents:
 
     def _visit(self, name: str | None, thing: object) -> None:
         self.items.append((name, thing))
-        if type(thing) in _SCALARS or isinstance(thing, _NOT_ENTERED):  # the first test is quick
+        # A model has thousands of items and is visited at each call, so the quickest tests come first.
+        if type(thing) in _SCALARS or id(thing) in self._entered:
             return
-        # Python shares equal tuples or not as it likes, which must not change the result.
-        if id(thing) in self._entered and not isinstance(thing, tuple):
+        # Python shares equal tuples or not as it likes, so one is entered each time that it is met.
+        if type(thing) is tuple:
+            for member in thing:
+                self._visit(name, member)
             return
-        self._entered.add(id(thing))
+        if isinstance(thing, _NOT_ENTERED):
+            return
+        if not isinstance(thing, tuple):
+            self._entered.add(id(thing))
         for member in _members(thing):
             self._visit(name, member)
         for attribute_name, value in _named_parts(thing):

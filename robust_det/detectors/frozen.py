@@ -168,8 +168,11 @@ def _state_of(model: nn.Module) -> object:
     summaries: list[object] = []
     tensors = []
     for _, item in Contents({"model": model}).items:
-        if type(item) in (int, str, bool):  # most items, for which a summary would take too long
+        # The first two are most of the items, for which a summary would take too long.
+        if type(item) in (int, str, bool, type):
             summaries.append(item)
+        elif type(item) is tuple:
+            summaries.append(len(item))
         elif not isinstance(item, Tensor):
             # Python cannot look into every object, but it can tell that one was replaced.
             is_opaque = type(item).__module__ != "builtins" and not isinstance(item, Container)

@@ -104,7 +104,9 @@ class _Path(NamedTuple):
 
 def _fused(x: Tensor, paths: Sequence[_Path]) -> Tensor:
     x = x.to(paths[0].kernels[0].weight.dtype)
-    with torch._C.DisableTorchFunction():  # a tracer would slow down each of the kernels' operations
+    with (
+        torch._C.DisableTorchFunction()
+    ):  # a tracer would slow down each of the kernels' operations
         return _Fused.apply(x, paths, x.requires_grad and torch.is_grad_enabled())
 
 
