@@ -1,8 +1,12 @@
 #!/usr/bin/env python3
-"""Time and peak memory at one size and at ten times that size: of a run, of reading a file, of a summary."""
+"""Time and peak memory at one size and at ten times that size: of a run, of reading a file, of a summary.
+
+`crowd` is a whole run of AP descent on one image with that many objects.
+"""
 
 import argparse
 import json
+import math
 import multiprocessing
 import shutil
 import tempfile
@@ -70,6 +74,30 @@ def run(labels: Path, count: int) -> None:
     )
 
 
+def crowd(labels: Path, count: int) -> None:
+    """AP descent on a model that takes no time, and has 12 candidates on each object of a grid."""
+    import torch
+
+    from robust_det import Adapter, Candidates, RobustDetector, evaluate
+
+    torch.manual_seed(0)
+    side = math.ceil(math.sqrt(count))
+    corners = 10.0 * torch.cartesian_prod(torch.arange(side), torch.arange(side))[:count]
+    objects = torch.cat([corners, corners + 8], 1)
+    boxes = objects.repeat(12, 1) + torch.rand(12 * count, 4)
+
+    class Grid(Adapter):
+        def candidates(self, images: list) -> list[Candidates]:
+            pixels = [image.flatten()[: len(boxes), None] for image in images]
+            return [Candidates(boxes + values, 8 * values - 4) for values in pixels]
+
+    detector = RobustDetector(Grid(torch.nn.Module(), ["thing"]), device="cpu")
+    image = torch.rand(3, 10 * side, 10 * side)
+    target = {"boxes": objects, "labels": torch.zeros(count, dtype=torch.int64)}
+    out = labels.with_name("run")
+    evaluate(detector, [(image, target)], attacks="ap-descent:steps=2", out=out, progress=False)
+
+
 def read(labels: Path, count: int) -> None:
     load_dataset(labels)
 
@@ -129,17 +157,22 @@ def _repeat(folder: RunFolder, count: int) -> None:
 
 
 def measure(job: Callable[[Path, int], None], labels: Path, count: int) -> tuple[float, float]:
-    start, before = time.perf_counter(), peak_memory_mib()
+    start = time.perf_counter()
+    before = peak_memory_mib()
     job(labels, count)
     return time.perf_counter() - start, peak_memory_mib() - before
 
 
 def main() -> None:
-    sizes = {run: 100, read: 5000, summary: 500}
+    sizes = {run: 100, read: 5000, summary: 500, crowd: 500}
     parser = argparse.ArgumentParser(description=__doc__)
     for job, size in sizes.items():
         parser.add_argument(
-            f"--{job.__name__}", type=int, default=size, metavar="N", help="images; 0 skips it"
+            f"--{job.__name__}",
+            type=int,
+            default=size,
+            metavar="N",
+            help="the smaller size; 0 skips it",
         )
     args = parser.parse_args()
     for job in sizes:
@@ -152,7 +185,7 @@ def main() -> None:
                 with ProcessPoolExecutor(1, spawn) as another:
                     seconds, megabytes = another.submit(measure, job, labels, count).result()
             print(
-                f"{job.__name__:<9}{count:>7} images {seconds:>7.1f} s {megabytes:>6.0f} MB more",
+                f"{job.__name__:<9}{count:>7} {seconds:>7.1f} s {megabytes:>6.0f} MB more",
                 flush=True,
             )
 
