@@ -87,6 +87,7 @@ def stand_ins(small_photos, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface, "load", hugging_face)
     monkeypatch.setattr(ap_descent, "_STEPS_UNTIL_CONVERGED", (0, 1, 1))
     monkeypatch.setattr(suite, "MEMBERS", ("ap-descent:steps=1", "noise"))
+    monkeypatch.setattr(suite, "BLACK_BOX_MEMBERS", ("guided:queries=2",))
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 
