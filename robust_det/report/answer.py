@@ -60,42 +60,54 @@ def threat_model(summary: Summary) -> str:
     # Images in memory are known only by the type that holds them.
     source = "" if summary.data.source in ("list", "tuple") else f" of {summary.data.source}"
     tested = f"{subject(summary)}, on {counted(summary.images, 'images')}{source}{labels}"
-    return f"{tested}. {attacker(summary)}"
+    return f"{tested}. {_attacker(summary)}"
 
 
-def attacker(summary: Summary) -> str:
+def _attacker(summary: Summary) -> str:
     """Say what the attacker knows, and may do."""
-    settings = summary.settings
     sentences = []
-    powers = {
-        row.traits.power or f"run {row.name}"
-        for row in summary.attacks
-        if not (row.eps or row.traits.patch)
-    }
-    if amounts := " or ".join(row.budget for row in summary.worst_attacks):
-        image = "8-bit image" if settings.threat == "stored" else "resized floating-point image"
-        if settings.mask:
-            image += " inside the objects' boxes"
-        if settings.norm == "inf":
-            powers.add(f"change each pixel of the {image} by up to {amounts} (eps)")
-        else:
-            powers.add(f"change the {image} by up to {amounts} in the L2 norm")
-    knows = f"knows only {settings.source.model}" if settings.source else "knows the model"
-    if summary.black_box:
-        sources = " and ".join(dict.fromkeys(row.source for row in summary.attacks if row.source))
-        knows = "can only query the model"
-        knows += f", has the gradients of the source model {sources}," if sources else ""
-    elif settings.source and any(row.traits.queries and row.source for row in summary.attacks):
-        knows = f"knows {settings.source.model}, can query the model,"
-    elif all(row.unaware or not row.traits.gradients for row in summary.attacks):
-        knows += " but not its defense" if any(row.unaware for row in summary.attacks) else ""
-    if powers:
-        sentences.append(f"The attacker {knows} and may {', or '.join(sorted(powers))}.")
+    if powers := _attackers_powers(summary):
+        sentences.append(f"The attacker {_attackers_knowledge(summary)} and may {powers}.")
     patches = (row.traits.patch for row in _without_controls(summary, summary.attacks))
     sentences += dict.fromkeys(map(_describe_patch, filter(None, patches)))
     if summary.corruption_rows:
         sentences.append(f"Scored under {counted(len(summary.corruption_rows), 'corruptions')}.")
     return " ".join(sentences) or "Not attacked."
+
+
+def _attackers_knowledge(summary: Summary) -> str:
+    source = summary.settings.source
+    if summary.black_box:
+        sources = " and ".join(dict.fromkeys(row.source for row in summary.attacks if row.source))
+        gradients = f", has the gradients of the source model {sources}," if sources else ""
+        return f"can only query the model{gradients}"
+    if source and any(row.traits.queries and row.source for row in summary.attacks):
+        return f"knows {source.model}, can query the model,"
+    knowledge = f"knows only {source.model}" if source else "knows the model"
+    is_any_unaware = any(row.unaware for row in summary.attacks)
+    is_any_adaptive = any(row.traits.gradients and not row.unaware for row in summary.attacks)
+    if is_any_unaware and not is_any_adaptive:
+        return f"{knowledge} but not its defense"
+    return knowledge
+
+
+def _attackers_powers(summary: Summary) -> str:
+    """Say what the attacks other than patches may do to an image."""
+    settings = summary.settings
+    powers = {
+        row.traits.power or f"run {row.name}"
+        for row in summary.attacks
+        if not (row.eps or row.traits.patch)
+    }
+    if budgets := " or ".join(row.budget for row in summary.worst_attacks):
+        image = "8-bit image" if settings.threat == "stored" else "resized floating-point image"
+        if settings.mask:
+            image += " inside the objects' boxes"
+        if settings.norm == "inf":
+            powers.add(f"change each pixel of the {image} by up to {budgets} (eps)")
+        else:
+            powers.add(f"change the {image} by up to {budgets} in the L2 norm")
+    return ", or ".join(sorted(powers))
 
 
 def _describe_patch(patch: PastedPatch) -> str:
@@ -272,13 +284,13 @@ def caveats(summary: Summary) -> list[str]:
 
 
 def corruption_means(summary: Summary) -> list[str]:
-    if not (whole := summary.corruptions):
+    if not (corruptions := summary.corruptions):
         return []
-    if whole.mPC is None:
+    if corruptions.mPC is None:
         return ["mPC and rPC, the means of COCO-C, need all 15 corruptions at 5 severities."]
     return [
-        f"mPC, the mean AP of COCO-C's 75 rows, is {percent(whole.mPC)}. "
-        f"rPC, which is that as a share of the clean AP, is {percent(whole.rPC)}%."
+        f"mPC, the mean AP of COCO-C's 75 rows, is {percent(corruptions.mPC)}. "
+        f"rPC, which is that as a share of the clean AP, is {percent(corruptions.rPC)}%."
     ]
 
 
@@ -321,13 +333,13 @@ def _of_worst_attack(summary: Summary, row: Row) -> Headline:
     headline = _of_ap(f"{name} at {row.budget}", row, details + _cost(summary, row))
     if row.grade != "limited":
         return headline
-    # One headline is enough to say it.
-    worth_more = (
+    # The advice goes with only the first of the figures that a stronger attack could lower.
+    improvable_rows = (
         other
         for other in summary.worst_attacks
         if other.grade == "limited" and (other.retained or 0) > _WORTH_A_STRONGER_ATTACK
     )
-    advice = _way_to_robust_map(summary) if row == next(worth_more, None) else ""
+    advice = _way_to_robust_map(summary) if row == next(improvable_rows, None) else ""
     return headline._replace(doubt=limited_attack(row.limits), advice=advice)
 
 
@@ -395,15 +407,24 @@ def _of_search(row: Row, search: Survival) -> Headline:
 
 
 def _of_corruptions(summary: Summary) -> Iterator[Headline]:
-    if not (whole := summary.corruptions):
+    if not (corruptions := summary.corruptions):
         return
-    if whole.mPC is not None:
-        details = [*_interval(whole.interval), f"rPC {percent(whole.rPC)}% of the clean mAP"]
+    if corruptions.mPC is not None:
+        details = [
+            *_interval(corruptions.interval),
+            f"rPC {percent(corruptions.rPC)}% of the clean mAP",
+        ]
         heading = "Mean AP under COCO-C (mPC)"
-        yield Headline(heading, percent(whole.mPC), details, _doubt(whole.faults))
-    elif worst := strongest(whole.rows):
-        details = [f"the worst of {len(whole.rows)} corruptions"] if len(whole.rows) > 1 else []
-        yield _of_ap(f"AP under {worst.label}", worst, details)._replace(doubt=_doubt(whole.faults))
+        yield Headline(heading, percent(corruptions.mPC), details, _doubt(corruptions.faults))
+    elif worst := strongest(corruptions.rows):
+        details = (
+            [f"the worst of {len(corruptions.rows)} corruptions"]
+            if len(corruptions.rows) > 1
+            else []
+        )
+        yield _of_ap(f"AP under {worst.label}", worst, details)._replace(
+            doubt=_doubt(corruptions.faults)
+        )
 
 
 def _cost(summary: Summary, row: Row) -> list[str]:

@@ -5,6 +5,8 @@ import itertools
 import json
 import re
 import shutil
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -130,3 +132,8 @@ def test_the_heat_map_is_hottest_where_the_gradient_is():
     gradient[1, 10, 45] = -1
     heat = report.plot_gradient(np.zeros((3, 40, 60)), gradient).axes[1].images[1].get_array()
     assert np.unravel_index(heat.argmax(), heat.shape) == (10, 45)
+
+
+def test_writing_a_report_does_not_import_matplotlib(results):
+    script = "import sys, robust_det.cli as cli; cli.main(sys.argv[1:]); assert 'matplotlib' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script, "report", results.path], check=True, capture_output=True)
