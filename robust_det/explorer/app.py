@@ -127,7 +127,7 @@ class Explorer:
         return widgets.VBox(
             [
                 row(self._photo, controls.attack.name, controls.defense.name),
-                row(controls.objective.name, controls.class_menus),
+                row(controls.objective.name, controls.class_menus, controls.objective_note),
                 row(controls.eps, controls.steps, *buttons, self._upload),
                 row(self._bar, self._status),
                 controls.more,
@@ -177,15 +177,21 @@ class Explorer:
     def _fit_attack_and_objective(self, models: Models) -> None:
         """Where the attack takes no objective, let the more recent of the two choices stand."""
         controls = self._controls
-        objective = controls.settings.objective
-        is_new = objective != self._objective
-        self._objective = objective
-        if objective is None or "objective" in controls.settings.used(models):
+        settings = controls.settings
+        is_new_objective = settings.objective != self._objective
+        self._objective = settings.objective
+        controls.objective_note.value = ""
+        if "objective" in settings.used(models):
             return
-        fitting_attack = default_attack(models.detector, models.source, objective)
-        if is_new and controls.attack.spec() != fitting_attack:
+        fitting_attack = default_attack(models.detector, models.source, objective="any")
+        can_switch = "objective" in Settings(fitting_attack).used(models)
+        note = "This attack takes no objective."
+        if can_switch:
+            note += f" Choosing one switches to {fitting_attack}."
+        controls.objective_note.value = text(note, "opacity: 0.6")
+        if settings.objective and is_new_objective and can_switch:
             controls.attack.name.value = fitting_attack
-        else:
+        elif settings.objective:
             controls.objective.name.value = "default"
 
     def _check_target(self, target: Target) -> None:

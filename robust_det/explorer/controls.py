@@ -158,6 +158,7 @@ class Controls:
         self.old_class = _class_menu("Turn", "every class", classes)
         self.new_class = _class_menu("into", "the nearest class", classes)
         self.class_menus = row(self.old_class, self.new_class)
+        self.objective_note = widgets.HTML()
         self.eps = widgets.Text(defaults.EPS, description="Eps", continuous_update=False)
         self.eps.layout.width = "170px"
         self.eps.tooltip = "The largest change of a pixel value, such as 8/255"

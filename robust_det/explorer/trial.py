@@ -205,8 +205,11 @@ def run_trial(
         clean_record = records.read(records.places(CLEAN)[0])
         record = records.read(records.results(job)[0])
         pixels = read_pixels(folder.image_path(key, evaluation.truth.images[0].png))
+        attacked = Image.fromarray(pixels)
+        # A black box counts its queries in the folder, so these calls need it too.
+        before = detect(photo.image, detector)
+        after = detect(attacked, detector)
 
-    attacked = Image.fromarray(pixels)
     parameters: dict[str, float | str] = {"member": job.spec} if job.member else {}
     if row.unaware or row.spec != main_task(evaluation.plan).job.spec:
         parameters["strongest attack"] = row.label
@@ -219,8 +222,8 @@ def run_trial(
         source=models.source,
         classes=classes,
         attacked=attacked,
-        before=detect(photo.image, detector),
-        after=detect(attacked, detector),
+        before=before,
+        after=after,
         truth=truth,
         moved=record.truth.instances() if record.truth and record.moved else None,
         target=job.target,

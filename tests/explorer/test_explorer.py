@@ -129,6 +129,7 @@ def test_a_bad_eps_stays_open_to_correction_and_stops_only_the_attacks_that_use_
 def test_the_later_of_an_attack_and_an_objective_that_do_not_fit_stands(explorer):
     controls = explorer._controls
     assert not controls.objective.name.disabled
+    assert said(controls.objective_note).endswith("Choosing one switches to apgd.")
     put(explorer, controls.objective.name, "vanish")
     assert (controls.settings.attack, controls.settings.objective) == ("apgd", "vanish")
     put(explorer, controls.attack.name, "noise")
