@@ -132,13 +132,10 @@ def paste(scenes: Sequence[Scene], placement: Placement) -> list[Pasted]:
     stickers = _stickers(list(chain.from_iterable(copies_by_scene)), placement)
     results = []
     for scene, angle, copies in zip(scenes, angles, copies_by_scene, strict=True):
-        image = scene.image
+        image = scene.image.clone()
         covered = torch.zeros_like(image[:1])
         for copy in copies:
-            layer = _as_layer(next(stickers), copy.spot, image)
-            colours, opacity = layer.split([3, 1])
-            image = image * (1 - opacity) + colours
-            covered = covered.maximum(opacity.detach())
+            _cover(image, covered, next(stickers), copy.spot)
         if placement.physical:
             image = image + covered * _camera_error(image, placement.physical, scene.generator)
         sides = [_spot(box, image, placement).side for box in scene.boxes]
@@ -187,15 +184,20 @@ def _spot(box: Sequence[float] | None, image: Tensor, placement: Placement) -> _
     return _Spot(x, y, extent, side=max(round(placement.scale * extent), 1))
 
 
-def _as_layer(sticker: Tensor, spot: _Spot, image: Tensor) -> Tensor:
-    """Pad or crop a sticker to the image's size, with its centre on the spot."""
+def _cover(image: Tensor, covered: Tensor, sticker: Tensor, spot: _Spot) -> None:
+    """Lay a sticker on the image, and note its opacity in `covered`. Both are changed in place."""
     height, width = image.shape[1:]
     rows, columns = sticker.shape[1:]
     left = round(spot.x - columns / 2)
     top = round(spot.y - rows / 2)
     if not (-columns < left < width and -rows < top < height):
-        return image.new_zeros(4, height, width)
-    return F.pad(sticker, (left, width - left - columns, top, height - top - rows))
+        return
+    in_image = np.s_[:, max(top, 0) : top + rows, max(left, 0) : left + columns]
+    in_sticker = np.s_[:, max(-top, 0) : height - top, max(-left, 0) : width - left]
+    colours, opacity = sticker[in_sticker].split([3, 1])
+    # The backward pass needs the pixels as they were before they are overwritten.
+    image[in_image] = image[in_image].clone() * (1 - opacity) + colours
+    covered[in_image] = covered[in_image].maximum(opacity.detach())
 
 
 def _stickers(copies: list[_Copy], placement: Placement) -> Iterator[Tensor]:
