@@ -114,7 +114,8 @@ class TransferMatrix:
 
     def write(self, folder: Path) -> None:
         write_text(folder / CSV_FILE, as_csv(list(map(_record, self._cells))))
-        notes = [*self.warnings, "On the models' own runs:", *merged_caveats(self._own_runs)]
+        notes = [*self.warnings, *self._limits_of_own_figures()]
+        notes += ["On the models' own runs:", *merged_caveats(self._own_runs)]
         write_text(folder / LATEX_FILE, as_latex(self.tables, notes))
 
     def _table(self, title: str, cells: Sequence[_Cell]) -> Table:
@@ -126,6 +127,14 @@ class TransferMatrix:
             figures_by_source[transfer.source].append("*" * transfer.is_own + _figure(row))
         lines += [[f"from {source}", *figures] for source, figures in figures_by_source.items()]
         return Table([title, *targets], lines, caption=CAPTION)
+
+    def _limits_of_own_figures(self) -> Iterator[str]:
+        models_by_limit: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for transfer, row, _ in self._cells:
+            if transfer.is_own and row.grade == "limited":
+                models_by_limit[row.title, answer.grade(row)].append(transfer.source)
+        for (title, grade), models in models_by_limit.items():
+            yield f"For {', '.join(models)}, the starred figure of {title} is {grade}."
 
     def _beaten_attacks(self) -> Iterator[str]:
         for transfer, row, _ in self._cells:

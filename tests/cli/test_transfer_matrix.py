@@ -124,7 +124,9 @@ def test_a_gate_that_only_a_transfer_breaks_fails(pair, tmp_path):
     assert outcome.runs["plain"]["gates"][0]["passed"]
     assert outcome.verdict.startswith("FAILED for plain: 0 of 1 gate met")
     assert "on the images from keen: 1.1" in outcome.verdict
-    assert "under fgsm at 2/255 from keen: 1.1, so the true figure" in (tmp_path / "out/transfer.tex").read_text()
+    latex = (tmp_path / "out/transfer.tex").read_text()
+    assert "under fgsm at 2/255 from keen: 1.1, so the true figure" in latex
+    assert "the starred figure of fgsm at 2/255 is limited" in latex
 
 
 def test_images_from_a_faulty_run_give_a_faulty_figure(pair, tmp_path):
