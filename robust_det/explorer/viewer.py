@@ -118,7 +118,7 @@ class Viewer:
             self._draw_trial(self.right, self.chosen.value, self.step.value)
         for pane in (self.left, self.right):
             pane.widget.layout.width = "100%" if self.large.value else "49%"
-            pane.picture.layout.max_height = None if self.large.value else "55vh"
+            pane.picture.layout.max_height = None if self.large.value else "50vh"
         self.right.widget.layout.display = None if trial else "none"
         self.code.value = _code(trial) if trial else ""
 
