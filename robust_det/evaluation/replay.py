@@ -75,10 +75,10 @@ class Replay:
 
         Returns the locations whose records do not have that query's answer.
         """
-        first_query = copy.copy(attack)
-        vars(first_query)["queries"] = _REPLAYED_QUERIES
-        ask_again = partial(self.worker.replay, self.records, job, first_query)
-        is_exact = _has_same_arithmetic(launches, first_query) and not self.worker.scoring.is_random
+        shortened = copy.copy(attack)
+        shortened.set_params(queries=_REPLAYED_QUERIES)
+        ask_again = partial(self.worker.replay, self.records, job, shortened)
+        is_exact = _has_same_arithmetic(launches, shortened) and not self.worker.scoring.is_random
         unchecked = []
         for location, record in zip(locations, self.records.read_each(locations), strict=True):
             answer = next(filter(None, record.steps[:_REPLAYED_QUERIES][::-1]), None)

@@ -60,7 +60,7 @@ class SourceViews:
         distances = []
         for attacked, clean in zip(maps, self._clean_maps, strict=True):
             avoided = _AMPLIFICATION * _warped(clean[None], matrix)
-            weights = F.adaptive_avg_pool2d(weight_map, clean.shape[1:]).to(clean)
+            weights = F.interpolate(weight_map, clean.shape[1:], mode="area").to(clean)
             distances.append((weights * (attacked - avoided).square()).mean())
         return torch.stack(distances).sum()
 

@@ -52,7 +52,7 @@ def model_adapter(
     if isinstance(adapter, CalledAdapter):
         adapter.nms_ious = path.nms_ious or frozenset()
     if setup.queries and isinstance(adapter, CalledAdapter):
-        adapter.on_call = setup.queries.add
+        adapter.on_call = setup.queries.add  # type: ignore[method-assign]
     elif setup.queries:
         adapter.detect = setup.queries.counting(adapter.detect)  # type: ignore[method-assign,assignment]
     adapter.skips_preprocessing = path.skips_preprocessing
