@@ -210,13 +210,10 @@ def test_a_conversion_that_differs_from_onnx_runtime_is_not_used(form, differing
     assert f"torch gives other {differing}" in detector.adapter.notes[-1]
 
 
-def test_a_second_device_is_compared_before_its_first_use(plain, image):
+def test_a_second_device_is_compared_before_its_first_use(plain, image, monkeypatch):
     adapter = plain.detector.adapter
-    networks = adapter._cached_converted._networks
-    networks[torch.device("meta")] = networks.popitem()[1]  # as if it had been loaded elsewhere
-    for buffer in networks[torch.device("meta")].buffers():
-        if buffer.ndim == 4:
-            buffer.mul_(2)
+    adapter._cached_converted_for.cache_clear()  # as if it had been loaded elsewhere
+    monkeypatch.setitem(OPERATORS, "Sigmoid", Operator(lambda x: (-x).sigmoid()))
     with pytest.raises(ValueError, match="torch gives other scores"):
         adapter.candidates([image.to(plain.device)])
 

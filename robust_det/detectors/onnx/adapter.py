@@ -5,7 +5,7 @@ Anything that the file does not specify must come from the user. It is never gue
 
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -142,7 +142,8 @@ class OnnxAdapter(Family):
 
     def _candidates(self, images: list[Tensor]) -> CandidateBatch:
         fitted = list(map(self.input.fitted, images))
-        scored = self._cached_converted.scored([image.pixels for image in fitted])
+        converted = self._cached_converted_for(images[0].device)
+        scored = converted.scored([image.pixels for image in fitted])
         return self._as_candidates(list(map(self._without_background, scored)), images, fitted)
 
     def _as_candidates(
@@ -176,10 +177,8 @@ class OnnxAdapter(Family):
         return shapes.added_to(candidates)
 
     def features(self, images: list[Tensor]) -> list[list[Tensor]]:
-        return [
-            self._cached_converted.backbone_maps(self.input.fitted(image).pixels)
-            for image in images
-        ]
+        converted = self._cached_converted_for(images[0].device)
+        return [converted.backbone_maps(self.input.fitted(image).pixels) for image in images]
 
     def resize(self, image: Tensor) -> Tensor:
         return self.input.resize(image)
@@ -187,13 +186,18 @@ class OnnxAdapter(Family):
     def _convert(self, pixels: Tensor, device: torch.device) -> None:
         from robust_det.detectors.onnx.converted import Converted  # it imports onnx
 
+        @cache
+        @torch.inference_mode(False)
+        def converted_for(device: torch.device) -> Converted:
+            return Converted(self._cached_graph, self.output, self.labels.stop, pixels, device)
+
         try:
-            converted = Converted(self._cached_graph, self.output, self.labels.stop, pixels, device)
+            converted = converted_for(device)
         except ValueError as cause:
             self.withheld = _GRADIENTS
             self.notes = (*self.notes, f"The graph gives no gradients: {cause}.")
             return
-        self._cached_converted = converted
+        self._cached_converted_for = converted_for
         self.nms_iou = converted.nms_iou
         self._selects_itself = self.output.is_raw and not converted.is_quantised
         if converted.is_quantised:

@@ -1,9 +1,10 @@
-"""A detector's ONNX graph in torch, for its gradients. It is compared with ONNX Runtime on each device."""
+"""A detector's ONNX graph in torch, for its gradients. It is compared with ONNX Runtime before use."""
 
 import copy
 import math
 import tempfile
 import warnings
+from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -42,7 +43,7 @@ class Converted:
         graph, output: the file, and how its outputs are read.
         classes: the number of labels.
         pixels: an input on which the conversion is compared with ONNX Runtime.
-        device: where it is compared first. Any other device is compared on its first use.
+        device: where it runs.
 
     Raises:
         ValueError: the graph cannot be converted. The message names the operator.
@@ -71,9 +72,9 @@ class Converted:
             keep_outputs(model, [*self.names, *self._checked_names])
             onnx.load_external_data_for_model(model, folder)
         self.is_quantised = any(map(is_rounding, model.graph.node))
-        self._networks: dict[torch.device, Network] = {}
-        self._runs_batches: dict[torch.device, bool] = {}
-        self._add(Network.of(model), device)
+        self._device = device
+        self._network = Network.of(model).to(device)
+        self._check()
 
     def _reach_candidates(
         self, model: onnx.ModelProto, ending: PostProcessing, folder: Path
@@ -115,15 +116,12 @@ class Converted:
 
     def scored(self, inputs: list[Tensor]) -> list[Scored]:
         """Run the graph on (3, H, W) inputs of one size: all at once if it allows that, and else in turn."""
-        device = inputs[0].device
-        if len(inputs) > 1 and device not in self._runs_batches:
-            self._runs_batches[device] = self._try_batch(device)
-        if len(inputs) > 1 and self._runs_batches[device]:
+        if len(inputs) > 1 and self._runs_batches:
             return self._scored_together(inputs)
         return list(map(self._scored_alone, inputs))
 
     def _scored_alone(self, pixels: Tensor) -> Scored:
-        return self._read(self._run(self._network(pixels.device), pixels), pixels)
+        return self._read(self._run(pixels), pixels)
 
     def _scored_together(self, inputs: list[Tensor]) -> list[Scored]:
         """Run a batch under `vmap`, to which a graph that is fixed to one image is no obstacle."""
@@ -138,11 +136,11 @@ class Converted:
         rows = zip(*map(Tensor.unbind, batches.values()), strict=True)
         return [Scored(**dict(zip(batches, row, strict=True))) for row in rows]
 
-    def _try_batch(self, device: torch.device) -> bool:
-        """Check that a batch gives an image's own scores. It fails where shapes depend on values, as in NMS."""
-        self._network(device)
-        with torch.inference_mode(False), torch.enable_grad(), without_tf32(device):
-            leaf = self._pixels.to(device, copy=True).requires_grad_()
+    @cached_property
+    def _runs_batches(self) -> bool:
+        """Whether a batch gives an image's own scores. It fails where shapes depend on values, as in NMS."""
+        with torch.inference_mode(False), torch.enable_grad(), without_tf32(self._device):
+            leaf = self._pixels.to(self._device, copy=True).requires_grad_()
             try:
                 _, in_batch = self._scored_together([leaf.flip(2), leaf])
                 torch.autograd.grad(in_batch.scores.sum() + in_batch.boxes.sum(), leaf)
@@ -150,13 +148,12 @@ class Converted:
                 if is_out_of_memory(error):
                     raise
                 return False
-            return self._difference({}, in_batch) is None
+            return _are_alike(in_batch.scores, self._scored_alone(leaf).scores.cpu())
 
     def backbone_maps(self, pixels: Tensor) -> list[Tensor]:
         """Return the last map of each size that a convolution reads, until the maps grow again."""
-        network = self._network(pixels.device)
-        names = network.inputs_to(CONVOLUTIONS)
-        values = network.values(self.graph.inputs(pixels.float()), keep=names)
+        names = self._network.inputs_to(CONVOLUTIONS)
+        values = self._network.values(self.graph.inputs(pixels.float()), keep=names)
         maps = [values[name] for name in names if values[name].shape[2] > 1]
         stages: dict[int, Tensor] = {}
         for batch in maps:
@@ -167,17 +164,11 @@ class Converted:
             stages[halvings] = batch[0]
         return list(stages.values())[-4:]
 
-    def _network(self, device: torch.device) -> Network:
-        if device not in self._networks:
-            with torch.inference_mode(False):
-                self._add(copy.deepcopy(next(iter(self._networks.values()))), device)
-        return self._networks[device]
-
-    def _add(self, network: Network, device: torch.device) -> None:
-        """Keep a network for this device, unless it gives other values than ONNX Runtime or no gradient."""
-        leaf = self._pixels.to(device, copy=True).requires_grad_()
-        with torch.enable_grad(), without_tf32(device):
-            outputs = self._run(network.to(device), leaf)
+    def _check(self) -> None:
+        """Raise if the network gives other values than ONNX Runtime, or no gradient."""
+        leaf = self._pixels.to(self._device, copy=True).requires_grad_()
+        with torch.enable_grad(), without_tf32(self._device):
+            outputs = self._run(leaf)
             scored = self._read(outputs, leaf)
             try:
                 (gradient,) = torch.autograd.grad(scored.scores.sum() + scored.boxes.sum(), leaf)
@@ -186,10 +177,9 @@ class Converted:
                     raise
                 raise ValueError(f"in torch, its backward pass fails ({error})") from error
         if difference := self._difference(outputs, scored):
-            raise ValueError(f"on {device}, torch gives other {difference} than ONNX Runtime")
+            raise ValueError(f"on {self._device}, torch gives other {difference} than ONNX Runtime")
         if not gradient.isfinite().all():
             raise ValueError("in torch, its gradient holds NaN")
-        self._networks[device] = network
 
     @torch.no_grad()
     def _difference(self, outputs: dict[str, Tensor], scored: Scored) -> str | None:
@@ -200,16 +190,15 @@ class Converted:
         pairs = {
             f"values of {name}": (outputs[name], self._expected[name])
             for name in self._checked_names
-            if name in outputs
         }
         if self.output.is_raw or self._tables:
             pairs["boxes"] = scored.boxes, theirs.boxes
             pairs["scores"] = scored.scores, theirs.scores
         return next((name for name, pair in pairs.items() if not _are_alike(*pair)), None)
 
-    def _run(self, network: Network, pixels: Tensor) -> dict[str, Tensor]:
-        outputs = network(self.graph.inputs(pixels.float()))
-        return dict(zip(network.output_names, map(Tensor.float, outputs), strict=True))
+    def _run(self, pixels: Tensor) -> dict[str, Tensor]:
+        outputs = self._network(self.graph.inputs(pixels.float()))
+        return dict(zip(self._network.output_names, map(Tensor.float, outputs), strict=True))
 
     def _read_tables(self, tables: dict[str, Tensor], pixels: Tensor) -> Scored:
         boxes, scores, *angles = self.graph.of_first_image(tables).values()

@@ -57,7 +57,7 @@ class Network(nn.Module):
     def values(self, inputs: Mapping[str, Value], keep: Collection[str] = ()) -> dict[str, Tensor]:
         """Run the nodes, and return the outputs and the values in `keep` by name."""
         values = dict(inputs)
-        values.update(zip(self.constant_names, self._buffers.values(), strict=True))
+        values.update(zip(self.constant_names, self.buffers(recurse=False), strict=True))
         for node, finished in zip(self.nodes, self.finished, strict=True):
             values.update(node.forward(values))  # a module's own call takes as long as a small node
             for name in finished:
@@ -96,7 +96,7 @@ class Node(nn.Module):
     def forward(self, values: Mapping[str, Tensor]) -> dict[str, Value]:
         tensors = [values[name] if name else None for name in self.tensor_names]
         numbers = [self._numbers(name, values) if name else None for name in self.number_names]
-        subgraphs = {name: partial(network, values) for name, network in self._modules.items()}
+        subgraphs = {name: partial(getattr(self, name), values) for name in self._modules}
         try:
             results = self.function(*tensors, *numbers, **self.attributes, **subgraphs)
             results = results if isinstance(results, tuple) else (results,)
