@@ -125,10 +125,16 @@ def limits_of(
     if not descents:
         attacked = "boxes" if iou_type == "bbox" else f"{SHAPE_NAMES[iou_type]}s"
         return [f"no attack on {attacked}"]
-    steps = max(job.steps or FEWEST_STEPS for job in descents)
-    if steps < FEWEST_STEPS:
-        return [f"only {counted(steps, 'steps')}"]
+    longest = max(descents, key=_steps_from_one_start)
+    if _steps_from_one_start(longest) < FEWEST_STEPS:
+        if longest.restarts > 1:
+            return [f"its steps are divided among {longest.restarts} restarts"]
+        return [f"only {counted(longest.steps or 0, 'steps')}"]
     return ["not converged"] if converged is False else []
+
+
+def _steps_from_one_start(job: Job) -> int:
+    return (job.steps or FEWEST_STEPS) // job.restarts
 
 
 def grade_of(faults: Sequence[str], limits: Sequence[str]) -> Grade:

@@ -110,6 +110,12 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
         return self.traits.kind
 
     @property
+    def restarts(self) -> int:
+        """The number of starts that share the steps of AP descent."""
+        restarts = self.options.get("restarts")
+        return restarts if isinstance(restarts, int) else 1
+
+    @property
     def severity(self) -> int | None:
         """The severity of a corruption."""
         severity = self.options.get("severity")
