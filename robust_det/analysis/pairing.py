@@ -144,8 +144,10 @@ def _mean_corruption(pairs: Sequence[Pair]) -> list[Change]:
 
 def _unequal_efforts(a: Run, b: Run) -> Iterator[str]:
     efforts_b = efforts(b.summary)
+    # An attack that is given steps of its own ignores the run's.
+    both_take_steps = all(any("steps" in side.job.uses for side in run.rows) for run in (a, b))
     for name, effort_a in efforts(a.summary).items():
-        if effort_a != efforts_b[name]:
+        if effort_a != efforts_b[name] and (name != "steps" or both_take_steps):
             values = f"{effort_a or 'default'} and {efforts_b[name] or 'default'}"
             yield f"The runs differ in their {name} ({values})."
 

@@ -142,6 +142,17 @@ def test_a_fallback_is_limited_once_it_is_asked_for(run, make, tmp_path):
     assert not results.shortfalls(None)
 
 
+@pytest.mark.parametrize("attack", ["ap-descent:steps=30,restarts=23", APDescent(eps=4 / 255, restarts=20)])
+def test_steps_that_restarts_divide_give_no_robust_figure(attack, run):
+    (limit,) = run(attack, limit=1, steps=None)["limits"]
+    assert "divided among" in limit
+
+
+def test_a_comparison_names_no_steps_that_a_run_did_not_take(run):
+    default, short = (run(attack, limit=1, steps=None) for attack in ("ap-descent", "ap-descent:steps=3"))
+    assert "differ in their steps" not in " ".join(default.compare(short)["notes"])
+
+
 def test_a_blocked_gradient_is_faulty(run, make):
     results = run("apgd", make(toy.Toy(lambda images: images.new_tensor(images.tolist()))), limit=1)
     assert results["grade"] == "faulty"
