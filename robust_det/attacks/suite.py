@@ -62,6 +62,11 @@ class Auto(Batched, PixelAttack):
         self.version = version
 
     @property
+    def digest(self) -> str:
+        lacks_source = self.version == 3 and not source_names(self.source)
+        return f"v{self.version}-no-source" if lacks_source else f"v{self.version}"
+
+    @property
     def used_source(self) -> object:
         return self.source if self.version == 3 else None
 

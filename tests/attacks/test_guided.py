@@ -128,7 +128,8 @@ def test_without_a_source_it_uses_queries_alone(service, run, monkeypatch):
     results = run(["guided:queries=3", "square:queries=3"], service(), source="none")
     assert [row["metrics"] for row in results["attacks"]] == [results["attacks"][1]["metrics"]] * 2
     assert [(row["source"], row["gradients"]) for row in results["attacks"]] == [(None, 0)] * 2
-    assert run(None, service(), source="none")["attacks"][0]["name"] == "square"
+    assert run(None, service(), source="none", limit=1)["attacks"][0]["name"] == "square"
+    assert Auto(service(), source="none").digest == "v3-no-source"
     with pytest.raises(ValueError, match="drop --source-model none"):
         run("transfer", service(), source="none")
 
