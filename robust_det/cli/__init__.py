@@ -6,6 +6,7 @@ import logging
 import os
 import shlex
 import sys
+import traceback
 from collections.abc import Sequence
 
 from robust_det.cli import commands
@@ -44,9 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         advice = f". Make room on the disk. {resume}" if is_full else ""
         logger.error("robust-det: error: %s%s", without_hidden_texts(str(error)), advice)
         return _BAD_INPUT
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        advice = "lower --batch-size or --min-size, or use --tile for large images"
-        logger.error("robust-det: error: out of memory; %s. %s", advice, resume)
+    except Exception as error:
+        if is_out_of_memory(error):
+            advice = "lower --batch-size or --min-size, or use --tile for large images"
+            logger.error("robust-det: error: out of memory; %s. %s", advice, resume)
+        else:  # Python's own status of 1 would read as a failed gate
+            logger.error("%s", without_hidden_texts(traceback.format_exc()))
         return _BAD_INPUT

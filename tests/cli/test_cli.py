@@ -100,3 +100,13 @@ def test_bad_input_gets_a_message_and_leaves_no_folder(command, capsys, flags, m
     assert command("evaluate", *flags.split()) == 2
     assert message in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+def crashing_factory():
+    raise ZeroDivisionError("in the user's code")
+
+
+def test_a_crash_does_not_exit_like_a_failed_gate(shell):
+    status, printed = shell("evaluate", f"--model={__name__}:crashing_factory")
+    assert status == 2
+    assert "ZeroDivisionError" in printed
