@@ -126,10 +126,9 @@ class Worker:
         self._replayed_passes: dict[tuple[str, int, str], Pass] = {}
 
     def retry_failed_calls(self) -> None:
-        """Repeat a service's failed calls, or an attack of many queries might never finish."""
-        if isinstance(self.scoring.adapter, FunctionAdapter):
-            self.scoring = self.scoring.with_setup(adapter=self.scoring.adapter.retrying())
-            self.attacked = self.plan.source or self.scoring
+        """Repeat a service's failed calls from now on, also those of the clean pass and the scoring."""
+        self.scoring = _retrying(self.scoring)
+        self.attacked = self.plan.source or self.scoring
 
     def prepare(self, index: int, stored: Tensor) -> Prepared:
         """Put an image on the device as the threat model sees it, with its ground truth."""
@@ -166,7 +165,8 @@ class Worker:
 
     def craft(self, pass_: Pass, attack: Attack, inputs: list[Prepared]) -> list[Outcome]:
         """Run one round of an attack on the images."""
-        detector = self._crafted_on(pass_.job)
+        # One failed call would waste all the earlier queries of its image.
+        detector = _retrying(self._crafted_on(pass_.job))
         if self.watcher_for:
             detector = detector.watched_by(self.watcher_for(pass_.job, attack))
         return attack.run_round(detector, self._batch(pass_, attack, inputs))
@@ -390,6 +390,12 @@ def closing_record(pass_: Pass, image: int, by_round: dict[int, Record]) -> Reco
         masked=None,
         **no_effort,
     )
+
+
+def _retrying(detector: Detector) -> Detector:
+    if not isinstance(detector.adapter, FunctionAdapter):
+        return detector
+    return detector.with_setup(adapter=detector.adapter.retrying())
 
 
 def _confident_detections(

@@ -189,13 +189,20 @@ def test_a_built_attack_takes_the_runs_source_and_version(service, run, make):
     assert auto["suite_version"] == "v3"
 
 
-@pytest.mark.parametrize("event", ["stops_at", "fails_at"])
-def test_a_resume_repeats_few_queries(event, service, remote, run, tmp_path):
+def test_a_query_that_fails_is_tried_again_and_counted(service, remote, run):
+    whole = run("square:queries=6", service())
+    remote.fails_at = 2 * remote.calls - 4
+    flaky = run("square:queries=6", service())
+    assert flaky["attacks"][0]["metrics"] == whole["attacks"][0]["metrics"]
+    assert flaky["queries"] == whole["queries"] + 1
+
+
+def test_a_resume_repeats_few_queries(service, remote, run, tmp_path):
     whole = run("guided:queries=10", service(), eps="1/255")
     needed = remote.calls
     for_checks = needed - 2 * 12
     remote.calls = 0
-    setattr(remote, event, needed - 8)  # at the third query of the second image
+    remote.stops_at = needed - 8  # at the third query of the second image
     with contextlib.suppress(KeyboardInterrupt):
         run("guided:queries=10", service(), eps="1/255", out=tmp_path)
     resumed = run("guided:queries=10", service(), eps="1/255", out=tmp_path)
