@@ -158,8 +158,9 @@ def worst_cases(rows: Iterable[Row]) -> list[WorstCase]:
         assert worst is not None
         faults = _distinct(row.faults for row in rivals)
         # A defense-unaware attack beside the others is only their control.
-        limits_by_row = [row.limits for row in rivals if not row.unaware] or [worst.limits]
-        limits = _distinct(limits_by_row) if all(limits_by_row) else []
+        adaptive = [row for row in rivals if not row.unaware] or [worst]
+        is_limited = all(row.limits for row in adaptive)
+        limits = min(adaptive, key=lambda row: row.ap).limits if is_limited else []
         cases.append(WorstCase(worst.key, worst.eps, grade_of(faults, limits), limits, faults))
     return cases
 

@@ -153,6 +153,10 @@ def test_a_comparison_names_no_steps_that_a_run_did_not_take(run):
     assert "differ in their steps" not in " ".join(default.compare(short)["notes"])
 
 
+def test_the_lowest_figure_is_limited_for_its_own_reason(run):
+    assert run(["ap-descent", "noise"], limit=1)["limits"] == ["only 2 steps"]
+
+
 def test_a_blocked_gradient_is_faulty(run, make):
     results = run("apgd", make(toy.Toy(lambda images: images.new_tensor(images.tolist()))), limit=1)
     assert results["grade"] == "faulty"
