@@ -8,7 +8,7 @@ from robust_det.analysis.grades import of_type
 from robust_det.analysis.percent import percent
 from robust_det.core.corruptions import SEVERITIES
 from robust_det.core.registry import did_you_mean
-from robust_det.core.shapes import SHAPE_NAMES
+from robust_det.core.shapes import SHAPE_NAMES, IouType
 from robust_det.metrics import voc
 from robust_det.metrics.coco import NAMES
 from robust_det.metrics.operating import RATES
@@ -118,9 +118,10 @@ def shape_tables(summary: Summary, with_members: bool = True) -> Iterator[Table]
 
 def results_table(runs: Mapping[str, Summary]) -> Table:
     """Tabulate what papers report of each run and attack: accuracy, distortion and time."""
-    columns = ["eps", "grade", "AP", "95% interval", "AP50", "VOC07 AP50", *COST_COLUMNS]
-    if len(runs) == 1:  # the column of run names makes room for these
-        columns += _WORK_COLUMNS
+    columns = ["eps", "grade", "AP", "95% interval", "AP50", "VOC07 AP50"]
+    if len(runs) > 1:  # a single run has tables of its own for these
+        columns += [f"{name} AP" for name in SHAPE_NAMES.values()]
+    columns += [*COST_COLUMNS, *_WORK_COLUMNS]
     lines = []
     for name, summary in runs.items():
         table = rows_table(summary, main_rows(summary), columns)
@@ -156,6 +157,7 @@ def _cells(summary: Summary, row: Row) -> dict[str, str]:
         "AP50": percent(row.metrics["AP50"]),
         "AP75": percent(row.metrics["AP75"]),
         "VOC07 AP50": percent(row.metrics[voc.NAME]),
+        **{f"{name} AP": _shape_ap(row, kind) for kind, name in SHAPE_NAMES.items()},
         "recall": _share(row, "recall"),
         "objects lost": "" if is_targeted else _share(row, "success_rate"),
         **{cost.header: _cell(_value(summary, row, name), name) for name, cost in _COSTS.items()},
@@ -163,6 +165,11 @@ def _cells(summary: Summary, row: Row) -> dict[str, str]:
         # With the model's own gradients, a further forward pass is no query.
         "queries per image": _count_per_image(row.queries if summary.black_box else 0, summary),
     }
+
+
+def _shape_ap(row: Row, iou_type: IouType) -> str:
+    is_faulty = iou_type in row.shapes and bool(row.shapes[iou_type].faults)
+    return _cell(row.metrics.get(shape_metrics(iou_type)["AP"]), "AP", is_faulty)
 
 
 def _count_per_image(count: int, summary: Summary) -> str:

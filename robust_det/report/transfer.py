@@ -21,8 +21,8 @@ CSV_FILE = "transfer.csv"
 LATEX_FILE = "transfer.tex"
 CAPTION = (
     "Transfer: AP in percent. Each row's images were crafted on that model, and each column's model "
-    "was scored on them. A star marks a model's own images. Every other figure is limited (crafted "
-    "on a source model)."
+    "was scored on them. A star marks a model's own images, whose figure has the grade of its "
+    "run. A figure without a star is always limited (crafted on a source model)."
 )
 
 

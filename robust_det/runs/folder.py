@@ -225,7 +225,9 @@ def _new_key(job: Job, known: list[Job], several_eps: bool, norm: str) -> str:
         re.sub(r"[^\w-]", "_", name.rpartition(":")[2])[:60].lstrip("-") or "attack"
         for name in names
     ]
-    if job.iou_type != "bbox":
+    if job.member and parts[0] == parts[1]:  # one attack, which runs for each IoU type
+        parts[1] = job.iou_type
+    elif job.iou_type != "bbox":
         parts.append(job.iou_type)
     if job.unaware:
         parts.append("unaware")

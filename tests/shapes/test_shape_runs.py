@@ -12,6 +12,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from robust_det import RobustDetector, evaluate
 from robust_det.data import load_dataset
+from robust_det.report import tables
 from robust_det.report.browser import ImageBrowser
 from robust_det.runs.folder import RunFolder
 
@@ -89,7 +90,7 @@ def test_the_reports_browser_has_an_outline_for_each_detection(results):
 
 
 def test_saved_labels_score_as_the_originals_do(results, run, make):
-    saved = results.path / "images" / "ap-descent-ap-descent-segm.json"
+    saved = results.path / "images" / "ap-descent-segm.json"
     again = run("none", make(shaped.Shaped()), saved, steps=None)
     assert again["clean"] == results["attacks"][0]["members"][1]["metrics"]
 
@@ -180,3 +181,9 @@ def test_yolo_labels_are_read_in_pixels(config, line, wanted, tmp_path):
     (tmp_path / "data.yaml").write_text(f"names: [person]\n{config}")
     (shape,) = load_dataset(tmp_path / "data.yaml").samples[0].shapes
     assert {name: getattr(shape, name) for name in wanted} == wanted
+
+
+def test_a_table_of_several_runs_has_their_mask_ap_and_their_gradients(results):
+    table = tables.results_table({"one": results.summary, "other": results.summary})
+    assert table.rows[0][table.header.index("mask AP")] == f"{100 * results['clean']['mask_AP']:.1f}"
+    assert "gradients per image" in table.header
