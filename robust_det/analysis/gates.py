@@ -15,7 +15,8 @@ from robust_det.runs.results import Row, Summary
 from robust_det.runs.schema import CLEAN, Job
 
 WITHIN_INTERVAL = (
-    "The limit lies within the 95% interval, so other images could give the other verdict."
+    "The limit lies within the 95% interval of a figure that it judges, "
+    "so other images could give the other verdict."
 )
 NO_LABELS = (
     "the data has no labels, and a gate on the model's own detections cannot tell whether they are "

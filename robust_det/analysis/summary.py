@@ -204,8 +204,6 @@ class _Summariser:
         yield from notes.of_adaptation(manifest.adaptation)
         if summary.queries is not None:
             yield notes.of_queries(summary.queries, summary.images)
-        if self.detections and self.lowest_score == 1:
-            yield notes.NO_SCORES
         if self.groups is not None:
             blocks = self.groups.max() + 1
             yield (
@@ -221,7 +219,10 @@ class _Summariser:
             yield f"Begun earlier, no longer asked for, and left out: {listed(dropped)}."
         if manifest.gates and self.threshold != manifest.threshold:
             yield f"The gates stay judged at the run's own threshold of {manifest.threshold:g}."
-        yield notes.of_cutoff(self.settings, self.threshold, self.lowest_score, self.detections)
+        if self.lowest_score == 1:
+            yield notes.NO_SCORES
+        else:
+            yield notes.of_cutoff(self.settings, self.threshold, self.lowest_score, self.detections)
         yield notes.of_bias([row for row in summary.rows if row.kind != "min-eps"])
 
     def _members(self, suite: Job) -> list[Job]:

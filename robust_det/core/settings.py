@@ -209,7 +209,8 @@ class AttackSettings(Options):
 
     steps: Count | None = option(
         None,
-        "gradients per image, for each attack that is not given its own",
+        "gradients per image, for each attack that is not given its own. ap-descent takes as many "
+        "again for masks, and for keypoints",
         default_text=f"ap-descent goes on until AP stops falling, and the others take {defaults.STEPS}",
     )
     norm: Literal["inf", "2"] = option(defaults.NORM, "the norm of the budget", read=parse_norm)
