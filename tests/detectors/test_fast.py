@@ -14,6 +14,7 @@ from torchvision.models import resnet
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops.feature_pyramid_network import ExtraFPNBlock, LastLevelP6P7
 
 import zoo
 
@@ -208,10 +209,26 @@ def test_a_users_view_works_however_the_layers_are_called(platform, device):
     assert_same_function(*both(Model(), device), [maps(device, 2, 3, 40, 40)], tolerance=5e-3)
 
 
+class FromTheFinest(ExtraFPNBlock):
+    def forward(self, results, maps, names):
+        return [*results, maps[0].repeat(1, 4, 1, 1)], [*names, "extra"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda fpn: None,
+        lambda fpn: setattr(fpn, "extra_blocks", LastLevelP6P7(6, 16)),
+        lambda fpn: setattr(fpn, "extra_blocks", FromTheFinest()),
+        lambda fpn: fpn.inner_blocks[0].append(nn.BatchNorm2d(16)),
+        lambda fpn: fpn.inner_blocks[0].append(nn.Sigmoid()),
+    ],
+)
 @pytest.mark.parametrize("size", [(24, 32), (23, 30)])
-def test_pyramid_and_proposal_head(size, platform, device):
+def test_pyramid_and_proposal_head(size, change, platform, device):
     body = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 5, 1, 2), nn.Conv2d(5, 6, 1, 2))
     pyramid = BackboneWithFPN(body, {n: n for n in "012"}, [4, 5, 6], 16)
+    change(pyramid.fpn)
     model = nn.ModuleDict({"pyramid": pyramid, "head": RPNHead(16, 3)})
 
     def outputs(model):

@@ -4,8 +4,10 @@ from typing import Any, TypeGuard, TypeVar
 
 from torch import nn
 from torchvision.models._utils import IntermediateLayerGetter
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.resnet import BasicBlock, Bottleneck
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops import Conv2dNormActivation, FeaturePyramidNetwork, FrozenBatchNorm2d
+from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP6P7
 
 M = TypeVar("M", bound=nn.Module)
 ConvNorm = tuple[nn.Conv2d, nn.Module]
@@ -24,6 +26,7 @@ _ANY_LAYOUT = (
     f"{__package__}.",
 )
 _YOLO_CONVS = ("ultralytics.nn.modules.conv.Conv", "ultralytics.nn.modules.conv.DWConv")
+_EXTRA_LEVELS = (LastLevelMaxPool, LastLevelP6P7)
 _TIMM_BLOCKS = ("timm.models.resnet.BasicBlock", "timm.models.resnet.Bottleneck")
 _TIMM_EXTRAS = ("se", "drop_block", "aa", "drop_path")
 
@@ -47,6 +50,17 @@ def is_norm(module: nn.Module | None) -> bool:
     if module is not None and name.startswith("transformers."):
         return name.endswith("FrozenBatchNorm2d") and _unhooked(module)
     return is_stock(module, FrozenBatchNorm2d)
+
+
+def is_plain_pyramid(module: nn.Module) -> bool:
+    """Check for a stock pyramid whose lateral layers each give a new map that backward does not need."""
+    if not (is_stock(module, BackboneWithFPN) and is_stock(module.fpn, FeaturePyramidNetwork)):
+        return False
+    fpn = module.fpn
+    return any(is_stock(fpn.extra_blocks, kind) for kind in _EXTRA_LEVELS) and all(
+        is_stock(lateral, Conv2dNormActivation) and (is_conv(lateral[-1]) or is_norm(lateral[-1]))
+        for lateral in fpn.inner_blocks
+    )
 
 
 def runs_in_order(module: nn.Module) -> bool:

@@ -12,12 +12,14 @@ from robust_det.detectors.fast import buffers, patterns
 from robust_det.detectors.fast.focal import StripwiseFocalHead
 from robust_det.detectors.fast.layers import FrozenBlock, FrozenConv, FrozenStage
 from robust_det.detectors.fast.layout import confine_channels_last
+from robust_det.detectors.fast.maps import LeanMaxPool, LeanPyramid
 from robust_det.detectors.fast.patterns import is_conv, is_norm, is_stock
 from robust_det.detectors.fast.regions import FrozenLinear, GatheringRoIAlign
 from robust_det.detectors.wrappers.user_code import set_eval
 
 # These hold no state of their own, so a stock module can take their class.
 _ON_THE_CPU: dict[type[nn.Module], type[nn.Module]] = {
+    nn.MaxPool2d: LeanMaxPool,
     MultiScaleRoIAlign: GatheringRoIAlign,
     RetinaNetClassificationHead: StripwiseFocalHead,
 }
@@ -31,12 +33,19 @@ def speed_up(twin: nn.Module, device: torch.device, dtype: torch.dtype | None) -
     """
     native = device.type != "cpu" or (dtype == torch.bfloat16 and buffers.has_native_bf16(device))
     double = any(weight.dtype == torch.float64 for weight in twin.parameters())  # as in autocast
+    leaner = [(module, _leaner(module)) for module in twin.modules() if device.type == "cpu"]
     _rewrite(twin, "", dtype if native and not double else None)
-    for module in twin.modules():
-        if device.type == "cpu" and type(module) in _ON_THE_CPU and is_stock(module, type(module)):
-            module.__class__ = _ON_THE_CPU[type(module)]
+    for module, kind in leaner:
+        if kind is not None:
+            module.__class__ = kind
     confine_channels_last(twin)
     return set_eval(twin)
+
+
+def _leaner(module: nn.Module) -> type[nn.Module] | None:
+    if patterns.is_plain_pyramid(module):
+        return LeanPyramid
+    return _ON_THE_CPU.get(type(module)) if is_stock(module, type(module)) else None
 
 
 def _rewrite(parent: nn.Module, path: str, dtype: torch.dtype | None) -> None:
