@@ -198,7 +198,9 @@ def test_the_most_robust_epoch_is_kept_and_overfitting_is_told(make, squares, pa
     for text in (html, caplog.text):
         assert "risen from 35.0 to 55.0, while under ten it has fallen from 30.0 to 2.0" in text
         assert "shares 2 images with the training data" in text
-    assert "2 (kept)" in html and html.count("data:image/png") == 2 and "&lt;b&gt;squares" in html
+    assert "2 (kept)" in html
+    assert html.count('src="data:image/') == 2
+    assert "&lt;b&gt;squares" in html
 
 
 def test_failed_gradients_are_no_robustness_and_plain_goes_by_clean_ap():
