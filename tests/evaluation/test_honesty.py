@@ -22,6 +22,7 @@ def outputs(results):
     texts |= {"terminal": str(results), "notebook": results._repr_html_()}
     texts |= {name: (results.path / name).read_text() for name in ("results.json", "report.html")}
     texts |= {f"{kind} of two": comparison([results] * 2, kind) for kind in ("text", "latex", "html")}
+    texts = {kind: text.replace("-{}", "-") for kind, text in texts.items()}  # as LaTeX writes two dashes
     return {kind: " ".join(html.unescape(text).split()) for kind, text in texts.items()}
 
 

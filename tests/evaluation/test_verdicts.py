@@ -44,17 +44,20 @@ def test_a_refused_plan_withdraws_the_last_verdict(plan, tmp_path):
 
 
 def test_a_second_plan_cannot_enter_a_folder_in_use(plan, tmp_path, monkeypatch):
-    def second_plan():
-        if not (tmp_path / "out").exists():  # the plan is still being checked
-            return toy.Toy()
-        monkeypatch.undo()
-        with pytest.raises(ValueError, match="another run is writing"):
-            run_plan(tmp_path / "plan.toml", out=tmp_path / "out")
-        refused.append(True)
-        return toy.Toy()
+    def second_plan(images):
+        is_running = any((tmp_path / "out").glob("runs/*/run.json"))
+        if is_running and toy.adapter is first_model:
+            monkeypatch.undo()
+            with pytest.raises(ValueError, match="another run is writing"):
+                run_plan(tmp_path / "plan.toml", out=tmp_path / "out")
+            refused.append(True)
+        return images
+
+    def first_model():
+        return toy.Toy(second_plan)
 
     refused = []
-    monkeypatch.setattr(toy, "adapter", second_plan)
+    monkeypatch.setattr(toy, "adapter", first_model)
     assert plan(50) == 0 and refused
 
 

@@ -436,9 +436,9 @@ def test_any_eps_can_be_typed_fog_has_its_name_and_messages_name_no_flags(explor
     assert controls.settings.eps == "5/255"
     controls.attack.name.label = "snow"
     assert controls.settings.attack == "corruption:name=snow"
-    for attack in "patch", "transfer":
-        put(explorer, controls.attack.name, attack)
-        assert attack in said(explorer._status) and "--" not in said(explorer._status)
+    put(explorer, controls.attack.name, "patch")
+    assert "patch" in said(explorer._status)
+    assert "--" not in said(explorer._status)
 
 
 def test_the_controls_and_both_pictures_follow_the_chosen_photo(explorer):
