@@ -35,6 +35,7 @@ MODELS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 EPS = 2 / 255
 SHORT = {
     "square": ":queries=3",
+    "guided": ":queries=2",
     "spatial": ":corners=1,steps=1",
     "color": ":corners=1,steps=1",
     "transfer": ":steps=2",
@@ -145,13 +146,16 @@ def faults_of(attack: str, detector: RobustDetector, data: object) -> list[str]:
         if attack == "patch":
             out = f"{folder}/patch"
             options["patch"] = train_patch(detector, data, epochs=1, out=out, progress=False)
-        if attack == "transfer":
+        if attack in ("transfer", "guided"):
             options["source"] = detector
         spec = attack + SHORT.get(attack, "")
         entries = evaluate(detector, data, attacks=spec, **options)["attacks"]
     errors = [each["error"] for entry in entries for each in entry["failed"]]
     errors += ["it left its budget" for entry in entries if entry["strayed"]]
-    if attack != "square":  # whose few queries may rightly find nothing that beats the clean image
+    if attack not in (
+        "square",
+        "guided",
+    ):  # whose few queries may rightly find nothing that beats the clean image
         errors += [fault for entry in entries for fault in entry["faults"]]
     # The weights are random, so the model is not expected to find the objects.
     return [error for error in errors if "on clean images" not in error]
