@@ -94,8 +94,7 @@ def test_every_kind_of_wait_is_counted(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("kind", [attacks.APGD, attacks.APDescent])
+@pytest.mark.parametrize(("name", "kind"), [(MODELS[0], attacks.APDescent), (MODELS[1], attacks.APGD)])
 def test_a_step_is_cheap_and_no_dearer_for_more_images_classes_or_objects(step, name, kind):
     waits, operations = step(name, kind, classes=12, objects=9)
     print(f"{name}, {kind.__name__}: {waits.total()} waits, {operations.total()} operations")

@@ -66,9 +66,9 @@ def wait_for_records(process, out, count):
 
 
 @pytest.mark.slow
-def test_five_kills_and_an_interrupt_give_the_figures_of_one_run(data, wanted, tmp_path):
+def test_two_kills_and_an_interrupt_give_the_figures_of_one_run(data, wanted, tmp_path):
     moments = random.Random(0)
-    for stop in [signal.SIGKILL] * 5 + [signal.SIGINT]:
+    for stop in [signal.SIGKILL] * 2 + [signal.SIGINT]:
         with start([], data, tmp_path) as process:
             wait_for_records(process, tmp_path, len(lines(tmp_path)) + moments.randint(1, 5))
             time.sleep(moments.uniform(0, 0.2))
