@@ -20,7 +20,7 @@ from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
 
-_OF_THE_THREAT = ("eps", "norm", "quantize", "source", "version")
+_HELD_BY_THE_JOB = ("eps", "norm", "quantize", "source", "version")
 _OF_NO_EFFECT = ("verbose", "batch_size", "summary_writer", "targeted")
 
 
@@ -158,7 +158,7 @@ def _built(
     options = {}
     for name in list(usual)[1:]:
         value = getattr(attack, name, usual[name])
-        if name not in _OF_THE_THREAT + _OF_NO_EFFECT and str(value) != str(usual[name]):
+        if name not in _HELD_BY_THE_JOB + _OF_NO_EFFECT and str(value) != str(usual[name]):
             options[name] = value
     if result.estimator is None:
         result.estimator = RobustDetector.around(detector)
