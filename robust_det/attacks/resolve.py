@@ -20,7 +20,7 @@ from robust_det.core.traits import Traits
 from robust_det.detectors.detector import Detector
 from robust_det.estimator import RobustDetector
 
-_HELD_BY_THE_JOB = ("eps", "norm", "quantize", "source", "version")
+_OF_THE_THREAT = ("eps", "norm", "quantize")
 _OF_NO_EFFECT = ("verbose", "batch_size", "summary_writer", "targeted")
 
 
@@ -155,10 +155,13 @@ def _built(
             f"this {type(attack).__name__} is built on a {type(attack.estimator).__name__}; "
             "build it on the RobustDetector that is evaluated"
         )
+    unlisted = [*_OF_THE_THREAT, *_OF_NO_EFFECT]
+    if result.uses("source"):  # the job holds these; a user's attack may mean other things by them
+        unlisted += ["source", "version"]
     options = {}
     for name in list(usual)[1:]:
         value = getattr(attack, name, usual[name])
-        if name not in _HELD_BY_THE_JOB + _OF_NO_EFFECT and str(value) != str(usual[name]):
+        if name not in unlisted and str(value) != str(usual[name]):
             options[name] = value
     if result.estimator is None:
         result.estimator = RobustDetector.around(detector)

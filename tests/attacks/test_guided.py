@@ -12,7 +12,7 @@ import timm
 import torch
 import torchvision
 from robust_det import RobustDetector
-from robust_det.attacks import Auto, Guided
+from robust_det.attacks import Auto, Guided, Noise
 from robust_det.detectors.wrappers import backbone
 from robust_det.report import plot_ap_by_query
 
@@ -179,6 +179,13 @@ def test_the_calls_of_an_overridden_predict_are_counted(remote, run, device):
 
     results = run("square:queries=3", Client(toy.adapter(), device=device, black_box=True))
     assert results["queries"] == remote.calls
+
+
+def test_a_users_own_option_called_source_stays_in_the_spec(run):
+    class FromClass(Noise):
+        source: int = 0
+
+    assert run(FromClass(eps=4 / 255, source=1))["attacks"][0]["spec"] == "FromClass:source=1"
 
 
 def test_a_built_attack_takes_the_runs_source_and_version(service, run, make):
