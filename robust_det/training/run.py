@@ -20,9 +20,10 @@ from robust_det.runs.distributed import ProcessGroup
 from robust_det.runs.folder import RunFolder
 from robust_det.training.batches import Batches, TrainingBatch
 from robust_det.training.checkpoint import State, read_state
+from robust_det.training.layers import faster_layers
 from robust_det.training.preparation import Setup, state_digest
 from robust_det.training.schedule import budget_at, rate_at
-from robust_det.training.trainer import Diverged, Trainer, channels_last
+from robust_det.training.trainer import Diverged, Trainer
 from robust_det.training.undo import copy_of_weights
 from robust_det.training.validation import Epoch, describe_epoch, kept_epoch, warnings_at
 
@@ -78,7 +79,7 @@ class Training:
             held.enter_context(
                 trainable(self.model, detector.device, self.recipe.freeze_batch_norm)
             )
-            held.enter_context(channels_last(detector))
+            held.enter_context(faster_layers(detector))
             self.trainer = Trainer(self.setup, self.group, len(self.batches))
             if state:
                 self._resume(state)

@@ -3,8 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -12,20 +11,16 @@ from torch import Tensor, nn
 
 from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.threat import PixelSpace
-from robust_det.core.candidates import Candidates
-from robust_det.core.randomness import derive_seed
-from robust_det.core.settings import Recipe
-from robust_det.detectors.detector import PRECISIONS, Detector
+from robust_det.detectors.detector import Detector
 from robust_det.detectors.devices import Batching
-from robust_det.detectors.fast.patterns import takes_any_layout
-from robust_det.detectors.fit import TrainingLoss, batch_norms, kept_modes
+from robust_det.detectors.fit import batch_norms, kept_modes
 from robust_det.detectors.frozen import LiveModel
-from robust_det.detectors.wrappers.user_code import patched, set_eval
+from robust_det.detectors.wrappers.user_code import set_eval
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.training.ap_loss import APLoss
+from robust_det.training.batch_loss import BatchLoss
 from robust_det.training.batches import TrainingBatch
 from robust_det.training.checkpoint import State
-from robust_det.training.distillation import Distillation
 from robust_det.training.preparation import Setup
 from robust_det.training.schedule import budget_at, method_at, rate_at
 
@@ -40,56 +35,6 @@ _LONGEST_STEP = 1.25
 
 class Diverged(ValueError):
     """The weights were not updated, since they would have become NaN."""
-
-
-class _BatchLoss(nn.Module):
-    """All terms of a batch's loss. They are in one module to suit DistributedDataParallel."""
-
-    def __init__(self, live: Detector, recipe: Recipe) -> None:
-        super().__init__()
-        self.live = live
-        every_term = replace(live, attack_losses=None)
-        if (
-            recipe.distillation
-        ):  # a random defense must treat the clean and the attacked image alike
-            every_term = every_term.with_setup(same_draws=True)
-        self.training_loss = TrainingLoss(every_term, PRECISIONS[recipe.precision])
-        self.distillation = None
-        if recipe.distillation:
-            self.distillation = Distillation(self.training_loss, recipe.distillation)
-
-    def forward(
-        self,
-        images: list[Tensor],
-        batch: TrainingBatch,
-        draw: tuple[int, ...],
-        ap_loss: APLoss | None,
-    ) -> Tensor:
-        """Return the loss. `draw` seeds everything random."""
-        if self.distillation is None:
-            loss = self.training_loss(images, batch.targets, *draw)
-        else:
-            loss = self.distillation(images, batch.images, batch.targets, *draw)
-        if ap_loss is None:
-            return loss
-        return loss + ap_loss(self._candidates(images, draw), batch.targets)
-
-    def _candidates(self, images: list[Tensor], draw: tuple[int, ...]) -> list[Candidates]:
-        """Run the model in eval mode, but with batch statistics where the images form one batch.
-
-        Under its running statistics, batch norm would pass on gradients that only shift or scale
-        a channel, which the next training pass normalises away.
-        """
-        live = replace(self.live, seed=derive_seed(self.live.seed, *draw))
-        model = live.adapter.model
-        live_norms = [norm for norm in batch_norms(model) if norm.training]
-        with kept_modes(model), ExitStack() as patches:
-            set_eval(model)
-            batch_keys = {live.batch_key(*image.shape[1:]) for image in images}
-            if len(batch_keys) == 1 and not live.is_random:
-                for norm in live_norms:
-                    patches.enter_context(patched(norm, training=True, track_running_stats=False))
-            return live.candidates(images)
 
 
 class Trainer:
@@ -108,7 +53,7 @@ class Trainer:
         self.ap_loss = None
         if self.recipe.method == "ap-descent":
             self.ap_loss = APLoss(setup.labels_with_objects(), detector.nms_iou)
-        self.loss_of = group.parallel(_BatchLoss(live, self.recipe), self.device)
+        self.loss_of = group.parallel(BatchLoss(live, self.recipe), self.device)
         self.optimizer = self._optimizer(detector.adapter.in_backbone)
         self.scaler = torch.amp.GradScaler(
             self.device.type, enabled=self.recipe.precision == "fp16"
@@ -286,19 +231,3 @@ def _advanced(space: PixelSpace, point: Tensor) -> Tensor:
     if point.grad is None:
         raise ValueError("no gradient reaches the image, so no attack can be trained against")
     return space.advance(point.detach(), point.grad.nan_to_num(0, 0, 0), 1.0)
-
-
-@contextmanager
-def channels_last(detector: Detector) -> Iterator[None]:
-    """Use the channels-last layout, which is faster in half precision, if every layer accepts it."""
-    model = detector.adapter.model
-    is_stock = type(model).__module__.startswith("torchvision.models.detection.")
-    gains = detector.setup.tuned and detector.setup.precision != "fp32"
-    if not (gains and is_stock and all(map(takes_any_layout, model.modules()))):
-        yield
-        return
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    try:
-        yield
-    finally:
-        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
