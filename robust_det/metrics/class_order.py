@@ -10,7 +10,8 @@ from scipy.optimize import linear_sum_assignment
 from robust_det.core.instances import Instances
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.interval import difference, estimate_ap
-from robust_det.metrics.matching import ON_OBJECT, Matches, matched, one_to_one, overlaps
+from robust_det.metrics.matching import Matches, matched
+from robust_det.metrics.pairs import Pairs
 
 _FEWEST_OBJECTS = 2  # a good model may still call a single object by a wrong name
 _LEAST_GAIN = 0.02  # of AP; an untrained head gains less by chance
@@ -49,10 +50,9 @@ def _best_moves(detections: Images, truths: Images) -> dict[int, int]:
     labels = np.unique(np.concatenate([image.labels for image in (*detections, *truths)]))
     confusion = np.zeros((len(labels), len(labels)))
     for detected, truth in zip(detections, truths, strict=True):
-        iou = overlaps(detected, truth)[:, : len(truth)]
-        hits, objects = one_to_one(iou, detected.scores, ON_OBJECT)
-        rows = labels.searchsorted(detected.labels[hits])
-        columns = labels.searchsorted(truth.labels[objects])
+        hits = Pairs.of(detected, truth).one_to_one()
+        rows = labels.searchsorted(detected.labels[hits.detections])
+        columns = labels.searchsorted(truth.labels[hits.objects])
         np.add.at(confusion, (rows, columns), 1)
     # The small bonus keeps a label in its place where nothing speaks for another.
     bonus = np.eye(len(labels)) / (len(labels) + 1)

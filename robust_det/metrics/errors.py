@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from robust_det.core.instances import Instances
-from robust_det.metrics.matching import NEAR_OBJECT, ON_OBJECT, one_to_one, overlaps, same_class
+from robust_det.metrics.pairs import NEAR_OBJECT, ON_OBJECT, Pairs, in_crowd
 
 ERROR_TYPES = ("class", "location", "both", "duplicate", "background", "missed")
 CLASS, LOCATION, BOTH, DUPLICATE, BACKGROUND, MISSED, HIT = range(len(ERROR_TYPES) + 1)
@@ -27,29 +27,23 @@ class Errors(NamedTuple):
 
 def find_errors(detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> Errors:
     """Give each false positive the first type that fits, and find the missed objects."""
-    iou = overlaps(detections, truth)
-    same = same_class(detections, truth)
-    in_crowd = ((iou >= ON_OBJECT) & same)[:, len(truth) :].any(1)
-    # One more column, of an object that nothing overlaps, serves an image without objects.
-    iou, same = (np.pad(table[:, : len(truth)], ((0, 0), (0, 1))) for table in (iou, same))
-    same_class_iou = iou * same
-    other_class_iou = iou * ~same
-    hits, hit_objects = one_to_one(same_class_iou, detections.scores, ON_OBJECT)
-    best_iou = same_class_iou.max(1)
+    pairs = Pairs.of(detections, truth)
+    hits = pairs.same_class().one_to_one()
+    same_class_iou, same_class_object = pairs.same_class().nearest()
+    other_class_iou, other_class_object = pairs.other_class().nearest()
     conditions = {
-        LOCATION: (best_iou >= NEAR_OBJECT) & (best_iou < ON_OBJECT),
-        CLASS: other_class_iou.max(1) >= ON_OBJECT,
-        DUPLICATE: best_iou >= ON_OBJECT,
-        BACKGROUND: iou.max(1) <= NEAR_OBJECT,
+        LOCATION: (same_class_iou >= NEAR_OBJECT) & (same_class_iou < ON_OBJECT),
+        CLASS: other_class_iou >= ON_OBJECT,
+        DUPLICATE: same_class_iou >= ON_OBJECT,
+        BACKGROUND: np.maximum(same_class_iou, other_class_iou) <= NEAR_OBJECT,
     }
     types = np.select(list(conditions.values()), list(conditions), BOTH).astype(np.int8)
-    types[hits] = HIT
-    in_crowd[hits] = False
+    types[hits.detections] = HIT
+    is_ignored = in_crowd(detections, truth) & (types != HIT)
 
     # Of the class and location errors on a free object, a fix makes the most confident one a hit.
-    is_missed = np.ones(len(truth), bool)
-    is_missed[hit_objects] = False
-    nearest = np.where(types == LOCATION, same_class_iou.argmax(1), other_class_iou.argmax(1))
+    is_missed = ~hits.object_mask()
+    nearest = np.where(types == LOCATION, same_class_object, other_class_object)
     fixable = np.flatnonzero(types <= LOCATION)
     fixable = fixable[is_missed[nearest[fixable]]]
     fixable = fixable[np.argsort(-detections.scores[fixable], kind="stable")]
@@ -58,7 +52,9 @@ def find_errors(detections: Instances[np.ndarray], truth: Instances[np.ndarray])
     fixed_labels[fixable[first]] = truth.labels[explained]
     is_missed[explained] = False
     labels = detections.labels.astype(np.int32)
-    return Errors(labels, detections.scores, types, in_crowd, fixed_labels, truth.labels, is_missed)
+    return Errors(
+        labels, detections.scores, types, is_ignored, fixed_labels, truth.labels, is_missed
+    )
 
 
 def error_costs(images: Sequence[Errors]) -> dict[str, float] | None:
@@ -70,12 +66,12 @@ def error_costs(images: Sequence[Errors]) -> dict[str, float] | None:
     if not len(errors.objects):
         return None
     order = np.argsort(-errors.scores, kind="stable")
-    labels, _, types, in_crowd, fixed_labels = (column[order] for column in errors[:5])
+    labels, _, types, is_ignored, fixed_labels = (column[order] for column in errors[:5])
     classes = np.unique(errors.objects)
 
     def ap50(fixed: int | None) -> float:
         becomes_hit = (types == fixed) & (fixed_labels >= 0)
-        counts = (~in_crowd & (types != fixed)) | becomes_hit
+        counts = (~is_ignored & (types != fixed)) | becomes_hit
         ranked = np.where(becomes_hit, fixed_labels, labels)[counts]
         is_hit = (becomes_hit | (types == HIT))[counts]
         objects = errors.objects[~errors.is_missed] if fixed == MISSED else errors.objects

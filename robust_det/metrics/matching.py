@@ -9,6 +9,7 @@ import numpy as np
 
 from robust_det.core.instances import CONFIDENT, Instances, reach
 from robust_det.core.shapes import IouType
+from robust_det.metrics.pairs import ON_OBJECT, Pairs, area_of
 from robust_det.metrics.similarity import MAX_POSES, similarities
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -17,8 +18,6 @@ MAX_DETECTIONS = 100
 
 _EVERY_THRESHOLD = (1 << len(THRESHOLDS)) - 1
 _ANY_AREA = np.array([[-np.inf, np.inf]])
-ON_OBJECT = 0.5  # IoU
-NEAR_OBJECT = 0.1
 
 
 class Matches(NamedTuple):
@@ -87,25 +86,17 @@ def match_by_area(
     )
 
     if iou_type == "bbox":
-        detections, objects = _nearby_pairs(detected, truth)
-        iou = _overlap(detected, truth, detections, objects)
+        pairs = Pairs.with_crowds(detected, truth)
     else:
         table = similarities(detected, truth, iou_type)
-        detections, objects = table.nonzero()
-        iou = table[detections, objects]
-    labels = np.concatenate([truth.labels, truth.crowd_labels])
-    has_same_class = detected.labels[detections] == labels[objects]
-    eligible = (iou >= THRESHOLDS[0]) & has_same_class & ~over_cap[detections]
-    detections = detections[eligible]
-    objects = objects[eligible]
-    iou = iou[eligible]
-    thresholds_met = (1 << THRESHOLDS.searchsorted(iou, "right")) - 1
+        pairs = Pairs(detected, truth, *table.nonzero(), table[table.nonzero()])
+    pairs = pairs.at_least(THRESHOLDS[0]).same_class()
+    pairs = pairs[~over_cap[pairs.detections]].in_matching_order()
+    thresholds_met = (1 << THRESHOLDS.searchsorted(pairs.iou, "right")) - 1
     met = thresholds_met * (1 << shifts).sum()
 
-    # As in pycocotools, equal scores go in the order given, and an equal IoU to the later object.
-    order = np.lexsort((-objects, -iou, detections, -detected.scores[detections]))
-    pairs = np.array([detections, objects, met]).T[order].tolist()
-    assigned = _assign(pairs, counted.tolist(), len(detected))
+    choices = np.array([pairs.detections, pairs.objects, met]).T.tolist()
+    assigned = _assign(choices, counted.tolist(), len(detected))
     hits, ignored = assigned[:, None] >> shifts[:, None] & _EVERY_THRESHOLD
 
     left_out = over_cap | ~within(detected, area_ranges)
@@ -157,7 +148,7 @@ def within(instances: Instances[np.ndarray], area_ranges: np.ndarray) -> np.ndar
 
 
 def areas_of(instances: Instances[np.ndarray]) -> np.ndarray:
-    return _area(instances.boxes.T) if instances.areas is None else instances.areas
+    return area_of(instances.boxes.T) if instances.areas is None else instances.areas
 
 
 def found_objects(
@@ -170,77 +161,13 @@ def found_objects(
 
 def located_objects(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
     """Check for each object whether a confident detection of any class is on it."""
-    iou = overlaps(detected[detected.scores >= CONFIDENT], truth)[:, : len(truth)]
-    return iou.max(0, initial=0) >= ON_OBJECT
+    pairs = Pairs.of(detected[detected.scores >= CONFIDENT], truth)
+    return pairs.at_least(ON_OBJECT).object_mask()
 
 
 def object_scores(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
     """Return the score of the detection that COCO matches to each object, or minus infinity."""
-    iou = (overlaps(detected, truth) * same_class(detected, truth))[:, : len(truth)]
-    detections, objects = one_to_one(iou, detected.scores, ON_OBJECT)
+    hits = Pairs.of(detected, truth).same_class().one_to_one()
     scores = np.full(len(truth), -np.inf)
-    scores[objects] = detected.scores[detections]
+    scores[hits.objects] = detected.scores[hits.detections]
     return scores
-
-
-def one_to_one(iou: np.ndarray, scores: np.ndarray, least: float) -> tuple[list[int], list[int]]:
-    """Pair detections with objects as COCO does: each in turn takes the nearest one that is free."""
-    rows, columns = np.nonzero(iou >= least)
-    order = np.lexsort((-columns, -iou[rows, columns], rows, -scores[rows]))
-    pairs: dict[int, int] = {}
-    taken = set()
-    for detection, index in zip(rows[order].tolist(), columns[order].tolist(), strict=True):
-        if detection not in pairs and index not in taken:
-            pairs[detection] = index
-            taken.add(index)
-    return list(pairs), list(pairs.values())
-
-
-def same_class(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
-    return (detected.labels == np.concatenate([truth.labels, truth.crowd_labels])[:, None]).T
-
-
-def _nearby_pairs(
-    detected: Instances[np.ndarray], truth: Instances[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the index pairs that may overlap, judged by their left edges. A crowded image has few."""
-    lefts, _, rights, _ = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64).T
-    order = lefts.argsort()
-    widest = np.fmax.reduce(rights - lefts, initial=0)
-    first = lefts[order].searchsorted(detected.boxes[:, 0] - widest)
-    end = np.maximum(lefts[order].searchsorted(detected.boxes[:, 2]), first)
-    detections = np.arange(len(detected)).repeat(end - first)
-    shifts = end - (end - first).cumsum()
-    return detections, order[np.arange(len(detections)) + shifts[detections]]
-
-
-def overlaps(detected: Instances[np.ndarray], truth: Instances[np.ndarray]) -> np.ndarray:
-    """Return the (N, objects + crowds) overlaps, stored by column since NumPy is slow along a short axis."""
-    table = np.zeros((len(detected), len(truth) + len(truth.crowd_labels)), order="F")
-    pairs = _nearby_pairs(detected, truth)
-    table[pairs] = _overlap(detected, truth, *pairs)
-    return table
-
-
-def _overlap(
-    detected: Instances[np.ndarray],
-    truth: Instances[np.ndarray],
-    detections: np.ndarray,
-    objects: np.ndarray,
-) -> np.ndarray:
-    """Compute each pair's IoU, or for a crowd the share of the detection that lies inside it."""
-    boxes = detected.boxes.T.take(detections, 1).astype(np.float64)
-    object_boxes = np.concatenate([truth.boxes, truth.crowd_boxes], dtype=np.float64).T.take(
-        objects, 1
-    )
-    sides = np.maximum(
-        np.minimum(boxes[2:], object_boxes[2:]) - np.maximum(boxes[:2], object_boxes[:2]), 0
-    )
-    shared = sides[0] * sides[1]
-    area = _area(boxes)
-    union = np.where(objects < len(truth), area + _area(object_boxes) - shared, area)
-    return np.divide(shared, union, out=np.zeros(shared.shape), where=shared > 0)
-
-
-def _area(corners: np.ndarray) -> np.ndarray:
-    return (corners[2] - corners[0]) * (corners[3] - corners[1])

@@ -8,13 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from robust_det.core.instances import Instances, reach
-from robust_det.metrics.matching import (
-    NEAR_OBJECT,
-    ON_OBJECT,
-    one_to_one,
-    overlaps,
-    same_class,
-)
+from robust_det.metrics.pairs import NEAR_OBJECT, ON_OBJECT, Pairs, in_crowd
 
 OUTCOMES = ("kept", "mislabelled", "mislocalised", "vanished")
 """What may become of an object that is found on the clean image."""
@@ -39,10 +33,8 @@ class Baseline(NamedTuple):
     @classmethod
     def of(cls, detections: Instances[np.ndarray], truth: Instances[np.ndarray]) -> "Baseline":
         """Build a baseline from the confident detections on the clean image."""
-        iou = (overlaps(detections, truth) * same_class(detections, truth))[:, : len(truth)]
-        hits, objects = one_to_one(iou, detections.scores, ON_OBJECT)
-        is_hit = np.isin(np.arange(len(detections)), hits)
-        return cls(np.isin(np.arange(len(truth)), objects), detections[~is_hit])
+        hits = Pairs.of(detections, truth).same_class().one_to_one()
+        return cls(hits.object_mask(), detections[~hits.detection_mask()])
 
     def with_every_object(self, truth: Instances[np.ndarray]) -> "Baseline":
         """Return a baseline by which all of these objects count, found or not."""
@@ -90,42 +82,36 @@ def find_changes(
     Args:
         labels: the classes that the data labels; by default, every class.
     """
-    iou = overlaps(detections, truth)
-    same = same_class(detections, truth)
-    in_crowd = ((iou >= ON_OBJECT) & same)[:, len(truth) :].any(1)
-    iou = iou[:, : len(truth)]
-    same = same[:, : len(truth)]
+    pairs = Pairs.of(detections, truth)
+    same_class = pairs.same_class()
     objects = np.full(len(truth), "vanished", object)
     kinds = np.full(len(detections), _UNDECIDED, object)
 
-    def assign(outcome: str, eligible: np.ndarray, least: float, otherwise: str) -> None:
+    def assign(outcome: str, eligible: Pairs, least_iou: float, otherwise: str) -> None:
         """Let each free detection account for one object at most."""
-        # Stored by column, as the other tables are; NumPy is many times slower on mixed orders.
-        free = ((objects == "vanished")[:, None] & (kinds == _UNDECIDED)).T
-        rows, columns = one_to_one(iou * (eligible & free), detections.scores, least)
-        objects[columns] = outcome
-        kinds[rows] = np.where(before.is_found[columns], outcome, otherwise)
+        is_free = (objects[eligible.objects] == "vanished") & (
+            kinds[eligible.detections] == _UNDECIDED
+        )
+        matches = eligible[is_free].one_to_one(least_iou)
+        objects[matches.objects] = outcome
+        kinds[matches.detections] = np.where(before.is_found[matches.objects], outcome, otherwise)
 
     def decide(kind: str, chosen: np.ndarray | np.bool_) -> None:
         kinds[chosen & (kinds == _UNDECIDED)] = kind
 
     other = "other false positive"
-    assign("kept", same, ON_OBJECT, "newly found")
-    decide("ignored", in_crowd)
-    decide(other, ((iou >= ON_OBJECT) & same).any(1))
-    assign("mislabelled", ~same, ON_OBJECT, other)
-    decide(other, (iou >= ON_OBJECT).any(1))
-    near_vanished = ((iou >= NEAR_OBJECT) & same & (objects == "vanished")).any(1)
-    assign("mislocalised", same, NEAR_OBJECT, other)
-    decide(other, near_vanished)
+    assign("kept", same_class, ON_OBJECT, "newly found")
+    decide("ignored", in_crowd(detections, truth))
+    decide(other, same_class.at_least(ON_OBJECT).detection_mask())
+    assign("mislabelled", pairs.other_class(), ON_OBJECT, other)
+    decide(other, pairs.at_least(ON_OBJECT).detection_mask())
+    near_vanished = same_class[objects[same_class.objects] == "vanished"].at_least(NEAR_OBJECT)
+    assign("mislocalised", same_class, NEAR_OBJECT, other)
+    decide(other, near_vanished.detection_mask())
 
     is_false = (kinds == _UNDECIDED) | (kinds == other)
-    alike = (
-        overlaps(detections, before.others)
-        * same_class(detections, before.others)
-        * is_false[:, None]
-    )
-    kinds[one_to_one(alike, detections.scores, ON_OBJECT)[0]] = "false when clean"
+    alike = Pairs.of(detections, before.others).same_class()
+    kinds[alike[is_false[alike.detections]].one_to_one().detections] = "false when clean"
     if labels is not None:
         unlabelled = is_false & ~np.isin(detections.labels, list(labels))
         is_old = kinds[unlabelled] == "false when clean"
@@ -162,10 +148,10 @@ def turned_objects(
     An object is turned if one of the detections that count has `label`, and none its own class.
     """
     aimed = found_before & (truth.labels != label if source is None else truth.labels == source)
-    iou = overlaps(after, truth)[:, : len(truth)]
-    keeps_its_class = ((iou >= ON_OBJECT) & same_class(after, truth)[:, : len(truth)]).any(0)
-    eligible = (after.labels == label)[:, None] & aimed & ~keeps_its_class
-    _, turned = one_to_one(iou * eligible, after.scores, ON_OBJECT)
+    pairs = Pairs.of(after, truth).at_least(ON_OBJECT)
+    may_turn = aimed & ~pairs.same_class().object_mask()
+    is_eligible = (after.labels[pairs.detections] == label) & may_turn[pairs.objects]
+    turned = pairs[is_eligible].one_to_one().objects
     return {"aimed": truth.labels[aimed], "turned": truth.labels[turned]}
 
 
@@ -175,12 +161,12 @@ def hidden_objects(detections: Instances[np.ndarray], truth: Instances[np.ndarra
     A box that has only moved, split or changed its class still shows the object. One that is a hit
     on another object does not.
     """
-    iou = overlaps(detections, truth)[:, : len(truth)]
-    same = same_class(detections, truth)[:, : len(truth)]
-    hits, objects = one_to_one(iou * same, detections.scores, ON_OBJECT)
+    pairs = Pairs.of(detections, truth)
+    hits = pairs.same_class().one_to_one()
     as_crowds = replace(truth[:0], crowd_boxes=truth.boxes, crowd_labels=truth.labels)
-    mostly_inside = overlaps(detections, as_crowds) >= ON_OBJECT
-    shows = (iou >= ON_OBJECT) | (same & ((iou >= NEAR_OBJECT) | mostly_inside))
-    shows[hits] = False
-    shows[hits, objects] = True
-    return ~shows.any(0)
+    mostly_inside = Pairs.with_crowds(detections, as_crowds).same_class().at_least(ON_OBJECT)
+    is_hit = hits.detection_mask()
+    is_shown = hits.object_mask()
+    for near in pairs.at_least(ON_OBJECT), pairs.same_class().at_least(NEAR_OBJECT), mostly_inside:
+        is_shown[near.objects[~is_hit[near.detections]]] = True
+    return ~is_shown

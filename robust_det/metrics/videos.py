@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from robust_det.core.instances import Instances
-from robust_det.metrics.matching import overlaps, same_class
+from robust_det.metrics.pairs import Pairs
 
 _SAME_OBJECT = 0.3  # IoU between two frames
 _FEWEST_VIDEOS = 3  # fewer are cut into blocks, since two say next to nothing of a spread
@@ -86,13 +86,14 @@ def _videos(every_series: list[list[Frame]]) -> list[list[Frame]]:
 
 def _look_alike(first: Frame, second: Frame) -> bool:
     """Check whether most objects of one image have one of their class in the same place in another."""
-    return bool(2 * _same_objects(first.objects, second.objects).any(1).sum() > len(first.objects))
+    return bool(
+        2 * _same_objects(first.objects, second.objects).detection_mask().sum() > len(first.objects)
+    )
 
 
-def _same_objects(before: Instances[np.ndarray], after: Instances[np.ndarray]) -> np.ndarray:
-    """Return a (before, after) mask of the pairs that may be one object."""
-    is_same = (overlaps(before, after) >= _SAME_OBJECT) & same_class(before, after)
-    return is_same[:, : len(after)]
+def _same_objects(before: Instances[np.ndarray], after: Instances[np.ndarray]) -> Pairs:
+    """Return the pairs that may be one object."""
+    return Pairs.of(before, after).same_class().at_least(_SAME_OBJECT)
 
 
 def _blocks(video: list[Frame]) -> list[list[Frame]]:
@@ -102,7 +103,7 @@ def _blocks(video: list[Frame]) -> list[list[Frame]]:
     followed = video[0].objects
     for frame in video[1:]:
         block = blocks[-1]
-        followed = frame.objects[np.flatnonzero(_same_objects(followed, frame.objects).any(0))]
+        followed = frame.objects[_same_objects(followed, frame.objects).object_mask()]
         # A few objects, such as parked cars, may never leave.
         may_stay = len(block[0].objects) // 2 if len(block) >= _LONG_BLOCK * len(video) else 0
         if len(followed) <= may_stay and len(block) >= shortest:

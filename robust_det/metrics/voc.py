@@ -3,7 +3,7 @@
 import numpy as np
 
 from robust_det.core.instances import Instances
-from robust_det.metrics.matching import ON_OBJECT, overlaps, same_class
+from robust_det.metrics.pairs import ON_OBJECT, Pairs
 
 NAME = "VOC07_AP50"
 _RECALL_TENTHS = np.arange(11)
@@ -28,9 +28,9 @@ class Voc07:
         # A difficult object is matched by IoU like any other, where a crowd would be by its cover.
         columns = truth.as_dict()
         annotated = Instances.from_arrays(columns["boxes"], columns["labels"])
-        iou = overlaps(detections, annotated) * same_class(detections, annotated)
-        on_object = np.flatnonzero(iou.max(1, initial=0) >= ON_OBJECT)
-        nearest = iou[on_object].argmax(1) if len(on_object) else on_object
+        iou, nearest = Pairs.of(detections, annotated).same_class().nearest()
+        on_object = np.flatnonzero(iou >= ON_OBJECT)
+        nearest = nearest[on_object]
 
         is_hit = np.zeros(len(detections), bool)
         _, first_on_object = np.unique(nearest, return_index=True)

@@ -17,8 +17,8 @@ from robust_det.core.shapes import as_column
 from robust_det.data.images import read_pixels
 from robust_det.data.text import read_json
 from robust_det.metrics.errors import ERROR_TYPES, HIT, MISSED, find_errors
-from robust_det.metrics.matching import ON_OBJECT, one_to_one, overlaps
 from robust_det.metrics.outcomes import Baseline, Changes, confident, find_changes
+from robust_det.metrics.pairs import Pairs
 from robust_det.report.answer import leading_row
 from robust_det.report.plots.change import magnified_change
 from robust_det.report.plots.outlines import svg_path
@@ -191,11 +191,11 @@ def _true_labels(
     detections: Instances[np.ndarray], objects: Instances[np.ndarray], changes: Changes
 ) -> np.ndarray:
     """Return the class that each detection counts for. A mislabelled one counts for its object's."""
-    is_pair = (changes.detections == "mislabelled")[:, None] & (changes.objects == "mislabelled")
-    iou = overlaps(detections, objects)[:, : len(objects)]
-    rows, columns = one_to_one(iou * is_pair, detections.scores, ON_OBJECT)
+    pairs = Pairs.of(detections, objects)
+    pairs = pairs[changes.detections[pairs.detections] == "mislabelled"]
+    matches = pairs[changes.objects[pairs.objects] == "mislabelled"].one_to_one()
     labels = detections.labels.copy()
-    labels[rows] = objects.labels[columns]
+    labels[matches.detections] = objects.labels[matches.objects]
     return labels
 
 

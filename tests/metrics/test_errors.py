@@ -1,7 +1,10 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from robust_det.core.instances import Instances, to_xywh
 from robust_det.metrics.errors import ERROR_TYPES, HIT, error_costs, find_errors
+from robust_det.metrics.outcomes import changes_at
 from tidecv import TIDE, Data
 
 THEIR_NAMES = dict(zip(ERROR_TYPES, ["Cls", "Loc", "Both", "Dupe", "Bkg", "Miss"], strict=True))
@@ -55,3 +58,17 @@ def test_a_model_that_finds_nothing_loses_all_to_misses():
     nothing, truth = Instances.from_arrays([], [], []), Instances.from_arrays([[0, 0, 9, 9]], [0])
     assert error_costs([find_errors(nothing, truth)]) == dict.fromkeys(ERROR_TYPES, 0) | {"missed": 1}
     assert error_costs([find_errors(nothing, truth[:0])]) is None
+
+
+def test_a_crowded_image_needs_no_table_of_all_pairs():
+    corners = 10.0 * np.indices((50, 60)).reshape(2, -1).T
+    truth = Instances(np.hstack([corners, corners + 8]), np.zeros(len(corners), int))
+    detections = Instances(truth.boxes + 0.5, truth.labels, np.ones(len(truth)))
+    tracemalloc.start()
+    errors = find_errors(detections, truth)
+    changes = changes_at(0.5, detections, detections, truth)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert not errors.is_missed.any()
+    assert set(changes.objects) == {"kept"}
+    assert peak_bytes < 4 * len(truth) * len(detections)  # half of one table of IoUs
