@@ -124,10 +124,11 @@ def test_winograd_at_every_edge_of_a_tile_and_a_strip(strip, monkeypatch):
     for height, width in product([*range(1, 14), 17, 21, 37], [1, 4, 5, 10, 15]):
         x, residual = (torch.randn(2, height, width, n).permute(0, 3, 1, 2) for n in (5, 7))
         wanted = nn.functional.conv2d(x.double(), weight.double(), bias.double(), padding=1)
-        ours = winograd.convolve(x, weight, bias, None)
+        transformed = winograd.transformed(weight, x)
+        ours = winograd.convolve(x, transformed, bias, None)
         assert (ours - wanted).abs().max() < 2e-5 * wanted.abs().max()
-        assert torch.equal(ours[1:], winograd.convolve(x[1:], weight, bias, None))
-        assert torch.equal(ours + residual, winograd.convolve(x, weight, bias, residual))
+        assert torch.equal(ours[1:], winograd.convolve(x[1:], transformed, bias, None))
+        assert torch.equal(ours + residual, winograd.convolve(x, transformed, bias, residual))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -14,7 +14,8 @@ from robust_det.detectors.fast.buffers import is_huge, nonzero_rows, pixels, zer
 _SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting only those pays
 _GROUP = 512  # such pixels that are visited at a time, so that their products stay in the cache
 _PYRAMID_LEVELS = 6
-_SMALL_MAP, _FEW_WEIGHTS = 600, 1 << 18  # pixels, and values
+_SMALL_MAP = 600  # pixels
+_FEW_WEIGHTS = 256 * 256 * 9
 
 
 class Geometry(NamedTuple):
@@ -44,11 +45,12 @@ class Kernel:
     silu: bool = False  # left to the caller, whose backward pass needs the values before it
     _packed: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
     _kept: "Kernel | None" = None
+    _transformed: Tensor | None = None
 
     def convolve(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """Apply the convolution. With `add_to`, the result is added to it in place, before the ReLU."""
         if self._form == _SAME_3X3 and winograd.pays(x, self.weight):
-            out = winograd.convolve(x, self.weight, self.bias, add_to)
+            out = winograd.convolve(x, self._for_winograd(x), self.bias, add_to)
             return out.relu_() if self.relu else out
         stride, padding, dilation, groups = self.geometry
         shape = self._output_shape(x)
@@ -96,7 +98,15 @@ class Kernel:
     def _keeps_copies(self, x: Tensor) -> bool:
         """Check whether prepared weights are worth their memory. On a large map they save little time."""
         is_small = x.shape[2] * x.shape[3] <= _SMALL_MAP or self.weight.numel() <= _FEW_WEIGHTS
-        return is_small or x.dtype != torch.float32
+        return is_small or self.in_head or x.dtype != torch.float32
+
+    def _for_winograd(self, x: Tensor) -> Tensor:
+        if self._transformed is not None:
+            return self._transformed
+        transformed = winograd.transformed(self.weight, x)
+        if self._keeps_copies(x):
+            self._transformed = transformed
+        return transformed
 
     def _flipped(self, gradient: Tensor) -> "Kernel":
         """Return the layer whose forward pass is this one's backward pass, ignoring the stride."""

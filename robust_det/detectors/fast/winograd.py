@@ -18,8 +18,9 @@ from robust_det.detectors.fast.buffers import empty, pixels
 _STEP = 4
 _SIDE = 6
 _COMPONENTS = 36
+_GEOMETRY = [0, 0], [1, 1], [1, 1], _COMPONENTS  # padding, stride, dilation and groups
 _STRIP = 1 << 20  # values of the components that are held at a time
-_LEAST_WORK = 1 << 25
+_LEAST_WORK = 12_000_000  # pixels times input channels times output channels
 _LEAST_CHANNELS = 64
 
 
@@ -34,28 +35,43 @@ _FROM_TAPS = torch.from_numpy(np.kron(_evaluation(3), _evaluation(3))).float()
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:
-    """Check whether Winograd is faster. The transformed weights are too large to keep, so small maps lose."""
+    """Check whether Winograd is faster. Its weights are four times as large, so small maps lose."""
     area = x.shape[2] * x.shape[3]
     (few, many) = sorted(weight.shape[:2])
-    large = few >= _LEAST_CHANNELS and area >= 2 * many and area * few * many >= _LEAST_WORK
+    large = few >= _LEAST_CHANNELS and 2 * area >= many and area * few * many >= _LEAST_WORK
     return large and x.dtype == torch.float32  # bfloat16 is too coarse for the transforms
 
 
 @torch.autocast("cpu", enabled=False)
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
-    """Convolve with stride and padding 1. Strips of rows go one by one, so the batch does not affect a result."""
-    (count, inputs, height, width) = x.shape
-    outputs = len(weight)
+def transformed(weight: Tensor, x: Tensor) -> Tensor:
+    """Return the weights of the components' 1x1 convolutions, in oneDNN's layout for maps like `x`."""
+    outputs, inputs = weight.shape[:2]
+    components = empty((_COMPONENTS, outputs * inputs), weight.dtype)
+    torch.mm(_FROM_TAPS, weight.reshape(-1, 9).T, out=components)
+    down, across = _tiles_in_strip(x, outputs)
+    shape = [1, _COMPONENTS * inputs, down * across, 1]
+    return torch.ops.mkldnn._reorder_convolution_weight(
+        components.view(-1, inputs, 1, 1), *_GEOMETRY, shape
+    )
+
+
+def _tiles_in_strip(x: Tensor, outputs: int) -> tuple[int, int]:
+    _, inputs, height, width = x.shape
     down = -(-height // _STEP)
     across = -(-width // _STEP)
     strips = -(-down * across * _COMPONENTS * max(inputs, outputs) // _STRIP)
-    down = -(-down // strips)
-    shape = [1, _COMPONENTS * inputs, down * across, 1]
-    geometry = [0, 0], [1, 1], [1, 1], _COMPONENTS
-    taps = weight.reshape(-1, 9).T
-    weight = empty((_COMPONENTS, outputs * inputs), x.dtype)
-    weight = torch.mm(_FROM_TAPS, taps, out=weight).view(-1, inputs, 1, 1)
-    weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, shape)
+    return -(-down // strips), across
+
+
+@torch.autocast("cpu", enabled=False)
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+    """Convolve with `transformed` weights, and stride and padding 1.
+
+    Strips of rows go one by one, so the batch does not affect a result.
+    """
+    count, inputs, height, width = x.shape
+    outputs = weight.shape[:-3].numel() // _COMPONENTS
+    down, _ = _tiles_in_strip(x, outputs)
     if bias is not None:  # the first component reaches each pixel of its tile once
         bias = F.pad(bias, (0, (_COMPONENTS - 1) * outputs))
     out = empty((count, outputs, height, width), x.dtype) if add_to is None else add_to
@@ -65,9 +81,9 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | No
         for top in range(0, height, rows):
             strip = source[:, :, max(top - 1, 0) : top + rows + 1]
             parts = _to_components(down, top > 0, *strip.shape[2:])(pixels(strip))
-            parts = parts.view(1, -1, 1, shape[1]).permute(0, 3, 1, 2)
+            parts = parts.view(1, -1, 1, _COMPONENTS * inputs).permute(0, 3, 1, 2)
             parts = torch.ops.mkldnn._convolution_pointwise(
-                parts, weight, bias, *geometry, "none", [], None
+                parts, weight, bias, *_GEOMETRY, "none", [], None
             )
             place = pixels(target[:, :, top : top + rows])
             write(place, _to_pixels(down, width)(pixels(parts).view(-1, outputs))[: len(place)])
