@@ -15,6 +15,8 @@ SCORED_DRAWS = 8
 GPU_BATCH_SIZE = 8
 GPU_LOADERS = 4
 
+AVERAGED_SHARE = 0.2  # of a training
+
 PATCH_SCALES = {"centre": 0.3, "chest": 0.2}  # for each placement
 PATCH_SIZE = 32
 PATCH_EPOCHS = 20

@@ -379,6 +379,12 @@ class Recipe(Options):
     )
     backbone_factor: NonNegative = option(0.5, "the backbone's share of that rate")
     weight_decay: NonNegative = option(0.05, "AdamW's weight decay; biases and norms have none")
+    averaged_share: Share | None = option(
+        None,
+        "about this last share of the run is averaged into the weights; 0 keeps the last update's",
+        "SHARE",
+        default_text=str(defaults.AVERAGED_SHARE),
+    )
     freeze_batch_norm: bool = option(False, "keep batch norm's statistics as they are")
     flip: Literal["horizontal", "both", "none"] = option("horizontal", "random flips")
     crop: Annotated[float, Meta(ge=0, le=0.5)] = option(

@@ -211,7 +211,7 @@ def continuable_state(state: dict, folder: Path) -> dict:
         settings = dict(state["settings"])
         settings.pop("val_attack", None)  # which now follows from the model
         if "method" in settings:  # a model's training, and not a patch's
-            settings["distillation"] = 0.0
+            settings |= {"distillation": 0.0, "averaged_share": 0.0}
         if settings.get("method") == "ap-descent":
             settings["pgd_share"] = 0.0
         state = state | {"settings": settings, "identity": {}, "losses": {}}

@@ -159,12 +159,13 @@ class Training:
             eps=None if recipe.method == "plain" else budget_at(recipe, share_done).radius,
             seconds=progress.seconds,
         )
-        if validation and (number % recipe.val_every == 0 or number == recipe.epochs):
-            epoch.scores = validation.scores(self.setup.detector, self.group)
-        progress.epochs.append(epoch)
+        with self.trainer.average.in_model():
+            if validation and (number % recipe.val_every == 0 or number == recipe.epochs):
+                epoch.scores = validation.scores(self.setup.detector, self.group)
+            progress.epochs.append(epoch)
+            if self._kept_epoch() is epoch:
+                self.kept = for_any_eps(copy_of_weights(self.model), self.setup.rescaled_norms)
         progress.loss_sum = progress.seconds = 0.0
-        if self._kept_epoch() is epoch:
-            self.kept = for_any_eps(copy_of_weights(self.model), self.setup.rescaled_norms)
         self.group.broadcast(self._save)
         self.group.broadcast(self._publish)
         if self.group.is_main:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from robust_det.attacks.threat import Budget
+from robust_det.core import defaults
 from robust_det.core.settings import Recipe
 from robust_det.core.specs import describe
 from robust_det.detectors.adapter import Adapter
@@ -30,6 +31,8 @@ def settled(recipe: R, stored: Mapping[str, object], detector: Detector) -> R:
         choices["precision"] = stored.get("precision", "auto")
     if recipe.pgd_share is None:
         choices["pgd_share"] = stored.get("pgd_share")  # `prepare` chooses it for a new run
+    if recipe.averaged_share is None:
+        choices["averaged_share"] = stored.get("averaged_share", defaults.AVERAGED_SHARE)
     if not has_shape_head(detector.adapter.model):
         recipe.warn_if_given(["distillation"], "no mask or keypoint head was found in this model")
         choices["distillation"] = 0.0

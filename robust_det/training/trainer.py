@@ -13,11 +13,12 @@ from robust_det.attacks.ascent import Schedule, ascend
 from robust_det.attacks.threat import PixelSpace
 from robust_det.detectors.detector import Detector
 from robust_det.detectors.devices import Batching
-from robust_det.detectors.fit import batch_norms, kept_modes
+from robust_det.detectors.fit import kept_modes
 from robust_det.detectors.frozen import LiveModel
 from robust_det.detectors.wrappers.user_code import set_eval
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.training.ap_loss import APLoss
+from robust_det.training.averaging import WeightAverage, running_statistics
 from robust_det.training.batch_loss import BatchLoss
 from robust_det.training.batches import TrainingBatch
 from robust_det.training.checkpoint import State
@@ -58,6 +59,7 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(
             self.device.type, enabled=self.recipe.precision == "fp16"
         )
+        self.average = WeightAverage(self.model, self.recipe.averaged_share or 0)
         self.updates = 0
         self.unattacked_batches = 0  # in a row, on which the attack had no gradient
         self._needs_own_pass = self.recipe.method == "free" and _may_block_gradients(detector)
@@ -73,6 +75,8 @@ class Trainer:
 
     def _stateful_parts(self) -> State:
         parts: State = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
+        if self.recipe.averaged_share:  # else it equals the model after each batch
+            parts["average"] = self.average
         return parts if self.ap_loss is None else parts | {"ap_loss": self.ap_loss}
 
     def _optimizer(self, in_backbone: Callable[[str], bool]) -> torch.optim.Optimizer:
@@ -110,16 +114,9 @@ class Trainer:
             if not _REFUSED_NAN.search(str(error)) or isinstance(error, Diverged):
                 raise
             raise Diverged("the model's outputs hold NaN") from error
-        self._average_batch_norms()
+        self.group.average(running_statistics(self.model))  # so that all workers have the same
+        self.average.update(batch.number + 1)
         return loss
-
-    def _average_batch_norms(self) -> None:
-        """Give every worker the same running statistics."""
-        statistics = []
-        for norm in batch_norms(self.model):
-            if norm.training:
-                statistics += [buffer for buffer in norm.buffers() if buffer.is_floating_point()]
-        self.group.average(statistics)
 
     def _plain(self, batch: TrainingBatch, spaces: list[PixelSpace]) -> float:
         return self._update(batch, [batch.images[i] for i in batch.attacked])

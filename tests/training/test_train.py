@@ -55,13 +55,17 @@ def pairs(count):
     return [(torch.tensor(x), y | {"labels": y["labels"] + 1}) for x, y in zip(*toy.batch(count), strict=True)]
 
 
-def test_plain_training_is_torchvisions_loss_under_adamw(fit, make):
+@pytest.mark.parametrize("averaged_share", [0, 1])
+def test_plain_training_is_torchvisions_loss_under_adamw(averaged_share, fit, make):
     """One image four times over, so that neither the order nor the normalising of the loss matters."""
     (image, target), model = pairs(1)[0], tiny.retinanet()
     stock = copy.deepcopy(model).train()
     options = {"learning_rate": 1e-3, "backbone_factor": 0.25, "weight_decay": 0, "flip": "none", "crop": 0}
-    weights = fit(make(model), [(image, target)] * 4, method="plain", epochs=3, **options)
+    weights = fit(
+        make(model), [(image, target)] * 4, method="plain", epochs=3, averaged_share=averaged_share, **options
+    )
 
+    mean = torch.optim.swa_utils.AveragedModel(stock, use_buffers=True)
     optimizer = torch.optim.AdamW(
         [{"params": part.parameters()} for part in (stock.backbone, stock.head)], weight_decay=0
     )
@@ -74,7 +78,11 @@ def test_plain_training_is_torchvisions_loss_under_adamw(fit, make):
         loss.backward()
         torch.nn.utils.clip_grad_norm_(stock.parameters(), 1)
         optimizer.step()
-    torch.testing.assert_close(load_file(weights), dict(stock.state_dict()), atol=1e-4, rtol=1e-3)
+        mean.update_parameters(stock)
+    wanted = (mean.module if averaged_share else stock).state_dict()
+    for name, tensor in load_file(weights).items():
+        if tensor.is_floating_point():
+            torch.testing.assert_close(tensor, wanted[name], atol=1e-4, rtol=1e-3)
     rates = [float(row["learning_rate"]) for row in curves(weights)]
     assert 1e-3 > rates[0] > rates[1] > rates[2] > 0
 
