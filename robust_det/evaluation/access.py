@@ -6,7 +6,6 @@ from itertools import islice
 from typing import NamedTuple
 
 from robust_det.attacks.base import Attack
-from robust_det.attacks.black_box.guided import Guided
 from robust_det.attacks.black_box.random_search import Noise
 from robust_det.attacks.black_box.sources import source_detectors
 from robust_det.attacks.suite import Auto
@@ -72,7 +71,7 @@ def check_access(job: Job, attack: Attack, source: Detector | None, attacked: De
 
 def runs_on_scored_model(attack: Attack, scored: Detector) -> bool:
     """Check whether an attack queries the scored model, also in a run that has a source model."""
-    if isinstance(attack, Guided):
+    if attack.traits.features and attack.traits.queries:
         return True
     return (attack.traits.queries or isinstance(attack, Auto)) and scored.is_black_box
 
