@@ -45,7 +45,7 @@ from robust_det.runs.distributed import current_device, joined, world_size
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.migration import check_continuable
 from robust_det.training.checkpoint import read_state
-from robust_det.training.patch import PatchTraining
+from robust_det.training.patches.run import PatchTraining
 from robust_det.training.preparation import check_trainable, is_same_data, prepare
 from robust_det.training.run import Training
 from robust_det.training.schedule import budget_at, settled, unused_options

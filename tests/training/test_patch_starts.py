@@ -6,9 +6,9 @@ import torch
 from PIL import Image
 from robust_det import train_patch
 from robust_det.core.instances import Instances
-from robust_det.training import patch as training
-from robust_det.training import patch_starts
-from robust_det.training.patch_data import PatchData, augmented
+from robust_det.training.patches import run as training
+from robust_det.training.patches import starts as patch_starts
+from robust_det.training.patches.data import PatchData, augmented
 
 import toy
 

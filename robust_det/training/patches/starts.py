@@ -14,7 +14,7 @@ from robust_det.metrics.ap import class_ap
 from robust_det.metrics.matching import Matches, matched
 from robust_det.metrics.outcomes import confident
 from robust_det.training.checkpoint import State
-from robust_det.training.patch_data import Example, PatchData
+from robust_det.training.patches.data import Example, PatchData
 
 _SET_ASIDE_SHARE = 0.25
 _FEWEST_SET_ASIDE = 5  # images; fewer cannot tell the starts apart

@@ -37,8 +37,8 @@ from robust_det.training.checkpoint import (
     read_state,
     replayed_losses,
 )
-from robust_det.training.patch_data import Example, PatchData
-from robust_det.training.patch_starts import Judge, Start, first_starts
+from robust_det.training.patches.data import Example, PatchData
+from robust_det.training.patches.starts import Judge, Start, first_starts
 
 logger = logging.getLogger(__name__)
 _FILE = "patch.png"

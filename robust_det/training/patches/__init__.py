@@ -1,0 +1,1 @@
+"""Trains a universal patch."""
