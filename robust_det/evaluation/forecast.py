@@ -9,7 +9,8 @@ import numpy as np
 
 from robust_det.core.messages import counted, listed
 from robust_det.core.registry import ATTACKS
-from robust_det.evaluation.worker import ASKED_TWICE, Pass, Worker
+from robust_det.evaluation.worker import ASKED_TWICE, Worker
+from robust_det.evaluation.worker.passes import Pass
 from robust_det.metrics.ap import average_precision
 from robust_det.metrics.matching import Matches
 from robust_det.runs.folder import RunFolder

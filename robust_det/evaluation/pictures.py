@@ -17,7 +17,7 @@ from robust_det.core.specs import LEVELS
 from robust_det.data.annotations import Sample
 from robust_det.data.dataset import Dataset
 from robust_det.detectors.transform import resize
-from robust_det.evaluation.worker import Prepared
+from robust_det.evaluation.worker.prepared import Prepared
 from robust_det.metrics.outcomes import changes_at
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.schema import Job, Record

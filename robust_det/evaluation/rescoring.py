@@ -23,7 +23,9 @@ from robust_det.detectors.detector import Detector
 from robust_det.evaluation.access import Task
 from robust_det.evaluation.launch import Evaluation
 from robust_det.evaluation.plan import Plan
-from robust_det.evaluation.worker import Pass, Prepared, Worker
+from robust_det.evaluation.worker import Worker
+from robust_det.evaluation.worker.passes import Pass
+from robust_det.evaluation.worker.prepared import Prepared
 from robust_det.runs.folder import RunFolder, json_digest
 from robust_det.runs.records import Records
 from robust_det.runs.results import Row

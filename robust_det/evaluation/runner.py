@@ -14,7 +14,9 @@ from robust_det.detectors.devices import check_alive, grouped
 from robust_det.evaluation.forecast import Forecast
 from robust_det.evaluation.pictures import Pictures
 from robust_det.evaluation.plan import Task
-from robust_det.evaluation.worker import CLEAN_PASS, Pass, Prepared, Worker, closing_record
+from robust_det.evaluation.worker import Worker
+from robust_det.evaluation.worker.passes import CLEAN_PASS, Pass, closing_record
+from robust_det.evaluation.worker.prepared import Prepared
 from robust_det.runs.distributed import ProcessGroup
 from robust_det.runs.folder import RunFolder
 from robust_det.runs.records import Location, Records

@@ -1,93 +1,40 @@
 """Attacks and scores a batch of images. It trusts no attack: it measures and rounds each result."""
 
-import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
-from itertools import cycle, islice, pairwise
+from itertools import islice
 from operator import attrgetter
 
-import numpy as np
 import torch
 from msgspec.structs import replace as amended
 from torch import Tensor
 
-from robust_det.analysis.tally import EFFORT, MOST_TRACED
+from robust_det.analysis.tally import MOST_TRACED
 from robust_det.attacks.base import Attack, Batch
 from robust_det.attacks.batch import Outcome
-from robust_det.attacks.rounds import Round
 from robust_det.attacks.threat import Budget
 from robust_det.core import defaults
-from robust_det.core.instances import CONFIDENT, Instances, from_xywh, to_xywh
-from robust_det.core.shapes import IouType, Shape
+from robust_det.core.instances import Instances
+from robust_det.core.shapes import IouType
 from robust_det.core.specs import LEVELS, describe
 from robust_det.data.dataset import Dataset
 from robust_det.data.labels import ClassMatch
 from robust_det.detectors.detector import Detector
-from robust_det.detectors.family import Family
-from robust_det.detectors.inspection import misleads, missed_objects
 from robust_det.detectors.steps import StepWatcher
-from robust_det.detectors.transform import scale_boxes
 from robust_det.detectors.wrappers.functions import FunctionAdapter
 from robust_det.evaluation.plan import Plan
-from robust_det.metrics.distortion import psnr, ssim
-from robust_det.metrics.matching import match
+from robust_det.evaluation.worker.masking import for_masking_check, has_masked_gradient
+from robust_det.evaluation.worker.passes import Pass
+from robust_det.evaluation.worker.prepared import Labelled, Prepared, confident_detections, rescaled
+from robust_det.evaluation.worker.recording import Recorder, add_effort
 from robust_det.metrics.selection import View
-from robust_det.objectives.image_score import image_score
 from robust_det.runs.records import Location, Records, as_matches, attackers_view
-from robust_det.runs.schema import CLEAN, AttackersView, Job, Record, Scored
-from robust_det.runs.truth import Objects
+from robust_det.runs.schema import CLEAN, Job, Record
 
 ASKED_TWICE = 2  # images that show whether the model is deterministic
 _SLOPE_CHECKED = 3  # images that show whether the gradient is masked
-
-
-@dataclass(frozen=True)
-class Labelled:
-    """An image on one model's device, and its ground truth under that model's labels."""
-
-    image: Tensor
-    truth: Instances[np.ndarray]  # in the stored image's pixels, as records are
-    target: Instances[Tensor]  # in those of the image that is attacked
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """An image as the threat model sees it."""
-
-    index: int
-    image: Tensor
-    stored_size: tuple[int, ...]
-    scored: Labelled
-    attacked: Labelled  # for the model that attacks are crafted on
-
-
-@dataclass(frozen=True)
-class Pass:
-    """One round of one job over the data."""
-
-    job: Job
-    round: Round = Round()
-    basis: str = ""  # the digest of the earlier rounds
-
-    @property
-    def key(self) -> str:
-        return self.job.round_key(self.round.index)
-
-    @property
-    def is_last(self) -> bool:
-        return self.key == self.job.key
-
-    @property
-    def gives_results(self) -> bool:
-        """Whether its attacked images may be the job's results, and not just inform a later round."""
-        if self.job.converges:
-            return self.round.index > 0  # round 0 only scores the clean images
-        return self.is_last and self.key != CLEAN
-
-
-CLEAN_PASS = Pass(Job(CLEAN, key=CLEAN))
 
 
 class Worker:
@@ -113,6 +60,9 @@ class Worker:
         self.scoring = plan.detector.with_setup(resizes=model_resizes)
         self.attacked = plan.source or self.scoring
         self.draws = defaults.SCORED_DRAWS if self.scoring.is_random else 1
+        self._recorder = Recorder(
+            dataset.labelled, self.scoring.setup.iou_types, plan.options.max_detections
+        )
         with_objects = (
             index
             for index in range(len(dataset))
@@ -142,9 +92,9 @@ class Worker:
             if self.dataset.labelled:
                 truth = self.dataset.objects(index, classes, detector.setup.iou_types)
             else:
-                truth = _confident_detections(detector, on_device, size)
+                truth = confident_detections(detector, on_device, size)
             (target,) = detector.targets([truth])
-            return Labelled(on_device, truth, _rescaled(target, size, image.shape[1:]))
+            return Labelled(on_device, truth, rescaled(target, size, image.shape[1:]))
 
         scored = labelled(self.scoring, self.classes)
         attacked = labelled(self.attacked, self.source_classes) if self.plan.source else scored
@@ -155,7 +105,7 @@ class Worker:
         images = [prepared.image for prepared in inputs]
         results = []
         for prepared, draws in zip(inputs, self._detect(images), strict=True):
-            record, *other_draws = (self._record(CLEAN, prepared, draw) for draw in draws)
+            record, *other_draws = (self._recorder.record(CLEAN, prepared, draw) for draw in draws)
             record.draws = other_draws
             if prepared.index < ASKED_TWICE:
                 (again,) = self.scoring.detect([prepared.image], "again")
@@ -198,14 +148,19 @@ class Worker:
         for row, prepared in enumerate(inputs):
             outcome = outcomes[row]
             moved = outcome.target if job.traits.moves_boxes else None
-            draws = [self._record(pass_.key, prepared, draw, moved) for draw in scored_draws[row]]
-            self._add_views(draws, attackers_draws[row], prepared, detector.setup.iou_types)
+            draws = [
+                self._recorder.record(pass_.key, prepared, draw, moved)
+                for draw in scored_draws[row]
+            ]
+            self._recorder.add_views(
+                draws, attackers_draws[row], prepared, detector.setup.iou_types
+            )
             record = amended(draws[0], draws=draws[1:], seconds=seconds)
-            _add_effort(record, outcome, images[row], prepared.image, attack.ball)
+            add_effort(record, outcome, images[row], prepared.image, attack.ball)
             if prepared.attacked is prepared.scored:  # a source model may have other objects
                 record.patch_sides = outcome.patch_sides
             if keeps_steps:
-                record.steps = self._steps(outcome.trace, prepared)
+                record.steps = self._recorder.steps(outcome.trace, prepared)
             is_probed = prepared.index in self.probed and not job.traits.features
             if outcome.gradients and is_probed and not job.unaware:
                 record.masked = self.is_masked(attack, prepared)
@@ -238,7 +193,7 @@ class Worker:
         key = prepared.index, describe(objective), getattr(objective, "__code__", None)
         if key not in self._masking_verdicts:
             known = prepared.attacked
-            self._masking_verdicts[key] = _has_masked_gradient(detector, known.image, known.target)
+            self._masking_verdicts[key] = has_masked_gradient(detector, known.image, known.target)
         return self._masking_verdicts[key]
 
     def _crafted_on(self, job: Job) -> Detector:
@@ -299,98 +254,6 @@ class Worker:
         # Divided on the CPU in float32, so that these are the very values that the PNG gives.
         return ((attacked * LEVELS).round().byte().cpu() / LEVELS).to(image).contiguous()
 
-    def _record(
-        self, key: str, prepared: Prepared, detections: Instances, moved: Instances | None = None
-    ) -> Record:
-        """Match the detections to the image's objects, or to `moved` if the attack has moved those."""
-        stored = _as_stored(detections, prepared.image, prepared.stored_size)
-        truth = prepared.scored.truth
-        if not (np.isfinite(stored.boxes).all() and np.isfinite(stored.scores).all()):
-            raise ValueError("the model's detections hold NaN or infinity")
-        objects = None if self.dataset.labelled else Objects.of(truth)
-        if moved is not None:
-            rescaled = _rescaled(moved, prepared.image.shape[1:], prepared.stored_size)
-            objects = Objects.of(rescaled.numpy())
-            truth = objects.instances()
-        target = prepared.scored.target if moved is None else moved
-        return Record(
-            *self._matched(stored, truth),
-            attack=key,
-            image=prepared.index,
-            boxes=to_xywh(stored.boxes).round(3).tolist(),
-            score=float(image_score(detections, target)),
-            shapes=[Shape(shape.segmentation, shape.keypoints) for shape in stored.every_shape()],
-            shape_matches={
-                kind: self._matched(stored, truth, kind)[2] for kind in self.scoring.setup.iou_types
-            },
-            truth=objects,
-            moved=moved is not None,
-        )
-
-    def _add_views(
-        self,
-        draws: list[Record],
-        attackers_draws: Sequence[Instances],
-        prepared: Prepared,
-        iou_types: Sequence[IouType],
-    ) -> None:
-        """Add what the attacker saw to each draw's record: nothing, one draw for all, or one for each."""
-        for draw, detections in zip(draws, cycle(attackers_draws), strict=False):
-            draw.view = self._view(detections, prepared)
-            draw.shape_views = {kind: self._view(detections, prepared, kind) for kind in iou_types}
-
-    def _view(
-        self, detections: Instances, prepared: Prepared, iou_type: IouType = "bbox"
-    ) -> AttackersView:
-        stored = _as_stored(detections, prepared.image, prepared.stored_size)
-        known = prepared.attacked
-        score = float(image_score(detections, known.target))
-        objects = known.truth.labels[known.truth.counts_for(iou_type)]
-        return AttackersView(*self._matched(stored, known.truth, iou_type), objects.tolist(), score)
-
-    def _steps(self, trace: list[Instances], prepared: Prepared) -> list[Scored | None]:
-        """Score the detections before each step; None repeats the entry before it.
-
-        The detections after the last step are the record's own.
-        """
-        steps: list[Scored | None] = []
-        for detections, before in zip(trace[:-1], [None, *trace], strict=False):
-            if detections is before:
-                steps.append(None)
-                continue
-            stored = _as_stored(detections, prepared.image, prepared.stored_size)
-            finite = stored[np.isfinite(stored.scores)]
-            steps.append(Scored(*self._matched(finite, prepared.scored.truth)))
-        return steps
-
-    def _matched(
-        self, detections: Instances, truth: Instances, iou_type: IouType = "bbox"
-    ) -> tuple[list[int], list[float], list[int]]:
-        """Return the fields of `Scored`: the labels, the scores and how COCO matches them."""
-        bits = match(detections, truth, self.plan.options.max_detections, iou_type)
-        return detections.labels.tolist(), detections.scores.tolist(), bits.tolist()
-
-
-def closing_record(pass_: Pass, image: int, by_round: dict[int, Record]) -> Record:
-    """Return an image's final record: a copy of its best round's, with the best after each earlier step."""
-    best_round_by_step = [choice[image] for choice in pass_.round.choices]
-    *before, chosen = best_round_by_step
-    steps: list[Scored | None] = []
-    for previous, index in pairwise([-1, *before]):
-        record = by_round[index]
-        is_repeat = index == previous
-        steps.append(None if is_repeat else Scored(record.labels, record.scores, record.matches))
-    no_effort = dict.fromkeys(EFFORT, 0) | {"over_budget": False}  # the rounds' records count it
-    return amended(
-        by_round[chosen],
-        attack=pass_.key,
-        from_round=chosen,
-        converged=pass_.round.converged,
-        steps=steps,
-        masked=None,
-        **no_effort,
-    )
-
 
 def _retrying(detector: Detector) -> Detector:
     if not isinstance(detector.adapter, FunctionAdapter):
@@ -398,82 +261,5 @@ def _retrying(detector: Detector) -> Detector:
     return detector.with_setup(adapter=detector.adapter.retrying())
 
 
-def _confident_detections(
-    detector: Detector, image: Tensor, size: tuple[int, ...]
-) -> Instances[np.ndarray]:
-    """Return the detections that stand in for labels."""
-    # Against its own detections, a defense that harms the model would seem to help.
-    (detections,) = detector.with_setup(defenses=()).detect([image], "score")
-    stored = _as_stored(detections, image, size)
-    has_area = (to_xywh(stored.boxes)[:, 2:] > 0.01).all(1)
-    confident = stored[(stored.scores >= CONFIDENT) & has_area]
-    return Instances(confident.boxes, confident.labels)
-
-
 def _have_same_scores(first: Instances, second: Instances) -> bool:
     return len(first) == len(second) and torch.allclose(first.scores, second.scores, atol=1e-3)
-
-
-def _rescaled(objects: Instances, old: tuple[int, ...], new: tuple[int, ...]) -> Instances:
-    return objects.with_boxes(lambda boxes: scale_boxes(boxes, old, new))
-
-
-def _as_stored(
-    detections: Instances, image: Tensor, size: tuple[int, ...]
-) -> Instances[np.ndarray]:
-    """Rescale and round detections as records store them, so that figures match the stored numbers."""
-    exact = Instances(detections.boxes, detections.labels, detections.scores).to(
-        torch.device("cpu"), torch.float64
-    )
-    rescaled = _rescaled(exact, image.shape[1:], size).numpy()
-    boxes = from_xywh(to_xywh(rescaled.boxes).round(3))
-    return Instances.from_arrays(
-        boxes, rescaled.labels, rescaled.scores.round(9), shapes=detections.shapes
-    )
-
-
-def _add_effort(
-    record: Record, outcome: Outcome, attacked: Tensor, clean: Tensor, budget: Budget | None
-) -> None:
-    """Add what the attack took to its record, with the size of the change as it is measured here."""
-    change = attacked.double() - clean.double()
-    record.linf = float(change.abs().amax())
-    record.l2 = float(change.norm())
-    record.psnr = psnr(record.l2, change.numel())
-    record.ssim = ssim(clean, attacked) if record.l2 else 1.0
-    record.over_budget = bool(outcome.image.amin() < -1e-4 or outcome.image.amax() > 1 + 1e-4)
-    if budget is not None:
-        limit = max(budget.eps, budget.radius) * (1 + 1e-3) + 1e-6
-        record.over_budget |= bool(budget.size(outcome.image - clean) > limit)
-    record.values = [value if math.isfinite(value) else None for value in outcome.values]
-    for name in ("gradients", "nan_gradients", "zero_gradients", "queries", "parameters"):
-        setattr(record, name, getattr(outcome, name))
-
-
-def for_masking_check(detector: Detector) -> Detector:
-    """Return the detector with an objective whose gradient can be compared with finite differences.
-
-    The built-in objectives hold their choice of candidates constant, so theirs cannot.
-    """
-    if detector.setup.overrides:  # a subclass's own gradient is most likely of the training loss
-        return replace(detector, objective="training")
-    is_built_in = getattr(detector.objective, "__module__", "").startswith("robust_det.")
-    return replace(detector, objective=missed_objects) if is_built_in else detector
-
-
-def _has_masked_gradient(detector: Detector, image: Tensor, target: Instances) -> bool | None:
-    """Check whether the gradient fails to predict the objective nearby. None is inconclusive."""
-    detector = detector.with_setup(same_draws=True, draws=1)
-
-    def values(images: list[Tensor]) -> list[float]:
-        steps = detector.step(images, [target] * len(images), gradient=False)
-        return torch.stack([step.value for step in steps]).tolist()
-
-    verdict = misleads(detector.gradients([image], [target])[0], image, values, detector.seed)
-    # A library's training loss jumps as it samples and matches boxes anew. On a hardened model
-    # those jumps can outweigh the slope, so a smooth objective must confirm the finding.
-    is_library_model = isinstance(detector.adapter, Family) and not detector.setup.overrides
-    has_smooth_objective = is_library_model and "candidates" in detector.capabilities
-    if verdict and has_smooth_objective and detector.objective == "training":
-        return _has_masked_gradient(replace(detector, objective=missed_objects), image, target)
-    return verdict
