@@ -439,9 +439,6 @@ class PatchOptions(JobOptions):
         None, "the classes to paste on, as a,b", "NAMES", default_text="all", read=_names
     )
     jitter: Strength = option(1.0, "the strength of the random rotation, shift, zoom and lighting")
-    physical: bool = option(
-        False, "also simulate printing, distance, viewing angle, light, blur, noise and JPEG"
-    )
     epochs: Count | None = option(
         None,
         "the most passes over the data; it stops earlier once it has converged",

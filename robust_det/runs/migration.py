@@ -230,6 +230,7 @@ def _with_one_start(state: dict) -> dict:
         "averaged_share": 0,
         "rate_halves_after": math.inf,
         "converges_after": math.inf,
+        "physical": state["settings"]["placement"].get("physical", 0.0),
     }
     start = {
         "patch": state["patch"],

@@ -82,10 +82,11 @@ def test_a_training_resumes_to_the_same_weights(resume):
     torch.testing.assert_close(load_file("training/weights.safetensors"), load_file("unbroken-weights.safetensors"))
 
 
-def test_a_patch_resumes_to_the_same_pixels(resume):
-    status, text = resume("format-3-resuming", "patch")
+@pytest.mark.parametrize("name", ["patch", "physical-patch"])
+def test_a_patch_resumes_to_the_same_pixels(name, resume):
+    status, text = resume("format-3-resuming", name, edit=lambda command: command.replace(" --physical", ""))
     assert status == 0, text
-    assert Image.open("patch/patch.png").tobytes() == Image.open("unbroken-patch.png").tobytes()
+    assert Image.open(f"{name}/patch.png").tobytes() == Image.open(f"unbroken-{name}.png").tobytes()
 
 
 @pytest.mark.parametrize(("name", "old"), [("run", "Zq7key"), ("training", "strong")])

@@ -165,7 +165,7 @@ def test_lgs_darkens_busy_windows_as_its_paper_says():
 def test_several_models_share_one_gradient_and_the_batch_size_changes_nothing(make, squares, tmp_path):
     def trained(name, detectors):
         # The smoothness term has kinks, which would magnify rounding.
-        options = {"size": 8, "epochs": 2, "physical": True, "smoothness": 0, "progress": False}
+        options = {"size": 8, "epochs": 2, "smoothness": 0, "progress": False}
         return np.asarray(Image.open(train_patch(detectors, squares, out=tmp_path / name, **options)), int)
 
     alone, other = trained("alone", make(batch_size=4)), make(toy.Toy(lambda images: images.flip(1)))

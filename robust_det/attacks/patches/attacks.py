@@ -101,7 +101,7 @@ class Patch(Batched, Attack):
         placement: "centre", or "chest" as in the papers.
         classes: the class, or the classes, of the objects that get a patch.
         jitter: the strength of the random rotation, shift, zoom and lighting; 0 for none.
-        physical: the strength of the simulated printing and camera; 1 is that of training.
+        physical: the strength of the simulated printing and camera; 1 is the usual one.
         random: noise takes the patch's place, since covering an object lowers AP by itself.
 
     Examples:

@@ -60,6 +60,7 @@ class PatchRecipe(msgspec.Struct, frozen=True):
         rate_halves_after: the images after which the learning rate is halved. After twice as many
             it is a third, and so on, so that it does not depend on `--epochs`.
         converges_after: the fewest images after which the training may stop by itself.
+        physical: the strength of the simulated printing. Patches gain nothing from it.
     """
 
     epochs: int = defaults.PATCH_EPOCHS
@@ -69,6 +70,7 @@ class PatchRecipe(msgspec.Struct, frozen=True):
     averaged_share: float = 0.1
     rate_halves_after: float = 400
     converges_after: float = 2400
+    physical: float = 0.0
 
 
 class PatchTraining:
@@ -79,7 +81,7 @@ class PatchTraining:
     ) -> None:
         self.options = options
         self.recipe = PatchRecipe(**stored.get("recipe", {}))
-        given = {"classes": options.patch_classes, "physical": float(options.physical)}
+        given = {"classes": options.patch_classes, "physical": self.recipe.physical}
         self.placement = choose_placement(vars(options) | given, {})
         for detector in detectors:
             detector.require("candidates", "training a patch")
