@@ -299,3 +299,14 @@ def test_it_follows_the_callers_changes(change, make):
     wanted = make(model, tuned=False).compute_loss(x, y)
     assert detector.compute_loss(x, y) == pytest.approx(wanted, rel=1e-5)
     assert before != pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.skipif(not buffers.has_onednn(), reason="it needs oneDNN")
+def test_kept_weights_have_the_layout_that_each_map_needs():
+    """oneDNN is 20 times slower with weights that were laid out for another shape."""
+    layout_of = torch.ops.mkldnn._get_mkldnn_serialized_md
+    geometry = kernels.Geometry((1, 1), (1, 1), (1, 1), 1)
+    kernel = kernels.Kernel(torch.randn(128, 128, 3, 3), None, geometry, in_head=True)
+    for height, width in (28, 64), (40, 48), (4, 4), (28, 40), (28, 64):
+        x = torch.zeros(1, 128, height, width)
+        assert torch.equal(layout_of(kernel._pack(x)), layout_of(kernel._reordered(x)))

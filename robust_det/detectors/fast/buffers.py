@@ -35,7 +35,7 @@ def has_onednn() -> bool:
     """Check whether oneDNN's fused convolutions exist. Its builds for Arm lack some of them."""
     needed = (
         *("_convolution_pointwise", "_convolution_pointwise_", "_reorder_convolution_weight"),
-        "_linear_pointwise",
+        *("_linear_pointwise", "_get_mkldnn_serialized_md"),
     )
     return (
         torch.backends.mkldnn.is_available()

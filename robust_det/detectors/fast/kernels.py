@@ -45,12 +45,11 @@ class Kernel:
     silu: bool = False  # left to the caller, whose backward pass needs the values before it
     _packed: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
     _kept: "Kernel | None" = None
-    _transformed: Tensor | None = None
 
     def convolve(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """Apply the convolution. With `add_to`, the result is added to it in place, before the ReLU."""
-        if self._form == _SAME_3X3 and winograd.pays(x, self.weight):
-            out = winograd.convolve(x, self._for_winograd(x), self.bias, add_to)
+        if self._uses_winograd(x):
+            out = winograd.convolve(x, self._pack(x), self.bias, add_to)
             return out.relu_() if self.relu else out
         stride, padding, dilation, groups = self.geometry
         shape = self._output_shape(x)
@@ -95,18 +94,13 @@ class Kernel:
         same_size = Geometry((1, 1), (height // 2, width // 2), (1, 1), channels)
         return inputs == 1 and height % 2 == width % 2 == 1 and self.geometry == same_size
 
+    def _uses_winograd(self, x: Tensor) -> bool:
+        return self._form == _SAME_3X3 and winograd.pays(x, self.weight)
+
     def _keeps_copies(self, x: Tensor) -> bool:
         """Check whether prepared weights are worth their memory. On a large map they save little time."""
         is_small = x.shape[2] * x.shape[3] <= _SMALL_MAP or self.weight.numel() <= _FEW_WEIGHTS
         return is_small or self.in_head or x.dtype != torch.float32
-
-    def _for_winograd(self, x: Tensor) -> Tensor:
-        if self._transformed is not None:
-            return self._transformed
-        transformed = winograd.transformed(self.weight, x)
-        if self._keeps_copies(x):
-            self._transformed = transformed
-        return transformed
 
     def _flipped(self, gradient: Tensor) -> "Kernel":
         """Return the layer whose forward pass is this one's backward pass, ignoring the stride."""
@@ -128,16 +122,24 @@ class Kernel:
     def _pack(self, x: Tensor) -> Tensor:
         """Return the weights in oneDNN's layout for this shape and thread count. Any other is much slower."""
         if not self._keeps_copies(x):
-            return self.weight
+            return self._reordered(x) if self._uses_winograd(x) else self.weight
         key = (*x.shape, torch.get_num_threads())
-        if (packed := self._packed.get(key)) is None:
+        if key not in self._packed:
             if len(self._packed) >= (_PYRAMID_LEVELS if self.in_head else 1):
                 self._packed.clear()
-            stride, padding, dilation, groups = self.geometry
-            packed = self._packed[key] = torch.ops.mkldnn._reorder_convolution_weight(
-                self.weight, padding, stride, dilation, groups, x.shape
-            )
-        return packed
+            packed = self._reordered(x)
+            # Most levels of a pyramid get the same layout, and so can share one copy.
+            alike = (kept for kept in self._packed.values() if _have_one_layout(kept, packed))
+            self._packed[key] = next(alike, packed)
+        return self._packed[key]
+
+    def _reordered(self, x: Tensor) -> Tensor:
+        if self._uses_winograd(x):
+            return winograd.transformed(self.weight, x)
+        stride, padding, dilation, groups = self.geometry
+        return torch.ops.mkldnn._reorder_convolution_weight(
+            self.weight, padding, stride, dilation, groups, x.shape
+        )
 
     @torch.autocast("cpu", enabled=False)
     def transpose_at(self, touched: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
@@ -159,3 +161,7 @@ class Kernel:
             shares = (own.float() @ taps).view(len(group), -1, channels)
             pixels(out).index_add_(0, places[inside], shares[inside].to(out.dtype))
         return out
+
+
+def _have_one_layout(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(*map(torch.ops.mkldnn._get_mkldnn_serialized_md, (first, second)))
