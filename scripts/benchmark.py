@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -42,15 +42,19 @@ STEPS = 4
 
 
 class PlainAutograd:
-    """One gradient as one would write it: the stock model with frozen weights, and `autograd.grad`."""
+    """One gradient as one would write it: the stock model with frozen weights, at our input size."""
 
     def __init__(self, detector: RobustDetector) -> None:
         self.model = copy.deepcopy(detector.model).eval().requires_grad_(False)
         self.device = detector.device
+        self.adapter = detector.detector.adapter
 
     def loss_gradient(self, x: np.ndarray, y: Any) -> np.ndarray:
         pixels = torch.tensor(x, device=self.device, requires_grad=True)
-        outputs = self.model(pixels)
+        resized = torch.stack([self.adapter.resize(image) for image in pixels])
+        height, width = cast("tuple[int, int]", self.adapter.batch_key(*x.shape[2:]))
+        padding = [0, width - resized.shape[3], 0, height - resized.shape[2]]
+        outputs = self.model(torch.nn.functional.pad(resized, padding))
         scores = (
             outputs.logits.sum() + outputs.pred_boxes.sum()
             if hasattr(outputs, "logits")
