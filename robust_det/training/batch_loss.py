@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from robust_det.core.candidates import Candidates
 from robust_det.core.randomness import derive_seed
@@ -94,5 +95,6 @@ class _LastBackbonePass:
 
     def reuse(self, backbone: Callable[[Tensor], object], pixels: Tensor) -> object:
         if pixels.shape == self._pixels.shape and pixels.allclose(self._pixels, atol=_ROUNDING):
-            return self._features
+            # The training loss may have run in half precision, but the AP loss never does.
+            return tree_map_only(Tensor, lambda level: level.to(pixels.dtype), self._features)
         return backbone(pixels)

@@ -13,7 +13,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 @pytest.fixture
 def first_update(make, pair, tmp_path_factory, monkeypatch):
-    def first_update(model):
+    def first_update(model, precision="fp32"):
         """Return the gradient of a training's only update, and the passes through the backbone that it took."""
         passes = []
         gradients = []
@@ -35,7 +35,7 @@ def first_update(make, pair, tmp_path_factory, monkeypatch):
         with monkeypatch.context() as patches:
             patches.setattr(BatchLoss, "forward", watched)
             out = tmp_path_factory.mktemp("training")
-            train(make(model), pair, epochs=1, pgd_share=0, precision="fp32", out=out, progress=False)
+            train(make(model), pair, epochs=1, pgd_share=0, precision=precision, out=out, progress=False)
         (gradient,) = gradients
         return gradient, sum(passes)
 
@@ -52,6 +52,14 @@ def test_an_update_takes_one_backbone_pass_and_has_the_gradient_of_the_stock_lay
     assert (gradient - stock_gradient).norm() < 1e-4 * stock_gradient.norm()
     assert type(model.roi_heads.box_roi_pool) is MultiScaleRoIAlign
     assert all(weight.is_contiguous() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_an_update_in_half_precision_shares_the_pass_and_keeps_the_gradients_direction(precision, first_update):
+    gradient, passes = first_update(tiny.rcnn(), precision)
+    exact_gradient, _ = first_update(tiny.rcnn())
+    assert passes == 1
+    assert torch.cosine_similarity(gradient, exact_gradient, dim=0) > 0.9
 
 
 def test_other_pixels_get_a_backbone_pass_of_their_own():
