@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 import os
 import time
 import zipfile
@@ -20,6 +19,7 @@ from robust_det.core.randomness import seeded
 from robust_det.core.registry import FAMILIES, did_you_mean
 from robust_det.core.settings import ModelOptions
 from robust_det.core.specs import describe, is_reference, resolve_reference
+from robust_det.data import load_dataset
 from robust_det.data.labels import class_key, coco_names, read_classes
 from robust_det.defenses import read_defense
 from robust_det.detectors.adapter import Adapter
@@ -27,6 +27,7 @@ from robust_det.detectors.detector import Detector
 from robust_det.detectors.devices import Batching, choose_device
 from robust_det.detectors.family import Family, ModelInfo, Names, Weights, is_background
 from robust_det.detectors.fast import has_native_bf16
+from robust_det.detectors.frozen import FrozenCopies
 from robust_det.detectors.inspection import missed_objects
 from robust_det.detectors.stack.setup import DetectorSetup
 from robust_det.detectors.stack.tiles import Tiling
@@ -38,7 +39,6 @@ from robust_det.detectors.wrappers.modules import Member
 from robust_det.detectors.wrappers.user_code import set_eval
 
 _FASTEST: WeakKeyDictionary[nn.Module, dict[object, str]] = WeakKeyDictionary()
-_TIMED_SIZE = (480, 640)
 _TIMED_TURNS = 3
 _WORTH_HALF = 0.95  # of float32's time
 
@@ -121,11 +121,14 @@ def _fastest_precision(detector: Detector) -> str:
         return "fp32"
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # workers must agree, and timings would not
         return "bf16" if detector.device.type == "cuda" else "fp32"
-    shape = max(detector.adapter.channels), *_TIMED_SIZE
-    blank = torch.linspace(0, 1, math.prod(shape), device=detector.device, dtype=detector.dtype)
-    images = [next(iter(detector.setup.examples), blank.view(shape))] * detector.batching.limit
+    photo = load_dataset(limit=1).image(0).to(detector.device, detector.dtype)
+    photo = photo[torch.arange(max(detector.adapter.channels), device=photo.device) % 3]
+    images = [next(iter(detector.setup.examples), photo)] * detector.batching.limit
     targets = detector.targets([{"boxes": [[0, 0, 32, 32]], "labels": [detector.labels.start]}])
-    plain = replace(detector, objective=missed_objects).with_setup(defenses=(), draws=1).pin()
+    # These copies are thrown away, since only the user's images may decide how gradients are taken.
+    copies = FrozenCopies(detector.adapter.model, detector.device)
+    plain = detector.with_setup(copies=copies, findings={}, defenses=(), overrides=None, draws=1)
+    plain = replace(plain, objective=missed_objects).pin()
 
     def seconds(precision: str) -> float:
         started = time.perf_counter()

@@ -9,12 +9,14 @@ import torch
 from robust_det import evaluate
 from robust_det.detectors import devices, loading
 from robust_det.detectors.devices import Batching
+from robust_det.detectors.stack import findings
 from robust_det.evaluation import runner
 from robust_det.ops import suppression
 from robust_det.ops.resizing import resize
 from torch.nn import functional as F
 
 import toy
+import zoo
 
 GPU = torch.device("cuda", 0)
 
@@ -196,3 +198,18 @@ def test_auto_takes_the_precision_that_is_faster_here_and_a_resume_keeps_it(
         assert second.detector.setup.precision != chosen
     for detector in first, second:
         assert run("apgd", detector, out=tmp_path)["settings"]["precision"] == chosen
+
+
+def test_the_timing_for_auto_leaves_the_models_inspection_to_the_users_image(make, monkeypatch):
+    inspected = []
+    find_gradient_path = findings.find_gradient_path
+
+    def recorded(adapt, image, tries_fast_layers):
+        inspected.append(image.cpu())
+        return find_gradient_path(adapt, image, tries_fast_layers)
+
+    monkeypatch.setattr(loading, "has_native_bf16", lambda device: True)
+    monkeypatch.setattr(findings, "find_gradient_path", recorded)
+    image = zoo.photo(2, 32, 32)
+    make(precision="auto").loss_gradient([image.numpy()], [{"boxes": [[0, 0, 8, 8]], "labels": [1]}])
+    assert torch.equal(inspected[-1], image)
