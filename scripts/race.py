@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
 """Time to the AP that ART's PGD-10 reaches with ART's estimator, against the default attack.
 
-AP descent runs with each of several numbers of steps. Its time includes its pass over the clean
-images. A race can take an hour, so the table so far is printed after each image.
+AP descent runs with each of several numbers of steps, in float32 and in `--precision`. Its time
+includes its pass over the clean images. A race can take an hour, so the table so far is printed after each image.
 """
 
 import argparse
 from collections import defaultdict
 from functools import partial
+from itertools import product
 
 import numpy as np
 from art.attacks.evasion import ProjectedGradientDescent
@@ -20,7 +21,7 @@ from rivals import (
     timed,
 )
 
-from robust_det import Instances
+from robust_det import Instances, RobustDetector
 from robust_det.attacks import APDescent, Prices
 from robust_det.core.specs import parse_number
 from robust_det.metrics.ap import average_precision
@@ -65,13 +66,18 @@ def main() -> None:
         rival, eps=args.eps, eps_step=args.eps / 4, max_iter=10, verbose=False
     )
     images, targets = zip(*cases, strict=True)
-    detector.loss_gradient(images[:1], targets[:1])  # the first call also inspects the model
+    estimators = {
+        precision: RobustDetector.around(detector.detector.with_setup(precision=precision))
+        for precision in ("fp32", detector.detector.setup.precision)
+    }
+    for estimator in (rival, *estimators.values()):  # the first call also prepares the model
+        estimator.loss_gradient(images[0][None], [targets[0]])
     predictions, clean_seconds = timed(partial(detector.predict, images))
     prices = Prices.from_predictions(predictions, targets)
     attacks = {RIVAL: pgd.generate}
-    for steps in args.steps:
-        attack = APDescent(detector, args.eps, steps=steps)
-        attacks[f"ours, steps={steps}"] = partial(attack.generate, prices=prices)
+    for (precision, estimator), steps in product(estimators.items(), args.steps):
+        attack = APDescent(estimator, args.eps, steps=steps)
+        attacks[f"{precision}, steps={steps}"] = partial(attack.generate, prices=prices)
 
     seconds = dict.fromkeys(attacks, 0.0)
     matches: dict[str, list[Matches]] = defaultdict(list)
