@@ -37,6 +37,23 @@ def unstack(batch: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
     return [row[tuple(map(slice, shape))].contiguous() for row, shape in pairs]
 
 
+def nonzero_rows(matrix: Tensor) -> Tensor:
+    # Two reductions take a sixth of the time of `any`.
+    return (matrix.amax(1).ne(0) | matrix.amin(1).ne(0)).nonzero()[:, 0]
+
+
+def top_pairs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the rows and labels of each image's highest (B, N, C) logits, best first.
+
+    They lie in as many rows at most, so only the rows with the highest maxima are searched.
+    """
+    _, row_count, class_count = logits.shape
+    best_rows = logits.amax(2).topk(min(count, row_count), sorted=False).indices
+    table = take(logits, best_rows).flatten(1)
+    pairs = table.topk(min(count, table.shape[1])).indices
+    return best_rows.gather(1, pairs // class_count), pairs % class_count
+
+
 def take(batch: Tensor, *indices: Tensor) -> Tensor:
     """Return `batch[i][indices[0][i], indices[1][i], ...]` for each i."""
     images = torch.arange(len(batch), device=batch.device)

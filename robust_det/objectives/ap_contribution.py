@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from robust_det.core.candidates import NEVER
-from robust_det.core.padded import CandidateBatch, InstanceBatch, take
+from robust_det.core.padded import CandidateBatch, InstanceBatch, take, top_pairs
 from robust_det.core.shapes import IouType
 from robust_det.objectives.similarity import nearest_by_type
 from robust_det.objectives.terms import (
@@ -127,9 +127,10 @@ class LowerContribution(BatchObjective):
         """Return the rows and labels to consider, best first, and a mask that drops padding and repeats."""
         class_count = candidates.logits.shape[2]
         has_objects = self.table.classes_with_objects(class_count)
-        logits = candidates.logits.masked_fill(~has_objects, NEVER).flatten(1)
-        # A pair is an index into these flattened logits.
-        best_anywhere = logits.topk(min(_BEST_PAIRS, logits.shape[1])).indices
+        logits = candidates.logits.masked_fill(~has_objects, NEVER)
+        best_rows, best_labels = top_pairs(logits, _BEST_PAIRS)
+        # A pair is an index into the flattened logits.
+        best_anywhere = best_rows * class_count + best_labels
         rows_on_objects, _ = likeliest(candidates, targets, MATCH - 0.05)
         on_objects = (
             rows_on_objects[..., :_PAIRS_PER_OBJECT] * class_count + targets.labels[..., None]
@@ -139,7 +140,7 @@ class LowerContribution(BatchObjective):
 
         pairs = torch.cat([best_anywhere, on_objects.flatten(1)], 1).sort().values
         is_repeat = F.pad(pairs[:, 1:] == pairs[:, :-1], (1, 0))
-        pair_logits = logits.gather(1, pairs).masked_fill(is_repeat, NEVER)
+        pair_logits = logits.flatten(1).gather(1, pairs).masked_fill(is_repeat, NEVER)
         ranked = pair_logits.sort(descending=True, stable=True)
         pairs = pairs.gather(1, ranked.indices)
         return pairs // class_count, pairs % class_count, ranked.values > NEVER / 2

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from robust_det.core.padded import nonzero_rows
+
 _LEAST_SIDE = 4  # pixels; the bins of a smaller region all read one cell
 
 
@@ -22,13 +24,20 @@ class FollowRegions(torch.autograd.Function):
     @staticmethod
     def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, Tensor]:
         pooled, regions = ctx.saved_tensors  # type: ignore[attr-defined]
-        widths, heights = (regions[:, 2:] - regions[:, :2]).clamp(min=_LEAST_SIDE).unbind(1)
+        # Most regions have no gradient. A GPU would have to wait to learn which.
+        rows = nonzero_rows(gradient.flatten(1)) if gradient.is_cpu else slice(None)
+        pooled = pooled[rows]
+        widths, heights = (regions[rows, 2:] - regions[rows, :2]).clamp(min=_LEAST_SIDE).unbind(1)
         # Summing over the channels first needs no temporary as large as the features.
-        products = pooled.flatten(2).mT.to(widths.dtype) @ gradient.flatten(2).to(widths.dtype)
+        products = pooled.flatten(2).mT.to(widths.dtype) @ gradient[rows].flatten(2).to(
+            widths.dtype
+        )
         products = products.view(len(pooled), *pooled.shape[2:], *pooled.shape[2:])
         left, right = _edge_gradients(torch.einsum("nyayb->nab", products), widths)
         top, bottom = _edge_gradients(torch.einsum("naxbx->nab", products), heights)
-        return gradient, torch.stack([left, top, right, bottom], 1)
+        region_gradient = torch.zeros_like(regions)
+        region_gradient[rows] = torch.stack([left, top, right, bottom], 1)
+        return gradient, region_gradient
 
 
 def _edge_gradients(products: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:

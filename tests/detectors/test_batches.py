@@ -10,7 +10,7 @@ from robust_det import Candidates
 from robust_det.attacks import APGD
 from robust_det.attacks.base import Batch
 from robust_det.core.instances import Instances
-from robust_det.core.padded import CandidateBatch, InstanceBatch
+from robust_det.core.padded import CandidateBatch, InstanceBatch, take, top_pairs
 from robust_det.core.registry import OBJECTIVES
 from robust_det.objectives import terms
 from robust_det.objectives.image_score import image_score, image_scores
@@ -229,3 +229,10 @@ def test_an_ascent_among_other_sizes_is_the_ascent_alone(options, make, device):
         assert ((ours.image - alone.image).abs() > 1e-5).float().mean() < 0.01
         assert ours.values == pytest.approx(alone.values, rel=1e-3)
         assert list(map(len, ours.trace)) == list(map(len, alone.trace))
+
+
+@given(st.integers(0, 1000), st.integers(1, 40), st.integers(1, 6), st.integers(1, 60))
+def test_top_pairs_are_those_of_a_search_through_all_logits(seed, row_count, class_count, count):
+    logits = torch.randn(2, row_count, class_count, generator=torch.Generator().manual_seed(seed))
+    highest = logits.flatten(1).sort(descending=True).values[:, :count]
+    assert torch.equal(take(logits, *top_pairs(logits, count)), highest)

@@ -114,8 +114,9 @@ def test_pooled_features_follow_their_regions_on_a_smooth_map():
 
     y, x = torch.meshgrid(torch.arange(60.0), torch.arange(80.0), indexing="ij")
     maps = torch.stack([x * y / 50, 3 * x - y])[None].double()
-    regions = torch.tensor([[10.0, 12, 44, 40], [30, 5, 70, 50]], dtype=torch.float64, requires_grad=True)
-    weights = torch.rand(2, 2, 7, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    regions = torch.tensor([[10.0, 12, 44, 40], [5, 5, 30, 30], [30, 5, 70, 50]]).double().requires_grad_()
+    weights = torch.rand(3, 2, 7, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    weights[1] = 0  # a region without a gradient, which the backward pass skips
 
     def pooled(boxes):
         return roi_align(maps, [boxes.detach()], (7, 5), sampling_ratio=2)

@@ -96,11 +96,6 @@ def pixels(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).reshape(-1, x.shape[1])
 
 
-def nonzero_rows(matrix: Tensor) -> Tensor:
-    # Two reductions take a sixth of the time of `any`.
-    return (matrix.amax(1).ne(0) | matrix.amin(1).ne(0)).nonzero()[:, 0]
-
-
 class Mask:
     """Where a ReLU's output is positive, at one bit per value. Its backward pass needs nothing else."""
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_input
 
+from robust_det.core.padded import nonzero_rows
 from robust_det.detectors.fast import winograd
-from robust_det.detectors.fast.buffers import is_huge, nonzero_rows, pixels, zeros
+from robust_det.detectors.fast.buffers import is_huge, pixels, zeros
 
 _SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting only those pays
 _GROUP = 512  # such pixels that are visited at a time, so that their products stay in the cache

@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import MultiScaleRoIAlign, poolers
 
+from robust_det.core.padded import nonzero_rows
 from robust_det.detectors.fast import buffers
-from robust_det.detectors.fast.buffers import empty, nonzero_rows, pixels, zeros
+from robust_det.detectors.fast.buffers import empty, pixels, zeros
 from robust_det.detectors.fast.layers import Context
 from robust_det.ops.regions import FollowRegions
 

@@ -22,6 +22,7 @@ from robust_det.core.padded import (
     InstanceBatch,
     at_least_float32,
     take,
+    top_pairs,
     unbind,
 )
 from robust_det.detectors.boxes import (
@@ -136,22 +137,14 @@ class RetinaNetAdapter(TorchvisionAdapter):
         return suppressed(shortlisted, allowed, model.nms_thresh, model.detections_per_img)
 
     def _shortlist(self, logits: Tensor, per_level: list[int]) -> tuple[Tensor, Tensor]:
-        """Return the rows and labels of each level's top scores. Only the level's best rows need searching."""
-        count = self.model.topk_candidates
-        class_count = logits.shape[2]
-        best_by_level = logits.amax(2).split(per_level, 1)
+        """Return the rows and labels of each level's top scores."""
         rows = []
         labels = []
-        for start, best_logits in zip(
-            accumulate(per_level, initial=0), best_by_level, strict=False
-        ):
-            best_rows = (
-                best_logits.topk(min(count, best_logits.shape[1]), sorted=False).indices + start
-            )
-            table = take(logits, best_rows).flatten(1)
-            best_pairs = table.topk(min(count, table.shape[1])).indices
-            rows.append(best_rows.gather(1, best_pairs // class_count))
-            labels.append(best_pairs % class_count)
+        starts = accumulate(per_level, initial=0)
+        for start, level in zip(starts, logits.split(per_level, 1), strict=False):
+            level_rows, level_labels = top_pairs(level, self.model.topk_candidates)
+            rows.append(start + level_rows)
+            labels.append(level_labels)
         return torch.cat(rows, 1), torch.cat(labels, 1)
 
     def _postprocess(
