@@ -109,7 +109,7 @@ def test_the_gradient_through_proposals_predicts_what_the_one_without_misses(mak
 
 
 def test_pooled_features_follow_their_regions_on_a_smooth_map():
-    from robust_det.ops.regions import FollowRegions
+    from robust_det.detectors.torchvision.region_gradient import FollowRegions
     from torchvision.ops import roi_align
 
     y, x = torch.meshgrid(torch.arange(60.0), torch.arange(80.0), indexing="ij")

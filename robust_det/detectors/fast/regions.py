@@ -9,7 +9,7 @@ from robust_det.core.padded import nonzero_rows
 from robust_det.detectors.fast import buffers
 from robust_det.detectors.fast.buffers import empty, pixels, zeros
 from robust_det.detectors.fast.layers import Context
-from robust_det.ops.regions import FollowRegions
+from robust_det.detectors.torchvision.region_gradient import FollowRegions
 
 _REGIONS = 64  # at a time, so that their bins stay in the cache
 

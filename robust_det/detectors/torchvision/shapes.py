@@ -10,8 +10,8 @@ from torchvision.models.detection.roi_heads import keypointrcnn_loss, maskrcnn_l
 from robust_det.core.instances import Instances
 from robust_det.core.padded import at_least_float32
 from robust_det.core.shapes import SHAPE_NAMES, IouType, write_shapes
+from robust_det.detectors.torchvision.region_gradient import FollowRegions
 from robust_det.detectors.transform import scale_boxes
-from robust_det.ops.regions import FollowRegions
 
 _MASK_SIDE = 160  # the longer side of the image, in the soft masks that attacks see
 

@@ -38,6 +38,7 @@ from robust_det.detectors.torchvision.base import (
     named,
     resized_targets,
 )
+from robust_det.detectors.torchvision.region_gradient import FollowRegions
 from robust_det.detectors.torchvision.regions import (
     FirstStage,
     pool_regions,
@@ -46,7 +47,6 @@ from robust_det.detectors.torchvision.shapes import ShapeHeads
 from robust_det.detectors.transform import scale_boxes
 from robust_det.detectors.wrappers.observer import Observer
 from robust_det.detectors.wrappers.user_code import intercepted, patched
-from robust_det.ops.regions import FollowRegions
 
 _LEAST_SIDE = 1e-2  # of a detection, in torchvision
 # For how many candidates an objective runs the heads, which cost much for each.

@@ -25,10 +25,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision.ops import boxes as box_operators
 
 from robust_det.defenses.straight_through import follow_detached, operation_name
+from robust_det.detectors.torchvision.region_gradient import FollowRegions
 from robust_det.detectors.wrappers import graphs
 from robust_det.detectors.wrappers.in_place import CopyOnWrite, as_slices, is_in_place
 from robust_det.detectors.wrappers.user_code import intercepted, patched
-from robust_det.ops.regions import FollowRegions
 
 _LOWEST_THRESHOLD = 1e-3
 _MOST_ADMITTED = 1000  # scores that pass one lowered threshold

@@ -11,7 +11,7 @@ from torchvision import ops
 
 from robust_det.detectors.onnx.operators.indexing import take
 from robust_det.detectors.onnx.operators.table import operator
-from robust_det.ops.regions import FollowRegions
+from robust_det.detectors.torchvision.region_gradient import FollowRegions
 
 _GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 _AS_TORCH_REPEATS = "nearest", "asymmetric", "floor"

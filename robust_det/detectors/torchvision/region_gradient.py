@@ -26,12 +26,11 @@ class FollowRegions(torch.autograd.Function):
         pooled, regions = ctx.saved_tensors  # type: ignore[attr-defined]
         # Most regions have no gradient. A GPU would have to wait to learn which.
         rows = nonzero_rows(gradient.flatten(1)) if gradient.is_cpu else slice(None)
-        pooled = pooled[rows]
+        pooled, pooled_gradient = pooled[rows], gradient[rows]
         widths, heights = (regions[rows, 2:] - regions[rows, :2]).clamp(min=_LEAST_SIDE).unbind(1)
         # Summing over the channels first needs no temporary as large as the features.
-        products = pooled.flatten(2).mT.to(widths.dtype) @ gradient[rows].flatten(2).to(
-            widths.dtype
-        )
+        dtype = widths.dtype
+        products = pooled.flatten(2).mT.to(dtype) @ pooled_gradient.flatten(2).to(dtype)
         products = products.view(len(pooled), *pooled.shape[2:], *pooled.shape[2:])
         left, right = _edge_gradients(torch.einsum("nyayb->nab", products), widths)
         top, bottom = _edge_gradients(torch.einsum("naxbx->nab", products), heights)
