@@ -89,7 +89,8 @@ def match_by_area(
         pairs = Pairs.with_crowds(detected, truth)
     else:
         table = similarities(detected, truth, iou_type)
-        pairs = Pairs(detected, truth, *table.nonzero(), table[table.nonzero()])
+        detections, objects = table.nonzero()
+        pairs = Pairs(detected, truth, detections, objects, table[detections, objects])
     pairs = pairs.at_least(THRESHOLDS[0]).same_class()
     pairs = pairs[~over_cap[pairs.detections]].in_matching_order()
     thresholds_met = (1 << THRESHOLDS.searchsorted(pairs.iou, "right")) - 1
