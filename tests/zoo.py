@@ -16,6 +16,8 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
 _RCNN = {"rpn_post_nms_top_n_test": 24, "box_batch_size_per_image": 24, "rpn_score_thresh": 0.0}
+_BEFORE_NMS = 200  # on each level; with the stock 1,000, NMS takes longer than these small networks
+_RCNN |= {"rpn_pre_nms_top_n_test": _BEFORE_NMS, "rpn_pre_nms_top_n_train": _BEFORE_NMS}
 _SIZES = {"min_size": 96, "max_size": 160}
 
 
@@ -97,9 +99,8 @@ def small_faster_rcnn(classes=4):
 def small_retinanet(classes=4):
     torch.manual_seed(0)
     anchors = AnchorGenerator(((16, 24), (40, 56), (72, 96)), ((0.7, 1.4),) * 3)
-    return arranged(
-        detection.RetinaNet(_small_backbone(), classes, anchor_generator=anchors, score_thresh=0.01, **_SIZES)
-    )
+    options = {"anchor_generator": anchors, "score_thresh": 0.01, "topk_candidates": _BEFORE_NMS}
+    return arranged(detection.RetinaNet(_small_backbone(), classes, **options, **_SIZES))
 
 
 def with_fixed_proposals(model):
