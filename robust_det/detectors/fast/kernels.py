@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv2d_input
 
 from robust_det.core.padded import nonzero_rows
 from robust_det.detectors.fast import winograd
-from robust_det.detectors.fast.buffers import is_huge, pixels, zeros
+from robust_det.detectors.fast.buffers import empty, is_huge, pixels, zeros
 
 _SPARSE_BELOW = 0.2  # the share of pixels with a gradient under which visiting only those pays
 _GROUP = 512  # such pixels that are visited at a time, so that their products stay in the cache
@@ -73,7 +72,12 @@ class Kernel:
             out = zeros(shape, gradient.dtype) if add_to is None else add_to
             out[:, :, ::2, ::2].add_(self._flipped(gradient).convolve(gradient))
             return out
-        out = conv2d_input(shape, self.weight, gradient, *self.geometry)
+        # Only the input's shape and layout are read. `conv2d_input` would first fill a whole map.
+        stride, padding, dilation, groups = self.geometry
+        layer = self.weight, None, stride, padding, dilation, False, [0], groups
+        only_input = True, False, False
+        unread_input = empty(shape, gradient.dtype)
+        out, _, _ = torch.ops.aten.convolution_backward(gradient, unread_input, *layer, only_input)
         out = out if add_to is None else add_to.add_(out)
         return out.contiguous(memory_format=torch.channels_last)
 
